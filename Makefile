@@ -1,0 +1,39 @@
+# Every target sets up what it needs: Python 3.11 or later and make are enough.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Tests spend much of their time waiting for other processes, so run more than one per core.
+TEST_PROCESSES ?= 4
+
+.PHONY: setup test test-install lint format run bench
+
+setup: $(VENV)/.dev
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(ARGS)
+
+# The tests that download: installs from a wheel and a git URL, and PostgreSQL from conda-forge.
+test-install: $(VENV)/.dev
+	$(BIN)/python -m pytest -m network $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+run: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python examples/compress_stdlib.py $(ARGS)
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

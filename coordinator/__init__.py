@@ -1,0 +1,1 @@
+"""Share scarce capacity between processes and hosts through PostgreSQL."""

@@ -1,0 +1,1 @@
+"""Reaching PostgreSQL: settings, connections, the installer and the embedded server."""

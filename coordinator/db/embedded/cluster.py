@@ -1,0 +1,113 @@
+"""Where the embedded cluster lives, and whether it is up. This is the path of every later start."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+from platformdirs import user_data_path
+from psycopg import pq
+
+from coordinator.errors import ConfigurationError
+
+PORT = 5432  # only names the socket file: the server opens no TCP port
+ROOT_HOME = Path("/var/lib/coordinator")  # root's own home is closed to the server's user
+_MAX_SOCKET_PATH = 103  # macOS's limit; Linux allows 107
+
+
+def default_home() -> Path:
+    if setting := os.environ.get("COORDINATOR_HOME"):
+        return Path(setting).expanduser()
+    return ROOT_HOME if os.geteuid() == 0 else user_data_path("coordinator")
+
+
+class Cluster:
+    """One durable cluster under `home`. Any number of processes may start and stop it at once."""
+
+    def __init__(self, home: Path, settings: Mapping[str, str] | None = None) -> None:
+        self.home = home.resolve()
+        self.settings = dict(settings or {})
+
+    @property
+    def link(self) -> Path:
+        """The cluster's folder or, where the server's user cannot enter the home, a link to it."""
+        return self.home / "embedded"
+
+    @property
+    def base(self) -> Path:
+        return self.link.resolve()
+
+    @property
+    def data(self) -> Path:
+        return self.base / "data"
+
+    @property
+    def log(self) -> Path:
+        return self.base / "server.log"
+
+    @property
+    def socket_folder(self) -> Path:
+        """The same for every process and after every restart, so $TMPDIR plays no part."""
+        folder = self.base / "socket"
+        fits = len(os.fsencode(folder / f".s.PGSQL.{PORT}")) <= _MAX_SOCKET_PATH
+        if fits and re.fullmatch(r"[\w ./+-]+", str(folder), re.ASCII):
+            return folder
+        return Path("/tmp", "coordinator-" + hashlib.sha256(os.fsencode(folder)).hexdigest()[:16])
+
+    @property
+    def dsn(self) -> str:
+        return f"postgresql://postgres@/postgres?host={quote(str(self.socket_folder))}&port={PORT}"
+
+    def start(self) -> None:
+        """Return once the server accepts connections, creating the cluster if there is none."""
+        with self._explain_os_errors():
+            if self.ping() != pq.Ping.OK:
+                from coordinator.db.embedded import control
+
+                control.start(self)
+
+    def stop(self) -> bool:
+        """Shut the server down cleanly, and say whether it was running."""
+        from coordinator.db.embedded import control
+
+        with self._explain_os_errors():
+            return control.stop(self)
+
+    def ping(self) -> pq.Ping:
+        if not (self.data.exists() and self.has_socket_folder()):
+            return pq.Ping.NO_RESPONSE
+        return pq.Ping(pq.PGconn.ping(f"{self.dsn}&connect_timeout=10".encode()))
+
+    def has_socket_folder(self) -> bool:
+        """The folder's permissions are the only authentication, so refuse one that is not ours."""
+        owner = self.data.stat().st_uid
+        if os.geteuid() not in (0, owner):
+            raise ConfigurationError(
+                f"the embedded database in {self.home} belongs to user {owner}: "
+                "set COORDINATOR_HOME to a folder of your own, or set COORDINATOR_DSN"
+            )
+        try:
+            status = self.socket_folder.lstat()
+        except FileNotFoundError:
+            return False
+        ours = status.st_uid in (owner, os.geteuid())
+        if not (ours and stat.S_ISDIR(status.st_mode)) or status.st_mode & 0o077:
+            raise ConfigurationError(
+                f"{self.socket_folder} is for the embedded database's socket, and must be a "
+                f"folder that only user {owner} can enter: remove it, or set its mode to 700"
+            )
+        return True
+
+    @contextmanager
+    def _explain_os_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ConfigurationError(
+                f"cannot keep the embedded database in {self.home} ({error}): "
+                "set COORDINATOR_HOME to another folder, or set COORDINATOR_DSN"
+            ) from error

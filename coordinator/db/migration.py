@@ -1,0 +1,234 @@
+"""Installing, upgrading and removing the schema, directly or as a script for a DBA.
+
+Both ways take the same steps in one transaction: prepare the schema, run the due revisions, install
+`sql/`, close the functions to PUBLIC. The steps' own SQL is in `installer/`.
+"""
+
+import io
+import random
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import psycopg
+import sqlalchemy
+from alembic import command
+from alembic.config import Config
+from psycopg import errors, sql
+from psycopg.conninfo import conninfo_to_dict
+
+from coordinator.db.revision import revision_id
+from coordinator.db.sources import BUNDLED, Sources
+from coordinator.db.target import DEFAULT_SCHEMA
+from coordinator.db.version import read_installed
+from coordinator.errors import ConfigurationError, SchemaError
+
+# Clients queue behind a statement that waits for a lock, so wait briefly and try again later.
+LOCK_TIMEOUT = "500ms"
+PATIENCE = 60.0
+
+_T = TypeVar("_T")
+_Run = Callable[[str, str], None]  # takes a step's name and its SQL
+_alembic_in_use = threading.Lock()  # Alembic keeps its context in module globals
+
+_OLDEST_OTHER_USER = """
+    select a.pid, a.usename, a.application_name
+    from pg_locks l
+    join pg_class c on c.oid = l.relation
+    join pg_namespace n on n.oid = c.relnamespace
+    join pg_stat_activity a on a.pid = l.pid
+    where n.nspname = %s and a.datname = current_database() and l.granted
+    order by a.xact_start
+    limit 1
+"""
+
+
+class Upgrade(NamedTuple):
+    """The schema's versions around an upgrade, 0 being none, and whether anything was written."""
+
+    before: int
+    after: int
+    changed: bool
+
+
+def upgrade(
+    dsn: str,
+    schema: str = DEFAULT_SCHEMA,
+    *,
+    sources: Sources = BUNDLED,
+    patience: float = PATIENCE,
+) -> Upgrade:
+    """Install the schema or bring it up to date. A current or newer one is left alone."""
+
+    def work(conn: psycopg.Connection[Any], connection: sqlalchemy.Connection) -> Upgrade:
+        run = partial(_execute, conn)
+        _prepare(run, schema)
+        found = read_installed(conn, schema)
+        if not found.is_behind(sources):
+            return Upgrade(found.version, found.version, changed=False)
+        _run_revisions(Config(attributes={"run": run, "connection": connection}), sources)
+        _install_code(run, sources, replacing=found.version > 0)
+        return Upgrade(found.version, sources.version, changed=True)
+
+    return _transact(dsn, schema, "install or upgrade", work, patience)
+
+
+def uninstall(dsn: str, schema: str = DEFAULT_SCHEMA, *, patience: float = PATIENCE) -> bool:
+    """Drop the schema with all its data, and say whether it was installed."""
+
+    def work(conn: psycopg.Connection[Any], _: sqlalchemy.Connection) -> bool:
+        if read_installed(conn, schema).version == 0:
+            return False
+        run = partial(_execute, conn)
+        _prepare(run, schema)
+        _run_step(run, "uninstall")
+        return True
+
+    return _transact(dsn, schema, "uninstall", work, patience)
+
+
+def script(
+    schema: str = DEFAULT_SCHEMA, *, from_version: int = 0, sources: Sources = BUNDLED
+) -> str:
+    """Return plain SQL that does what `upgrade` would to a schema at `from_version`."""
+    if not 0 <= from_version <= sources.version:
+        raise ConfigurationError(
+            f"there is no version {from_version} to start from: the latest is {sources.version}"
+        )
+    output = io.StringIO()
+
+    def run(name: str, text: str) -> None:
+        output.write(f"-- ==== {name}\n\n{text.strip()}\n\n")
+
+    action = f"Upgrades from version {from_version} to" if from_version else "Installs"
+    output.write(
+        f"-- coordinator: {action} version {sources.version} of the schema, in one transaction.\n"
+        "-- Run it with: psql -v ON_ERROR_STOP=1 -f FILE. After a lock timeout, run it again.\n\n"
+        "begin isolation level read committed;\n"
+        "set local client_encoding = 'UTF8';\n\n"
+    )
+    _prepare(run, schema)
+    _run_step(run, "expect_version", from_version=str(from_version))
+    _run_revisions(Config(attributes={"run": run}, output_buffer=output), sources, from_version)
+    _install_code(run, sources, replacing=from_version > 0)
+    output.write("commit;\n")
+    return output.getvalue()
+
+
+def _prepare(run: _Run, schema: str) -> None:
+    # The wait for another installer holds nobody up, so it has no limit.
+    run(
+        "settings",
+        "set local client_min_messages = warning;\n"
+        "set local statement_timeout = 0;\n"
+        "set local lock_timeout = 0;",
+    )
+    _run_step(run, "prepare", schema=schema)
+    run("settings", f"set local lock_timeout = '{LOCK_TIMEOUT}';")
+
+
+def _run_revisions(config: Config, sources: Sources, offline_from: int | None = None) -> None:
+    config.set_main_option("script_location", str(sources.alembic).replace("%", "%%"))
+    target = f"{revision_id(offline_from)}:head" if offline_from else "head"
+    with _alembic_in_use:
+        command.upgrade(config, target, sql=offline_from is not None)
+
+
+def _install_code(run: _Run, sources: Sources, *, replacing: bool) -> None:
+    if replacing:
+        code = "".join(f"\n-- ==== {name}\n\n{text}" for name, text in sources.code.items())
+        _run_step(run, "replace_code", code=code)
+    else:
+        for name, text in sources.code.items():
+            run(name, text)
+    _run_step(run, "close")
+    run("digest of sql/", f"comment on table _revision is '{sources.digest}';")
+
+
+def _run_step(run: _Run, name: str, **arguments: str) -> None:
+    """Run a file of `installer/`. A DO block takes no parameters, so they travel as settings."""
+    settings = [
+        f"set local coordinator.{key} = {_quote(text)};\n" for key, text in arguments.items()
+    ]
+    path = Path(__file__).with_name("installer") / f"{name}.sql"
+    run(name, "".join(settings) + path.read_text(encoding="utf-8"))
+
+
+def _quote(text: str) -> str:
+    """Quote SQL with dollars, which leaves it readable, and anything else the usual way."""
+    if "\n" in text and "$code" not in text:
+        return f"$code${text}$code$"
+    return sql.Literal(text).as_string().strip()
+
+
+def _execute(conn: psycopg.Connection[Any], name: str, text: str) -> None:
+    try:
+        conn.execute(text.encode())
+    except psycopg.Error as error:
+        if position := error.diag.statement_position:
+            line = text.count("\n", 0, int(position)) + 1
+            error.add_note(f"at {name}:{line}")
+        elif name.endswith(".sql"):
+            error.add_note(f"in {name}")
+        raise
+
+
+def _transact(
+    dsn: str,
+    schema: str,
+    action: str,
+    work: Callable[[psycopg.Connection[Any], sqlalchemy.Connection], _T],
+    patience: float,
+) -> _T:
+    """Run `work` in a transaction, again and again while other sessions' locks are in its way."""
+    deadline = time.monotonic() + patience
+    with _connect(dsn) as conn:
+        engine = sqlalchemy.create_engine(
+            "postgresql+psycopg://",
+            creator=lambda: conn,
+            poolclass=sqlalchemy.StaticPool,
+            isolation_level="READ COMMITTED",  # to see what the installer before us committed
+            use_native_hstore=False,
+        )
+        while True:
+            try:
+                with engine.begin() as connection:
+                    return work(conn, connection)
+            except (psycopg.Error, sqlalchemy.exc.DBAPIError) as error:
+                cause = getattr(error, "orig", error)
+                if not isinstance(cause, errors.LockNotAvailable | errors.DeadlockDetected):
+                    reason = _describe(cause)
+                elif time.monotonic() >= deadline:
+                    reason = f"{_blocker(conn, schema)} held a lock on it for {patience:g} s"
+                else:
+                    time.sleep(random.uniform(0.5, 1.5))
+                    continue
+                raise SchemaError(f"cannot {action} schema {schema!r}: {reason}") from error
+
+
+def _connect(dsn: str) -> psycopg.Connection[Any]:
+    timeout = conninfo_to_dict(dsn).get("connect_timeout", 10)
+    try:
+        # No prepared statements, which a transaction pooler may not carry.
+        return psycopg.connect(
+            dsn, connect_timeout=timeout, client_encoding="UTF8", prepare_threshold=None
+        )
+    except psycopg.Error as error:
+        reason = str(error).partition("\n")[0]
+        raise ConfigurationError(f"cannot connect to the database: {reason}") from None
+
+
+def _blocker(conn: psycopg.Connection[Any], schema: str) -> str:
+    row = conn.execute(_OLDEST_OTHER_USER, [schema]).fetchone()
+    return "session {} (role {!r}, application {!r})".format(*row) if row else "another session"
+
+
+def _describe(error: Any) -> str:
+    """Put what the server said on one line."""
+    diag = error.diag
+    parts = [diag.message_primary or str(error), diag.message_detail, diag.message_hint]
+    parts += getattr(error, "__notes__", [])
+    return "; ".join(" ".join(part.split()) for part in parts if part)

@@ -1,0 +1,197 @@
+"""Every error that the library raises.
+
+A class that sets `sqlstate` is raised for that SQLSTATE of the SQL functions.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+_BY_SQLSTATE: dict[str, type["CoordinatorError"]] = {}
+
+
+class CoordinatorError(Exception):
+    """The base of every error that the library raises."""
+
+    sqlstate: ClassVar[str | None] = None
+
+    enqueued: Sequence[int] = ()
+    """If `enqueue_many` raised this: the ids of the jobs that it had already enqueued."""
+
+    def __init_subclass__(cls) -> None:
+        if code := vars(cls).get("sqlstate"):
+            _BY_SQLSTATE[code] = cls
+
+
+class ConfigurationError(CoordinatorError):
+    """A setting, such as the DSN, cannot be used."""
+
+
+class SchemaError(CoordinatorError):
+    """The database lacks the coordinator schema, or has one that is too old."""
+
+
+class DatabaseUnavailable(CoordinatorError):
+    """The database could not be reached, or written to, in the time allowed."""
+
+
+class DatabaseError(CoordinatorError):
+    """PostgreSQL refused a call for a reason that has no class of its own."""
+
+
+class PermissionDenied(DatabaseError):
+    """The database role lacks the right to make this call."""
+
+    sqlstate = "42501"
+
+
+class InvalidArgument(CoordinatorError, ValueError):
+    """An argument cannot be used. The call changed nothing."""
+
+    sqlstate = "22023"
+
+
+class TooLarge(InvalidArgument):
+    """A name, argument or result is over its size limit."""
+
+    sqlstate = "CO009"
+
+
+class UnknownResource(CoordinatorError):
+    """No resource has that name."""
+
+    sqlstate = "CO001"
+
+
+class LeaseLost(CoordinatorError):
+    """The lease is no longer held, so its slots may belong to someone else."""
+
+    sqlstate = "CO002"
+
+
+class ResourceDraining(CoordinatorError):
+    """The resource serves what waits, and takes no new requests."""
+
+    sqlstate = "CO003"
+
+
+class QueueFull(CoordinatorError):
+    """The resource's queue is at its maximum depth."""
+
+    sqlstate = "CO004"
+
+
+class ResourceLocked(CoordinatorError):
+    """Another transaction kept the resource locked. The call may be repeated."""
+
+    sqlstate = "CO005"
+
+
+class UnknownWorker(CoordinatorError):
+    """The worker's registration has lapsed."""
+
+    sqlstate = "CO006"
+
+
+class CapacityMismatch(CoordinatorError):
+    """The resource exists with another capacity, and the call may not resize it."""
+
+    sqlstate = "CO007"
+
+
+class UnknownRequest(CoordinatorError):
+    """No ticket or job has that id."""
+
+    sqlstate = "CO008"
+
+
+class QueueTimeout(CoordinatorError):
+    """No slot came in time, and the request was withdrawn. `waited` is in seconds."""
+
+    def __init__(self, message: str, *, waited: float = 0.0) -> None:
+        super().__init__(message)
+        self.waited = waited
+
+
+class QueueDeadlinePassed(QueueTimeout):
+    """The database ended the request at its `queue_timeout`."""
+
+
+class RequestEnded(CoordinatorError):
+    """The request ended without giving this caller what it waited for."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        id: int | None = None,
+        state: str | None = None,
+        cause: str | None = None,
+        error: str | None = None,
+        result: Any = None,
+    ) -> None:
+        super().__init__(message)
+        self.id = id
+        self.state = state
+        self.cause = cause
+        self.error = error
+        self.result = result
+
+
+class RequestCancelled(RequestEnded):
+    """The request was cancelled."""
+
+
+class TicketLapsed(RequestEnded):
+    """The ticket's owner was silent for longer than its lease time."""
+
+
+class JobFailed(RequestEnded):
+    """The job ended for good without completing."""
+
+
+class JobCancelled(JobFailed, RequestCancelled):
+    """The job was cancelled."""
+
+
+class JobTimedOut(JobFailed):
+    """The job's last attempt ran past its run-time limit."""
+
+
+class JobInterrupted(JobFailed):
+    """The worker of the job's last attempt died or lost its lease."""
+
+
+class JobExpired(JobFailed):
+    """The job reached its `queue_timeout` before it could start."""
+
+
+class ResultTimeout(CoordinatorError, TimeoutError):
+    """The job did not end in the time that the caller would wait. It goes on."""
+
+
+class ClientClosed(CoordinatorError):
+    """The client was closed while this call waited."""
+
+
+class JobError(CoordinatorError):
+    """For a handler to raise: fails the attempt with this message, and no traceback.
+
+    The job is retried while attempts remain. `result` is stored with the failure.
+    """
+
+    def __init__(self, message: str, *, result: Any = None, cause: str = "error") -> None:
+        super().__init__(message)
+        self.result = result
+        self.cause = cause
+
+
+class PermanentFailure(JobError):
+    """For a handler to raise: fails the job without retry."""
+
+
+class JobStopped(CoordinatorError):
+    """Raised inside a plain handler that asks whether it should go on, when it should not."""
+
+
+class NoCurrentJob(CoordinatorError, LookupError):
+    """`current_job()` was called outside a job."""

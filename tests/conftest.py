@@ -1,0 +1,151 @@
+"""Fixtures for every test: one real server per run, and a fresh database per test.
+
+The server runs on $COORDINATOR_POSTGRES_BIN, or on what the embedded database would find.
+$COORDINATOR_TEST_DSN names an existing server instead, as a superuser.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psycopg
+import pytest
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import namedtuple_row
+
+from coordinator.db import migration
+from coordinator.db.embedded.account import Account
+from coordinator.db.embedded.binaries import find_binaries
+from tests.support.clock import Clock
+from tests.support.pgbouncer import run_pgbouncer
+from tests.support.server import Server, database, destroy
+
+RUN_FOLDER = "COORDINATOR_TEST_FOLDER"
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return  # an xdist worker inherits all this
+    # Not pytest's own folder, which under root the server's user cannot enter.
+    folder = Path(tempfile.mkdtemp(prefix="coordinator-test-", dir="/tmp")).resolve()
+    folder.chmod(0o755)
+    cleaner = subprocess.Popen(
+        [sys.executable, "-m", "tests.support.server", folder],
+        cwd=config.rootpath,
+        stdin=subprocess.PIPE,
+        start_new_session=True,
+    )
+    config.add_cleanup(lambda: cleaner.communicate(b"."))
+
+    # No test may reach the developer's own databases.
+    for name in ("COORDINATOR_DSN", "COORDINATOR_SCHEMA", "COORDINATOR_EMBEDDED"):
+        os.environ.pop(name, None)
+    os.environ["COORDINATOR_HOME"] = str(folder / "home")
+    os.environ[RUN_FOLDER] = str(folder)
+    os.environ["COORDINATOR_POSTGRES_BIN"] = str(find_binaries(Account.for_new_cluster(), folder))
+
+
+def pytest_report_header():
+    return f"PostgreSQL: {os.environ['COORDINATOR_POSTGRES_BIN']}"
+
+
+@pytest.fixture(scope="session")
+def postgres_bin():
+    """The folder with psql, pg_dump and the server's programs."""
+    return Path(os.environ["COORDINATOR_POSTGRES_BIN"])
+
+
+@pytest.fixture(scope="session")
+def server_dsn():
+    """A superuser's DSN on the server that the whole run shares."""
+    if existing := os.environ.get("COORDINATOR_TEST_DSN"):
+        return existing
+    server = Server(Path(os.environ[RUN_FOLDER], "shared"))
+    server.start()
+    return server.dsn
+
+
+@pytest.fixture(scope="session")
+def template(server_dsn):
+    """The name of a database with the schema installed, for `tests.support.server.database`."""
+    with database(server_dsn) as dsn:
+        migration.upgrade(dsn)
+        yield conninfo_to_dict(dsn)["dbname"]
+
+
+@pytest.fixture
+def dsn(server_dsn, template):
+    """A fresh database with the schema installed."""
+    with database(server_dsn, template) as dsn:
+        yield dsn
+
+
+@pytest.fixture
+def empty_dsn(server_dsn):
+    """A fresh database without the schema."""
+    with database(server_dsn) as dsn:
+        yield dsn
+
+
+@pytest.fixture
+def connect(request):
+    """Opens autocommit connections with named rows: to `dsn`, unless given another DSN."""
+    opened = []
+
+    def connect(dsn=None, **options):
+        options = {"autocommit": True, "row_factory": namedtuple_row} | options
+        opened.append(psycopg.connect(dsn or request.getfixturevalue("dsn"), **options))
+        return opened[-1]
+
+    yield connect
+    for conn in opened:
+        conn.close()
+
+
+@pytest.fixture
+def sql(dsn, connect):
+    """One autocommit connection to `dsn`."""
+    return connect(dsn)
+
+
+@pytest.fixture
+def clock(dsn, connect):
+    """Freezes the database's clock. It has `.now` and `.advance(seconds)`."""
+    return Clock(connect(dsn))
+
+
+@pytest.fixture
+def open_folder():
+    """Like `tmp_path`, but short, and open to other users. Servers under it are stopped."""
+    folder = Path(tempfile.mkdtemp(prefix="", dir=os.environ[RUN_FOLDER]))
+    folder.chmod(0o755)
+    yield folder
+    destroy(folder)
+
+
+@pytest.fixture
+def embedded_home(open_folder, monkeypatch):
+    """Sets $COORDINATOR_HOME to a new folder, and stops its server after the test."""
+    home = open_folder / "home"
+    monkeypatch.setenv("COORDINATOR_HOME", str(home))
+    return home
+
+
+@pytest.fixture
+def own_server(open_folder):
+    """A private server with the schema installed: `.dsn`, `.stop()`, `.crash()`, `.start()`."""
+    server = Server(open_folder / "own")
+    server.start()
+    migration.upgrade(server.dsn)
+    return server
+
+
+@pytest.fixture
+def pgbouncer(dsn, open_folder):
+    """PgBouncer in transaction mode before `dsn`: `.dsn`, `.direct_dsn`, `.pool_size`."""
+    folder = open_folder / "pgbouncer"
+    folder.mkdir(mode=0o700)
+    with run_pgbouncer(dsn, folder) as bouncer:
+        yield bouncer

@@ -1,0 +1,80 @@
+"""Real PostgreSQL servers for tests, on the product's own embedded machinery."""
+
+import contextlib
+import shutil
+import sys
+import uuid
+from pathlib import Path
+from urllib.parse import quote, urlencode
+
+import psutil
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from coordinator.db.embedded import Cluster, control
+
+# Commits still reach the kernel, so they survive a crash of the server, if not of the machine.
+FAST = {"fsync": "off", "full_page_writes": "off"}
+
+
+def with_options(dsn, **options):
+    """Return the DSN as a URL, with some of its parts replaced."""
+    parts = conninfo_to_dict(dsn) | options
+    database = quote(parts.pop("dbname", ""), safe="")
+    return f"postgresql:///{database}?{urlencode(parts, quote_via=quote, safe='/')}"
+
+
+@contextlib.contextmanager
+def database(server_dsn, template="template0"):
+    """Yield the DSN of a new database, and then drop it."""
+    name = f"coordinator_test_{uuid.uuid4().hex}"
+    with psycopg.connect(server_dsn, autocommit=True) as conn:
+        conn.execute(f"create database {name} template {template}")
+    try:
+        yield with_options(server_dsn, dbname=name)
+    finally:
+        with psycopg.connect(server_dsn, autocommit=True) as conn:
+            conn.execute(f"drop database if exists {name} with (force)")
+
+
+class Server:
+    """A server that a test may stop, crash and start. Its DSN stays the same."""
+
+    def __init__(self, home):
+        self.cluster = Cluster(home, FAST)
+
+    @property
+    def dsn(self):
+        return self.cluster.dsn
+
+    def start(self):
+        self.cluster.start()
+
+    def stop(self):
+        self.cluster.stop()
+
+    def crash(self):
+        """Kill every process of the server at once, leaving its pid file behind."""
+        postmaster = control.postmaster(self.cluster)
+        postmaster.suspend()
+        for process in [*postmaster.children(), postmaster]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        while control.postmaster(self.cluster):
+            psutil.wait_procs([postmaster], timeout=0.02)
+
+
+def destroy(folder):
+    """Stop every embedded server under a folder, and remove all that they made."""
+    for lock in list(folder.rglob("embedded.lock")):
+        cluster = Cluster(lock.parent)
+        cluster.stop()
+        for made in (cluster.socket_folder, cluster.base):
+            shutil.rmtree(made, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    # The test run holds our standard input, so this cleans up even after it is killed.
+    sys.stdin.buffer.read(1)
+    destroy(Path(sys.argv[1]))
