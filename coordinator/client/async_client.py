@@ -1,0 +1,80 @@
+"""The front for asyncio. `sync_client` is its twin."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self, Unpack
+
+from coordinator.client import jobs, reports, resources, tickets
+from coordinator.client.base import BaseClient, withdraw_all
+from coordinator.client.core import Core
+from coordinator.client.front import aiterating, awaitable, giving
+from coordinator.client.handles import AsyncJob, AsyncJobs, BaseJob, id_of, ids_of
+from coordinator.client.leases import AsyncLease
+from coordinator.client.options import Duration, TicketOptions
+from coordinator.client.tickets import AsyncTicket, Entering
+from coordinator.db.waiting import in_own_thread
+
+_job: Callable[[Core, int], AsyncJob[Any]] = AsyncJob
+_jobs: Callable[[Core, list[int]], AsyncJobs[Any]] = AsyncJobs
+
+
+class AsyncClient(BaseClient):
+    register_resource = awaitable(resources.register_resource)
+    pause = awaitable(resources.pause)
+    resume = awaitable(resources.resume)
+    drain = awaitable(resources.drain)
+    drop_resource = awaitable(resources.drop_resource)
+    set_host = awaitable(resources.set_host)
+    set_tenant = awaitable(resources.set_tenant)
+    resource_for = awaitable(resources.resource_for)
+    resource = awaitable(resources.resource)
+    resources = awaitable(resources.resources)
+
+    enqueue = awaitable(giving(_job, jobs.enqueue))
+    enqueue_many = awaitable(giving(_jobs, jobs.enqueue_many))
+    inspect = awaitable(jobs.inspect)
+    why = awaitable(jobs.why)
+    cancel = awaitable(jobs.cancel)
+    retry = awaitable(jobs.retry)
+
+    status = awaitable(reports.status)
+    queue = awaitable(reports.queue)
+    leases = awaitable(reports.leases)
+    history = aiterating(reports.history)
+    recover = awaitable(reports.recover)
+    health = awaitable(reports.health)
+
+    def acquire(
+        self, resource: str, *, timeout: Duration | None = None, **options: Unpack[TicketOptions]
+    ) -> Entering[AsyncLease]:
+        """Wait for slots and return their lease. Use it with `async with`, or await it.
+
+        Raises QueueTimeout after `timeout`. That, or cancelling the caller, withdraws the request.
+        """
+        plan = tickets.acquire(self._core, AsyncTicket, resource, timeout, options)
+        return Entering(self._core.adrive(plan))
+
+    def request(self, resource: str, **options: Unpack[TicketOptions]) -> Entering[AsyncTicket]:
+        """Join the queue without waiting, and return a ticket to poll."""
+        plan = tickets.request(self._core, AsyncTicket, resource, options)
+        return Entering(self._core.adrive(plan))
+
+    def job(self, id: int) -> AsyncJob[Any]:
+        """A handle on the job with this id. Makes no call to the database."""
+        return AsyncJob(self._core, id_of(id))
+
+    def jobs(self, jobs: Iterable[int | BaseJob]) -> AsyncJobs[Any]:
+        """A handle on many jobs, given as ids or handles, to wait for them together."""
+        return AsyncJobs(self._core, ids_of(jobs))
+
+    async def close(self) -> None:
+        """Withdraw waiting tickets, stop renewing and disconnect. A later call connects again."""
+        try:
+            await self._core.adrive(withdraw_all(self._core))
+        finally:
+            await in_own_thread(self._core.close, lambda _: None)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,82 @@
+"""Making and closing a client."""
+
+import contextlib
+
+from coordinator.client import tickets
+from coordinator.client.core import Core
+from coordinator.client.front import Front
+from coordinator.client.options import Duration, seconds
+from coordinator.client.plans import Plan
+from coordinator.db.database import Database
+from coordinator.errors import CoordinatorError, InvalidArgument
+
+
+class BaseClient(Front):
+    def __init__(
+        self,
+        dsn: str | None = None,
+        *,
+        schema: str | None = None,
+        lease_ttl: Duration = 30,
+        listen_dsn: str | None = None,
+        host: str | None = None,
+        reconnect_timeout: Duration = 30,
+        call_timeout: Duration = 15,
+        max_connections: int = 3,
+    ) -> None:
+        """Connects on first use. Make one per process: threads, tasks and forks can share it.
+
+        Args:
+            dsn: Else $COORDINATOR_DSN, else the embedded database.
+            schema: Else $COORDINATOR_SCHEMA, else `coordinator`.
+            lease_ttl: The lease time, where neither a request nor its resource sets one.
+            listen_dsn: A direct connection for notifications, if `dsn` names a transaction
+                pooler. Else $COORDINATOR_LISTEN_DSN.
+            host: This machine's name, for `per_host` resources and history.
+            reconnect_timeout: How long a call keeps trying while the database is away.
+            call_timeout: How long a connection may be silent before it counts as dead.
+            max_connections: One listens, one renews, and callers share the rest.
+        """
+        if max_connections < 3:
+            raise InvalidArgument(f"max_connections must be at least 3, not {max_connections}")
+        database = Database(
+            dsn,
+            schema,
+            listen_dsn,
+            patience=seconds("reconnect_timeout", reconnect_timeout),
+            silence=_positive("call_timeout", call_timeout),
+        )
+        self._core = Core(
+            database,
+            lease_ttl=_positive("lease_ttl", lease_ttl),
+            host=host,
+            call_connections=max_connections - 2,
+            upkeep_silence=database.brief_silence,
+        )
+
+    @property
+    def dsn(self) -> str:
+        """The database in use. Starts the embedded one, if that is it."""
+        return self._core.transport.dsn
+
+    @property
+    def schema(self) -> str:
+        return self._core.transport.schema
+
+
+def withdraw_all(core: Core) -> Plan[None]:
+    """Before closing: a ticket left behind could be granted a slot that nobody would use."""
+    desk = core.runtime.tickets
+    waiters = desk.waiters()
+    desk.close()
+    with contextlib.suppress(CoordinatorError):
+        for waiter in waiters:
+            if waiter.ours:
+                yield from tickets.withdraw(waiter.id, patience=0)
+
+
+def _positive(name: str, duration: Duration) -> float:
+    value = seconds(name, duration)
+    if not 0 < value < 1e9:
+        raise InvalidArgument(f"{name} must be a positive time, not {duration!r}")
+    return value

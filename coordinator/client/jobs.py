@@ -1,0 +1,179 @@
+"""Enqueueing jobs, and acting on requests by id."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Unpack
+from uuid import uuid4
+
+from coordinator.client.core import Core
+from coordinator.client.options import BulkOptions, JobOptions, options_json
+from coordinator.client.plans import Plan, one
+from coordinator.db.jsontext import MAX_BYTES, Json, encode
+from coordinator.db.operations import Call
+from coordinator.errors import CoordinatorError, InvalidArgument
+from coordinator.models import Admission, CallOutcome, Explanation
+
+Arguments = Mapping[str, Any]
+
+_PAGE_JOBS = 10_000
+_PAGE_BYTES = 4 << 20
+# Encoding jobs in runs is several times faster than one by one. It divides _PAGE_JOBS.
+_RUN = 100
+
+
+def enqueue(
+    core: Core,
+    task: str,
+    args: Arguments | None = None,
+    *,
+    conn: Any = None,
+    **options: Unpack[JobOptions],
+) -> Plan[int]:
+    """Add a job that calls `task` with the keyword arguments `args`, which must be JSON.
+
+    With `conn` (psycopg, SQLAlchemy or Django), the job commits or rolls back with the
+    transaction that is open there.
+    """
+    [row] = yield Call(
+        "enqueue",
+        {
+            "task": task,
+            "args": _encode_one({} if args is None else args, f"the arguments of {task!r}"),
+            "resource": options.pop("resource", None),
+            "idempotency_key": options.pop("idempotency_key", None),
+            "options": options_json(options) if options else None,
+            "call_id": uuid4() if conn is None else None,
+        },
+        conn=conn,
+    )
+    return row["enqueue"]  # type: ignore[no-any-return]
+
+
+def enqueue_many(
+    core: Core,
+    task: str,
+    args: Iterable[Arguments],
+    *,
+    conn: Any = None,
+    idempotency_keys: Iterable[str | None] | None = None,
+    **options: Unpack[BulkOptions],
+) -> Plan[list[int]]:
+    """Add a job for each item of `args`, in order, in pages of up to 10,000 jobs or 4 MiB.
+
+    A list is checked whole before anything is sent; other iterables are read a page at a time.
+    Without `conn`, each page commits by itself, and an error's `enqueued` has the ids so far.
+    """
+    if isinstance(args, Mapping | str | bytes) or not isinstance(args, Iterable):
+        raise InvalidArgument(f"args must be an iterable of dicts, not {type(args).__name__}")
+    if "idempotency_key" in options or isinstance(idempotency_keys, str):
+        raise InvalidArgument("enqueue_many takes idempotency_keys, one for each job")
+    resource = options.pop("resource", None)
+    shared = {"task": task, "resource": resource, "options": options_json(options)}
+    pages: Iterable[tuple[Json, list[str | None] | None]]
+    pages = _with_keys(_pages(task, args), idempotency_keys)
+    if isinstance(args, Sequence):
+        pages = list(pages)
+
+    ids: list[int] = []
+    try:
+        for page, keys in pages:
+            call_id = uuid4() if conn is None else None
+            arguments = shared | {"args": page, "idempotency_keys": keys, "call_id": call_id}
+            [row] = yield Call("enqueue_many", arguments, conn=conn, silence=120)
+            ids += row["enqueue_many"]
+    except Exception as error:
+        if ids and conn is None:
+            error.add_note(f"The first {len(ids):,} jobs were enqueued.")
+            if isinstance(error, CoordinatorError):
+                error.enqueued = ids
+        raise
+    return ids
+
+
+def inspect(core: Core, id: int) -> Plan[Admission]:
+    """Where a ticket or job stands. Changes nothing."""
+    return Admission((yield from one(Call("inspect", {"id": id}))))
+
+
+def why(core: Core, id: int) -> Plan[Explanation]:
+    """What holds a request back, its position and its estimated start."""
+    return Explanation((yield from one(Call("why", {"id": id}))))
+
+
+def cancel(core: Core, id: int) -> Plan[CallOutcome]:
+    """Cancel a request. The status is `cancelled`, `running` (told to stop) or `not_found`."""
+    call = Call("cancel", {"id": id})
+    outcome = CallOutcome((yield from one(call)))
+    if call.sent > 1 and outcome.status == "not_found" and outcome.state == "cancelled":
+        return CallOutcome({**outcome, "status": "cancelled"})  # by the call whose reply was lost
+    return outcome
+
+
+def retry(core: Core, id: int) -> Plan[CallOutcome]:
+    """Run a failed, interrupted or cancelled job again, under its id.
+
+    The status is `queued`, `not_ended`, `not_retryable` or `not_found`.
+    """
+    call = Call("retry", {"id": id})
+    outcome = CallOutcome((yield from one(call)))
+    if call.sent > 1 and outcome.status == "not_ended":
+        return CallOutcome({**outcome, "status": "queued"})  # by the call whose reply was lost
+    return outcome
+
+
+def _encode_one(args: object, what: str) -> Json:
+    if not isinstance(args, Mapping):
+        raise InvalidArgument(f"{what} must be a dict, not {type(args).__name__}")
+    return encode(args if type(args) is dict else dict(args), what)
+
+
+def _runs(task: str, args: Iterable[Arguments]) -> Iterator[tuple[str, int]]:
+    """Encoded jobs, separated by commas, and how many they are."""
+    # An iterator may hand out huge items, or one dict that it changes each time.
+    length = _RUN if isinstance(args, Sequence) else 1
+    items, done = iter(args), 0
+    while run := list(itertools.islice(items, length)):
+        if length > 1 and (text := _encode_run(run)):
+            yield text, len(run)
+        else:
+            for n, item in enumerate(run, done):
+                yield _encode_one(item, f"the arguments of {task!r} at index {n}"), 1
+        done += len(run)
+
+
+def _encode_run(run: list[Arguments]) -> str | None:
+    """None if the jobs need a look one by one, to name a bad one or to measure each."""
+    try:
+        return encode(run, "", MAX_BYTES)[1:-1] if set(map(type, run)) == {dict} else None
+    except InvalidArgument:
+        return None
+
+
+def _pages(task: str, args: Iterable[Arguments]) -> Iterator[tuple[Json, int]]:
+    parts: list[str] = []
+    jobs = size = 0
+    for text, count in _runs(task, args):
+        if jobs + count > _PAGE_JOBS or size + len(text) > _PAGE_BYTES:
+            yield Json(f"[{','.join(parts)}]"), jobs
+            parts, jobs, size = [], 0, 0
+        parts.append(text)
+        jobs += count
+        size += len(text)
+    if parts:
+        yield Json(f"[{','.join(parts)}]"), jobs
+
+
+def _with_keys(
+    pages: Iterable[tuple[Json, int]], keys: Iterable[str | None] | None
+) -> Iterator[tuple[Json, list[str | None] | None]]:
+    if keys is None:
+        yield from ((page, None) for page, _ in pages)
+        return
+    remaining = iter(keys)
+    for page, count in pages:
+        own = list(itertools.islice(remaining, count))
+        if len(own) < count:
+            raise InvalidArgument("there are fewer idempotency_keys than jobs")
+        yield page, [None if key is None else str(key) for key in own]
+    if list(itertools.islice(remaining, 1)):
+        raise InvalidArgument("there are more idempotency_keys than jobs")

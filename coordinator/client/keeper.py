@@ -1,0 +1,190 @@
+"""Renews all of a process's leases in one call, and says when one is lost."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import OrderedDict
+
+from coordinator.client.background import Background
+from coordinator.db.operations import Call, Row
+from coordinator.db.transport import Lane
+from coordinator.db.waiting import Alarm
+from coordinator.errors import CoordinatorError
+
+log = logging.getLogger("coordinator")
+
+# Shares of the lease time. A holder gives up a little early, so that it has stopped by the time
+# the database could give the slot away.
+_RENEW_AFTER = 1 / 3
+_TRUST_FOR = 0.9
+_REMEMBERED_CANCELS = 1024
+
+
+class Held:
+    """A lease as the keeper sees it. `since` is when the call that granted it started.
+
+    The hooks run once, on the keeper's thread, and must not block.
+    """
+
+    __slots__ = ("_lost", "cancel_requested", "deadline", "id", "renew_at", "token", "ttl")
+
+    def __init__(self, id: int, token: int, ttl: float, since: float) -> None:
+        self.id = id
+        self.token = token
+        self.ttl = ttl
+        self.deadline = since + ttl * _TRUST_FOR
+        """The `time.monotonic()` up to which the lease is surely held."""
+        self.renew_at = since + ttl * _RENEW_AFTER
+        self.cancel_requested = False
+        self._lost = False
+
+    @property
+    def lost(self) -> bool:
+        # Reads the clock itself: after a freeze, the holder may run before the keeper does.
+        return self._lost or time.monotonic() >= self.deadline
+
+    def on_lost(self) -> None:
+        """The lease is gone, or could not be renewed in time."""
+
+    def on_cancel(self) -> None:
+        """Someone asked the holder to stop."""
+
+    def extend(self, since: float, renewal: Row) -> None:
+        self.ttl = (renewal["details"] or {}).get("lease_ttl", self.ttl)
+        self.deadline = since + self.ttl * _TRUST_FOR
+        self.renew_at = since + self.ttl * _RENEW_AFTER
+
+
+class Keeper:
+    """`add` and `discard` take no lock, and wake nobody unless a renewal is brought forward."""
+
+    def __init__(self, background: Background, lane: Lane, silence: float) -> None:
+        self.renewed_at: float | None = None
+        self.problem: str | None = None
+        self.losses = 0
+        self._background = background
+        self._lane = lane
+        self._silence = silence
+        self._held: set[Held] = set()
+        self._renewal = Alarm()
+        self._expiry = Alarm()
+        self._running = False
+        self._closed = False
+        self._cancels: OrderedDict[int, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def add(self, held: Held) -> None:
+        self._held.add(held)
+        if held.id in self._cancels:
+            held.renew_at = 0.0
+        self._renewal.set(held.renew_at)
+        self._expiry.set(held.deadline)
+        if not self._running:
+            self._background.keep_running(self._renew_forever)
+            self._background.keep_running(self._expire_forever)
+            self._running = True
+        if self._closed:
+            self._lose(held)
+
+    def discard(self, held: Held) -> None:
+        self._held.discard(held)
+
+    def renew_now(self, id: int | None = None) -> None:
+        """Ask about one lease, or all, at once: that is how a cancellation is confirmed."""
+        if id is not None:
+            # The notification can overtake the reply that grants the lease.
+            self._cancels[id] = None
+            if len(self._cancels) > _REMEMBERED_CANCELS:
+                self._cancels.popitem(last=False)
+        for held in self._held.copy():
+            if id is None or held.id == id:
+                held.renew_at = 0.0
+        self._renewal.set(0.0)
+
+    def close(self) -> None:
+        """Nothing will renew what is still held, so tell the holders."""
+        self._closed = True
+        for held in self._held.copy():
+            self._lose(held)
+
+    async def _renew_forever(self) -> None:
+        while True:
+            now = time.monotonic()
+            # Those that are due soon go along, so that renewals gather into one call.
+            due = [h for h in self._held.copy() if h.renew_at - h.ttl / 6 <= now and not h.lost]
+            if due:
+                await self._renew(due)
+            live = (h.renew_at for h in self._held.copy() if not h.lost)
+            self._renewal.set(min(live, default=math.inf))
+            await self._renewal.ring()
+
+    async def _renew(self, due: list[Held]) -> None:
+        started, shortest = time.monotonic(), min(held.ttl for held in due)
+        again = min(shortest / 20, 0.5)
+        for held in due:
+            held.renew_at = math.inf
+        try:
+            rows = await self._lane.arun(
+                Call(
+                    "renew_many",
+                    {"ids": [held.id for held in due], "tokens": [held.token for held in due]},
+                    patience=0,
+                    # Short enough to leave time for a second try on a new connection.
+                    silence=min(self._silence, max(shortest / 4, 0.5)),
+                )
+            )
+        except CoordinatorError as error:
+            if self.problem is None:
+                log.warning("cannot renew %d leases, and will keep trying: %s", len(due), error)
+            self.problem, rows = str(error), []
+        else:
+            self.problem, self.renewed_at = None, started
+
+        answers = {(row["id"], row["token"]): row for row in rows}
+        for held in due:
+            row = answers.get((held.id, held.token))
+            asked_again = held.renew_at == 0.0
+            if row is None or row["status"] == "busy":
+                held.renew_at = time.monotonic() + again
+            elif row["status"] != "renewed" or held.lost:
+                self._lose(held)
+            else:
+                held.extend(started, row)
+                if row["cancel_requested"]:
+                    self._cancel(held)
+                elif asked_again:
+                    held.renew_at = 0.0
+
+    async def _expire_forever(self) -> None:
+        """Apart from renewal, so that a call that hangs cannot delay the news."""
+        while True:
+            for held in self._held.copy():
+                if held.lost:
+                    self._lose(held)
+                else:
+                    self._expiry.set(held.deadline)
+            await self._expiry.ring()
+            await asyncio.sleep(0)
+
+    def _lose(self, held: Held) -> None:
+        try:
+            self._held.remove(held)
+        except KeyError:
+            return  # its holder has let go meanwhile
+        held._lost = True
+        self.losses += 1
+        try:
+            held.on_lost()
+        except Exception:
+            log.exception("the callback for lost lease %d failed", held.id)
+
+    def _cancel(self, held: Held) -> None:
+        if held in self._held and not held.cancel_requested:
+            held.cancel_requested = True
+            try:
+                held.on_cancel()
+            except Exception:
+                log.exception("the callback for cancelled lease %d failed", held.id)

@@ -1,0 +1,313 @@
+"""A granted ticket: its slots, its renewal, and its end."""
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from coordinator.client.core import Core
+from coordinator.client.keeper import Held, Keeper
+from coordinator.client.plans import Plan, one, sleep
+from coordinator.db.jsontext import clean_text, encode
+from coordinator.db.operations import Call, Row
+from coordinator.db.waiting import Flag
+from coordinator.errors import (
+    CoordinatorError,
+    DatabaseUnavailable,
+    InvalidArgument,
+    LeaseLost,
+    ResourceLocked,
+)
+
+EndState = Literal["completed", "failed", "cancelled", "interrupted"]
+
+
+class _Event:
+    """Happens once. Each callback runs once, whether it was added before or after."""
+
+    def __init__(self) -> None:
+        self.flag = Flag()
+        self._callbacks: list[Callable[[], object]] = []
+
+    def subscribe(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        if self.flag.is_set:
+            self.fire()
+
+    def fire(self) -> None:
+        self.flag.set()
+        while True:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:
+                return
+            callback()
+
+
+class Holding(Held):
+    """The part of a lease that the keeper sees. It does not keep the lease itself alive."""
+
+    __slots__ = ("cancellation", "ended", "loss")
+
+    def __init__(self, id: int, token: int, ttl: float, since: float) -> None:
+        super().__init__(id, token, ttl, since)
+        self.ended = False
+        self.loss = _Event()
+        self.cancellation = _Event()
+
+    def on_lost(self) -> None:
+        # A renewal that crosses the release finds the lease gone, and that is no loss.
+        if not self.ended:
+            self.loss.fire()
+
+    def on_cancel(self) -> None:
+        self.cancellation.fire()
+
+
+class BaseLease:
+    id: int
+    resource: str
+    token: int
+    """The fencing token. Tokens of one resource only rise."""
+    slots: tuple[int, ...]
+    slot: int
+    """The lowest of `slots`."""
+    also: Mapping[str, tuple[int, ...]]
+    """The slots held on each resource that was asked for with `also`."""
+
+    def __init__(self, core: Core, resource: str, holding: Holding, details: Row) -> None:
+        self.id, self.token, self.resource = holding.id, holding.token, resource
+        self.slots = tuple(details.get("slots") or ())
+        self.slot = min(self.slots, default=0)
+        self.also = {name: tuple(s or ()) for name, s in (details.get("also") or {}).items()}
+        self._core = core
+        self._holding = holding
+        self._keeper = core.keeper
+        self._pid = os.getpid()
+        self._usage: dict[str, float] = {}
+        self._keeper.add(holding)
+        # A lease that the program has forgotten is left to lapse.
+        self._forget = weakref.finalize(self, self._keeper.discard, holding)
+        self._forget.atexit = False
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id} on {self.resource!r}, slots {list(self.slots)}>"
+
+    @property
+    def lost(self) -> bool:
+        """The slots may be someone else's: stop using them. Once true, it stays true."""
+        holding = self._holding
+        return holding.loss.flag.is_set or (not holding.ended and holding.lost)
+
+    @property
+    def cancel_requested(self) -> bool:
+        """Someone asked this request to stop. It keeps its slots until it is released."""
+        return self._holding.cancel_requested
+
+    @property
+    def deadline(self) -> float:
+        """The `time.monotonic()` up to which the lease is surely held. Renewal moves it on."""
+        return self._holding.deadline
+
+    def check(self) -> None:
+        """Raise LeaseLost if the lease is lost. Makes no call to the database."""
+        if self.lost:
+            raise self._lost_error()
+
+    def record_usage(
+        self, *, input_tokens: int | None = None, output_tokens: int | None = None, **units: float
+    ) -> None:
+        """Add to the usage that is stored at release."""
+        amounts = {"input_tokens": input_tokens, "output_tokens": output_tokens, **units}
+        given = {unit: amount for unit, amount in amounts.items() if amount is not None}
+        # Checked now, because a bad amount would fail the release.
+        for unit, amount in given.items():
+            whole = unit in ("input_tokens", "output_tokens")
+            if type(amount) not in ((int,) if whole else (int, float)) or not 0 <= amount < 2**62:
+                kind = "a whole number" if whole else "a number"
+                raise InvalidArgument(f"{unit} must be {kind} from 0 up, not {amount!r}")
+        for unit, amount in given.items():
+            self._usage[unit] = self._usage.get(unit, 0) + amount
+
+    def _lost_error(self) -> LeaseLost:
+        return LeaseLost(f"lease {self.id} on {self.resource!r} was lost")
+
+    def _fence(self, conn: Any) -> Call:
+        if conn is None:
+            raise InvalidArgument("assert_fence needs the connection of your own transaction")
+        return Call("assert_fence", {"id": self.id, "token": self.token}, conn=conn)
+
+    def _exit(self, error: BaseException | None) -> Plan[None]:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            yield from self._release(None, None, None)
+            return
+        failed = isinstance(error, Exception | SystemExit)
+        text = f"{type(error).__name__}: {error}".removesuffix(": ")
+        try:
+            yield from self._release("failed" if failed else "cancelled", text, None)
+        except CoordinatorError as problem:
+            if not isinstance(error, LeaseLost):
+                error.add_note(f"Also, on release: {problem}")
+
+    def _release(self, state: EndState | None, error: str | None, result: Any) -> Plan[None]:
+        holding = self._holding
+        if holding.ended or self._pid != os.getpid():
+            return
+        arguments = {
+            "id": self.id,
+            "token": self.token,
+            "state": state or ("cancelled" if holding.cancel_requested else "completed"),
+            "error": None if error is None else clean_text(str(error)[:20_000]),
+            "result": None if result is None else encode(result, "the result"),
+            "usage": self._usage or None,
+        }
+        if self.lost:
+            # The database may not have noticed yet, or may be out of reach.
+            holding.loss.fire()
+            holding.ended = True
+            self._release_later(arguments | {"state": "interrupted", "error": "the lease was lost"})
+            raise self._lost_error()
+
+        holding.ended = True
+        patience = max(holding.deadline - time.monotonic(), 0)
+        try:
+            [answer] = yield Call("release", arguments, patience=patience)
+        except InvalidArgument:
+            holding.ended = False
+            raise
+        except ResourceLocked:
+            answer = {"status": "busy"}
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self._release_later(arguments)
+            raise
+        if answer["status"] == "busy":
+            # The open transaction may be this very caller's, so waiting here could be for ever.
+            self._release_later(arguments)
+            return
+        self._forget()
+        if answer["status"] != "released":
+            holding.loss.fire()
+            raise self._lost_error()
+
+    def _release_later(self, arguments: dict[str, Any]) -> None:
+        self._forget.detach()
+        self._core.later(_keep_releasing(self._keeper, self._holding, arguments))
+
+
+def _keep_releasing(keeper: Keeper, holding: Holding, arguments: dict[str, Any]) -> Plan[None]:
+    """Renewal goes on meanwhile, so that recovery does not get there first."""
+    delay = 0.005
+    try:
+        while True:
+            try:
+                if (yield from one(Call("release", arguments)))["status"] != "busy":
+                    return
+            except ResourceLocked:
+                pass
+            except DatabaseUnavailable:
+                if holding.lost:
+                    raise
+            yield sleep(delay := min(delay * 1.5, 0.25))
+    finally:
+        keeper.discard(holding)
+
+
+class Lease(BaseLease):
+    """Slots of a resource, renewed in the background until they are released.
+
+    Leaving a `with` block releases it: as `completed`, as `failed` on an exception, or as
+    `cancelled` on an interrupt or after a request to cancel.
+    """
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._core.drive(self._exit(error))
+
+    def release(
+        self, state: EndState | None = None, *, error: str | None = None, result: Any = None
+    ) -> None:
+        """Give the slots back. Raises LeaseLost if they were lost. A repeat does nothing."""
+        self._core.drive(self._release(state, error, result))
+
+    def assert_fence(self, conn: Any) -> None:
+        """Raise LeaseLost unless the lease is held, and keep it until `conn`'s transaction ends."""
+        self._core.run(self._fence(conn))
+
+    def wait_lost(self, timeout: float | None = None) -> bool:
+        """Wait until the lease is lost, and say whether it is."""
+        return self._holding.loss.flag.wait(timeout) or self.lost
+
+    def wait_cancel(self, timeout: float | None = None) -> bool:
+        """Wait until someone asks this request to stop, and say whether anyone has."""
+        return self._holding.cancellation.flag.wait(timeout)
+
+    def on_lost(self, callback: Callable[[], object]) -> None:
+        """Call `callback()` once, on a thread of its own, if the lease is or becomes lost."""
+        self._holding.loss.subscribe(_in_a_thread(callback))
+
+    def on_cancel(self, callback: Callable[[], object]) -> None:
+        """Call `callback()` once, on a thread of its own, if this request is asked to stop."""
+        self._holding.cancellation.subscribe(_in_a_thread(callback))
+
+
+class AsyncLease(BaseLease):
+    """A `Lease` for async callers. Renewal does not depend on their event loop."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._core.adrive(self._exit(error))
+
+    async def release(
+        self, state: EndState | None = None, *, error: str | None = None, result: Any = None
+    ) -> None:
+        """Give the slots back. Raises LeaseLost if they were lost. A repeat does nothing."""
+        await self._core.adrive(self._release(state, error, result))
+
+    async def assert_fence(self, conn: Any) -> None:
+        """Raise LeaseLost unless the lease is held, and keep it until `conn`'s transaction ends."""
+        await self._core.arun(self._fence(conn))
+
+    async def wait_lost(self, timeout: float | None = None) -> bool:
+        """Wait until the lease is lost, and say whether it is."""
+        return await self._holding.loss.flag.await_set(timeout) or self.lost
+
+    async def wait_cancel(self, timeout: float | None = None) -> bool:
+        """Wait until someone asks this request to stop, and say whether anyone has."""
+        return await self._holding.cancellation.flag.await_set(timeout)
+
+    def on_lost(self, callback: Callable[[], object]) -> None:
+        """Call `callback()` once, on this event loop, if the lease is or becomes lost."""
+        self._holding.loss.subscribe(_on_this_loop(callback))
+
+    def on_cancel(self, callback: Callable[[], object]) -> None:
+        """Call `callback()` once, on this event loop, if this request is asked to stop."""
+        self._holding.cancellation.subscribe(_on_this_loop(callback))
+
+
+def _in_a_thread(callback: Callable[[], object]) -> Callable[[], None]:
+    return threading.Thread(target=callback, name="coordinator-callback", daemon=True).start
+
+
+def _on_this_loop(callback: Callable[[], object]) -> Callable[[], object]:
+    loop = asyncio.get_running_loop()
+    return lambda: loop.is_closed() or loop.call_soon_threadsafe(callback)

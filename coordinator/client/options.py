@@ -1,0 +1,103 @@
+"""The options of requests and resources. SQL gives them their meaning, and validates them."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any, Literal, TypedDict
+
+from coordinator.db.jsontext import Json, encode
+from coordinator.db.statements import iso_time
+from coordinator.errors import InvalidArgument
+
+Duration = float | timedelta
+"""Seconds, or a timedelta."""
+
+
+class RequestOptions(TypedDict, total=False):
+    """What tickets and jobs have in common. None is the same as leaving one out."""
+
+    priority: float | None
+    interactive: bool | None
+    verification: bool | None
+    unblocks: int | None
+    tenant: str | None
+    weight: int | None
+    also: Mapping[str, int] | None
+    agent: str | None
+    mission: str | None
+    assignment: str | None
+    execution: str | None
+    estimated_input_tokens: int | None
+    max_output_tokens: int | None
+    lease_ttl: Duration | None
+    queue_timeout: Duration | None
+    metadata: Mapping[str, Any] | None
+    notify: bool | None
+
+
+class TicketOptions(RequestOptions, total=False):
+    idempotency_key: str | None
+
+
+class BulkOptions(RequestOptions, total=False):
+    """The options that many jobs can share."""
+
+    resource: str | None
+    max_attempts: int | None
+    timeout: Duration | None
+    backoff: Duration | None
+    max_backoff: Duration | None
+    run_at: datetime | str | None
+    delay: Duration | None
+
+
+class JobOptions(BulkOptions, total=False):
+    idempotency_key: str | None
+
+
+class ResourceSettings(TypedDict, total=False):
+    unlimited: bool | None
+    per_host: int | None
+    tenant_limit: int | None
+    fair_share: bool | None
+    rate: str | None
+    burst: float | None
+    lease_ttl: Duration | None
+    aging: Duration | Literal["off", False] | None
+    strict_priority: bool | None
+    interactive_bonus: float | None
+    verification_bonus: float | None
+    unblock_bonus: float | None
+    unblock_cap: float | None
+    max_depth: int | None
+    queue_timeout: Duration | None
+    key_ttl: Duration | None
+    notify: bool | None
+    backend: str | None
+    model: str | None
+    location: str | None
+    metadata: Mapping[str, Any] | None
+    state: Literal["available", "paused", "draining"] | None
+    reset: list[str] | None
+    create_only: bool | None
+
+
+def options_json(options: Mapping[str, Any]) -> Json | None:
+    """The `options` argument of a SQL function."""
+    plain = {name: _plain(name, value) for name, value in options.items() if value is not None}
+    return encode(plain, "the options") if plain else None
+
+
+def seconds(name: str, duration: Duration) -> float:
+    if isinstance(duration, timedelta):
+        return duration.total_seconds()
+    if not isinstance(duration, int | float) or duration != duration:
+        raise InvalidArgument(f"{name} must be seconds or a timedelta, not {duration!r}")
+    return duration
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, datetime):
+        return iso_time(name, value)
+    return dict(value) if isinstance(value, Mapping) else value

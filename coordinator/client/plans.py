@@ -1,0 +1,55 @@
+"""Logic written once for sync and async callers.
+
+A plan is a generator that does no I/O. It yields steps and is sent their results, or has their
+errors thrown in, KeyboardInterrupt and CancelledError among them:
+
+    def pause(core: Core, resource: str) -> Plan[None]:
+        yield Call("pause", {"resource": resource})
+
+`front.blocking(pause)` and `front.awaitable(pause)` make a method of it.
+"""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from coordinator.db.operations import Call, Operation, Row
+from coordinator.db.waiting import Flag
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Wait:
+    """Wait until the flag is set or the time has passed. Gives whether it is set."""
+
+    flag: Flag
+    timeout: float | None = None
+
+
+@dataclass(slots=True)
+class Emit(Generic[T]):
+    """Hand one item to the caller of a stream."""
+
+    item: T
+
+
+Step = Operation | Wait
+Plan = Generator[Step, Any, T]
+Stream = Generator[Step | Emit[T], Any, None]
+
+
+def one(operation: Operation) -> Plan[Row]:
+    """The only row of an answer."""
+    rows: list[Row] = yield operation
+    return rows[0]
+
+
+def scalar(call: Call) -> Plan[Any]:
+    """The value of a scalar function."""
+    rows = yield call
+    return rows[0][call.function]
+
+
+def sleep(seconds: float) -> Wait:
+    return Wait(Flag(), seconds)

@@ -1,0 +1,171 @@
+"""Reading what waits, what runs and what happened."""
+
+import time
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypedDict, Unpack
+
+from coordinator.client import resources
+from coordinator.client.core import Core
+from coordinator.client.plans import Emit, Plan, Stream, one
+from coordinator.db.operations import Call, Filter, Read
+from coordinator.errors import CoordinatorError, InvalidArgument
+from coordinator.models import (
+    Health,
+    HistoryEntry,
+    LeaseEntry,
+    QueueEntry,
+    Record,
+    Recovery,
+    Status,
+)
+
+_FIRST_PAGE = 20
+_MAX_PAGE = 2000
+_PAGE_BYTES = 8 << 20
+
+
+class RequestFilters(TypedDict, total=False):
+    """Each is a value or a list of values. `metadata` matches rows that contain it."""
+
+    id: int | Sequence[int] | None
+    resource: str | Sequence[str] | None
+    task: str | Sequence[str] | None
+    tenant: str | Sequence[str] | None
+    owner: str | Sequence[str] | None
+    agent: str | Sequence[str] | None
+    mission: str | Sequence[str] | None
+    assignment: str | Sequence[str] | None
+    execution: str | Sequence[str] | None
+    metadata: Mapping[str, Any] | None
+
+
+class HistoryFilters(RequestFilters, total=False):
+    state: str | Sequence[str] | None
+    cause: str | Sequence[str] | None
+    host: str | Sequence[str] | None
+    idempotency_key: str | Sequence[str] | None
+    final: bool | None
+
+
+def status(core: Core) -> Plan[Status]:
+    """Totals, and the counts by resource, agent, host and tenant, and the workers."""
+    return Status(
+        totals=Record((yield from one(Read("totals")))),
+        resources=(yield from resources.resources(core)),
+        agents=(yield from _records(Read("agents", order_by=["agent"]))),
+        hosts=(yield from _records(Read("hosts", order_by=["resource", "host"]))),
+        tenants=(yield from _records(Read("tenants", order_by=["resource", "tenant"]))),
+        workers=(yield from _records(Read("workers", order_by=["owner"]))),
+    )
+
+
+def queue(
+    core: Core,
+    resource: str | None = None,
+    *,
+    limit: int | None = 1000,
+    **filters: Any,
+) -> Plan[list[QueueEntry]]:
+    """The first `limit` waiting requests, by resource and in order of admission."""
+    where = _where({"resource": resource, **filters}, RequestFilters)
+    rows = yield Read("queue", where, ["resource", "position", "id"], limit)
+    return [QueueEntry(row) for row in rows]
+
+
+def leases(core: Core, resource: str | None = None, **filters: Any) -> Plan[list[LeaseEntry]]:
+    """The requests that hold slots now, by resource and slot."""
+    where = _where({"resource": resource, **filters}, RequestFilters)
+    return [LeaseEntry(row) for row in (yield Read("leases", where, ["resource", "slot", "id"]))]
+
+
+def history(
+    core: Core,
+    *,
+    since: datetime | timedelta | None = None,
+    until: datetime | timedelta | None = None,
+    limit: int | None = None,
+    newest_first: bool = False,
+    **filters: Unpack[HistoryFilters],
+) -> Stream[HistoryEntry]:
+    """Iterate over ended attempts by the time they finished, fetching a page at a time.
+
+    `since` (inclusive) and `until` (exclusive) are moments, or timedeltas before now.
+    """
+    where = _where(filters, HistoryFilters)
+    where += [("finished_at", ">=", _moment(since)), ("finished_at", "<", _moment(until))]
+    order = [
+        ("-" if newest_first else "") + key for key in ("finished_at", "id", "attempt", "token")
+    ]
+    page, seen_at_start = _FIRST_PAGE, 0
+    start: Sequence[Any] = ()
+    while limit is None or limit > 0:
+        size = page if limit is None else min(page, limit)
+        rows = yield Read("history", where, order, size, offset=seen_at_start, start=start)
+        for row in rows:
+            key = (row["finished_at"], row["id"])
+            start, seen_at_start = key, seen_at_start + 1 if key == start else 1
+            yield Emit(HistoryEntry(row))
+        if len(rows) < size:
+            return
+        limit = None if limit is None else limit - size
+        sample = rows[:: max(size // 10, 1)]
+        typical = len(str(sample)) // len(sample)
+        page = max(min(page * 10, _MAX_PAGE, _PAGE_BYTES // typical), 1)
+
+
+def recover(core: Core, resource: str | None = None) -> Plan[Recovery]:
+    """End expired leases, admit what can run, and check the ledgers.
+
+    Live clients do what is due by themselves, so this is for operators.
+    """
+    return Recovery((yield from one(Call("recover", {"resource": resource}, silence=600))))
+
+
+def health(core: Core) -> Plan[Health]:
+    """Check that the database answers, and report on this client. Never raises."""
+    runtime, started = core.runtime, time.monotonic()
+    listener, keeper = runtime.listener, runtime.keeper
+    try:
+        yield Call("channel", {"owner": runtime.owner}, patience=0, silence=5)
+    except CoordinatorError as error:
+        latency, problem = None, str(error)
+    else:
+        latency, problem = time.monotonic() - started, None
+    renewal = keeper.problem if len(keeper) else None
+    problems = {"database": problem, "renewal": renewal, "listener": listener.problem}
+    return Health(
+        ok=not (problem or renewal),
+        latency=latency,
+        listening=listener.listening,
+        listener_gaps=listener.gaps,
+        listener_gap_seconds=listener.gap_seconds,
+        connections=core.transport.connections,
+        leases=len(keeper),
+        leases_lost=keeper.losses,
+        waiting_tickets=len(runtime.tickets),
+        awaited_jobs=len(runtime.endings),
+        problems=[f"{part}: {text}" for part, text in problems.items() if text],
+    )
+
+
+def _records(read: Read) -> Plan[list[Record]]:
+    return [Record(row) for row in (yield read)]
+
+
+def _where(filters: Mapping[str, Any], allowed: type) -> list[Filter]:
+    where: list[Filter] = []
+    for column, value in filters.items():
+        if column not in allowed.__annotations__:
+            raise InvalidArgument(f"there is no filter {column!r}")
+        if isinstance(value, Mapping):
+            where.append((column, "contains", value))
+        elif isinstance(value, list | tuple | set | frozenset | range):
+            where.append((column, "in", list(value)))
+        else:
+            where.append((column, "=", value))
+    return where
+
+
+def _moment(when: datetime | timedelta | None) -> datetime | None:
+    return datetime.now(UTC) - when if isinstance(when, timedelta) else when

@@ -1,0 +1,99 @@
+"""Declaring and steering resources."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from coordinator.client.core import Core
+from coordinator.client.options import ResourceSettings, seconds
+from coordinator.client.plans import Plan, scalar
+from coordinator.db.operations import Call, Read
+from coordinator.errors import InvalidArgument, UnknownResource
+from coordinator.models import Resource
+
+_DURATIONS = [
+    name for name, kind in ResourceSettings.__annotations__.items() if "timedelta" in str(kind)
+]
+
+
+def register_resource(
+    core: Core, name: str, capacity: int | None = None, **settings: Unpack[ResourceSettings]
+) -> Plan[None]:
+    """Create a resource, or change the settings given. `reset` names settings to clear.
+
+    `aging` is the time in which a waiting request gains one point, or "off" for strict priority.
+    """
+    if unknown := settings.keys() - ResourceSettings.__annotations__.keys():
+        raise InvalidArgument(f"a resource has no setting {min(unknown)!r}")
+    arguments: dict[str, Any] = {"name": name, "capacity": capacity, **settings}
+    aging = arguments.get("aging")
+    if aging is False or aging == "off":
+        arguments |= {"aging": None, "strict_priority": True}
+    elif aging is not None and arguments.get("strict_priority") is None:
+        arguments["strict_priority"] = False
+    for setting in _DURATIONS:
+        if isinstance(value := arguments.get(setting), int | float):
+            arguments[setting] = f"{seconds(setting, value):.6f} seconds"
+    yield Call("register_resource", arguments)
+
+
+def pause(core: Core, resource: str) -> Plan[None]:
+    """Admit nothing more. Requests still queue, and those that run go on."""
+    yield Call("pause", {"resource": resource})
+
+
+def resume(core: Core, resource: str) -> Plan[None]:
+    """Make a paused or draining resource available again."""
+    yield Call("resume", {"resource": resource})
+
+
+def drain(core: Core, resource: str) -> Plan[None]:
+    """Refuse new requests, and go on serving those that wait."""
+    yield Call("drain", {"resource": resource})
+
+
+def drop_resource(core: Core, resource: str) -> Plan[None]:
+    """Remove a resource on which nothing waits or runs. Its history stays."""
+    call = Call("drop_resource", {"resource": resource})
+    try:
+        yield call
+    except UnknownResource:
+        if not call.sent:  # else it was dropped by the call whose reply was lost
+            raise
+
+
+def set_host(core: Core, resource: str, host: str, capacity: int | None) -> Plan[None]:
+    """Give one host its own number of slots, or with None the resource's `per_host` again."""
+    yield Call("set_host", {"resource": resource, "host": host, "capacity": capacity})
+
+
+def set_tenant(
+    core: Core,
+    resource: str,
+    tenant: str,
+    *,
+    slot_limit: int | None = None,
+    share: float | None = None,
+    reset: Sequence[str] | None = None,
+) -> Plan[None]:
+    """Give one tenant its own limit or fair share. `reset` names settings to clear."""
+    settings = {"slot_limit": slot_limit, "share": share, "reset": reset}
+    yield Call("set_tenant", {"resource": resource, "tenant": tenant, **settings})
+
+
+def resource_for(core: Core, backend: str, model: str) -> Plan[str | None]:
+    """The name of the resource that serves a model, if any does."""
+    name: str | None = yield from scalar(Call("resource_for", {"backend": backend, "model": model}))
+    return name
+
+
+def resources(core: Core) -> Plan[list[Resource]]:
+    """Every resource with its settings and counts, by name."""
+    return [Resource(row) for row in (yield Read("resources", order_by=["name"]))]
+
+
+def resource(core: Core, name: str) -> Plan[Resource]:
+    """One resource with its settings and counts."""
+    rows = yield Read("resources", [("name", "=", str(name))])
+    if not rows:
+        raise UnknownResource(f"there is no resource {name!r}")
+    return Resource(rows[0])

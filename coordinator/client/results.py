@@ -1,0 +1,89 @@
+"""Waiting for jobs to end."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from coordinator.client.core import Core, until_emit
+from coordinator.client.endings import job_error
+from coordinator.client.options import Duration
+from coordinator.client.plans import Emit, Plan, Stream, Wait
+from coordinator.client.polling import Endings, Watch, pages
+from coordinator.client.tickets import deadline_after
+from coordinator.db.operations import Call
+from coordinator.errors import ClientClosed, ResultTimeout
+from coordinator.models import Admission
+
+# A result can be 1 MiB, and a page of them is in memory at once.
+_PAGE = 250
+
+
+def as_ended(core: Core, ids: Sequence[int], timeout: Duration | None) -> Stream[Admission]:
+    """Each job's outcome, once, as it ends for good."""
+    deadline, runtime, watch = deadline_after(timeout), core.runtime, Watch(ids)
+    runtime.endings.add(watch)
+    try:
+        to_ask = list(dict.fromkeys(ids))
+        while True:
+            for page in pages(to_ask, _PAGE):
+                patience = None if deadline == math.inf else max(deadline - time.monotonic(), 0)
+                arguments = {"owner": runtime.owner, "ids": list(page)}
+                for row in (yield Call("watch", arguments, patience=patience)):
+                    if row["status"] == "unknown":
+                        raise job_error(row)
+                    watch.pending.discard(row["id"])
+                    yield Emit(Admission(row))
+            if not watch.pending:
+                return
+            runtime.start_listening()
+            yield from _await_hints(watch, deadline, runtime.endings)
+            hints = [watch.hints.popleft() for _ in range(len(watch.hints))]
+            to_ask = [id for id in dict.fromkeys(hints) if id in watch.pending]
+    finally:
+        runtime.endings.remove(watch)
+
+
+def _await_hints(watch: Watch, deadline: float, endings: Endings) -> Plan[None]:
+    while True:
+        watch.flag.clear()
+        if watch.hints:
+            return
+        if endings.closed:
+            raise ClientClosed("the client was closed while it waited for jobs")
+        remaining = deadline - time.monotonic()
+        if remaining <= 0:
+            count = len(watch.pending)
+            jobs = f"job {min(watch.pending)} has" if count == 1 else f"{count:,} jobs have"
+            raise ResultTimeout(f"{jobs} not ended yet")
+        yield Wait(watch.flag, None if remaining == math.inf else remaining)
+
+
+def outcome(core: Core, id: int, timeout: Duration | None) -> Plan[Admission]:
+    with closing(as_ended(core, [id], timeout)) as stream:
+        emitted = yield from until_emit(stream)
+    assert emitted
+    return emitted.item
+
+
+def result(core: Core, id: int, timeout: Duration | None) -> Plan[Any]:
+    return result_of((yield from outcome(core, id, timeout)))
+
+
+def results(
+    core: Core, ids: Sequence[int], timeout: Duration | None, return_exceptions: bool
+) -> Plan[list[Any]]:
+    found = {}
+    with closing(as_ended(core, ids, timeout)) as stream:
+        while emitted := (yield from until_emit(stream)):
+            ended = emitted.item
+            failed = return_exceptions and ended.state != "completed"
+            found[ended.id] = job_error(dict(ended)) if failed else result_of(ended)
+    return [found[id] for id in ids]
+
+
+def result_of(ended: Admission) -> Any:
+    if ended.state != "completed":
+        raise job_error(dict(ended))
+    return ended.result

@@ -1,0 +1,89 @@
+"""What a client has open in one process. A fork or `close()` starts a fresh one."""
+
+import asyncio
+import logging
+import random
+
+from coordinator.client.background import Background
+from coordinator.client.keeper import Keeper
+from coordinator.client.polling import Endings, Tickets
+from coordinator.db.operations import Call
+from coordinator.db.transport import Lane, Message, Transport
+from coordinator.errors import CoordinatorError
+
+log = logging.getLogger("coordinator")
+
+_CLOSING_GRACE = 3.0
+
+
+class Runtime:
+    """Three connections, each opened on first use: for calls, for upkeep, and for listening.
+
+    Upkeep has its own, and makes only calls that wait for no lock, so that nothing a caller does
+    can hold up a renewal.
+    """
+
+    def __init__(
+        self, transport: Transport, owner: str, call_connections: int, silence: float
+    ) -> None:
+        self.owner = owner
+        self.background = Background()
+        self.calls = transport.lane(call_connections)
+        # Apart from `calls`, or a blocking call on a loop's thread could wait for that loop.
+        self.async_calls = transport.lane(call_connections)
+        self.has_async_callers = False
+        self.upkeep = transport.lane()
+        self.listener = transport.listener(owner, self._deliver, self.upkeep)
+        self.keeper = Keeper(self.background, self.upkeep, silence)
+        self.tickets = Tickets(self.upkeep, lambda: self.listener, silence)
+        self.endings = Endings(self.upkeep, lambda: self.listener, silence, owner)
+        self.started = False
+        self._silence = silence
+
+    @property
+    def errand_lane(self) -> Lane:
+        return self.async_calls if self.has_async_callers else self.calls
+
+    def start_listening(self) -> None:
+        if not self.started:
+            for duty in (self.listener.run, self.tickets.run, self.endings.run, self.maintain):
+                self.background.keep_running(duty)
+            self.started = True
+
+    def close(self) -> None:
+        self.tickets.close()
+        self.endings.close()
+        self.background.stop(_CLOSING_GRACE)
+        self.keeper.close()
+        for lane in (self.calls, self.async_calls, self.upkeep):
+            lane.close()
+
+    async def maintain(self) -> None:
+        """There is no leader: every live client offers, and the database lets one through."""
+        await asyncio.sleep(1)  # a short-lived process has better things to do
+        while True:
+            try:
+                [due] = await self.upkeep.arun(Call("maintain", patience=0, silence=self._silence))
+                if (due["details"] or {}).get("prune_history"):
+                    await self.upkeep.arun(Call("prune_history", patience=0, silence=self._silence))
+                wake_in = 60.0 if due["wake_in"] is None else due["wake_in"]
+            except CoordinatorError as error:
+                log.debug("maintenance failed: %s", error)
+                wake_in = 5.0
+            await asyncio.sleep(min(max(wake_in, 2.0), 60.0) * random.uniform(1, 1.1))
+
+    def _deliver(self, message: Message) -> None:
+        if "granted" in message:
+            self.tickets.granted(message)
+        if "cancel" in message:
+            self.keeper.renew_now(message["cancel"])
+        if "ended" in message:
+            self.tickets.ended(message["ended"])
+            self.endings.ended(message["ended"])
+        if "wake_in" in message:
+            self.tickets.poll_in(message["wake_in"])
+        if message.get("work"):
+            self.tickets.poll_in(0.0)
+        if message.get("resync"):
+            self.endings.poll_in(0.0)
+            self.keeper.renew_now()

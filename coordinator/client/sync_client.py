@@ -1,0 +1,77 @@
+"""The front for threads. `async_client` is its twin."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self, Unpack
+
+from coordinator.client import jobs, reports, resources, tickets
+from coordinator.client.base import BaseClient, withdraw_all
+from coordinator.client.core import Core
+from coordinator.client.front import blocking, giving, iterating
+from coordinator.client.handles import BaseJob, Job, Jobs, id_of, ids_of
+from coordinator.client.leases import Lease
+from coordinator.client.options import Duration, TicketOptions
+from coordinator.client.tickets import Ticket
+
+_job: Callable[[Core, int], Job[Any]] = Job
+_jobs: Callable[[Core, list[int]], Jobs[Any]] = Jobs
+
+
+class SyncClient(BaseClient):
+    register_resource = blocking(resources.register_resource)
+    pause = blocking(resources.pause)
+    resume = blocking(resources.resume)
+    drain = blocking(resources.drain)
+    drop_resource = blocking(resources.drop_resource)
+    set_host = blocking(resources.set_host)
+    set_tenant = blocking(resources.set_tenant)
+    resource_for = blocking(resources.resource_for)
+    resource = blocking(resources.resource)
+    resources = blocking(resources.resources)
+
+    enqueue = blocking(giving(_job, jobs.enqueue))
+    enqueue_many = blocking(giving(_jobs, jobs.enqueue_many))
+    inspect = blocking(jobs.inspect)
+    why = blocking(jobs.why)
+    cancel = blocking(jobs.cancel)
+    retry = blocking(jobs.retry)
+
+    status = blocking(reports.status)
+    queue = blocking(reports.queue)
+    leases = blocking(reports.leases)
+    history = iterating(reports.history)
+    recover = blocking(reports.recover)
+    health = blocking(reports.health)
+
+    def acquire(
+        self, resource: str, *, timeout: Duration | None = None, **options: Unpack[TicketOptions]
+    ) -> Lease:
+        """Wait for slots and return their lease, which is a context manager.
+
+        Raises QueueTimeout after `timeout`. That, or an interrupt, withdraws the request.
+        """
+        return self._core.drive(tickets.acquire(self._core, Ticket, resource, timeout, options))
+
+    def request(self, resource: str, **options: Unpack[TicketOptions]) -> Ticket:
+        """Join the queue without waiting, and return a ticket to poll."""
+        return self._core.drive(tickets.request(self._core, Ticket, resource, options))
+
+    def job(self, id: int) -> Job[Any]:
+        """A handle on the job with this id. Makes no call to the database."""
+        return Job(self._core, id_of(id))
+
+    def jobs(self, jobs: Iterable[int | BaseJob]) -> Jobs[Any]:
+        """A handle on many jobs, given as ids or handles, to wait for them together."""
+        return Jobs(self._core, ids_of(jobs))
+
+    def close(self) -> None:
+        """Withdraw waiting tickets, stop renewing and disconnect. A later call connects again."""
+        try:
+            self._core.drive(withdraw_all(self._core))
+        finally:
+            self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,386 @@
+"""Asking for slots: the ticket, its wait, and its withdrawal."""
+
+import functools
+import math
+import os
+import time
+import weakref
+from collections.abc import Coroutine, Generator
+from types import TracebackType
+from typing import Any, ClassVar, Generic, Self, TypeVar
+from uuid import uuid4
+
+from coordinator.client.core import Core
+from coordinator.client.endings import ticket_error
+from coordinator.client.leases import AsyncLease, BaseLease, Holding, Lease
+from coordinator.client.options import Duration, TicketOptions, options_json, seconds
+from coordinator.client.plans import Plan, Wait, one, sleep
+from coordinator.client.polling import Waiter
+from coordinator.db.operations import Call, Row
+from coordinator.errors import (
+    ClientClosed,
+    CoordinatorError,
+    DatabaseUnavailable,
+    QueueTimeout,
+    RequestCancelled,
+    RequestEnded,
+    ResourceLocked,
+    TicketLapsed,
+)
+from coordinator.models import Admission
+
+L = TypeVar("L", bound=BaseLease)
+TicketT = TypeVar("TicketT", bound="BaseTicket[Any]")
+
+
+class BaseTicket(Generic[L]):
+    id: int
+    resource: str
+    position: int | None
+    """Its place in the queue when last asked, from 1. None once it has left the queue."""
+
+    _lease_type: ClassVar[type[Any]]
+
+    def __init__(
+        self, core: Core, resource: str, row: Row, asked_at: float, attached: bool
+    ) -> None:
+        details = row["details"] or {}
+        self.id, self.resource, self.position = row["id"], resource, row["position"]
+        self._core = core
+        self._pid = os.getpid()
+        self._desk = core.runtime.tickets
+        self._lease: L | None = None
+        self._withdrawn = False
+        ours = details.get("owner", core.runtime.owner) == core.runtime.owner
+        self._waiter = Waiter(
+            self.id, details.get("lease_ttl", core.lease_ttl), asked_at, ours=ours
+        )
+        self._waiter.hear(row, asked_at)
+        if self._waiter.answer is None:
+            self._desk.add(self._waiter, details.get("wake_in"), attached=attached)
+        self._forget: Any = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id} for {self.resource!r}>"
+
+    def _withdraw_when_forgotten(self) -> None:
+        self._forget = weakref.finalize(
+            self, _forgotten, self._core, self._waiter, self._desk.remove, self._pid
+        )
+        self._forget.atexit = False
+
+    def _leave_the_desk(self) -> None:
+        self._desk.remove(self._waiter)
+        self.position = None
+        if self._forget:
+            self._forget.detach()
+
+    def _status(self) -> Plan[Admission]:
+        asked_at = time.monotonic()
+        row = yield from one(Call("admission_status", {"id": self.id}))
+        self._waiter.hear(row, asked_at)
+        self.position = row["position"]
+        return Admission(row)
+
+    def _poll(self) -> Plan[L | None]:
+        if self._waiter.answer is None and not self._withdrawn:
+            yield from self._status()
+        return (yield from self._claim())
+
+    def _wait(self, deadline: float) -> Plan[L | None]:
+        remaining = deadline - time.monotonic()
+        if not self._waiter.flag.is_set and remaining > 0:
+            yield Wait(self._waiter.flag, None if deadline == math.inf else remaining)
+        return (yield from self._claim())
+
+    def _claim(self) -> Plan[L | None]:
+        """Turn a grant into a lease. Gives None while the ticket waits, and raises if it ended."""
+        if self._lease:
+            return self._lease
+        if self._withdrawn:
+            raise RequestCancelled(f"ticket {self.id} was cancelled", id=self.id, state="cancelled")
+        if self._desk.closed:
+            raise ClientClosed(f"the client was closed while ticket {self.id} waited")
+        answer = self._waiter.answer
+        if answer is None:
+            return None
+        if answer["status"] != "admitted":
+            self._leave_the_desk()
+            raise ticket_error(answer)
+
+        details = answer["details"]
+        ttl = details.get("lease_ttl", self._waiter.ttl)
+        holding = Holding(self.id, answer["token"], ttl, self._waiter.since)
+        holding.cancel_requested = bool(details.get("cancel_requested"))
+        if time.monotonic() > self._waiter.since + ttl / 2 or not self._waiter.fresh:
+            yield from self._confirm(holding)
+        if holding.cancel_requested:
+            holding.on_cancel()
+        self._lease = lease = self._lease_type(self._core, self.resource, holding, details)
+        self._leave_the_desk()
+        return lease  # type: ignore[no-any-return]
+
+    def _confirm(self, holding: Holding) -> Plan[None]:
+        """The grant is too old to be trusted, so renew it before anyone uses it."""
+        while True:
+            asked_at = time.monotonic()
+            renewal = yield from one(Call("renew", {"id": self.id, "token": holding.token}))
+            if renewal["status"] != "renewed":
+                self._leave_the_desk()
+                raise TicketLapsed(
+                    f"the grant for ticket {self.id} expired before it was taken up",
+                    id=self.id,
+                    state="interrupted",
+                    cause="lease_expired",
+                )
+            holding.extend(asked_at, renewal)
+            holding.cancel_requested = bool(renewal["cancel_requested"])
+            if not holding.lost:
+                return
+
+    def _cancel(self) -> Plan[None]:
+        if self._lease or self._withdrawn or self._pid != os.getpid():
+            return
+        self._withdrawn = True
+        self._leave_the_desk()
+        self._waiter.flag.set()
+        answer = self._waiter.answer
+        if (
+            self._waiter.ours
+            and not self._desk.closed
+            and not (answer and answer["status"] != "admitted")
+        ):
+            yield from _now_or_later(self._core, functools.partial(withdraw, self.id))
+
+    def _exit(self, error: BaseException | None) -> Plan[None]:
+        yield from (self._lease._exit(error) if self._lease else self._cancel())
+
+
+class Ticket(BaseTicket[Lease]):
+    """A place in a queue, kept in the background for as long as this object lives.
+
+    Leaving a `with` block withdraws it, or releases the lease that it became.
+    """
+
+    _lease_type = Lease
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._core.drive(self._exit(error))
+
+    def poll(self) -> Lease | None:
+        """The lease, or None while the ticket waits. Raises RequestEnded if it has ended."""
+        return self._core.drive(self._poll())
+
+    def wait(self, timeout: Duration | None = None) -> Lease | None:
+        """Like `poll`, but waits. After a timeout the ticket keeps its place."""
+        return self._core.drive(self._wait(deadline_after(timeout)))
+
+    def status(self) -> Admission:
+        """Where the ticket stands, with its position and why it waits."""
+        return self._core.drive(self._status())
+
+    def cancel(self) -> None:
+        """Leave the queue, and give back a grant that has not been taken up."""
+        self._core.drive(self._cancel())
+
+
+class AsyncTicket(BaseTicket[AsyncLease]):
+    """A `Ticket` for async callers."""
+
+    _lease_type = AsyncLease
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._core.adrive(self._exit(error))
+
+    async def poll(self) -> AsyncLease | None:
+        """The lease, or None while the ticket waits. Raises RequestEnded if it has ended."""
+        return await self._core.adrive(self._poll())
+
+    async def wait(self, timeout: Duration | None = None) -> AsyncLease | None:
+        """Like `poll`, but waits. After a timeout the ticket keeps its place."""
+        return await self._core.adrive(self._wait(deadline_after(timeout)))
+
+    async def status(self) -> Admission:
+        """Where the ticket stands, with its position and why it waits."""
+        return await self._core.adrive(self._status())
+
+    async def cancel(self) -> None:
+        """Leave the queue, and give back a grant that has not been taken up."""
+        await self._core.adrive(self._cancel())
+
+
+A = TypeVar("A", AsyncLease, AsyncTicket)
+
+
+class Entering(Coroutine[Any, Any, A]):
+    """A coroutine whose result can also be entered directly, with `async with`."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, A]) -> None:
+        self._coroutine: Coroutine[Any, Any, A] = coroutine
+
+    def __await__(self) -> Generator[Any, None, A]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    async def __aenter__(self) -> A:
+        self._entered: A = await self._coroutine
+        return self._entered
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._entered.__aexit__(kind, error, traceback)
+
+
+def deadline_after(timeout: Duration | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + seconds("timeout", timeout)
+
+
+def request(
+    core: Core, kind: type[TicketT], resource: str, options: TicketOptions
+) -> Plan[TicketT]:
+    ticket = yield from _ask(core, kind, resource, options, None)
+    ticket._withdraw_when_forgotten()
+    return ticket
+
+
+def acquire(
+    core: Core,
+    kind: type[BaseTicket[L]],
+    resource: str,
+    timeout: Duration | None,
+    options: TicketOptions,
+) -> Plan[L]:
+    started, deadline = time.monotonic(), deadline_after(timeout)
+    while True:
+        try:
+            ticket = yield from _ask(core, kind, resource, options, deadline)
+        except ResourceLocked:
+            if time.monotonic() >= deadline:
+                raise
+            continue
+        try:
+            if lease := (yield from ticket._wait(deadline)):
+                return lease
+        except TicketLapsed:
+            # We were frozen or cut off, and still want the slot. A key would find the same end.
+            if options.get("idempotency_key") is not None:
+                raise
+            if time.monotonic() < deadline:
+                continue
+        except (GeneratorExit, RequestEnded):
+            ticket._leave_the_desk()
+            raise
+        except BaseException:
+            yield from ticket._cancel()
+            raise
+        else:
+            yield from ticket._cancel()
+        waited = time.monotonic() - started
+        raise QueueTimeout(f"no slot of {resource!r} came in {waited:.3g} s", waited=waited)
+
+
+def _ask(
+    core: Core, kind: type[TicketT], resource: str, options: TicketOptions, deadline: float | None
+) -> Plan[TicketT]:
+    runtime = core.runtime
+    rest: dict[str, Any] = {**options, "default_lease_ttl": core.lease_ttl}
+    key = rest.pop("idempotency_key", None)
+    attached, asked_at = runtime.listener.attached, time.monotonic()
+    call = Call(
+        "acquire",
+        {
+            "resource": resource,
+            "idempotency_key": key,
+            "owner": runtime.owner,
+            "host": core.host,
+            "attached": attached,
+            "options": options_json(rest),
+            "call_id": uuid4(),
+        },
+        patience=None if deadline in (None, math.inf) else max(deadline - asked_at, 0),  # type: ignore[operator]
+    )
+    try:
+        [row] = yield call
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        if call.sent and isinstance(error, DatabaseUnavailable):
+            core.later(_withdraw_unanswered(call))
+        elif call.sent and not isinstance(error, CoordinatorError):
+            yield from _now_or_later(core, functools.partial(_withdraw_unanswered, call))
+        raise
+    runtime.start_listening()
+    ticket = kind(core, resource, row, asked_at, attached)
+    # A key may have found a lease that was granted at any time.
+    ticket._waiter.fresh = key is None or row["status"] == "queued"
+    return ticket
+
+
+def withdraw(id: int, patience: float | None = None) -> Plan[None]:
+    """Cancel a ticket. If its grant won the race, give the slots back."""
+    while True:
+        try:
+            outcome = yield from one(Call("cancel", {"id": id}, patience=patience))
+            if outcome["status"] == "running":
+                lease = {"id": id, "token": outcome["details"]["token"], "state": "cancelled"}
+                yield Call("release", lease, patience=patience)
+        except ResourceLocked:
+            if patience is not None:
+                raise
+            yield sleep(0.1)
+        else:
+            return
+
+
+def _withdraw_unanswered(call: Call, patience: float | None = None) -> Plan[None]:
+    """The call may have made a ticket. Repeating it, with its `call_id`, tells which."""
+    row = yield from one(Call("acquire", call.arguments, patience=patience))
+    owner = call.arguments["owner"]
+    if row["status"] in ("queued", "admitted") and row["details"].get("owner", owner) == owner:
+        yield from withdraw(row["id"], patience)
+
+
+def _now_or_later(core: Core, clean_up: "functools.partial[Plan[None]]") -> Plan[None]:
+    """Clean up before the caller goes on, unless the database or the caller will not wait."""
+    try:
+        yield from clean_up(patience=0)
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        core.later(clean_up())
+        if not isinstance(error, CoordinatorError):
+            raise
+
+
+def _forgotten(core: Core, waiter: Waiter, remove: Any, pid: int) -> None:
+    remove(waiter)
+    if waiter.ours and pid == os.getpid() and core.runtime.started:
+        core.later(withdraw(waiter.id))

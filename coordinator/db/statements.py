@@ -1,0 +1,159 @@
+"""Operations as SQL text and parameters.
+
+Every parameter travels as text of no stated type, and the server reads it as the function or
+column requires. So nothing here knows a signature.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, timedelta
+from functools import lru_cache
+from typing import Any
+from uuid import UUID
+
+from coordinator.db.jsontext import Json, encode
+from coordinator.db.operations import Call, Operation, Read
+from coordinator.errors import InvalidArgument
+
+Statement = tuple[bytes, list[bytes]]
+
+_COMPARISONS = {"in": "= any({})", "contains": "@> {}"} | {
+    sign: sign + " {}" for sign in ("=", "<", "<=", ">", ">=")
+}
+
+
+def render(schema: str, operation: Operation) -> Statement:
+    if isinstance(operation, Read):
+        return _render_read(schema, operation)
+    given = given_arguments(operation)
+    return (
+        _call_text(schema, operation.function, tuple(given)),
+        [as_text(name, value) for name, value in given.items()],
+    )
+
+
+def render_with_casts(
+    schema: str, call: Call, placeholder: Callable[[str], str], escape: Callable[[str], str]
+) -> tuple[str, dict[str, str]]:
+    """Render a call for a driver and row factory that are not ours: text in, JSON text out."""
+    given = given_arguments(call)
+    arguments = ", ".join(
+        f"{quote(name)} => cast(cast({placeholder(name)} as text) as {_type_of(value)})"
+        for name, value in given.items()
+    )
+    function = f"{escape(quote(schema))}.{quote(call.function)}"
+    return (
+        "select cast(pg_catalog.to_json(r) as text)"
+        f" from (select * from {function}({arguments})) r",
+        {name: as_text(name, value).decode() for name, value in given.items()},
+    )
+
+
+def given_arguments(call: Call) -> dict[str, Any]:
+    return {name: value for name, value in call.arguments.items() if value is not None}
+
+
+def quote(identifier: str) -> str:
+    return '"' + identifier.replace('"', '""') + '"'
+
+
+def as_text(name: str, value: Any) -> bytes:
+    if isinstance(value, str):
+        text = value
+    elif isinstance(value, timedelta):
+        text = f"{value.total_seconds():.6f} seconds"
+    elif isinstance(value, datetime):
+        text = iso_time(name, value)
+    elif isinstance(value, list | tuple):
+        text = _array(value)
+    elif isinstance(value, Mapping):
+        text = encode(dict(value), name, None)
+    else:
+        text = str(value)
+    if "\0" in text:
+        raise InvalidArgument(f"{name} holds a NUL character")
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise InvalidArgument(f"{name} is not valid Unicode") from None
+
+
+def iso_time(name: str, moment: datetime) -> str:
+    if moment.utcoffset() is None:
+        raise InvalidArgument(f"{name} needs a time zone: {moment} has none")
+    return moment.isoformat()
+
+
+def _array(items: Iterable[Any]) -> str:
+    return "{" + ",".join(map(_element, items)) + "}"
+
+
+def _element(item: Any) -> str:
+    if type(item) is int:
+        return str(item)
+    if item is None:
+        return "NULL"
+    return '"' + str(item).replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _type_of(value: Any) -> str:
+    """The narrowest type that holds the value: the server widens it to fit the function."""
+    match value:
+        case Json() | Mapping():
+            return "jsonb"
+        case bool():
+            return "boolean"
+        case int():
+            return "integer" if abs(value) < 2**31 else "bigint"
+        case float():
+            return "numeric"
+        case timedelta():
+            return "interval"
+        case datetime():
+            return "timestamptz"
+        case UUID():
+            return "uuid"
+        case [int(), *_]:
+            return "bigint[]"
+        case [*_]:
+            return "text[]"
+    return "text"
+
+
+@lru_cache(maxsize=1024)
+def _call_text(schema: str, function: str, names: tuple[str, ...]) -> bytes:
+    arguments = ", ".join(f"{quote(name)} => ${n}" for n, name in enumerate(names, 1))
+    return f"select * from {quote(schema)}.{quote(function)}({arguments})".encode()
+
+
+def _render_read(schema: str, read: Read) -> Statement:
+    parameters: list[bytes] = []
+
+    def bind(name: str, value: Any) -> str:
+        parameters.append(as_text(name, value))
+        return f"${len(parameters)}"
+
+    conditions = [
+        f"{quote(column)} {_COMPARISONS[comparison].format(bind(column, value))}"
+        for column, comparison, value in read.where
+        if value is not None
+    ]
+    keys = [quote(key.removeprefix("-")) for key in read.order_by]
+    directions = [" desc" if key.startswith("-") else "" for key in read.order_by]
+    if read.start:
+        sign = "<=" if directions[0] else ">="
+        values = [bind("start", value) for value in read.start]
+        conditions.append(f"({', '.join(keys[: len(values)])}) {sign} ({', '.join(values)})")
+        # Partitions are pruned by a plain comparison, and not by one of rows.
+        conditions.append(f"{keys[0]} {sign} {values[0]}")
+
+    text = f"select {', '.join(map(quote, read.columns)) or '*'}"
+    text += f" from {quote(schema)}.{quote(read.view)}"
+    if conditions:
+        text += " where " + " and ".join(conditions)
+    if keys:
+        text += " order by " + ", ".join(map(str.__add__, keys, directions))
+    if read.limit is not None:
+        text += " limit " + bind("limit", read.limit)
+    if read.offset:
+        text += " offset " + bind("offset", read.offset)
+    return text.encode(), parameters

@@ -1,0 +1,120 @@
+"""Ways to wait that serve threads and event loops alike."""
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Flag:
+    """An event that any thread can set, and any thread or coroutine can wait for."""
+
+    __slots__ = ("_wakers", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wakers: list[Callable[[], None]] = []
+
+    def set(self) -> None:
+        # A waiter registers and then looks, so with this order none is missed.
+        self.is_set = True
+        for wake in self._wakers.copy():
+            with contextlib.suppress(RuntimeError):  # woken twice, or its loop has closed
+                wake()
+
+    def clear(self) -> None:
+        self.is_set = False
+
+    def wait(self, timeout: float | None = None) -> bool:
+        gate = threading.Lock()
+        gate.acquire()
+        self._wakers.append(wake := gate.release)
+        try:
+            if not self.is_set:
+                limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+                gate.acquire(timeout=limit)
+        finally:
+            self._wakers.remove(wake)
+        return self.is_set
+
+    async def await_set(self, timeout: float | None = None) -> bool:
+        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        woken: asyncio.Future[bool] = loop.create_future()
+
+        def wake() -> None:
+            if threading.get_ident() == thread:
+                settle(woken, True)
+            else:
+                loop.call_soon_threadsafe(settle, woken, True)
+
+        timer = None if timeout is None else loop.call_later(timeout, settle, woken, False)
+        self._wakers.append(wake)
+        try:
+            if not self.is_set:
+                await woken
+        finally:
+            self._wakers.remove(wake)
+            if timer:
+                timer.cancel()
+        return self.is_set
+
+
+class Alarm:
+    """Rings once, at the earliest of the monotonic times that it was set to."""
+
+    def __init__(self) -> None:
+        self._when = math.inf
+        self._lock = threading.Lock()
+        self._moved = Flag()
+
+    def set(self, when: float) -> None:
+        """Costs one comparison unless it brings the alarm forward."""
+        if when < self._when:
+            with self._lock:
+                self._when = min(when, self._when)
+            self._moved.set()
+
+    async def ring(self) -> None:
+        while True:
+            self._moved.clear()
+            with self._lock:
+                remaining = self._when - time.monotonic()
+                if remaining <= 0:
+                    self._when = math.inf
+                    return
+            await self._moved.await_set(None if remaining == math.inf else remaining)
+
+
+def settle(future: asyncio.Future[T], value: T) -> None:
+    if not future.done():
+        future.set_result(value)
+
+
+async def in_own_thread(function: Callable[[], T], discard: Callable[[T], None]) -> T:
+    """Like `asyncio.to_thread`, but free of the loop's executor, which may be full or shut down.
+
+    If the caller is cancelled, what the function returns goes to `discard`.
+    """
+    outcome: Future[T] = Future()
+    finished = Flag()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+        finished.set()
+
+    threading.Thread(target=run, name="coordinator-connect", daemon=True).start()
+    try:
+        await finished.await_set()
+    except asyncio.CancelledError:
+        outcome.add_done_callback(lambda done: done.exception() or discard(done.result()))
+        raise
+    return outcome.result()

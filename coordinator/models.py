@@ -1,0 +1,228 @@
+"""What the library's calls return.
+
+Answers and rows of views are records: read-only mappings whose keys are also attributes. The
+annotations name the usual fields. A record has every column that the database sent, so one that
+a newer schema adds is there too.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, Literal
+
+
+class Record(Mapping[str, Any]):
+    """A row. Its `details`, if it has any, are read as attributes too."""
+
+    __slots__ = ("_row",)
+
+    def __init__(self, row: Mapping[str, Any]) -> None:
+        self._row = row
+
+    def __getitem__(self, key: str) -> Any:
+        return self._row[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._row)
+
+    def __len__(self) -> int:
+        return len(self._row)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_"):
+            for source in (self._row, self._row.get("details") or {}):
+                if name in source:
+                    return source[name]
+            # The database leaves out details that are null.
+            if any(name in getattr(kind, "__annotations__", ()) for kind in type(self).__mro__):
+                return None
+        raise AttributeError(f"{type(self).__name__} has no field {name!r}")
+
+    def __repr__(self) -> str:
+        fields = ", ".join(
+            f"{key}={value!r}" for key, value in self._row.items() if value is not None
+        )
+        return f"{type(self).__name__}({fields})"
+
+
+class Admission(Record):
+    """Where a ticket or job stands."""
+
+    __slots__ = ()
+
+    status: Literal["admitted", "queued", "terminal", "unknown"]
+    id: int
+    position: int | None
+    slot: int | None
+    token: int | None
+    expires_at: datetime | None
+    details: Mapping[str, Any]
+    resource: str | None
+    task: str | None
+    tenant: str | None
+    attempt: int | None
+    owner: str | None
+    slots: list[int] | None
+    cancel_requested: bool | None
+    reason: str | None
+    state: Literal["completed", "failed", "cancelled", "interrupted"] | None
+    cause: str | None
+    error: str | None
+    result: Any
+    usage: Mapping[str, float] | None
+    waited: float | None
+
+
+class Explanation(Record):
+    """Why a request waits."""
+
+    __slots__ = ()
+
+    status: str
+    id: int
+    gate: str | None
+    reason: str | None
+    position: int | None
+    estimated_start: datetime | None
+    details: Mapping[str, Any]
+    priority: Mapping[str, float] | None
+
+
+class CallOutcome(Record):
+    """What `cancel` or `retry` did."""
+
+    __slots__ = ()
+
+    status: str
+    details: Mapping[str, Any]
+    state: str | None
+
+
+class Recovery(Record):
+    """What `recover` found and did."""
+
+    __slots__ = ()
+
+    resources_scanned: int
+    requests_reconciled: int
+    requests_running: int
+    inconsistent: list[str]
+    actions: list[Any]
+
+
+class Resource(Record):
+    """A row of the view `resources`."""
+
+    __slots__ = ()
+
+    name: str
+    state: Literal["available", "paused", "draining"]
+    capacity: int | None
+    per_host: int | None
+    busy: int
+    idle: int | None
+    queued: int
+    delayed: int
+    max_queued: int
+    completed: int
+    failed: int
+    cancelled: int
+    interrupted: int
+    total_wait: timedelta
+    total_run: timedelta
+    avoidable_idle: timedelta
+    input_tokens: int
+    output_tokens: int
+    backend: str | None
+    model: str | None
+    location: str | None
+    metadata: Mapping[str, Any] | None
+
+
+class _Request(Record):
+    __slots__ = ()
+
+    id: int
+    resource: str
+    task: str | None
+    tenant: str | None
+    attempt: int
+    weight: int
+    owner: str | None
+    enqueued_at: datetime
+    metadata: Mapping[str, Any] | None
+    args: Mapping[str, Any] | None
+
+
+class QueueEntry(_Request):
+    """A row of the view `queue`."""
+
+    __slots__ = ()
+
+    position: int | None
+    effective_priority: float
+    ready_at: datetime | None
+
+
+class LeaseEntry(_Request):
+    """A row of the view `leases`."""
+
+    __slots__ = ()
+
+    token: int
+    slot: int | None
+    slots: list[int] | None
+    host: str | None
+    admitted_at: datetime
+    expires_at: datetime
+    cancel_requested: bool
+
+
+class HistoryEntry(_Request):
+    """A row of the view `history`: one ended attempt."""
+
+    __slots__ = ()
+
+    state: Literal["completed", "failed", "cancelled", "interrupted"]
+    token: int | None
+    admitted_at: datetime | None
+    finished_at: datetime
+    error: str | None
+    cause: str | None
+    final: bool
+    waited: timedelta | None
+    ran: timedelta | None
+    usage: Mapping[str, float] | None
+    result: Any
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Status:
+    """The rows of the views of the same names."""
+
+    totals: Record
+    resources: list[Resource]
+    agents: list[Record]
+    hosts: list[Record]
+    tenants: list[Record]
+    workers: list[Record]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Health:
+    """The state of one client in this process."""
+
+    ok: bool
+    """The database answers, and the last renewal succeeded."""
+    latency: float | None
+    """Seconds that the database took to answer. None if it did not."""
+    listening: bool
+    """Waiters are woken by notification. False until something has waited, and while polling."""
+    listener_gaps: int
+    listener_gap_seconds: float
+    connections: int
+    leases: int
+    leases_lost: int
+    waiting_tickets: int
+    awaited_jobs: int
+    problems: list[str]
