@@ -16,6 +16,7 @@ from coordinator.errors import ConfigurationError
 
 PORT = 5432  # only names the socket file: the server opens no TCP port
 ROOT_HOME = Path("/var/lib/coordinator")  # root's own home is closed to the server's user
+_SOCKET = f".s.PGSQL.{PORT}"
 _MAX_SOCKET_PATH = 103  # macOS's limit; Linux allows 107
 
 
@@ -53,14 +54,20 @@ class Cluster:
     def socket_folder(self) -> Path:
         """The same for every process and after every restart, so $TMPDIR plays no part."""
         folder = self.base / "socket"
-        fits = len(os.fsencode(folder / f".s.PGSQL.{PORT}")) <= _MAX_SOCKET_PATH
+        fits = len(os.fsencode(folder / _SOCKET)) <= _MAX_SOCKET_PATH
         if fits and re.fullmatch(r"[\w ./+-]+", str(folder), re.ASCII):
             return folder
         return Path("/tmp", "coordinator-" + hashlib.sha256(os.fsencode(folder)).hexdigest()[:16])
 
     @property
+    def socket(self) -> Path:
+        return self.socket_folder / _SOCKET
+
+    @property
     def dsn(self) -> str:
-        return f"postgresql://postgres@/postgres?host={quote(str(self.socket_folder))}&port={PORT}"
+        dsn = f"postgresql://postgres@/postgres?host={quote(str(self.socket_folder))}&port={PORT}"
+        # An address from the environment would win over the socket, and reach another server.
+        return f"{dsn}&hostaddr=" if os.environ.keys() & {"PGHOSTADDR", "PGSERVICE"} else dsn
 
     def start(self) -> None:
         """Return once the server accepts connections, creating the cluster if there is none."""

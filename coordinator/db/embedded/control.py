@@ -39,8 +39,15 @@ def start(cluster: Cluster) -> None:
                 raise ConfigurationError(
                     f"the embedded server is not ready after {_PATIENCE} s: see {cluster.log}"
                 )
-            if state != pq.Ping.REJECT and postmaster(cluster) is None:
+            if state == pq.Ping.NO_ATTEMPT:
+                raise ConfigurationError(
+                    "cannot connect to the embedded database: libpq refuses one of the PG* "
+                    "environment variables"
+                )
+            if state == pq.Ping.NO_RESPONSE and postmaster(cluster) is None:
                 _launch(cluster)
+            elif _has_lost_its_socket(cluster):
+                _shut_down(cluster)
             else:
                 time.sleep(_POLL)
 
@@ -49,19 +56,7 @@ def stop(cluster: Cluster) -> bool:
     if not cluster.data.exists():
         return False
     with _lock(cluster):
-        process = postmaster(cluster)
-        if process is None:
-            return False
-        with suppress(ProcessLookupError):
-            os.kill(process.pid, signal.SIGINT)  # PostgreSQL's fast shutdown
-        deadline = time.monotonic() + _PATIENCE
-        while postmaster(cluster) is not None:
-            if time.monotonic() > deadline:
-                raise ConfigurationError(
-                    f"the embedded server has not stopped after {_PATIENCE} s: see {cluster.log}"
-                )
-            time.sleep(_POLL)
-        return True
+        return _shut_down(cluster)
 
 
 def postmaster(cluster: Cluster) -> psutil.Process | None:
@@ -72,6 +67,31 @@ def postmaster(cluster: Cluster) -> psutil.Process | None:
         return process if str(cluster.data) in process.cmdline() else None
     except (FileNotFoundError, ValueError, psutil.Error):
         return None
+
+
+def _shut_down(cluster: Cluster) -> bool:
+    process = postmaster(cluster)
+    if process is None:
+        return False
+    with suppress(ProcessLookupError):
+        os.kill(process.pid, signal.SIGINT)  # PostgreSQL's fast shutdown
+    deadline = time.monotonic() + _PATIENCE
+    while postmaster(cluster) is not None:
+        if time.monotonic() > deadline:
+            raise ConfigurationError(
+                f"the embedded server has not stopped after {_PATIENCE} s: see {cluster.log}"
+            )
+        time.sleep(_POLL)
+    return True
+
+
+def _has_lost_its_socket(cluster: Cluster) -> bool:
+    """A cleaner of /tmp may take it, and a server makes its socket only at start."""
+    try:
+        status = (cluster.data / "postmaster.pid").read_bytes().split()[-1:]
+    except FileNotFoundError:
+        return False
+    return status == [b"ready"] and not cluster.socket.exists()
 
 
 def _lock(cluster: Cluster) -> FileLock:
@@ -104,6 +124,11 @@ def _place(cluster: Cluster, account: Account) -> None:
 
 def _create(cluster: Cluster) -> None:
     account = Account.for_new_cluster()
+    if cluster.link.is_symlink() and not cluster.base.exists():
+        raise ConfigurationError(
+            f"the embedded database was in {cluster.base}, which is gone: "
+            f"restore it, or remove the link {cluster.link} to start afresh"
+        )
     if not cluster.link.exists():
         _place(cluster, account)
     binaries = find_binaries(account, cluster.base)
@@ -121,6 +146,8 @@ def _create(cluster: Cluster) -> None:
     if result.returncode != 0:
         raise ConfigurationError(f"cannot create the embedded database: {_cause(result.stdout)}")
     draft.rename(cluster.data)
+    if cluster.has_socket_folder():
+        cluster.socket.unlink(missing_ok=True)  # a deleted cluster's server may still answer there
 
 
 def _launch(cluster: Cluster) -> None:
@@ -133,7 +160,7 @@ def _launch(cluster: Cluster) -> None:
     # PostgreSQL believes these files if their pid is in use, by whatever process. Its check of
     # shared memory still keeps a second server off the data.
     (cluster.data / "postmaster.pid").unlink(missing_ok=True)
-    (cluster.socket_folder / f".s.PGSQL.{PORT}.lock").unlink(missing_ok=True)
+    Path(f"{cluster.socket}.lock").unlink(missing_ok=True)
 
     settings = _SETTINGS | {"unix_socket_directories": str(cluster.socket_folder)}
     options = [f"--{name}={value}" for name, value in (settings | cluster.settings).items()]

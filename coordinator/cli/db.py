@@ -1,0 +1,103 @@
+"""`coordinator db`: locate, install, upgrade, stop and remove the database.
+
+The loader gives each command --dsn and --schema, which arrive through the environment.
+"""
+
+import sys
+from typing import Annotated
+
+import typer
+from psycopg.conninfo import conninfo_to_dict
+
+from coordinator.db.embedded import Cluster, default_home
+from coordinator.db.sources import BUNDLED
+from coordinator.db.target import configured_dsn, resolve_dsn, resolve_schema, start_embedded
+from coordinator.errors import ConfigurationError
+
+app = typer.Typer(no_args_is_help=True, help="Install, upgrade and locate the database.")
+
+
+@app.command()
+def url() -> None:
+    """Print the DSN, starting the embedded server if no database is set."""
+    print(resolve_dsn(None, resolve_schema(None)))
+
+
+@app.command()
+def upgrade() -> None:
+    """Install the schema, or bring it up to date."""
+    from coordinator.db import migration
+
+    schema = resolve_schema(None)
+    before, after, changed = migration.upgrade(_unmigrated_dsn(), schema)
+    if before == 0:
+        print(f"Installed version {after} in schema {schema!r}.")
+    elif before < after:
+        print(f"Upgraded schema {schema!r} from version {before} to {after}.")
+    elif changed:
+        print(f"Reinstalled the functions and views of schema {schema!r}, version {after}.")
+    elif after > BUNDLED.version:
+        print(f"Schema {schema!r} is at version {after}, newer than this client's: left as it is.")
+    else:
+        print(f"Schema {schema!r} is up to date, at version {after}.")
+
+
+@app.command()
+def sql(
+    from_version: Annotated[
+        int,
+        typer.Option(
+            "--from",
+            metavar="VERSION",
+            show_default=False,
+            help="Upgrade from this version, as `select coordinator.schema_version()` gives it.",
+        ),
+    ] = 0,
+) -> None:
+    """Print the install or upgrade script, without connecting."""
+    from coordinator.db import migration
+
+    text = migration.script(resolve_schema(None), from_version=from_version)
+    sys.stdout.buffer.write(text.encode())  # the script declares UTF-8, whatever the locale
+
+
+@app.command()
+def stop() -> None:
+    """Stop the embedded server. Its data stays."""
+    cluster = Cluster(default_home())
+    if cluster.stop():
+        print(f"Stopped the embedded server in {cluster.base}.")
+    else:
+        print(f"No embedded server is running in {cluster.home}.")
+
+
+@app.command()
+def uninstall(
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+) -> None:
+    """Drop the schema, with every job and all history."""
+    from coordinator.db import migration
+
+    schema = resolve_schema(None)
+    if not yes:
+        loss = f"drops schema {schema!r} of {_database_name()}, with every job and all history"
+        if not sys.stdin.isatty():
+            raise ConfigurationError(f"this {loss}: add --yes to confirm")
+        typer.confirm(f"This {loss}. Go on?", abort=True, err=True)
+    if migration.uninstall(_unmigrated_dsn(), schema):
+        print(f"Dropped schema {schema!r}.")
+    else:
+        print(f"coordinator is not installed in schema {schema!r}: nothing was dropped.")
+
+
+def _unmigrated_dsn() -> str:
+    return configured_dsn(None) or start_embedded()
+
+
+def _database_name() -> str:
+    dsn = configured_dsn(None)
+    if dsn is None:
+        return "the embedded database"
+    parts = conninfo_to_dict(dsn)
+    name = f"database {parts['dbname']!r}" if "dbname" in parts else "the default database"
+    return f"{name} on {parts['host']}" if "host" in parts else name
