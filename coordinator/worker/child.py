@@ -1,0 +1,89 @@
+"""The program of a child process: run the jobs that the worker sends, one at a time."""
+
+import asyncio
+import contextlib
+import contextvars
+import fcntl
+import importlib
+import multiprocessing.spawn
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from typing import Any
+
+from coordinator.worker.children import LENGTH, Location, frame, importing
+from coordinator.worker.handlers import call_async, call_plain
+from coordinator.worker.hooks import call_hook
+from coordinator.worker.job import RunningJob, running
+from coordinator.worker.outcomes import Outcome, describe
+from coordinator.worker.tasks import Task
+
+
+class Server:
+    def __init__(self) -> None:
+        self._tasks: dict[Location, Task[..., Any]] = {}
+        self._main_loaded = False
+        self._runner = asyncio.Runner()  # one loop for life, so that async clients can be kept
+
+    def load(self, location: Location, preparation: dict[str, Any]) -> str | None:
+        """Import a task. Returns what went wrong, if anything."""
+        try:
+            importing.set()
+            if not self._main_loaded:
+                multiprocessing.spawn.prepare(preparation)
+                self._main_loaded = location.module == "__main__"
+            task = getattr(importlib.import_module(location.module), location.attribute)
+            importing.clear()
+            task._arguments  # noqa: B018 (built before the job's time starts to count)
+            if not self._tasks:
+                for hook in task._host._hooks.child_startup:
+                    self._runner.run(call_hook(hook))
+        except BaseException as error:
+            return describe(error)
+        self._tasks[location] = task
+        return None
+
+    def run(self, location: Location, grant: dict[str, Any]) -> Outcome:
+        job = RunningJob(self._tasks[location], grant, None)
+        context = contextvars.copy_context()
+        context.run(running.set, job)
+        if job._task._is_async:
+            return self._runner.run(call_async(job), context=context)
+        return context.run(call_plain, job)
+
+
+def _die_with_worker(lifeline: int) -> None:
+    """Kill this process group when the worker's end of `lifeline` closes."""
+    os.set_inheritable(lifeline, False)
+    if sys.platform == "linux":
+        # The kernel sends the signal itself, so it works while a handler holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="coordinator-lifeline", daemon=True).start()
+
+
+def main() -> None:
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.set_inheritable(False)
+    _die_with_worker(int(sys.argv[2]))
+    # A service manager may signal every process of the unit; draining is the worker's decision.
+    # Unlike SIG_IGN, a handler is not inherited by the programs that a job starts.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    server, requests = Server(), channel.makefile("rb")
+    while header := requests.read(LENGTH.size):
+        action, location, details = pickle.loads(requests.read(*LENGTH.unpack(header)))
+        reply = (server.load if action == "load" else server.run)(location, details)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):  # the handler may have closed or replaced it
+                stream.flush()
+        channel.sendall(frame(reply))

@@ -1,0 +1,44 @@
+"""Calling a task's function, wherever it runs: on the loop, in a thread or in a child process."""
+
+from dataclasses import replace
+
+from coordinator.errors import InvalidArgument
+from coordinator.worker.job import RunningJob
+from coordinator.worker.outcomes import Outcome, failed_for_good, raised, returned
+
+
+def call_plain(job: RunningJob) -> Outcome:
+    task = job._task
+    try:
+        try:
+            arguments = task._arguments.load(job._grant["args"])
+        except InvalidArgument as error:
+            return failed_for_good(str(error))
+        outcome = returned(task.function(**arguments))
+    except BaseException as error:
+        outcome = raised(error)
+    return conclude(job, outcome)
+
+
+async def call_async(job: RunningJob) -> Outcome:
+    task = job._task
+    try:
+        try:
+            arguments = task._arguments.load(job._grant["args"])
+        except InvalidArgument as error:
+            return failed_for_good(str(error))
+        outcome = returned(await task.function(**arguments))
+    except BaseException as error:
+        outcome = raised(error)
+    return conclude(job, outcome)
+
+
+def conclude(job: RunningJob, outcome: Outcome) -> Outcome:
+    """What to record, given how the handler ended and whether it had been told to stop."""
+    if (reason := job._stopped) is not None:
+        # A handler that knew may have returned early, so its return proves nothing. One that
+        # never knew did all of its work, which is worth keeping unless it broke its time limit.
+        whole = outcome.state == "completed" and not job._told and reason.cause != "timeout"
+        if not whole:
+            outcome = replace(reason, _result=outcome._result)
+    return outcome if job._usage is None else replace(outcome, usage=job._usage)

@@ -1,0 +1,72 @@
+"""A worker's conversation with the kernel: its registration and its `exchange` calls."""
+
+import time
+from typing import Any, NamedTuple
+
+from coordinator.client.core import Core
+from coordinator.db.jsontext import Json
+from coordinator.db.operations import Call
+from coordinator.errors import UnknownWorker
+
+_PATIENCE_SECONDS = 5.0
+
+
+class Reply(NamedTuple):
+    since: float  # `time.monotonic()` before the call, from which the granted leases count
+    jobs: list[dict[str, Any]]
+    refused: list[dict[str, Any]]
+    seen: int
+    wake_in: float | None
+
+
+class Link:
+    def __init__(self, core: Core, registration: dict[str, Any]) -> None:
+        self.registration = registration  # `register_worker`'s arguments
+        self.owner: str = registration["owner"]
+        self.seen = 0  # grants after this one are delivered again
+        self._lane = core.lane()
+
+    async def register(self) -> None:
+        await self._call("register_worker", **self.registration, seen=self.seen)
+
+    async def exchange(self, reports: list[str], want: int, attached: bool = False) -> Reply:
+        """Safe to repeat, until the caller accepts the reply's jobs by advancing `seen`."""
+        finished = Json(f"[{','.join(reports)}]")
+        repeated = False
+        while True:
+            since = time.monotonic()
+            try:
+                row = await self._call(
+                    "exchange",
+                    owner=self.owner,
+                    finished=finished,
+                    want=want,
+                    seen=self.seen,
+                    attached=attached,
+                )
+            except UnknownWorker:
+                await self.register()
+                continue
+            jobs = row["jobs"] or []
+            # A reply that lay unread, as under a blocked event loop, may grant leases that have
+            # since lapsed. Asking again renews those that still hold, and leaves out the rest.
+            took = time.monotonic() - since
+            if repeated or not any(took > job["lease_ttl"] / 2 for job in jobs):
+                return Reply(since, jobs, row["refused"] or [], row["seen"], row["wake_in"])
+            repeated = True
+
+    async def unfinished(self) -> bool:
+        try:
+            return bool((await self._call("unfinished", owner=self.owner))["unfinished"])
+        except UnknownWorker:
+            return True
+
+    async def unregister(self) -> None:
+        await self._call("unregister_worker", owner=self.owner)
+
+    def close(self) -> None:
+        self._lane.close()
+
+    async def _call(self, function: str, **arguments: Any) -> dict[str, Any]:
+        (row,) = await self._lane.arun(Call(function, arguments, patience=_PATIENCE_SECONDS))
+        return row

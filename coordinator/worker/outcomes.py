@@ -1,0 +1,131 @@
+"""How an attempt ended, made from whatever its handler returned or raised.
+
+Nothing here may raise, and every outcome must be storable: one job's outcome travels in the same
+call as many others'. To give an exception an outcome of its own, use `@outcome_of.register`.
+"""
+
+import functools
+import json
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from coordinator.db.jsontext import clean_text, encode
+from coordinator.errors import CoordinatorError, JobError, PermanentFailure
+
+# The kernel keeps the first 16,384 characters; a traceback's useful part is its end.
+_SUMMARY_LENGTH = 4_000
+_TRACEBACK_LENGTH = 12_000
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How one attempt ended. The database decides whether another follows."""
+
+    state: Literal["completed", "failed", "cancelled", "interrupted"]
+    error: str | None = None
+    cause: str | None = None
+    usage: Mapping[str, float] | None = None
+    _result: str | None = None  # JSON text
+    _instructions: Mapping[str, Any] | None = None  # further keys for `exchange`, such as "retry"
+
+    @property
+    def result(self) -> Any:
+        """The result as it will be stored."""
+        return None if self._result is None else json.loads(self._result)
+
+
+COMPLETED = Outcome("completed")
+CANCELLED = Outcome("cancelled", "cancelled while it ran", "cancelled")
+LEASE_LOST = Outcome("interrupted", "the worker could not renew the lease", "lease_expired")
+SHUT_DOWN = Outcome(
+    "interrupted", "the worker shut down", "shutdown", _instructions={"spend": False}
+)
+
+
+def timed_out(seconds: float) -> Outcome:
+    return Outcome("failed", f"ran longer than its time limit of {seconds:g} s", "timeout")
+
+
+def failed_for_good(error: str) -> Outcome:
+    return Outcome("failed", clean_text(error), "error", _instructions={"retry": False})
+
+
+def returned(value: object, outcome: Outcome = COMPLETED) -> Outcome:
+    """`outcome` with `value` as its result, or a failure if that cannot be stored."""
+    if value is None:
+        return outcome
+    try:
+        result = encode(value, "the result")
+    except CoordinatorError as error:
+        return failed_for_good(str(error))
+    except BaseException as error:  # encoding runs the value's own code
+        return failed_for_good(f"the result cannot be stored: {describe(error)}")
+    if outcome is COMPLETED:
+        return Outcome("completed", None, None, None, result)
+    return replace(outcome, _result=result)
+
+
+def raised(error: BaseException) -> Outcome:
+    try:
+        outcome = outcome_of(error)
+        report(0, 0, outcome)
+    except BaseException:  # one of our own exceptions, with attributes that make no sense
+        return _unexpected(error)
+    return outcome
+
+
+@functools.singledispatch
+def outcome_of(error: BaseException) -> Outcome:
+    """The outcome of a handler that raised `error`."""
+    return _unexpected(error)
+
+
+@outcome_of.register
+def _reported(error: JobError) -> Outcome:
+    failure = Outcome(
+        "failed",
+        clean_text(str(error)[: _SUMMARY_LENGTH + _TRACEBACK_LENGTH]),
+        error.cause,
+        _instructions={"retry": False} if isinstance(error, PermanentFailure) else None,
+    )
+    return returned(error.result, failure)
+
+
+def _unexpected(error: BaseException) -> Outcome:
+    return Outcome("failed", describe(error), "error")
+
+
+def describe(error: BaseException) -> str:
+    """The exception's type and message, then its traceback."""
+    summary = type(error).__name__
+    try:
+        if message := str(error):
+            summary = f"{summary}: {message[:_SUMMARY_LENGTH]}"
+    except BaseException:
+        summary = f"{summary}: <its str() failed>"
+    try:
+        trace = "".join(traceback.format_exception(error))[-_TRACEBACK_LENGTH:]
+    except BaseException:
+        trace = ""
+    return clean_text(f"{summary}\n\n{trace}".rstrip())
+
+
+def report(job_id: int, token: int, outcome: Outcome) -> str:
+    """One element of `exchange`'s `finished`, as JSON text."""
+    if outcome is COMPLETED:
+        return f'{{"id":{job_id},"token":{token}}}'
+    text = f'{{"id":{job_id},"token":{token}'
+    if outcome.state != "completed" or outcome.usage or outcome._instructions:
+        fields = {
+            "state": outcome.state,
+            "error": outcome.error,
+            "cause": outcome.cause,
+            "usage": outcome.usage,
+            **(outcome._instructions or {}),
+        }
+        text += "," + json.dumps({k: v for k, v in fields.items() if v is not None})[1:-1]
+    if outcome._result is not None:
+        text += f',"result":{outcome._result}'
+    return text + "}"
