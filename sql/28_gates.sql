@@ -1,0 +1,62 @@
+-- The list of gates. A gate takes part in up to five steps, each run once for every resource that
+-- a request names: it checks the request on arrival; may refuse it at the head of the queue; charges
+-- it once no gate refuses; and settles when it ends. All but the first run under the ledger lock.
+-- A resource with no gate and a request with none of _has_gates' options skip all of this.
+
+create or replace function _gates_of(r _resource) returns text[]
+language plpgsql stable as $$
+begin
+    return array_remove(array[
+        case when r.per_host is not null then 'hosts' end,
+        case when r.tenant_limit is not null or r.fair_share
+            or exists (select from _tenant where resource_id = r.id and slot_limit is not null)
+            then 'tenants' end
+    ], null);
+end $$;
+
+-- Raises if the request could never be admitted. It runs in the caller's transaction: no locks.
+create or replace function _check_request(r _resource, p_kind text, p_options jsonb, p_weight integer)
+returns void language plpgsql as $$
+begin
+    perform _check_fits(r, p_kind, p_options, p_weight);
+end $$;
+
+-- The first gate that refuses, or null. Narrow scopes go first: a request that its own tenant's
+-- limit blocks must not hold slots back from others. Unless p_admitting, nothing is locked or written.
+create or replace function _refusal(
+    r _resource, l _ledger, w _waiting, p_host text, p_weight integer, p_admitting boolean
+) returns _refusal language plpgsql as $$
+declare
+    v_refusal _refusal;
+begin
+    if 'tenants' = any(r.gates) and w.options ? 'tenant' then
+        v_refusal := _tenant_refusal(r, w.options ->> 'tenant', p_weight);
+    end if;
+    if v_refusal.gate is null then
+        v_refusal := _slot_refusal(r, l, w, p_host, p_weight);
+    end if;
+    return v_refusal;
+end $$;
+
+create or replace function _charge(
+    r _resource, inout l _ledger, w _waiting, p_host text, p_weight integer
+) language plpgsql as $$
+begin
+    if 'tenants' = any(r.gates) then
+        l := _count_tenant(
+            r, l, w.options ->> 'tenant', case when r.id = w.resource_id then -1 else 0 end, p_weight);
+    end if;
+end $$;
+
+-- Also runs for a request that ends without having been admitted: then h.token is null.
+create or replace function _settle(
+    r _resource, inout l _ledger, h _history, p_weight integer, p_slots integer[]
+) language plpgsql as $$
+begin
+    if h.token is not null and r.per_host is not null then
+        perform _free_host_slots(r.id, h.host, p_slots);
+    end if;
+    if h.token is not null and 'tenants' = any(r.gates) then
+        l := _count_tenant(r, l, h.options ->> 'tenant', 0, -p_weight);
+    end if;
+end $$;

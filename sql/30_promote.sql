@@ -1,0 +1,284 @@
+-- Promotion: the one place where a lease is granted. The caller holds the ledger.
+
+-- Tokens follow the clock, so that they keep rising after a restore or a lossy failover.
+create or replace function _token_base(l _ledger) returns bigint
+language sql stable as $$
+    select greatest(l.last_token, (extract(epoch from l.turn_at) * 1000000)::bigint - 1)
+$$;
+
+-- Turns locked rows of _waiting, all of one weight, into leases for one taker.
+create or replace function _grant(
+    r _resource, inout l _ledger, p_caller _caller, p_rows tid[], p_weight integer, p_worker text,
+    p_host text, p_also_slots jsonb
+) language plpgsql as $$
+declare
+    v_count integer := cardinality(p_rows);
+    v_base bigint := case when p_also_slots is null then _token_base(l) else l.last_token end;
+    v_taken record := _take_slots(r, l, p_host, v_count * p_weight);
+    v_slots integer[] := v_taken.slots;
+    v_delivery bigint;
+    v_tasks jsonb;
+    v_worker_ttl interval;
+    v_granted record;
+begin
+    l := v_taken.l;
+    if p_worker is not null then
+        update _worker set
+            granted = granted + v_count,
+            delivered = case when owner = p_caller.worker then granted + v_count else delivered end
+        where owner = p_worker
+        returning granted - v_count, tasks, lease_ttl into v_delivery, v_tasks, v_worker_ttl;
+    end if;
+
+    with removed as (delete from _waiting where ctid = any(p_rows)),
+    granted as (
+        insert into _lease (
+            id, resource_id, token, delivery, enqueued_at, ready_at, admitted_at, expires_at, ttl,
+            attempt, spent, weight, slots, owner, host, task, options, declared, also_slots, args)
+        select w.id, r.id, v_base + n, v_delivery + n, w.enqueued_at, w.ready_at, l.turn_at,
+            l.turn_at + w.ttl, w.ttl, w.attempt, w.spent + 1, p_weight,
+            v_slots[(n - 1) * p_weight + 1 : n * p_weight], coalesce(p_worker, w.options ->> 'owner'),
+            p_host, w.task, w.options, coalesce(v_tasks -> w.task, v_tasks -> _task_family(w.task)),
+            p_also_slots, w.args
+        from unnest(p_rows) with ordinality picked (tid, n), lateral (
+            select *, _lease_ttl(r, options, v_worker_ttl) as ttl from _waiting
+            where ctid = picked.tid offset 0) w
+        returning id, owner, ready_at, ttl, options)
+    select min(id) as id, min(owner) as owner, min(ready_at) as ready_at, min(ttl) as ttl,
+        sum(greatest(_seconds(l.turn_at - ready_at), 0)) as wait, sum(_context(options)) as context
+    into v_granted from granted;
+
+    l.last_token := v_base + v_count;
+    l.depth := l.depth - v_count;
+    l.queued_context := l.queued_context - v_granted.context;
+    l.total_wait := l.total_wait + v_granted.wait;
+    l.due_at := least(l.due_at, l.turn_at + v_granted.ttl);
+    l.avoidable_idle := l.avoidable_idle
+        + greatest(l.turn_at - greatest(v_granted.ready_at, l.idle_from), '0');
+    l.idle_from := l.turn_at;
+    if p_worker is null then
+        l.tickets := l.tickets - 1;
+        if r.notify and (v_granted.id = any(p_caller.tickets)) is not true then
+            perform _notify(v_granted.owner, jsonb_strip_nulls(case
+                when p_weight > 100 or octet_length(p_also_slots::text) > 4000
+                    then '{"work": true}'  -- too large for a notification
+                else jsonb_build_object(
+                    'granted', v_granted.id, 'token', l.last_token, 'slots', coalesce(v_slots, '{}'),
+                    'expires_at', l.turn_at + v_granted.ttl, 'lease_ttl', _seconds(v_granted.ttl),
+                    'also', p_also_slots) end));
+        end if;
+    elsif r.notify and p_worker is distinct from p_caller.worker then
+        perform _notify(p_worker, '{"work": true}');
+    end if;
+end $$;
+
+-- The index of the offer that should get a lane's next job: one on a host where it fits, or comes
+-- closest to fitting; then the caller's, which needs no notification; then the least busy.
+create or replace function _best_offer(
+    r _resource, n _lane, p_offers _offer[], p_caller _caller, p_closed_hosts text[]
+) returns integer language plpgsql stable as $$
+begin
+    if cardinality(p_offers) = 1 then
+        return 1;
+    elsif r.per_host is null and not n.shape ? 'also' then
+        for i in 1 .. cardinality(p_offers) loop
+            if p_offers[i].owner = p_caller.worker
+                and _serves(p_offers[i].task_names, p_offers[i].options, n.shape)
+            then
+                return i;
+            end if;
+        end loop;
+    end if;
+    return (
+        select o.ordinality from unnest(p_offers) with ordinality o
+        where _serves(o.task_names, o.options, n.shape)
+            and (r.per_host is null or _host_is_open(r, o.host, n.weight, p_closed_hosts))
+        order by
+            least(0, case when r.per_host is not null then _host_room(r, o.host) - n.weight end,
+                case when n.shape ? 'also' then (
+                    select min(_host_room(resource, o.host) - weight) from _also(n.shape)
+                    where (resource).per_host is not null) end) desc,
+            o.owner is not distinct from p_caller.worker desc, o.room desc, o.owner
+        limit 1);
+end $$;
+
+-- Up to p_count jobs for one worker, from the leading lanes that it can run and that have no gate.
+create or replace function _pick_batch(
+    r _resource, p_lanes _lane[], p_offer _offer, p_count bigint, out rows tid[], out lanes bigint[]
+) language plpgsql as $$
+declare
+    v_usable integer := 0;
+    n _lane;
+begin
+    foreach n in array p_lanes loop
+        exit when v_usable = p_count
+            or (n.plain and _serves(p_offer.task_names, p_offer.options, n.shape)) is not true;
+        v_usable := v_usable + 1;
+    end loop;
+    select * into rows, lanes from _pick(r, p_lanes[:v_usable], p_lanes[v_usable + 1], p_count);
+end $$;
+
+-- Puts one request to every gate of every resource that it names, and charges all or none.
+create or replace function _pass_gates(
+    r _resource, inout l _ledger, w _waiting, p_host text, p_reserved bigint,
+    out refusal _refusal, out claimed boolean, out also_slots jsonb
+) language plpgsql as $$
+declare
+    v_with_reserved _ledger := l;
+    v record;
+begin
+    v_with_reserved.busy := l.busy + p_reserved;
+    refusal := _refusal(r, v_with_reserved, w, p_host, _weight(w.options), true);
+    claimed := false;
+    if refusal.gate is null and w.options ? 'also' then
+        if _lock_also(w.options) then
+            l.turn_at := greatest(l.turn_at, _now());
+            v := _also_refusal(w, p_host, l.turn_at, true);
+            refusal := v.refusal;
+            if refusal.gate is not null then
+                perform _claim_also(w, p_host, refusal, v.refused_by);
+            end if;
+        else
+            refusal := row('slots', 'resource', 'another transaction is using one of its resources',
+                l.turn_at + interval '5 milliseconds');
+        end if;
+        claimed := refusal.gate is not null;
+        if not claimed then
+            v := _take_also(r, l, w, p_host, _lease_ttl(r, w.options, '1 second'));
+            l := v.l;
+            also_slots := v.also_slots;
+        end if;
+    end if;
+    if refusal.gate is null then
+        l := _charge(r, l, w, p_host, _weight(w.options));
+    end if;
+end $$;
+
+-- Grants until nothing more can run. Each round either grants, or rules out a lane or an offer.
+create or replace function _promote(r _resource, inout l _ledger, p_caller _caller, out claiming bigint[])
+language plpgsql as $$
+declare
+    v_offers _offer[];
+    v_passed bigint[] := '{}';
+    v_closed_hosts text[] := '{}';
+    v_closed_tenants text[] := '{}';
+    v_reserved bigint := 0;  -- slots held back for requests that were passed over
+    v_gated boolean := r.gates <> '{}' or l.linked;
+    v_blocked boolean := false;
+    v_count bigint;
+    v_index integer;
+    v_offer _offer;
+    v_host text;
+    v_also_slots jsonb;
+    v_refusal _refusal;
+    v_picked record;
+    v_outcome record;
+    n _lane;
+    w _waiting;
+begin
+    claiming := '{}';
+    l.passed := '{}';
+    while l.depth > 0 and _has_room(r, l.busy + v_reserved) loop
+        if v_offers is null then
+            v_offers := case when l.depth > l.tickets then _offers(r.id, l.turn_at) else '{}' end;
+        end if;
+        exit when l.tickets = 0 and v_offers = '{}';
+        n := (_next_lanes(r, l, v_offers, v_passed, v_closed_hosts, v_closed_tenants, 1))[1];
+        exit when n.id is null;
+
+        if n.task is null then
+            v_offer := null;
+            v_host := n.shape ->> 'host';
+            if n.shape ? 'attached' and (n.shape ->> 'owner' = any(p_caller.owners)) is not true
+                and _is_gone(n.shape ->> 'owner', true)
+            then
+                v_passed := array_append(v_passed, n.id);
+                l.passed := array_append(l.passed, n.id);
+                continue;
+            end if;
+        else
+            v_index := _best_offer(r, n, v_offers, p_caller, v_closed_hosts);
+            v_offer := v_offers[v_index];
+            v_host := v_offer.host;
+            if v_offer.owner is distinct from p_caller.worker then
+                if _is_gone(v_offer.owner, v_offer.attached) then
+                    v_offer.room := 0;
+                else
+                    select allowance - granted into v_count from _worker
+                    where owner = v_offer.owner for no key update skip locked;
+                    if not found then
+                        -- It is in a call of its own. Keep its place, and have it come for the job.
+                        v_reserved := v_reserved + least(v_offer.room, n.depth) * n.weight;
+                        perform _notify(v_offer.owner, '{"work": true}') where r.notify;
+                    end if;
+                    v_offer.room := coalesce(v_count, 0);
+                end if;
+                if v_offer.room <= 0 then
+                    v_offers := v_offers[:v_index - 1] || v_offers[v_index + 1:];
+                    continue;
+                end if;
+            end if;
+        end if;
+
+        v_count := case when n.plain and not v_gated and n.task is not null
+            then least(v_offer.room, l.depth, r.capacity - l.busy - v_reserved) else 1 end;
+        if v_count > 1 then
+            v_picked := _pick_batch(
+                r, _next_lanes(r, l, v_offers, v_passed, '{}', '{}', v_count + 1), v_offer, v_count);
+        else
+            v_picked := _pick(r, array[n], null, 1);
+        end if;
+        if v_picked.rows = '{}' then  -- someone else has locked the rows at its head
+            v_passed := array_append(v_passed, n.id);
+            continue;
+        end if;
+
+        v_also_slots := null;
+        if v_gated or not n.plain then
+            select * into w from _waiting where ctid = v_picked.rows[1];
+            v_outcome := _pass_gates(r, l, w, v_host, v_reserved);
+            l := v_outcome.l;
+            v_refusal := v_outcome.refusal;
+            v_also_slots := v_outcome.also_slots;
+            if v_refusal.gate is not null then
+                v_blocked := true;
+                v_passed := array_append(v_passed, n.id);
+                l.alarm_at := least(l.alarm_at, v_refusal.retry_at);
+                if v_outcome.claimed then
+                    claiming := array_append(claiming, w.id);
+                end if;
+                if v_refusal.scope in ('lane', 'tenant') then
+                    l.passed := array_append(l.passed, n.id);
+                end if;
+                if v_refusal.scope = 'tenant' then
+                    v_closed_tenants := array_append(v_closed_tenants, n.tenant);
+                    update _tenant set blocked_until = v_refusal.retry_at
+                    where resource_id = r.id and tenant = n.tenant and v_refusal.retry_at is not null;
+                elsif v_refusal.scope = 'lane' then
+                    null;
+                elsif v_outcome.claimed and r.per_host is null then
+                    v_reserved := v_reserved + n.weight;
+                elsif v_outcome.claimed or v_refusal.scope = 'host' then
+                    v_closed_hosts := array_append(v_closed_hosts, v_host);
+                else
+                    exit;
+                end if;
+                continue;
+            end if;
+        end if;
+
+        l := _grant(r, l, p_caller, v_picked.rows, n.weight, v_offer.owner, v_host, v_also_slots);
+        perform _move_heads(r, v_picked.lanes, 1);
+        if n.task is not null then
+            v_offer.room := v_offer.room - cardinality(v_picked.rows);
+            if v_offer.room > 0 then
+                v_offers[v_index] := v_offer;
+            else
+                v_offers := v_offers[:v_index - 1] || v_offers[v_index + 1:];
+            end if;
+        end if;
+    end loop;
+    if v_blocked or not _has_room(r, l.busy) or (v_gated and l.depth > 0) then
+        l.idle_from := null;  -- whatever waits until the next turn cannot help it
+    end if;
+end $$;

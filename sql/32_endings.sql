@@ -1,0 +1,292 @@
+-- How attempts end: the lease or waiting row is deleted and a history row is written. An update in
+-- place would let an old snapshot accept a stale token.
+
+-- Takes what a caller reported. Only a wrong call raises: a bad result fails its own job.
+create or replace function _checked_ending(e _ending) returns _ending
+language plpgsql as $$
+declare
+    v_fault text := _payload_fault(e.result);
+begin
+    e.state := coalesce(e.state, 'completed');
+    if e.state not in ('completed', 'failed', 'cancelled', 'interrupted') then
+        perform _refuse(format(
+            'state must be completed, failed, cancelled or interrupted, not %s', _quoted(e.state)));
+    elsif jsonb_typeof(e.usage) <> 'object' or octet_length(e.usage::text) > 65536 then
+        e.usage := null;
+        v_fault := 'reported with a usage that is no JSON object of at most 65536 bytes';
+    end if;
+    if v_fault is not null then
+        e.state := 'failed';
+        e.cause := 'error';
+        e.error := 'the result is ' || v_fault;
+        e.result := null;
+        e.retry := false;
+        e.spend := true;
+    end if;
+    e.error := left(e.error, 16384);
+    e.cause := left(e.cause, 255);
+    e.delay := case when e.delay is not null then least(greatest(e.delay, 0), 2147483647) end;
+    return e;
+end $$;
+
+create or replace function _try_leases(p_endings _ending[]) returns _ending[]
+language plpgsql as $$
+begin
+    return array(
+        select row(e.id, e.token, e.state, e.cause, e.error, e.result, e.usage, e.retry, e.spend,
+            e.delay, s.resource_id, s.ctid, s.also_slots)::_ending
+        from unnest(p_endings) e, lateral (
+            select resource_id, ctid, also_slots from _lease
+            where id = e.id and token = e.token for update skip locked) s);
+end $$;
+
+-- Locks the leases that the tokens still hold, leaving out those with a fenced transaction open.
+create or replace function _lock_leases(p_endings _ending[]) returns _ending[]
+language plpgsql as $$
+declare
+    v_locked _ending[] := _try_leases(p_endings);
+begin
+    if cardinality(v_locked) < cardinality(p_endings) then
+        -- This weaker lock waits for a renewal or a recovery to commit, and not for a fence.
+        perform from unnest(p_endings) e, lateral (
+            select from _lease where id = e.id and token = e.token for no key update) s;
+        return _try_leases(p_endings);
+    end if;
+    return v_locked;
+end $$;
+
+-- The answer for a lease that _lock_leases left out.
+create or replace function _why_not_locked(p_id bigint, p_token bigint) returns text
+language plpgsql stable as $$
+begin
+    return case
+        when exists (select from _lease where id = p_id and token = p_token) then 'busy'
+        when exists (
+            select from _history
+            where id = p_id and token = p_token and cause is distinct from 'lease_expired')
+            then 'released'
+        else 'lease_lost' end;
+end $$;
+
+create or replace function _resources_of(p_endings _ending[]) returns bigint[]
+language plpgsql stable as $$
+declare
+    v_ids bigint[] := '{}';
+    e _ending;
+begin
+    foreach e in array p_endings loop
+        if e.resource_id <> all(v_ids) then
+            v_ids := array_append(v_ids, e.resource_id);
+        end if;
+        if e.also_slots is not null then
+            v_ids := v_ids
+                || array(select resource_id from _hold where id = e.id and resource_id <> all(v_ids));
+        end if;
+    end loop;
+    return v_ids;
+end $$;
+
+create or replace function _usage(p_usage jsonb, p_unit text) returns numeric
+language sql immutable
+return case when jsonb_typeof(p_usage -> p_unit) = 'number'
+    then least(greatest((p_usage -> p_unit)::numeric, 0), 1e15) end;
+
+-- Doubling from `backoff`, then anywhere in the upper half, so that failures spread out.
+create or replace function _backoff(p_options jsonb, p_spent bigint) returns interval
+language sql volatile as $$
+    select interval '1 second' * (0.5 + random() / 2) * least(
+        coalesce((p_options -> 'backoff')::double precision, 1) * 2 ^ least(p_spent - 1, 60),
+        coalesce((p_options -> 'max_backoff')::double precision, 3600))
+$$;
+
+-- When a job that did not complete runs again. Null: never.
+create or replace function _retry_at(s _lease, e _ending, p_now timestamptz) returns timestamptz
+language plpgsql as $$
+declare
+    v_options jsonb := coalesce(s.declared, '{}') || s.options;
+begin
+    if s.task is null or e.state = 'cancelled' or not e.retry
+        or (e.spend is not false and s.spent >= coalesce((v_options -> 'max_attempts')::bigint, 3))
+    then
+        return null;
+    end if;
+    return p_now + coalesce(
+        e.delay * interval '1 second',
+        case when e.state = 'failed' and e.spend is not false then _backoff(v_options, s.spent) end,
+        '0');
+end $$;
+
+-- A job keeps its first place in the queue through all of its attempts.
+create or replace function _requeue(h _history, p_ready_at timestamptz, p_now timestamptz)
+returns void language plpgsql as $$
+declare
+    w _waiting;
+begin
+    insert into _waiting (
+        id, resource_id, lane, enqueued_at, queued_at, ready_at, due_at, attempt, spent, parked, task,
+        options, args)
+    values (
+        h.id, h.resource_id, _lane_id(h.resource_id, _shape(h.task, h.options)), h.enqueued_at,
+        greatest(h.enqueued_at, (h.options ->> 'run_at')::timestamptz), p_ready_at,
+        case when p_ready_at > p_now then p_ready_at end, h.attempt + 1, h.spent,
+        case when p_ready_at > p_now then 'time' end, h.task, h.options, h.args)
+    returning * into w;
+    perform _note(w, 1);
+end $$;
+
+-- A stop request rules out a retry. An outcome, committed with the holder's own writes, stands
+-- whatever is reported afterwards, and even if the lease then expires.
+create or replace function _apply_marks(p_endings _ending[]) returns _ending[]
+language plpgsql stable as $$
+declare
+    m _mark;
+    e _ending;
+begin
+    for i in 1 .. cardinality(p_endings) loop
+        e := p_endings[i];
+        for m in select * from _mark where id = e.id and kind <> 'watch' order by kind loop
+            if m.kind = 'outcome' then
+                e := row(e.id, e.token, 'completed', null, null, m.data -> 'result',
+                    coalesce(m.data -> 'usage', e.usage), false, true, null, e.resource_id,
+                    e.lease_row, e.also_slots);
+            elsif m.kind = 'stop' and e.state <> 'completed' then
+                e.retry := false;
+                if e.spend is false then
+                    e.state := 'cancelled';
+                    e.cause := 'cancelled';
+                end if;
+            end if;
+            p_endings[i] := e;
+        end loop;
+    end loop;
+    return p_endings;
+end $$;
+
+create or replace function _clear_marks(r _resource, p_ids bigint[], p_retried bigint[]) returns void
+language plpgsql as $$
+declare
+    v record;
+begin
+    for v in
+        with cleared as (
+            delete from _mark where id = any(p_ids) and (kind in ('stop', 'outcome') or id <> all(p_retried))
+            returning *)
+        select owner, array_agg(id) as ids from cleared where kind = 'watch' and r.notify group by owner
+    loop
+        perform _notify(v.owner, jsonb_build_object(
+            'ended', case when cardinality(v.ids) <= 300 then v.ids else '{}' end));
+    end loop;
+end $$;
+
+-- What follows a history row, for the requests that need more than the row.
+create or replace function _after_ending(r _resource, inout l _ledger, h _history)
+language plpgsql as $$
+begin
+    l := _settle(r, l, h, h.weight, h.slots);
+    if h.also_slots is not null then
+        l := _free_also(l, h);
+    end if;
+    if h.retry_at is not null then
+        perform _requeue(h, h.retry_at, l.turn_at);
+    end if;
+end $$;
+
+-- Ends those of the locked leases that belong to this resource. The caller holds the ledgers.
+create or replace function _end_leases(r _resource, inout l _ledger, p_endings _ending[])
+language plpgsql as $$
+declare
+    v_ids bigint[];
+    v_rows tid[];
+    v_marked boolean;
+    v_retried bigint[] := '{}';
+    v record;
+    h _history;
+begin
+    select ids, rows, exists (select from _mark where id = any(ids)) into v_ids, v_rows, v_marked
+    from (
+        select array_agg(id) as ids, array_agg(lease_row) as rows from unnest(p_endings)
+        where resource_id = r.id) own;
+    if v_ids is null then
+        return;
+    elsif v_marked then
+        p_endings := _apply_marks(p_endings);
+    end if;
+    if l.history_day is distinct from _day(l.turn_at) then
+        l.history_day := _ensure_partition(_day(l.turn_at));
+    end if;
+
+    with removed as (delete from _lease where ctid = any(v_rows)),
+    ended as (
+        insert into _history as a (
+            id, resource_id, attempt, spent, token, enqueued_at, ready_at, admitted_at, finished_at,
+            retry_at, weight, state, cause, task, owner, host, slots, also_slots, options, usage, error,
+            args, result)
+        select s.id, r.id, s.attempt, s.spent - (e.spend is false)::integer, s.token, s.enqueued_at,
+            s.ready_at, s.admitted_at, l.turn_at,
+            case when e.state <> 'completed' then _retry_at(s, e, l.turn_at) end, s.weight, e.state,
+            coalesce(e.cause, case e.state when 'failed' then 'error' when 'cancelled' then 'cancelled' end),
+            s.task, s.owner, s.host, s.slots, s.also_slots, s.options, e.usage, e.error, s.args, e.result
+        from unnest(p_endings) e, lateral (select * from _lease where ctid = e.lease_row offset 0) s
+        where e.resource_id = r.id
+        returning weight, slots, state, admitted_at, usage,
+            case when retry_at is not null or r.gates <> '{}' or _has_gates(options) then a end as whole)
+    select sum(weight) as weight,
+        range_agg(_as_ranges(slots)) filter (where slots is not null) as slots,
+        count(*) filter (where state = 'completed') as completed,
+        count(*) filter (where state = 'failed') as failed,
+        count(*) filter (where state = 'cancelled') as cancelled,
+        count(*) filter (where state = 'interrupted') as interrupted,
+        sum(greatest(_seconds(l.turn_at - admitted_at), 0)) as run,
+        sum(_usage(usage, 'input_tokens')) as input_tokens,
+        sum(_usage(usage, 'output_tokens')) as output_tokens,
+        array_agg(whole) filter (where (whole).id is not null) as to_follow_up
+    into v from ended;
+
+    l.busy := l.busy - v.weight;
+    l.held := l.held - coalesce(v.slots, '{}');
+    l.completed := l.completed + v.completed;
+    l.failed := l.failed + v.failed;
+    l.cancelled := l.cancelled + v.cancelled;
+    l.interrupted := l.interrupted + v.interrupted;
+    l.runs := l.runs + cardinality(v_ids);
+    l.total_run := l.total_run + v.run;
+    l.input_tokens := l.input_tokens + coalesce(v.input_tokens, 0);
+    l.output_tokens := l.output_tokens + coalesce(v.output_tokens, 0);
+    foreach h in array coalesce(v.to_follow_up, '{}') loop
+        l := _after_ending(r, l, h);
+        if h.retry_at is not null then
+            v_retried := array_append(v_retried, h.id);
+        end if;
+    end loop;
+    if v_marked then
+        perform _clear_marks(r, v_ids, v_retried);
+    end if;
+end $$;
+
+-- Ends a request that is waiting. The caller holds the ledger and has locked the row.
+create or replace function _withdraw(
+    r _resource, inout l _ledger, w _waiting, p_cause text, p_error text, p_state text default 'cancelled'
+) language plpgsql as $$
+declare
+    h _history;
+begin
+    if l.history_day is distinct from _day(l.turn_at) then
+        l.history_day := _ensure_partition(_day(l.turn_at));
+    end if;
+    delete from _waiting where id = w.id;
+    perform _note(w, -1);
+    insert into _history (
+        id, resource_id, attempt, spent, enqueued_at, ready_at, finished_at, weight, state, cause, task,
+        owner, host, options, error, args)
+    values (
+        w.id, r.id, w.attempt, w.spent, w.enqueued_at, w.ready_at, l.turn_at, _weight(w.options),
+        p_state, p_cause, w.task, w.options ->> 'owner', w.options ->> 'host', w.options, p_error, w.args)
+    returning * into h;
+    l.cancelled := l.cancelled + (p_state = 'cancelled')::integer;
+    l.failed := l.failed + (p_state = 'failed')::integer;
+    l := _after_ending(r, l, h);
+    perform _clear_marks(r, array[w.id], '{}');
+    if w.task is null and r.notify then
+        perform _notify(w.options ->> 'owner', jsonb_build_object('ended', array[w.id]));
+    end if;
+end $$;

@@ -1,0 +1,248 @@
+-- How requests come in. None of this locks or writes a shared row, so it may run inside a long
+-- transaction of the caller's.
+
+create or replace function _check_accepts(r _resource) returns void
+language plpgsql as $$
+begin
+    if r.state = 'draining' then
+        perform _refuse(format('resource %s is draining and takes no new requests', _quoted(r.name)), 'CO003');
+    end if;
+end $$;
+
+create or replace function _refuse_full(r _resource) returns void
+language plpgsql as $$
+begin
+    perform _refuse(format(
+        'the queue of %s is full: its maximum depth is %s', _quoted(r.name), r.max_depth), 'CO004');
+end $$;
+
+-- When a key is free again: some time after its request ended. Null while the request is live.
+create or replace function _key_expiry(p_id bigint, p_ttl interval) returns timestamptz
+language plpgsql stable as $$
+begin
+    if exists (select from _waiting where id = p_id) or exists (select from _lease where id = p_id) then
+        return null;
+    end if;
+    return coalesce((select max(finished_at) from _history where id = p_id) + p_ttl, '-infinity');
+end $$;
+
+-- The id that holds the key: p_id, unless an earlier request does.
+create or replace function _claim_key(r _resource, p_tenant text, p_key text, p_id bigint, p_now timestamptz)
+returns bigint language plpgsql as $$
+declare
+    k _key;
+begin
+    perform _check_name('idempotency_key', p_key);
+    loop
+        insert into _key values (r.id, p_tenant, p_key, p_id, p_now + r.key_ttl) on conflict do nothing;
+        if found then
+            return p_id;
+        end if;
+        select * into k from _key where resource_id = r.id and tenant = p_tenant and key = p_key;
+        if k.check_at > p_now or (found and (_key_expiry(k.id, r.key_ttl) <= p_now) is not true) then
+            return k.id;
+        end if;
+        delete from _key where resource_id = r.id and tenant = p_tenant and key = p_key and id = k.id;
+    end loop;
+end $$;
+
+create or replace function _check_args(p_args jsonb) returns void
+language plpgsql as $$
+declare
+    v_place bigint;
+    v_fault text;
+    v_code text;
+begin
+    if jsonb_typeof(p_args) is distinct from 'array' then
+        perform _refuse('args must be a JSON array with one object for each job');
+    elsif jsonb_array_length(p_args) > 10000 then
+        perform _refuse(format(
+            '%s jobs in one call; the limit is 10000', jsonb_array_length(p_args)), 'CO009');
+    elsif _payload_fault(p_args) is not null or p_args @? 'strict $[*] ? (@.type() != "object")' then
+        select n, fault, code into v_place, v_fault, v_code from (
+            select n,
+                case when jsonb_typeof(args) = 'object' then _payload_fault(args)
+                    else 'a JSON ' || jsonb_typeof(args) || ', and must be an object' end as fault,
+                case when jsonb_typeof(args) = 'object' then 'CO009' else '22023' end as code
+            from jsonb_array_elements(p_args) with ordinality each_job (args, n)) checked
+        where fault is not null limit 1;
+        if found then
+            perform _refuse(format('the arguments%s are %s',
+                case when jsonb_array_length(p_args) > 1 then ' of job ' || v_place end, v_fault), v_code);
+        end if;
+    end if;
+end $$;
+
+-- The row that each request of a call starts from: everything but its id and arguments.
+create or replace function _new_request(r _resource, p_task text, p_options jsonb) returns _waiting
+language plpgsql as $$
+declare
+    v_kind text := case when p_task is null then 'ticket' else 'job' end;
+    w _waiting;
+begin
+    w.resource_id := r.id;
+    w.task := p_task;
+    w.options := _checked_options(v_kind, p_options);
+    w.enqueued_at := _now();
+    if r.gates <> '{}' or _has_gates(w.options) then
+        perform _check_request(r, v_kind, w.options, _weight(w.options));
+        if w.options ? 'also' then
+            perform _check_also(r, v_kind, w.options);
+        end if;
+    end if;
+    w.ready_at := greatest(
+        w.enqueued_at, (w.options ->> 'run_at')::timestamptz, w.enqueued_at + _span(w.options -> 'delay'));
+    w.queued_at := w.ready_at;
+    w.deadline := w.ready_at + coalesce(_span(w.options -> 'queue_timeout'), r.queue_timeout);
+    if w.ready_at > w.enqueued_at then
+        w.options := w.options - 'delay' || jsonb_build_object('run_at', w.ready_at);
+        w.parked := 'time';
+        w.due_at := w.ready_at;
+    else
+        w.due_at := least(
+            w.deadline, case when p_task is null then w.enqueued_at + _lease_ttl(r, w.options) end);
+    end if;
+    return w;
+end $$;
+
+-- Adds one request for each element of p_args, and returns their ids in order. A key or a call id
+-- that has been seen before gives the earlier id and adds nothing.
+create or replace function _submit(r _resource, w _waiting, p_args jsonb, p_keys text[], p_call_id uuid)
+returns bigint[] language plpgsql as $$
+declare
+    v_shape jsonb := _shape(w.task, w.options);
+    v_count integer := jsonb_array_length(p_args);
+    v_ids bigint[];
+    v_new_ids bigint[];
+    v_place integer;
+    v_added bigint;
+begin
+    v_new_ids := case when v_count = 1 then array[nextval('_request_id')]
+        else array(select nextval('_request_id') from generate_series(1, v_count)) end;
+    v_ids := v_new_ids;
+    if p_keys is not null then
+        for v_place in
+            select n from unnest(p_keys) with ordinality keys (key, n) where key is not null order by key, n
+        loop
+            v_ids[v_place] := _claim_key(
+                r, coalesce(w.options ->> 'tenant', ''), p_keys[v_place], v_ids[v_place], w.enqueued_at);
+        end loop;
+    end if;
+    if p_call_id is not null then
+        insert into _call values (p_call_id, w.enqueued_at, v_ids) on conflict do nothing;
+        if not found then
+            return (select ids from _call where id = p_call_id);
+        end if;
+    end if;
+
+    w.lane := _lane_id(r.id, v_shape);
+    with added as (
+        insert into _waiting (
+            id, resource_id, lane, enqueued_at, queued_at, ready_at, due_at, deadline, attempt, spent,
+            parked, task, options, args)
+        select v_ids[n], r.id, w.lane, w.enqueued_at, w.queued_at, w.ready_at, w.due_at, w.deadline, 1, 0,
+            w.parked, w.task,
+            case when p_keys[n] is null then w.options
+                else w.options || jsonb_build_object('idempotency_key', p_keys[n]) end,
+            case when w.task is not null then args end
+        from jsonb_array_elements(p_args) with ordinality each_job (args, n)
+        where v_ids[n] = v_new_ids[n]
+        returning 1)
+    insert into _arrival (resource_id, lane, first_at, due_at, queued, parked, context, announce, shape)
+    select r.id, w.lane, case when w.parked is null then w.queued_at end, w.due_at,
+        case when w.parked is null then count(*) else 0 end,
+        case when w.parked is null then 0 else count(*) end,
+        count(*) * _context(w.options),
+        w.task is not null and r.notify and not w.options ? 'notify', v_shape
+    from added having count(*) > 0
+    returning queued + parked into v_added;
+
+    if v_added > 0 then
+        perform _check_accepts(r) where r.state = 'draining';
+        -- Approximate: other open transactions' jobs are not seen, and free slots count as room.
+        if r.max_depth is not null and w.task is not null and w.parked is null and (
+            select l.depth - case when r.state = 'paused' then 0 else greatest(r.capacity - l.busy, 0) end
+                + coalesce((
+                    select sum(queued) from _arrival where resource_id = r.id and xid >= l.fold_from), 0)
+            from _ledger l where l.resource_id = r.id) > r.max_depth
+        then
+            perform _refuse_full(r);
+        end if;
+    end if;
+    return v_ids;
+end $$;
+
+create or replace function enqueue_many(
+    task text, args jsonb, resource text default 'default', idempotency_keys text[] default null,
+    options jsonb default null, call_id uuid default null
+) returns bigint[] language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+declare
+    r _resource := _find_resource(resource);
+begin
+    perform _check_name('task', task), _check_args(args);
+    if cardinality(idempotency_keys) <> jsonb_array_length(args) then
+        perform _refuse(format(
+            '%s idempotency keys for %s jobs', cardinality(idempotency_keys), jsonb_array_length(args)));
+    end if;
+    return _submit(r, _new_request(r, task, options), args, idempotency_keys[:], call_id);
+end $$;
+
+-- Named arguments that were given, over `options`.
+create or replace function _with_named(p_options jsonb, p_named jsonb) returns jsonb
+language sql immutable as $$ select coalesce(p_options, '{}') || jsonb_strip_nulls(p_named) $$;
+
+create or replace function enqueue(
+    task text, args jsonb default '{}', resource text default 'default',
+    priority integer default null, interactive boolean default null, verification boolean default null,
+    unblocks integer default null, tenant text default null, weight integer default null,
+    idempotency_key text default null, max_attempts integer default null, timeout interval default null,
+    run_at timestamptz default null, lease_ttl interval default null, agent text default null,
+    mission text default null, assignment text default null, execution text default null,
+    estimated_input_tokens integer default null, max_output_tokens integer default null,
+    options jsonb default null, call_id uuid default null
+) returns bigint language plpgsql security definer set search_path from current as $$
+begin
+    return (enqueue_many(
+        task, jsonb_build_array(coalesce(args, '{}')), resource,
+        case when idempotency_key is not null then array[idempotency_key] end,
+        _with_named(options, jsonb_build_object(
+            'priority', priority, 'interactive', interactive, 'verification', verification,
+            'unblocks', unblocks, 'tenant', tenant, 'weight', weight, 'max_attempts', max_attempts,
+            'timeout', _seconds(timeout), 'run_at', run_at, 'lease_ttl', _seconds(lease_ttl),
+            'agent', agent, 'mission', mission, 'assignment', assignment, 'execution', execution,
+            'estimated_input_tokens', estimated_input_tokens, 'max_output_tokens', max_output_tokens)),
+        call_id))[1];
+end $$;
+
+-- Runs a job that ended without completing again, under its id, with all its attempts, from the
+-- back of the queue.
+create or replace function retry(id bigint, out status text, out details jsonb)
+language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+declare
+    h _history := _last_attempt(id);
+    v record;
+begin
+    details := '{}';
+    if h.id is not null then
+        v := _open(h.resource_id);
+        h := _last_attempt(id);
+    end if;
+    if _live_resource(id) is not null then
+        status := 'not_ended';
+    elsif h.id is null then
+        status := 'not_found';
+    elsif h.task is null or h.state = 'completed' then
+        status := 'not_retryable';
+        details := jsonb_build_object('state', h.state, 'ticket', h.task is null);
+    else
+        perform _check_accepts(_find_resource((v.r).name));
+        h.spent := 0;
+        h.options := h.options || jsonb_build_object('run_at', (v.l).turn_at);
+        perform _requeue(h, (v.l).turn_at, (v.l).turn_at);
+        perform _advance(v.r, v.l);
+        status := 'queued';
+        details := jsonb_build_object('attempt', h.attempt + 1);
+    end if;
+end $$;

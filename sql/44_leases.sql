@@ -1,0 +1,154 @@
+-- What a holder does with a lease, and cancellation.
+
+create or replace function _stop_requested(p_id bigint) returns boolean
+language sql stable
+return exists (select from _mark where id = p_id and kind = 'stop');
+
+-- Takes no ledger, so it works however long that is held. A lease that has expired but has not
+-- been recovered is saved.
+create or replace function renew(
+    id bigint, token bigint,
+    out status text, out expires_at timestamptz, out cancel_requested boolean, out details jsonb
+) language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+begin
+    update _lease s set expires_at = greatest(s.expires_at, _now() + s.ttl)
+    where s.id = id and s.token = token
+    returning s.expires_at, jsonb_build_object('lease_ttl', _seconds(s.ttl)) into expires_at, details;
+    status := case when found then 'renewed' else 'lease_lost' end;
+    cancel_requested := found and _stop_requested(id);
+    details := coalesce(details, '{}');
+end $$;
+
+-- Never waits, so one lease in the middle of being released cannot delay the others.
+create or replace function renew_many(ids bigint[], tokens bigint[]) returns table (
+    id bigint, token bigint, status text, expires_at timestamptz, cancel_requested boolean, details jsonb
+) language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+begin
+    for id, token in select * from unnest(ids, tokens) loop
+        perform from _lease s where s.id = id and s.token = token for no key update skip locked;
+        if found then
+            select * into status, expires_at, cancel_requested, details from renew(id, token);
+        else
+            status := case when exists (select from _lease s where s.id = id and s.token = token)
+                then 'busy' else 'lease_lost' end;
+            expires_at := null;
+            cancel_requested := false;
+            details := '{}';
+        end if;
+        return next;
+    end loop;
+end $$;
+
+-- The lock lets renewal through, and keeps release and recovery out until the transaction ends.
+create or replace function assert_fence(id bigint, token bigint) returns void
+language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+begin
+    perform from _lease s where s.id = id and s.token = token for key share;
+    if not found then
+        perform _refuse(format('lease lost: token %s does not hold request %s', token, id), 'CO002');
+    end if;
+end $$;
+
+-- Ends locked leases of any resources, each resource in a turn of its own. p_more get a turn too.
+create or replace function _end_and_advance(p_endings _ending[], p_more bigint[], p_caller _caller)
+returns void language plpgsql as $$
+declare
+    v_ids bigint[] := p_more;
+    v_id bigint;
+    v record;
+begin
+    foreach v_id in array _resources_of(p_endings) loop
+        if v_id <> all(v_ids) then
+            v_ids := array_append(v_ids, v_id);
+        end if;
+    end loop;
+    perform _lock_ledgers(v_ids);
+    foreach v_id in array v_ids loop
+        v := _open(v_id);
+        perform _advance(
+            v.r, case when p_endings = '{}' then v.l else _end_leases(v.r, v.l, p_endings) end, p_caller);
+    end loop;
+end $$;
+
+create or replace function release(
+    id bigint, token bigint, state text default 'completed', input_tokens bigint default null,
+    output_tokens bigint default null, error text default null, result jsonb default null,
+    usage jsonb default null, out status text, out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+declare
+    e _ending;
+    v_locked _ending[];
+begin
+    if input_tokens < 0 or output_tokens < 0 then
+        perform _refuse('input_tokens and output_tokens must not be negative');
+    elsif jsonb_typeof(usage) <> 'object' then
+        perform _refuse('usage must be a JSON object of numbers');
+    end if;
+    e.id := id;
+    e.token := token;
+    e.state := state;
+    e.error := error;
+    e.result := result;
+    e.usage := nullif(_with_named(
+        usage, jsonb_build_object('input_tokens', input_tokens, 'output_tokens', output_tokens)), '{}');
+    v_locked := _lock_leases(array[_checked_ending(e)]);
+    details := '{}';
+    if v_locked = '{}' then
+        status := _why_not_locked(id, token);
+    else
+        perform _end_and_advance(v_locked, '{}', null);
+        status := 'released';
+    end if;
+end $$;
+
+-- The caller holds the ledger of the request's resource.
+create or replace function _cancel(
+    r _resource, inout l _ledger, p_id bigint, p_reason text, out status text, out details jsonb
+) language plpgsql as $$
+declare
+    w _waiting;
+    s _lease;
+begin
+    details := '{}';
+    select * into w from _waiting where id = p_id for update;
+    if found then
+        l := _withdraw(r, l, w, 'cancelled', p_reason);
+        status := 'cancelled';
+        return;
+    end if;
+    select * into s from _lease where id = p_id;
+    if found then
+        insert into _mark (id, kind) values (p_id, 'stop') on conflict do nothing;
+        perform _notify(s.owner, jsonb_build_object('cancel', p_id)) where r.notify;
+        status := 'running';
+        details := jsonb_build_object('token', s.token);
+    end if;
+end $$;
+
+create or replace function cancel(id bigint, out status text, out details jsonb)
+language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+declare
+    v_resource_id bigint := _live_resource(id);
+    v record;
+    v_outcome record;
+begin
+    if v_resource_id is not null then
+        v := _open(v_resource_id);
+        v_outcome := _cancel(v.r, v.l, id, null);
+        status := v_outcome.status;
+        details := v_outcome.details;
+        perform _advance(v.r, v_outcome.l);
+    end if;
+    if status is null then
+        status := 'not_found';
+        details := jsonb_strip_nulls(jsonb_build_object('state', (_last_attempt(id)).state));
+    end if;
+end $$;

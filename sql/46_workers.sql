@@ -1,0 +1,195 @@
+-- Workers: what they run, their standing offers, and the exchange of finished jobs for new ones.
+
+create or replace function register_worker(
+    owner text, resources text[], tasks jsonb, host text default null, lease_ttl interval default null,
+    seen bigint default 0, options jsonb default null
+) returns void language plpgsql security definer set search_path from current as $$
+#variable_conflict use_variable
+declare
+    v_ttl interval := coalesce(lease_ttl, '10 minutes');
+    v_resources bigint[] := '{}';
+    v_tasks jsonb := '{}';
+    v_name text;
+    v_declared jsonb;
+    r _resource;
+begin
+    perform _check_name('owner', owner), _check_name('host', coalesce(host, 'none'));
+    if jsonb_typeof(tasks) is distinct from 'object' then
+        perform _refuse('tasks must be a JSON object: each task''s name, and an object of its defaults');
+    elsif coalesce(cardinality(resources), 0) = 0 then
+        perform _refuse('a worker must serve at least one resource');
+    elsif v_ttl < '1 millisecond' then
+        perform _refuse('lease_ttl must be at least 1 millisecond');
+    elsif jsonb_typeof(options) <> 'object' then
+        perform _refuse('options must be a JSON object');
+    end if;
+    for v_name in select distinct name from unnest(resources) name loop
+        r := _find_resource(v_name);
+        if r.per_host is not null and host is null then
+            perform _refuse(format('resource %s has slots per host: say which host works', _quoted(v_name)));
+        end if;
+        v_resources := array_append(v_resources, r.id);
+    end loop;
+    for v_name, v_declared in select * from jsonb_each(tasks) loop
+        perform _check_name('task', v_name);
+        v_tasks := v_tasks || jsonb_build_object(v_name, _checked_options('job', v_declared));
+    end loop;
+    insert into _worker as k (
+        owner, granted, delivered, allowance, expires_at, started_at, lease_ttl, host, resources,
+        task_names, tasks, options)
+    values (
+        owner, seen, seen, seen, _now() + v_ttl, _now(), v_ttl, host, v_resources,
+        array(select jsonb_object_keys(v_tasks)), v_tasks, coalesce(options, '{}'))
+    on conflict on constraint _worker_pkey do update set
+        expires_at = excluded.expires_at, lease_ttl = excluded.lease_ttl, host = excluded.host,
+        resources = excluded.resources, task_names = excluded.task_names, tasks = excluded.tasks,
+        options = excluded.options;
+end $$;
+
+create or replace function _refuse_unknown_worker(p_owner text) returns void
+language plpgsql as $$
+begin
+    perform _refuse(format('unknown worker %s: call register_worker first', _quoted(p_owner)), 'CO006');
+end $$;
+
+create or replace function _parse_finished(p_finished jsonb) returns _ending[]
+language plpgsql as $$
+begin
+    if jsonb_typeof(p_finished) <> 'array' then
+        perform _refuse('finished must be a JSON array');
+    elsif jsonb_array_length(p_finished) > 10000 then
+        perform _refuse('more than the limit of 10000 finished jobs in one call', 'CO009');
+    end if;
+    return array(
+        select distinct on (e.id, e.token)
+            case when e.state = 'completed' and num_nonnulls(e.result, e.usage, e.error, e.cause) = 0
+                then e else _checked_ending(e) end
+        from jsonb_populate_recordset(null::_ending, p_finished) e
+        order by e.id, e.token);
+end $$;
+
+-- The worker's resources that may have something for it, those served longest ago first.
+create or replace function _resources_to_visit(k _worker) returns bigint[]
+language plpgsql as $$
+begin
+    return array(
+        select l.resource_id from unnest(k.resources) served,
+            lateral (select * from _ledger where resource_id = served offset 0) l
+        where least(l.due_at, l.alarm_at) <= _now() or (k.granted < k.allowance and (
+            l.depth > 0
+            or exists (select from _arrival where resource_id = served and xid >= l.fold_from)))
+        order by l.last_token);
+end $$;
+
+-- Records finished jobs, frees their slots, promotes, and returns this worker's next jobs, in one
+-- transaction. Grants after number `seen` are returned until a later call acknowledges them.
+create or replace function exchange(
+    owner text, finished jsonb default '[]', want integer default 0, inout seen bigint default 0,
+    attached boolean default false,
+    out jobs json, out refused jsonb, out wake_in double precision, out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    v_reported _ending[] := '{}';
+    v_locked _ending[] := '{}';
+    v_visited bigint[];
+    v_acknowledged bigint := seen;
+    v_hungry boolean;
+    k _worker;
+begin
+    if (want between 0 and 10000) is not true or seen is null then
+        perform _refuse('want must be from 0 to 10000, and seen must be given');
+    end if;
+    -- A restore can leave the count of grants behind what the worker has seen.
+    update _worker w set
+        granted = greatest(w.granted, seen), delivered = greatest(w.granted, seen),
+        allowance = seen + want, expires_at = _now() + w.lease_ttl, attached = coalesce(attached, false)
+    where w.owner = owner
+    returning w.granted, w.allowance, w.resources into k.granted, k.allowance, k.resources;
+    if not found then
+        perform _refuse_unknown_worker(owner);
+    end if;
+    if k.granted > seen then
+        update _lease s set expires_at = greatest(s.expires_at, _now() + s.ttl)
+        where s.owner = owner and s.delivery > seen;
+    end if;
+
+    refused := '[]';
+    if finished <> '[]' then
+        v_reported := _parse_finished(finished);
+        v_locked := _lock_leases(v_reported);
+        if cardinality(v_locked) < cardinality(v_reported) then
+            select coalesce(jsonb_agg(to_jsonb(answers)), '[]') into refused from (
+                select e.id, e.token, _why_not_locked(e.id, e.token) as status from (
+                    select f.id, f.token from unnest(v_reported) f
+                    except select f.id, f.token from unnest(v_locked) f) e) answers
+            where answers.status <> 'released';
+        end if;
+    end if;
+    v_visited := case when cardinality(k.resources) = 1 and v_locked <> '{}'
+        then k.resources else _resources_to_visit(k) end;
+    perform _end_and_advance(v_locked, v_visited, row(owner, null, null)::_caller);
+
+    select w.granted, w.granted < w.allowance, coalesce((
+        select json_agg(job) from (
+            select s.id, s.token, s.task, s.args, s.attempt,
+                (select r.name from _resource r where r.id = s.resource_id) as resource,
+                s.options ->> 'tenant' as tenant, coalesce(s.slots, '{}') as slots,
+                _seconds(s.ttl) as lease_ttl, s.declared || s.options as options, s.also_slots as also
+            from _lease s
+            where s.owner = owner and s.delivery > v_acknowledged and w.granted > v_acknowledged
+            order by s.delivery) job), '[]')
+    into seen, v_hungry, jobs from _worker w where w.owner = owner;
+
+    select min(case
+        when v_hungry and _has_room(r, (l).busy) and _arrival_missed(served, served = any(v_visited))
+            then 0.002 else _wake_in(l, owner) end)
+    into wake_in
+    from unnest(k.resources) served,
+        lateral (select l from _ledger l where l.resource_id = served offset 0) ledger (l),
+        lateral (select r from _resource r where r.id = served offset 0) settings (r);
+    details := '{}';
+end $$;
+
+create or replace function unregister_worker(owner text) returns void
+language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    v_delivered bigint;
+begin
+    delete from _worker w where w.owner = owner returning w.delivered into v_delivered;
+    perform _end_and_advance(_lock_leases(array(
+        select row(s.id, s.token, 'interrupted', 'shutdown', 'its worker left before fetching it', null,
+            null, true, false, null, null, null, null)::_ending
+        from _lease s where s.owner = owner and s.delivery > v_delivered)), '{}', null);
+end $$;
+
+create or replace function unfinished(owner text) returns boolean
+language plpgsql stable security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    k _worker;
+begin
+    select * into k from _worker w where w.owner = owner;
+    if not found then
+        perform _refuse_unknown_worker(owner);
+    end if;
+    return exists (
+            select from _lane n
+            where n.resource_id = any(k.resources) and n.head_id is not null
+                and _serves(k.task_names, k.options, n.shape))
+        or exists (
+            select from _lease s
+            where s.resource_id = any(k.resources)
+                and _serves(k.task_names, k.options, _shape(s.task, s.options)))
+        or exists (
+            select from _arrival a
+            where a.resource_id = any(k.resources) and _serves(k.task_names, k.options, a.shape))
+        or exists (
+            select from _waiting w
+            where w.resource_id = any(k.resources) and w.parked is not null
+                and _serves(k.task_names, k.options, _shape(w.task, w.options)));
+end $$;

@@ -1,0 +1,256 @@
+-- Where a request stands, and why it waits. The readers are STABLE so that each sees one snapshot:
+-- a request that moves between tables is never missed.
+
+create or replace function _live_resource(p_id bigint) returns bigint
+language plpgsql stable as $$
+begin
+    return coalesce(
+        (select resource_id from _waiting where id = p_id),
+        (select resource_id from _lease where id = p_id));
+end $$;
+
+create or replace function _last_attempt(p_id bigint) returns _history
+language plpgsql stable as $$
+begin
+    return (select h from _history h where id = p_id order by attempt desc limit 1);
+end $$;
+
+create or replace function _priority_details(r _resource, w _waiting) returns jsonb
+language plpgsql as $$
+declare
+    v_terms bigint[] := _priority_terms(r, w.options);
+    v_aging numeric := _aging_points(w.queued_at, _now(), r.aging);
+begin
+    return jsonb_build_object(
+        'priority', v_terms[1], 'interactive', v_terms[2], 'verification', v_terms[3],
+        'unblocks', v_terms[4], 'aging', v_aging, 'static', _static_priority(r, w.options),
+        'effective', _static_priority(r, w.options) + v_aging);
+end $$;
+
+create or replace function _aging_points(p_queued_at timestamptz, p_now timestamptz, p_aging interval)
+returns numeric language sql immutable
+return greatest(floor(extract(epoch from p_now - p_queued_at) / extract(epoch from p_aging)), 0);
+
+create or replace function _parked_reason(w _waiting) returns _refusal
+language plpgsql stable as $$
+begin
+    return row('time', 'lane', format(
+        case when w.attempt > 1 then 'it will be tried again at %s' else 'it is to run at %s' end,
+        date_trunc('second', w.ready_at)), w.ready_at)::_refusal;
+end $$;
+
+-- Whether anybody could take the request, and on which host it would stand the best chance.
+create or replace function _taker_refusal(
+    r _resource, w _waiting, p_now timestamptz, out refusal _refusal, out host text
+) language plpgsql as $$
+declare
+    v_idle boolean;
+begin
+    if w.task is null then
+        host := w.options ->> 'host';
+        if _is_gone(w.options ->> 'owner', w.options ? 'attached') then
+            refusal := row('owner', 'lane', 'its owner''s connection is gone', null);
+        end if;
+        return;
+    end if;
+    select k.host, k.granted < k.allowance into host, v_idle from _worker k
+    where r.id = any(k.resources) and k.expires_at > p_now and not _is_gone(k.owner, k.attached)
+        and _serves(k.task_names, k.options, _shape(w.task, w.options))
+    order by k.granted < k.allowance desc, _host_room(r, k.host) desc limit 1;
+    if not found then
+        refusal := row('no_worker', 'lane', format(
+            'no live worker runs task %s on %s', _quoted(w.task), _quoted(r.name)), null);
+    elsif not v_idle then
+        refusal := row('workers_busy', 'lane', 'every worker that can run it is busy', null);
+    end if;
+end $$;
+
+-- The gate that holds a waiting request. It puts the questions that promotion puts, and locks nothing.
+create or replace function _explain(r _resource, w _waiting, p_position bigint) returns _refusal
+language plpgsql stable as $$
+declare
+    v_weight integer := _weight(w.options);
+    v_largest integer := _largest_weight(r, w.options ->> 'host', w.options ->> 'tenant');
+    v_refusal _refusal;
+    v_taker record;
+    l _ledger;
+begin
+    if w.parked is not null then
+        return _parked_reason(w);
+    elsif r.state = 'paused' then
+        return row('paused', 'resource', format('%s is paused', _quoted(r.name)), null)::_refusal;
+    elsif v_weight > v_largest then
+        return row('weight', 'lane', format(
+            'its weight of %s is above the capacity that is now open to it, %s', v_weight, v_largest),
+            null)::_refusal;
+    end if;
+    select * into l from _ledger where resource_id = r.id;
+    l.turn_at := _now();
+    v_taker := _taker_refusal(r, w, l.turn_at);
+    if (v_taker.refusal).gate <> 'workers_busy' then
+        return v_taker.refusal;
+    end if;
+    v_refusal := _refusal(r, l, w, v_taker.host, v_weight, false);
+    if v_refusal.gate is null and w.options ? 'also' then
+        v_refusal := (_also_refusal(w, v_taker.host, l.turn_at, false)).refusal;
+    end if;
+    return case
+        when v_refusal.gate is not null then v_refusal
+        when (v_taker.refusal).gate is not null then v_taker.refusal
+        when p_position > 1 or (r.fair_share and l.depth > 1)
+            then row('order', 'lane', 'the free slots are held back for a request ahead of it', null)::_refusal
+        else row('order', 'lane', 'it is next, and is about to be admitted', null)::_refusal end;
+end $$;
+
+-- A waiting request's position stops counting at 10,000, since the caller may hold the ledger.
+create or replace function _describe(p_id bigint, p_in_full boolean) returns admission
+language plpgsql stable as $$
+declare
+    a admission := row('unknown', p_id, null, null, null, null, '{}');
+    r _resource;
+    s _lease;
+    w _waiting;
+    h _history;
+    v_refusal _refusal;
+begin
+    select * into s from _lease where id = p_id;
+    if found then
+        return row('admitted', p_id, null, s.slots[1], s.token, s.expires_at, jsonb_strip_nulls(
+            jsonb_build_object(
+                'resource', (select name from _resource where id = s.resource_id), 'task', s.task,
+                'tenant', s.options -> 'tenant', 'attempt', s.attempt, 'owner', s.owner, 'host', s.host,
+                'slots', coalesce(s.slots, '{}'), 'also', s.also_slots, 'lease_ttl', _seconds(s.ttl),
+                'admitted_at', s.admitted_at, 'waited', _seconds(s.admitted_at - s.ready_at),
+                'cancel_requested', _stop_requested(p_id))))::admission;
+    end if;
+
+    select * into w from _waiting where id = p_id;
+    if found then
+        select * into r from _resource where id = w.resource_id;
+        a.status := 'queued';
+        a.expires_at := case when w.task is null then w.due_at end;
+        if p_in_full then
+            a.position := case when w.parked is null then _position(r, w, 10000) end;
+            v_refusal := _explain(r, w, a.position);
+        end if;
+        a.details := jsonb_strip_nulls(jsonb_build_object(
+            'resource', r.name, 'task', w.task, 'tenant', w.options -> 'tenant', 'attempt', w.attempt,
+            'owner', w.options -> 'owner', 'lease_ttl', case when w.task is null
+                then _seconds(_lease_ttl(r, w.options)) end,
+            'priority', _priority_details(r, w), 'gate', v_refusal.gate, 'reason', v_refusal.reason));
+        return a;
+    end if;
+
+    h := _last_attempt(p_id);
+    if h.id is not null then
+        a.status := 'terminal';
+        a.details := jsonb_strip_nulls(jsonb_build_object(
+            'resource', (select name from _resource where id = h.resource_id), 'task', h.task,
+            'tenant', h.options -> 'tenant', 'attempt', h.attempt, 'owner', h.owner, 'state', h.state,
+            'cause', h.cause, 'error', h.error, 'usage', h.usage, 'finished_at', h.finished_at,
+            'waited', greatest(_seconds(coalesce(h.admitted_at, h.finished_at) - h.ready_at), 0)));
+        if h.result is not null then  -- added last, so that nulls inside it survive
+            a.details := a.details || jsonb_build_object('result', h.result);
+        end if;
+    end if;
+    return a;
+end $$;
+
+create or replace function inspect(id bigint) returns admission
+language plpgsql stable security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+begin
+    return _describe(id, true);
+end $$;
+
+-- A guess from the mean run time so far. Null if there is none, or if time alone will not help.
+create or replace function _estimated_start(
+    r _resource, w _waiting, p_position bigint, p_refusal _refusal
+) returns timestamptz language plpgsql stable as $$
+declare
+    v_slots double precision;
+    l _ledger;
+begin
+    select * into l from _ledger where resource_id = r.id;
+    if p_refusal.gate not in ('slots', 'host_slots', 'tenant_limit', 'workers_busy', 'order') then
+        return p_refusal.retry_at;
+    elsif l.runs = 0 then
+        return null;
+    end if;
+    v_slots := least(
+        greatest(l.busy, 1), case when p_refusal.gate = 'tenant_limit'
+            then _largest_weight(r, null, w.options ->> 'tenant') end);
+    if r.fair_share then
+        select v_slots * coalesce(
+            sum(coalesce(share, 1)) filter (where tenant = coalesce(w.options ->> 'tenant', ''))
+            / sum(coalesce(share, 1)), 1)
+        into v_slots from _tenant where resource_id = r.id and waiting > 0;
+    end if;
+    return _now() + interval '1 second'
+        * least(_typical_run(l) * (p_position + _weight(w.options) - 1) / v_slots, 3e9);
+end $$;
+
+create or replace function why(
+    inout id bigint, out status text, out gate text, out reason text, out "position" bigint,
+    out estimated_start timestamptz, out details jsonb
+) language plpgsql stable security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    a admission := _describe(id, false);
+    v_refusal _refusal;
+    r _resource;
+    w _waiting;
+begin
+    status := a.status;
+    details := a.details - 'result';
+    if status = 'unknown' then
+        perform _refuse(format('unknown request %s', id), 'CO008');
+    elsif status = 'admitted' then
+        reason := format('it is running%s', ' on ' || _quoted(coalesce(details ->> 'host', details ->> 'owner')));
+        if coalesce(details ->> 'host', details ->> 'owner') is null then
+            reason := 'it is running';
+        end if;
+    elsif status = 'terminal' then
+        reason := format('it has ended as %s%s', details ->> 'state', ' (' || (details ->> 'cause') || ')');
+    else
+        select * into w from _waiting t where t.id = id;
+        select * into r from _resource t where t.id = w.resource_id;
+        "position" := case when w.parked is null then _position(r, w, null) end;
+        v_refusal := _explain(r, w, "position");
+        gate := v_refusal.gate;
+        reason := v_refusal.reason;
+        estimated_start := _estimated_start(r, w, "position", v_refusal);
+    end if;
+end $$;
+
+-- Returns those of the requests that have ended or are unknown, and has the owner notified when
+-- each of the others ends for good. Writing the ledger orders this against a turn that is ending
+-- one of them; if a ledger stays locked, the owner's next call catches what was missed.
+create or replace function watch(owner text, ids bigint[]) returns setof admission
+language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    v record;
+begin
+    perform _check_name('owner', owner);
+    for v in
+        select resource_id, array_agg(asked) as ids from (
+            select asked, _live_resource(asked) as resource_id from unnest(ids) asked
+            where not exists (
+                select from _mark m where m.id = asked and m.kind = 'watch' and m.owner = owner)) live
+        where resource_id is not null group by resource_id order by resource_id
+    loop
+        if _try_ledger(v.resource_id) or _wait_for_ledger(v.resource_id, '100ms') then
+            insert into _mark (id, kind, owner)
+            select asked, 'watch', owner from unnest(v.ids) asked where _live_resource(asked) is not null
+            on conflict do nothing;
+            update _ledger l set turn_at = l.turn_at where l.resource_id = v.resource_id;
+        end if;
+    end loop;
+    return query
+    select (a).* from (
+        select _describe(asked, false) as a from unnest(ids) asked
+        where _live_resource(asked) is null offset 0) ended;
+end $$;

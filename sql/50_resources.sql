@@ -1,0 +1,242 @@
+-- Resources and their settings. Each change is a turn, so it takes effect at once.
+
+create or replace function _check_at_least(p_name text, p_value anyelement, p_least anyelement)
+returns void language plpgsql as $$
+begin
+    if p_value < p_least then
+        perform _refuse(format('%s must be at least %s, not %s', p_name, p_least, p_value));
+    end if;
+end $$;
+
+create or replace function _check_reset(p_reset text[], p_allowed text[]) returns void
+language plpgsql as $$
+begin
+    if not p_reset <@ p_allowed then
+        perform _refuse(format('reset takes only these names: %s', array_to_string(p_allowed, ', ')));
+    end if;
+end $$;
+
+-- Stores new settings and brings the queue in line with them. The caller has opened the turn.
+create or replace function _configure(p_old _resource, r _resource, l _ledger) returns void
+language plpgsql as $$
+begin
+    if (p_old.per_host is null) <> (r.per_host is null) and l.busy > 0 then
+        perform _refuse(format(
+            'slots of %s are in use, so it cannot change between shared and per-host slots: pause it '
+            'and let them finish', _quoted(r.name)));
+    end if;
+    l := _fold(p_old, l);
+    r.gates := _gates_of(r);
+    update _resource set
+        state = r.state, dropped = r.dropped, capacity = r.capacity, per_host = r.per_host,
+        tenant_limit = r.tenant_limit, fair_share = r.fair_share, gates = r.gates,
+        lease_ttl = r.lease_ttl, aging = r.aging, interactive_bonus = r.interactive_bonus,
+        verification_bonus = r.verification_bonus, unblock_bonus = r.unblock_bonus,
+        unblock_cap = r.unblock_cap, max_depth = r.max_depth, queue_timeout = r.queue_timeout,
+        key_ttl = r.key_ttl, notify = r.notify, backend = r.backend, model = r.model,
+        location = r.location, metadata = r.metadata
+    where id = r.id and r is distinct from p_old;
+    if (r.aging, r.interactive_bonus, r.verification_bonus, r.unblock_bonus, r.unblock_cap, r.fair_share)
+        is distinct from (p_old.aging, p_old.interactive_bonus, p_old.verification_bonus,
+            p_old.unblock_bonus, p_old.unblock_cap, p_old.fair_share)
+    then
+        perform _rerank(r);
+    end if;
+    if 'tenants' = any(r.gates) and 'tenants' <> all(p_old.gates) then
+        perform _recount_tenants(r, l);
+    elsif 'tenants' = any(p_old.gates) and 'tenants' <> all(r.gates) then
+        update _tenant set waiting = 0, running = 0, virtual_time = 0 where resource_id = r.id;
+    end if;
+    update _tenant set blocked_until = null where resource_id = r.id and blocked_until is not null;
+    perform _advance(r, l);
+end $$;
+
+-- A resource's settings before any are given.
+create or replace function _default_settings(p_id bigint, p_name text) returns _resource
+language sql immutable as $$
+    select jsonb_populate_record(null::_resource, jsonb_build_object('id', p_id, 'name', p_name) || '{
+        "state": "available", "dropped": false, "fair_share": false, "gates": [], "aging": "1 second",
+        "interactive_bonus": 100, "verification_bonus": 200, "unblock_bonus": 50, "unblock_cap": 500,
+        "key_ttl": "7 days", "notify": true, "metadata": {}}')
+$$;
+
+-- Creates the resource, or updates the settings that are given. `reset` names settings to put back
+-- to their defaults.
+create or replace function register_resource(
+    name text, capacity integer default null, unlimited boolean default null,
+    per_host integer default null, tenant_limit integer default null, fair_share boolean default null,
+    lease_ttl interval default null, aging interval default null, strict_priority boolean default null,
+    interactive_bonus integer default null, verification_bonus integer default null,
+    unblock_bonus integer default null, unblock_cap integer default null, max_depth bigint default null,
+    queue_timeout interval default null, key_ttl interval default null, notify boolean default null,
+    backend text default null, model text default null, location text default null,
+    metadata jsonb default null, state text default null, reset text[] default null,
+    create_only boolean default false
+) returns void language plpgsql security definer set search_path from current as $$
+#variable_conflict use_variable
+declare
+    v_id bigint;
+    v_is_new boolean;
+    v record;
+    r _resource;
+begin
+    perform _check_name('the resource''s name', name),
+        _check_at_least('capacity', capacity, 1),
+        _check_at_least('per_host', per_host, 1),
+        _check_at_least('tenant_limit', tenant_limit, 1),
+        _check_at_least('max_depth', max_depth, 0::bigint),
+        _check_at_least('lease_ttl', lease_ttl, '1 millisecond'),
+        _check_at_least('aging', aging, '1 microsecond'),
+        _check_at_least('queue_timeout', queue_timeout, '1 millisecond'),
+        _check_at_least('key_ttl', key_ttl, '1 millisecond'),
+        _check_name('backend', coalesce(backend, '-')),
+        _check_name('model', coalesce(model, '-')),
+        _check_name('location', coalesce(location, '-')),
+        _checked_options('job', jsonb_build_object('metadata', metadata)),
+        _check_reset(reset, array[
+            'per_host', 'tenant_limit', 'fair_share', 'lease_ttl', 'aging', 'interactive_bonus',
+            'verification_bonus', 'unblock_bonus', 'unblock_cap', 'max_depth', 'queue_timeout', 'key_ttl',
+            'notify', 'backend', 'model', 'location', 'metadata']);
+    if unlimited and capacity is not null then
+        perform _refuse('a resource has a capacity or is unlimited, not both');
+    elsif strict_priority and aging is not null then
+        perform _refuse('a resource has aging or strict priority, not both');
+    elsif state not in ('available', 'paused', 'draining') then
+        perform _refuse(format('state must be available, paused or draining, not %s', _quoted(state)));
+    elsif greatest(lease_ttl, aging, queue_timeout, key_ttl) > '100 years' then
+        perform _refuse('lease_ttl, aging, queue_timeout and key_ttl must be at most 100 years');
+    end if;
+
+    select * into r from _resource t where t.name = name;
+    if not found then
+        insert into _resource select * from _default_settings(nextval('_resource_id'), name)
+        on conflict do nothing returning * into r;
+        if found then
+            insert into _ledger (resource_id) values (r.id);
+            v_is_new := true;
+        end if;
+    end if;
+    v := _open((select t.id from _resource t where t.name = name));
+    r := v.r;
+    if v_is_new or r.dropped then
+        r := _default_settings(r.id, name);
+        r.capacity := case when num_nonnulls(per_host, tenant_limit) = 0 then 1 end;
+    elsif create_only then
+        if capacity is distinct from r.capacity and capacity is not null then
+            perform _refuse(format('resource %s already exists with capacity %s, not %s',
+                _quoted(name), coalesce(r.capacity::text, 'unlimited'), capacity), 'CO007');
+        end if;
+        return;
+    end if;
+
+    r := jsonb_populate_record(r, coalesce((
+        select jsonb_object_agg(key, to_jsonb(_default_settings(r.id, name)) -> key)
+        from unnest(reset) key), '{}') || jsonb_strip_nulls(jsonb_build_object(
+            'per_host', per_host, 'tenant_limit', tenant_limit, 'fair_share', fair_share,
+            'lease_ttl', lease_ttl, 'aging', aging, 'interactive_bonus', interactive_bonus,
+            'verification_bonus', verification_bonus, 'unblock_bonus', unblock_bonus,
+            'unblock_cap', unblock_cap, 'max_depth', max_depth, 'queue_timeout', queue_timeout,
+            'key_ttl', key_ttl, 'notify', notify, 'backend', backend, 'model', model,
+            'location', location, 'state', state)));
+    r.metadata := coalesce(nullif(metadata, 'null'), r.metadata);
+    r.capacity := case when unlimited then null
+        else coalesce(capacity, r.capacity, case when not unlimited then 1 end) end;
+    r.aging := case when strict_priority then null when not strict_priority
+        then coalesce(r.aging, (_default_settings(r.id, name)).aging) else r.aging end;
+    perform _configure(v.r, r, v.l);
+end $$;
+
+create or replace function pause(resource text) returns void
+language plpgsql security definer set search_path from current as $$
+begin
+    perform register_resource((_find_resource(resource)).name, state => 'paused');
+end $$;
+
+create or replace function resume(resource text) returns void
+language plpgsql security definer set search_path from current as $$
+begin
+    perform register_resource((_find_resource(resource)).name, state => 'available');
+end $$;
+
+create or replace function drain(resource text) returns void
+language plpgsql security definer set search_path from current as $$
+begin
+    perform register_resource((_find_resource(resource)).name, state => 'draining');
+end $$;
+
+-- A job from a transaction that is still open is not lost: it is served, and the resource stays
+-- in the views until then.
+create or replace function drop_resource(resource text) returns void
+language plpgsql security definer set search_path from current as $$
+declare
+    v record := _open((_find_resource(resource)).id);
+    r _resource := v.r;
+    l _ledger := _fold(r, v.l);
+begin
+    if resource = 'default' then
+        perform _refuse('the resource "default" cannot be dropped');
+    elsif l.busy + l.depth + l.parked > 0 or l.linked then
+        perform _refuse(format('resource %s is in use (%s slots held, %s requests waiting): drain it first',
+            _quoted(resource), l.busy, l.depth + l.parked));
+    end if;
+    delete from _host where resource_id = r.id;
+    delete from _tenant where resource_id = r.id;
+    r.dropped := true;
+    r.state := 'available';
+    perform _configure(v.r, r, l);
+end $$;
+
+create or replace function resource_for(backend text, model text) returns text
+language sql stable security definer set search_path from current as $$
+    select r.name from _resource r
+    where r.backend = resource_for.backend and r.model = resource_for.model and not r.dropped
+    order by r.name limit 1
+$$;
+
+-- One host's own number of slots: 0 takes it out of use, null goes back to the resource's per_host.
+create or replace function set_host(resource text, host text, capacity integer default null)
+returns void language plpgsql security definer set search_path from current as $$
+#variable_conflict use_variable
+declare
+    v record := _open((_find_resource(resource)).id);
+begin
+    perform _check_name('host', host), _check_at_least('capacity', capacity, 0);
+    if (v.r).per_host is null then
+        perform _refuse(format('resource %s has no slots per host: set per_host first', _quoted(resource)));
+    end if;
+    insert into _host (resource_id, host, capacity) values ((v.r).id, host, capacity)
+    on conflict on constraint _host_pkey do update set capacity = excluded.capacity;
+    perform _free_host_slots((v.r).id, host, '{}');
+    perform _advance(v.r, v.l);
+end $$;
+
+create or replace function set_tenant(
+    resource text, tenant text, slot_limit integer default null, share numeric default null,
+    reset text[] default null
+) returns void language plpgsql security definer set search_path from current as $$
+#variable_conflict use_variable
+declare
+    v record := _open((_find_resource(resource)).id);
+    l _ledger := v.l;
+begin
+    perform _check_name('tenant', tenant), _check_at_least('slot_limit', slot_limit, 1),
+        _check_reset(reset, array['slot_limit', 'share']);
+    if share not between 0.000001 and 1000000000 then
+        perform _refuse(format('share must be from 0.000001 to 1000000000, not %s', share));
+    end if;
+    insert into _tenant as t (resource_id, tenant, slot_limit, share, virtual_time, accrued_at)
+    values (l.resource_id, tenant, slot_limit, share, l.virtual_time, l.turn_at)
+    on conflict on constraint _tenant_pkey do update set
+        slot_limit = coalesce(slot_limit, case when 'slot_limit' = any(reset) then null else t.slot_limit end),
+        share = coalesce(share, case when 'share' = any(reset) then null else t.share end),
+        virtual_time = _virtual_time(t, l.turn_at), accrued_at = l.turn_at;
+    perform _configure(v.r, v.r, l);
+end $$;
+
+do $$
+begin
+    if not exists (select from _resource where name = 'default') then
+        insert into _resource select * from _default_settings(nextval('_resource_id'), 'default');
+        insert into _ledger (resource_id) values (currval('_resource_id'));
+    end if;
+end $$;

@@ -1,0 +1,124 @@
+-- The public views of the kernel. A view only ever gains columns, at its end.
+
+create or replace view resources as
+select r.name, r.state, r.capacity, r.per_host, l.busy,
+    case when r.per_host is null and r.capacity is not null then greatest(r.capacity - l.busy, 0) end as idle,
+    l.depth + notes.queued as queued, l.parked + notes.parked as delayed,
+    greatest(l.max_depth, l.depth + notes.queued) as max_queued,
+    l.completed, l.failed, l.cancelled, l.interrupted,
+    l.total_wait * interval '1 second' as total_wait, l.total_run * interval '1 second' as total_run,
+    l.avoidable_idle, l.input_tokens, l.output_tokens,
+    (select coalesce(sum(_context(options)), 0)::bigint from _lease where resource_id = r.id)
+        as active_context,
+    l.queued_context + notes.context as queued_context,
+    r.backend, r.model, r.location, r.metadata, r.capacity is null as unlimited, r.tenant_limit,
+    r.fair_share, r.lease_ttl, r.aging, r.aging is null as strict_priority, r.interactive_bonus,
+    r.verification_bonus, r.unblock_bonus, r.unblock_cap, r.max_depth, r.queue_timeout, r.key_ttl, r.notify
+from _resource r
+join _ledger l on l.resource_id = r.id
+cross join lateral (
+    select coalesce(sum(queued), 0)::bigint as queued, coalesce(sum(parked), 0)::bigint as parked,
+        coalesce(sum(context), 0)::bigint as context
+    from _arrival where resource_id = r.id) notes
+where not r.dropped or l.busy + l.depth + l.parked + notes.queued + notes.parked > 0
+order by r.name;
+
+create or replace view totals as
+select count(*) as resources, sum(capacity)::bigint as capacity, sum(busy)::bigint as busy,
+    sum(idle)::bigint as idle, sum(queued)::bigint as queued, sum(delayed)::bigint as delayed,
+    sum(completed)::bigint as completed, sum(failed)::bigint as failed,
+    sum(cancelled)::bigint as cancelled, sum(interrupted)::bigint as interrupted,
+    sum(total_wait) as total_wait, sum(total_run) as total_run, sum(avoidable_idle) as avoidable_idle,
+    sum(input_tokens) as input_tokens, sum(output_tokens) as output_tokens,
+    sum(active_context)::bigint as active_context, sum(queued_context)::bigint as queued_context
+from resources;
+
+create or replace view queue as
+select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant,
+    case when w.parked is null then row_number() over (
+        partition by r.name, w.parked is null, case when r.fair_share then w.options ->> 'tenant' end
+        order by _rank(p.static, w.queued_at, r.aging), w.queued_at, w.id) end as "position",
+    (p.static + _aging_points(w.queued_at, (select _now()), r.aging))::bigint as effective_priority,
+    p.static as static_priority, coalesce((w.options -> 'priority')::integer, 0) as priority,
+    w.options ? 'interactive' as interactive, w.options ? 'verification' as verification,
+    coalesce((w.options -> 'unblocks')::integer, 0) as unblocks, _weight(w.options) as weight,
+    w.attempt, w.options ->> 'owner' as owner, w.options ->> 'host' as host, w.enqueued_at, w.ready_at,
+    w.deadline, w.parked as waits_for, w.options ->> 'agent' as agent, w.options ->> 'mission' as mission,
+    w.options ->> 'assignment' as assignment, w.options ->> 'execution' as execution,
+    w.options ->> 'idempotency_key' as idempotency_key, w.options -> 'also' as also,
+    w.options -> 'metadata' as metadata, w.args
+from _waiting w
+join _resource r on r.id = w.resource_id
+cross join lateral (select _static_priority(r, w.options) as static) p;
+
+create or replace view leases as
+select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.attempt, s.token,
+    s.slots[1] as slot, s.slots, s.weight, s.owner, s.host, s.enqueued_at, s.admitted_at, s.expires_at,
+    _stop_requested(s.id) as cancel_requested, s.ttl as lease_ttl,
+    coalesce((s.options -> 'priority')::integer, 0) as priority, s.options ->> 'agent' as agent,
+    s.options ->> 'mission' as mission, s.options ->> 'assignment' as assignment,
+    s.options ->> 'execution' as execution, s.options ->> 'idempotency_key' as idempotency_key,
+    s.also_slots as also, s.options -> 'metadata' as metadata, s.args
+from _lease s
+join _resource r on r.id = s.resource_id;
+
+create or replace view history as
+select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.state, h.attempt, h.token,
+    h.enqueued_at, h.admitted_at, h.finished_at, h.error, h.cause, h.retry_at is null as final, h.slots,
+    h.weight, h.owner, h.host, h.ready_at, h.retry_at,
+    greatest(coalesce(h.admitted_at, h.finished_at) - h.ready_at, '0') as waited,
+    h.finished_at - h.admitted_at as ran,
+    _usage(h.usage, 'input_tokens')::bigint as input_tokens,
+    _usage(h.usage, 'output_tokens')::bigint as output_tokens, h.usage,
+    h.options ->> 'agent' as agent, h.options ->> 'mission' as mission,
+    h.options ->> 'assignment' as assignment, h.options ->> 'execution' as execution,
+    coalesce((h.options -> 'priority')::integer, 0) as priority,
+    h.options ->> 'idempotency_key' as idempotency_key, h.also_slots as also,
+    h.options -> 'metadata' as metadata, h.args, h.result
+from _history h
+join _resource r on r.id = h.resource_id;
+
+create or replace view agents as
+select agent, count(*) filter (where is_running) as running, count(*) filter (where not is_running) as waiting
+from (
+    select options ->> 'agent' as agent, true as is_running from _lease
+    union all
+    select options ->> 'agent', false from _waiting) requests
+where agent is not null
+group by agent;
+
+create or replace view hosts as
+select r.name as resource, h.host, coalesce(h.capacity, r.per_host) as capacity, h.busy,
+    greatest(coalesce(h.capacity, r.per_host) - h.busy, 0) as idle
+from _host h
+join _resource r on r.id = h.resource_id
+where r.per_host is not null;
+
+-- Counted from lanes and leases, so that it also covers resources that set no tenant limit.
+create or replace view tenants as
+select r.name as resource, c.tenant, coalesce(max(c.slot_limit), r.tenant_limit) as slot_limit,
+    coalesce(max(c.share), 1) as share, sum(c.busy)::bigint as busy, sum(c.queued)::bigint as queued
+from (
+    select resource_id, tenant, slot_limit, share, 0 as busy, 0 as queued from _tenant
+    where slot_limit is not null or share is not null
+    union all
+    select resource_id, tenant, null, null, 0, depth from _lane
+    union all
+    select resource_id, shape ->> 'tenant', null, null, 0, queued from _arrival
+    union all
+    select resource_id, options ->> 'tenant', null, null, weight, 0 from _lease
+    union all
+    select h.resource_id, s.options ->> 'tenant', null, null, h.weight, 0 from _hold h join _lease s using (id)
+) c
+join _resource r on r.id = c.resource_id
+where c.tenant <> ''
+group by r.name, r.tenant_limit, c.tenant;
+
+create or replace view workers as
+select k.owner, k.host, array(select name from _resource where id = any(k.resources) order by name) as resources,
+    k.task_names as tasks,
+    (select count(*) from _lease where owner = k.owner and delivery is not null) as running,
+    greatest(k.allowance - k.granted, 0) as idle, k.started_at, k.expires_at - k.lease_ttl as seen_at,
+    k.expires_at, k.attached
+from _worker k
+where k.expires_at > (select _now());

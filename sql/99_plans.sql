@@ -1,0 +1,17 @@
+-- Statistics on a queue are always wrong: a table that was empty when analysed holds a million rows
+-- a minute later. Hot functions therefore keep one plan, and that plan uses indexes and nested loops.
+do $$
+declare
+    v_function regprocedure;
+begin
+    for v_function in
+        select oid from pg_proc
+        where pronamespace = (select oid from pg_namespace where nspname = current_schema())
+            and 'plan_cache_mode=force_generic_plan' = any(proconfig)
+    loop
+        execute format(
+            'alter function %s set enable_seqscan = off set enable_bitmapscan = off '
+            'set enable_hashjoin = off set enable_mergejoin = off set enable_hashagg = off '
+            'set enable_memoize = off set jit = off', v_function);
+    end loop;
+end $$;
