@@ -5,12 +5,15 @@ BIN := $(VENV)/bin
 # Tests spend much of their time waiting for other processes, so run more than one per core.
 TEST_PROCESSES ?= 4
 
-.PHONY: setup test test-install lint format run bench
+.PHONY: setup test test-slow test-install lint format run bench
 
 setup: $(VENV)/.dev
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -n $(TEST_PROCESSES) -m slow $(ARGS)
 
 # The tests that download: installs from a wheel and a git URL, and PostgreSQL from conda-forge.
 test-install: $(VENV)/.dev
