@@ -44,7 +44,9 @@ def pytest_configure(config):
         os.environ.pop(name, None)
     os.environ["COORDINATOR_HOME"] = str(folder / "home")
     os.environ[RUN_FOLDER] = str(folder)
-    os.environ["COORDINATOR_POSTGRES_BIN"] = str(find_binaries(Account.for_new_cluster(), folder))
+    binaries = find_binaries(Account.for_new_cluster(), folder)
+    os.environ["COORDINATOR_POSTGRES_BIN"] = str(binaries)
+    os.environ["PATH"] = f"{binaries}{os.pathsep}{os.environ['PATH']}"  # for the docs' psql
 
 
 def pytest_report_header():

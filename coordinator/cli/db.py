@@ -19,7 +19,7 @@ app = typer.Typer(no_args_is_help=True, help="Install, upgrade and locate the da
 
 @app.command()
 def url() -> None:
-    """Print the DSN, starting the embedded server if no database is set."""
+    """Print the DSN, starting the embedded server if need be."""
     print(resolve_dsn(None, resolve_schema(None)))
 
 
