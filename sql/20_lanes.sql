@@ -15,40 +15,38 @@ begin
         p_count * _context(w.options), p_announce, _shape(w.task, w.options));
 end $$;
 
--- Finds the new head of each lane, counting one departure for each time that p_lanes names it.
--- The search starts at the old head, so it never walks the dead entries before it.
-create or replace function _move_heads(r _resource, p_lanes bigint[], p_departed integer)
-returns void language plpgsql as $$
+-- Finds a lane's new head. The search starts at the old one, so it never walks the dead entries
+-- before it.
+create or replace function _move_head(r _resource, p_lane bigint, p_admitted bigint) returns void
+language plpgsql as $$
 declare
-    v_lane bigint;
-    v_count bigint;
     v_empty boolean;
 begin
-    for v_lane, v_count in select lane, count(*) from unnest(p_lanes) lane group by lane loop
-        update _lane n set
-            depth = n.depth - v_count * p_departed,
-            (head_at, head_id, rank) = (
-                select w.queued_at, w.id, _rank(n.static, w.queued_at, r.aging) from _waiting w
-                where w.lane = n.id and w.parked is null
-                    and (w.queued_at, w.id) >= (n.head_at, n.head_id)
-                order by w.queued_at, w.id limit 1)
-        where n.id = v_lane
-        returning n.depth = 0 and n.head_id is null into v_empty;
-        if v_empty then
-            delete from _lane where id = v_lane;
-        end if;
-    end loop;
+    update _lane n set
+        depth = n.depth - p_admitted,
+        (head_at, head_id, rank) = (
+            select w.queued_at, w.id, _rank(n.static, w.queued_at, r.aging) from _waiting w
+            where w.lane = n.id and w.parked is null and (w.queued_at, w.id) >= (n.head_at, n.head_id)
+            order by w.queued_at, w.id limit 1)
+    where n.id = p_lane
+    returning n.depth = 0 and n.head_id is null into v_empty;
+    if v_empty then
+        delete from _lane where id = p_lane;
+    end if;
 end $$;
 
 create or replace function _fold(r _resource, inout l _ledger)
 language plpgsql as $$
 declare
     v_oldest_open xid8 := pg_snapshot_xmin(pg_current_snapshot());
-    v_lanes bigint[] := '{}';
     v record;
 begin
     if l.fold_from > v_oldest_open then  -- restored into a cluster with lower xids
         l.fold_from := '0';
+    end if;
+    perform from _arrival where resource_id = r.id and xid >= l.fold_from limit 1;
+    if not found then  -- a third of the cost of finding out below
+        return;
     end if;
     for v in
         with notes as (
@@ -74,14 +72,11 @@ begin
             depth = n.depth + v.queued,
             head_at = least(n.head_at, v.first_at),
             head_id = case when n.head_at < v.first_at or v.first_at is null then n.head_id else 0 end;
-        v_lanes := array_append(v_lanes, v.lane);
+        perform _move_head(r, v.lane, 0);
         if 'tenants' = any(r.gates) then
             l := _count_tenant(r, l, v.shape ->> 'tenant', v.queued, 0);
         end if;
     end loop;
-    if v_lanes <> '{}' then
-        perform _move_heads(r, v_lanes, 0);
-    end if;
     l.fold_from := v_oldest_open;
 end $$;
 

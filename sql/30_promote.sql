@@ -171,6 +171,7 @@ declare
     v_host text;
     v_also_slots jsonb;
     v_refusal _refusal;
+    v_lanes _lane[];
     v_picked record;
     v_outcome record;
     n _lane;
@@ -183,7 +184,10 @@ begin
             v_offers := case when l.depth > l.tickets then _offers(r.id, l.turn_at) else '{}' end;
         end if;
         exit when l.tickets = 0 and v_offers = '{}';
-        n := (_next_lanes(r, l, v_offers, v_passed, v_closed_hosts, v_closed_tenants, 1))[1];
+        -- Two, to learn whether a batch has other lanes to consider.
+        v_lanes := _next_lanes(r, l, v_offers, v_passed, v_closed_hosts, v_closed_tenants,
+            case when v_gated then 1 else 2 end);
+        n := v_lanes[1];
         exit when n.id is null;
 
         if n.task is null then
@@ -222,11 +226,11 @@ begin
 
         v_count := case when n.plain and not v_gated and n.task is not null
             then least(v_offer.room, l.depth, r.capacity - l.busy - v_reserved) else 1 end;
-        if v_count > 1 then
+        if v_count > 1 and cardinality(v_lanes) > 1 then
             v_picked := _pick_batch(
                 r, _next_lanes(r, l, v_offers, v_passed, '{}', '{}', v_count + 1), v_offer, v_count);
         else
-            v_picked := _pick(r, array[n], null, 1);
+            v_picked := _pick(r, array[n], null, v_count);
         end if;
         if v_picked.rows = '{}' then  -- someone else has locked the rows at its head
             v_passed := array_append(v_passed, n.id);
@@ -268,7 +272,11 @@ begin
         end if;
 
         l := _grant(r, l, p_caller, v_picked.rows, n.weight, v_offer.owner, v_host, v_also_slots);
-        perform _move_heads(r, v_picked.lanes, 1);
+        if v_picked.lanes <@ array[n.id] then
+            perform _move_head(r, n.id, cardinality(v_picked.lanes));
+        else
+            perform _move_head(r, lane, count(*)) from unnest(v_picked.lanes) lane group by lane;
+        end if;
         if n.task is not null then
             v_offer.room := v_offer.room - cardinality(v_picked.rows);
             if v_offer.room > 0 then

@@ -178,10 +178,21 @@ begin
     end loop;
 end $$;
 
--- What follows a history row, for the requests that need more than the row.
+-- What follows a history row. A plain job that completes needs none of it, and is only counted.
 create or replace function _after_ending(r _resource, inout l _ledger, h _history)
 language plpgsql as $$
 begin
+    case h.state
+        when 'completed' then l.completed := l.completed + 1;
+        when 'failed' then l.failed := l.failed + 1;
+        when 'cancelled' then l.cancelled := l.cancelled + 1;
+        when 'interrupted' then l.interrupted := l.interrupted + 1;
+        else null;
+    end case;
+    if h.usage is not null then
+        l.input_tokens := l.input_tokens + coalesce(_usage(h.usage, 'input_tokens'), 0);
+        l.output_tokens := l.output_tokens + coalesce(_usage(h.usage, 'output_tokens'), 0);
+    end if;
     l := _settle(r, l, h, h.weight, h.slots);
     if h.also_slots is not null then
         l := _free_also(l, h);
@@ -195,20 +206,26 @@ end $$;
 create or replace function _end_leases(r _resource, inout l _ledger, p_endings _ending[])
 language plpgsql as $$
 declare
-    v_ids bigint[];
-    v_rows tid[];
+    v_ids bigint[] := '{}';
+    v_rows tid[] := '{}';
     v_marked boolean;
     v_retried bigint[] := '{}';
     v record;
+    v_ending _ending;
     h _history;
 begin
-    select ids, rows, exists (select from _mark where id = any(ids)) into v_ids, v_rows, v_marked
-    from (
-        select array_agg(id) as ids, array_agg(lease_row) as rows from unnest(p_endings)
-        where resource_id = r.id) own;
-    if v_ids is null then
+    foreach v_ending in array p_endings loop
+        if v_ending.resource_id = r.id then
+            v_ids := array_append(v_ids, v_ending.id);
+            v_rows := array_append(v_rows, v_ending.lease_row);
+        end if;
+    end loop;
+    if v_ids = '{}' then
         return;
-    elsif v_marked then
+    end if;
+    perform from _mark where id = any(v_ids) limit 1;
+    v_marked := found;
+    if v_marked then
         p_endings := _apply_marks(p_endings);
     end if;
     if l.history_day is distinct from _day(l.turn_at) then
@@ -228,31 +245,21 @@ begin
             s.task, s.owner, s.host, s.slots, s.also_slots, s.options, e.usage, e.error, s.args, e.result
         from unnest(p_endings) e, lateral (select * from _lease where ctid = e.lease_row offset 0) s
         where e.resource_id = r.id
-        returning weight, slots, state, admitted_at, usage,
-            case when retry_at is not null or r.gates <> '{}' or _has_gates(options) then a end as whole)
-    select sum(weight) as weight,
-        range_agg(_as_ranges(slots)) filter (where slots is not null) as slots,
-        count(*) filter (where state = 'completed') as completed,
-        count(*) filter (where state = 'failed') as failed,
-        count(*) filter (where state = 'cancelled') as cancelled,
-        count(*) filter (where state = 'interrupted') as interrupted,
-        sum(greatest(_seconds(l.turn_at - admitted_at), 0)) as run,
-        sum(_usage(usage, 'input_tokens')) as input_tokens,
-        sum(_usage(usage, 'output_tokens')) as output_tokens,
-        array_agg(whole) filter (where (whole).id is not null) as to_follow_up
+        returning weight, slots, admitted_at,
+            case when state <> 'completed' or usage is not null or r.gates <> '{}' or _has_gates(options)
+                then a end as whole)
+    select sum(weight) as weight, sum(greatest(_seconds(l.turn_at - admitted_at), 0)) as run,
+        range_agg(case when weight = 1 then multirange(int4range(slots[1], slots[1], '[]'))
+            else _as_ranges(slots) end) filter (where slots is not null) as slots,
+        coalesce(array_agg(whole) filter (where (whole).id is not null), '{}') as to_follow_up
     into v from ended;
 
     l.busy := l.busy - v.weight;
     l.held := l.held - coalesce(v.slots, '{}');
-    l.completed := l.completed + v.completed;
-    l.failed := l.failed + v.failed;
-    l.cancelled := l.cancelled + v.cancelled;
-    l.interrupted := l.interrupted + v.interrupted;
+    l.completed := l.completed + cardinality(v_ids) - cardinality(v.to_follow_up);
     l.runs := l.runs + cardinality(v_ids);
     l.total_run := l.total_run + v.run;
-    l.input_tokens := l.input_tokens + coalesce(v.input_tokens, 0);
-    l.output_tokens := l.output_tokens + coalesce(v.output_tokens, 0);
-    foreach h in array coalesce(v.to_follow_up, '{}') loop
+    foreach h in array v.to_follow_up loop
         l := _after_ending(r, l, h);
         if h.retry_at is not null then
             v_retried := array_append(v_retried, h.id);
@@ -282,8 +289,6 @@ begin
         w.id, r.id, w.attempt, w.spent, w.enqueued_at, w.ready_at, l.turn_at, _weight(w.options),
         p_state, p_cause, w.task, w.options ->> 'owner', w.options ->> 'host', w.options, p_error, w.args)
     returning * into h;
-    l.cancelled := l.cancelled + (p_state = 'cancelled')::integer;
-    l.failed := l.failed + (p_state = 'failed')::integer;
     l := _after_ending(r, l, h);
     perform _clear_marks(r, array[w.id], '{}');
     if w.task is null and r.notify then

@@ -35,13 +35,11 @@ language plpgsql as $$
 declare
     v_id bigint;
 begin
-    if cardinality(p_resource_ids) > 1 then  -- _open locks a lone one
-        for v_id in select distinct id from unnest(p_resource_ids) id order by id loop
-            if not _try_ledger(v_id) then
-                perform _lock_ledger(v_id);
-            end if;
-        end loop;
-    end if;
+    for v_id in select distinct id from unnest(p_resource_ids) id order by id loop
+        if not _try_ledger(v_id) then
+            perform _lock_ledger(v_id);
+        end if;
+    end loop;
 end $$;
 
 create or replace function _open(p_resource_id bigint, out r _resource, out l _ledger)
@@ -79,12 +77,16 @@ create or replace function _is_caller(p_caller _caller, p_owner text) returns bo
 language sql immutable
 as $$ select (p_owner = p_caller.worker or p_owner = any(p_caller.owners)) is true $$;
 
--- Seconds until an owner should call in. A gate's alarm may ring many times a second, so it wakes
--- one owner; callers that name none are always told.
-create or replace function _wake_in(l _ledger, p_owner text) returns double precision
+-- When an owner should call in. A gate's alarm may ring many times a second, so it wakes one
+-- owner; callers that name none are always told.
+create or replace function _due_for(l _ledger, p_owner text) returns timestamptz
+language sql immutable as $$
+    select least(l.due_at, case when (l.alarm_owner <> p_owner) is not true then l.alarm_at end)
+$$;
+
+create or replace function _seconds_until(p_time timestamptz) returns double precision
 language sql volatile as $$
-    select case when due is not null then greatest(_seconds(due - _now()), 0) end
-    from least(l.due_at, case when (l.alarm_owner <> p_owner) is not true then l.alarm_at end) due
+    select case when p_time is not null then greatest(_seconds(p_time - _now()), 0) end
 $$;
 
 -- Sees to it that somebody calls in when time alone will make a difference.
@@ -150,11 +152,16 @@ begin
                 select min(blocked_until) from _tenant
                 where resource_id = r.id and blocked_until > l.turn_at));
         end if;
-        if l.was_full and p_caller.worker is null and _arrival_missed(r.id, true) then
+        -- An enqueue that is committing now may still take the resource for full.
+        if l.was_full is not false and _arrival_missed(r.id, true) then
             l.alarm_at := l.turn_at + interval '2 milliseconds';
+            l.was_full := null;
+        else
+            l.was_full := false;
         end if;
+    else
+        l.was_full := true;
     end if;
-    l.was_full := not _has_room(r, l.busy);
     if l.alarm_at is not null or l.due_at is distinct from l.announced_at then
         l := _set_alarms(r, l, p_caller, v_old_alarm_at);
     end if;

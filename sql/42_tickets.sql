@@ -27,7 +27,8 @@ language plpgsql as $$
 begin
     if a.status = 'queued' then
         a.details := a.details
-            || jsonb_strip_nulls(jsonb_build_object('wake_in', _wake_in(l, a.details ->> 'owner')));
+            || jsonb_strip_nulls(jsonb_build_object(
+                'wake_in', _seconds_until(_due_for(l, a.details ->> 'owner'))));
     end if;
     return a;
 end $$;
@@ -126,7 +127,8 @@ begin
             end if;
             v_caller := _keep_waiting(v_resource_id, ids, v_asked_at);
             l := _advance(v.r, v.l, v_caller);
-            v_wake := v_wake || jsonb_build_object(v_resource_id, _wake_in(l, v_caller.owners[1]));
+            v_wake := v_wake || jsonb_build_object(
+                v_resource_id, _seconds_until(_due_for(l, v_caller.owners[1])));
         else
             perform _keep_waiting(v_resource_id, ids, v_asked_at);
             v_wake := v_wake || jsonb_build_object(v_resource_id, 0.1);

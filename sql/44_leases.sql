@@ -55,25 +55,25 @@ begin
     end if;
 end $$;
 
--- Ends locked leases of any resources, each resource in a turn of its own. p_more get a turn too.
-create or replace function _end_and_advance(p_endings _ending[], p_more bigint[], p_caller _caller)
-returns void language plpgsql as $$
+-- Gives each resource a turn, in which it ends its share of the locked leases. The list must cover
+-- _resources_of them. Returns when the caller should next call in.
+create or replace function _end_and_advance(p_endings _ending[], p_resource_ids bigint[], p_caller _caller)
+returns timestamptz language plpgsql as $$
 declare
-    v_ids bigint[] := p_more;
+    v_due_at timestamptz;
     v_id bigint;
     v record;
+    l _ledger;
 begin
-    foreach v_id in array _resources_of(p_endings) loop
-        if v_id <> all(v_ids) then
-            v_ids := array_append(v_ids, v_id);
-        end if;
-    end loop;
-    perform _lock_ledgers(v_ids);
-    foreach v_id in array v_ids loop
+    if cardinality(p_resource_ids) > 1 then  -- _open locks a lone one
+        perform _lock_ledgers(p_resource_ids);
+    end if;
+    foreach v_id in array p_resource_ids loop
         v := _open(v_id);
-        perform _advance(
-            v.r, case when p_endings = '{}' then v.l else _end_leases(v.r, v.l, p_endings) end, p_caller);
+        l := _advance(v.r, _end_leases(v.r, v.l, p_endings), p_caller);
+        v_due_at := least(v_due_at, _due_for(l, p_caller.worker));
     end loop;
+    return v_due_at;
 end $$;
 
 create or replace function release(
@@ -103,7 +103,7 @@ begin
     if v_locked = '{}' then
         status := _why_not_locked(id, token);
     else
-        perform _end_and_advance(v_locked, '{}', null);
+        perform _end_and_advance(v_locked, _resources_of(v_locked), null);
         status := 'released';
     end if;
 end $$;

@@ -68,17 +68,30 @@ begin
         order by e.id, e.token);
 end $$;
 
--- The worker's resources that may have something for it, those served longest ago first.
-create or replace function _resources_to_visit(k _worker) returns bigint[]
+-- Of a worker's resources other than p_skipped: those that need a turn, the one served longest ago
+-- first, and when the first of the rest is due.
+create or replace function _survey(k _worker, p_skipped bigint[], out visit bigint[], out due_at timestamptz)
 language plpgsql as $$
+declare
+    v_now timestamptz := _now();
+    v record;
 begin
-    return array(
-        select l.resource_id from unnest(k.resources) served,
-            lateral (select * from _ledger where resource_id = served offset 0) l
-        where least(l.due_at, l.alarm_at) <= _now() or (k.granted < k.allowance and (
-            l.depth > 0
-            or exists (select from _arrival where resource_id = served and xid >= l.fold_from)))
-        order by l.last_token);
+    visit := '{}';
+    for v in
+        select l.resource_id, least(l.due_at, l.alarm_at) <= v_now
+                or (k.granted < k.allowance and l.depth > l.tickets and l.was_full is not true)
+                or exists (select from _arrival where resource_id = l.resource_id and xid >= l.fold_from)
+                as needs_turn,
+            _due_for(l, k.owner) as due_at
+        from _ledger l where l.resource_id = any(k.resources) and l.resource_id <> all(p_skipped)
+        order by l.last_token
+    loop
+        if v.needs_turn then
+            visit := array_append(visit, v.resource_id);
+        else
+            due_at := least(due_at, v.due_at);
+        end if;
+    end loop;
 end $$;
 
 -- Records finished jobs, frees their slots, promotes, and returns this worker's next jobs, in one
@@ -93,7 +106,9 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     v_reported _ending[] := '{}';
     v_locked _ending[] := '{}';
-    v_visited bigint[];
+    v_visit bigint[] := '{}';
+    v_due_at timestamptz;
+    v_survey record;
     v_acknowledged bigint := seen;
     v_hungry boolean;
     k _worker;
@@ -104,9 +119,11 @@ begin
     -- A restore can leave the count of grants behind what the worker has seen.
     update _worker w set
         granted = greatest(w.granted, seen), delivered = greatest(w.granted, seen),
-        allowance = seen + want, expires_at = _now() + w.lease_ttl, attached = coalesce(attached, false)
+        allowance = seen + want, expires_at = _now() + w.lease_ttl, attached = coalesce(attached, false),
+        was_idle = w.was_idle is not null and w.granted < w.allowance and w.expires_at > _now()
     where w.owner = owner
-    returning w.granted, w.allowance, w.resources into k.granted, k.allowance, k.resources;
+    returning w.owner, w.granted, w.allowance, w.resources, w.was_idle
+    into k.owner, k.granted, k.allowance, k.resources, k.was_idle;
     if not found then
         perform _refuse_unknown_worker(owner);
     end if;
@@ -127,9 +144,14 @@ begin
             where answers.status <> 'released';
         end if;
     end if;
-    v_visited := case when cardinality(k.resources) = 1 and v_locked <> '{}'
-        then k.resources else _resources_to_visit(k) end;
-    perform _end_and_advance(v_locked, v_visited, row(owner, null, null)::_caller);
+    v_visit := _resources_of(v_locked);
+    if not k.resources <@ v_visit then
+        -- Those where it has just finished go last, or a busy resource would starve the others.
+        v_survey := _survey(k, v_visit);
+        v_visit := v_survey.visit || v_visit;
+        v_due_at := v_survey.due_at;
+    end if;
+    v_due_at := least(v_due_at, _end_and_advance(v_locked, v_visit, row(owner, null, null)::_caller));
 
     select w.granted, w.granted < w.allowance, coalesce((
         select json_agg(job) from (
@@ -142,13 +164,17 @@ begin
             order by s.delivery) job), '[]')
     into seen, v_hungry, jobs from _worker w where w.owner = owner;
 
-    select min(case
-        when v_hungry and _has_room(r, (l).busy) and _arrival_missed(served, served = any(v_visited))
-            then 0.002 else _wake_in(l, owner) end)
-    into wake_in
-    from unnest(k.resources) served,
-        lateral (select l from _ledger l where l.resource_id = served offset 0) ledger (l),
-        lateral (select r from _resource r where r.id = served offset 0) settings (r);
+    -- An enqueue that is committing now may not have seen that this worker is idle.
+    if v_hungry and not k.was_idle then
+        if exists (
+            select from _ledger l where l.resource_id = any(k.resources) and l.was_full is not true
+                and _arrival_missed(l.resource_id, l.resource_id = any(v_visit)))
+        then
+            v_due_at := _now() + interval '2 milliseconds';
+            update _worker w set was_idle = null where w.owner = owner;  -- so it looks again
+        end if;
+    end if;
+    wake_in := _seconds_until(v_due_at);
     details := '{}';
 end $$;
 
@@ -158,12 +184,14 @@ set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
     v_delivered bigint;
+    v_locked _ending[];
 begin
     delete from _worker w where w.owner = owner returning w.delivered into v_delivered;
-    perform _end_and_advance(_lock_leases(array(
+    v_locked := _lock_leases(array(
         select row(s.id, s.token, 'interrupted', 'shutdown', 'its worker left before fetching it', null,
             null, true, false, null, null, null, null)::_ending
-        from _lease s where s.owner = owner and s.delivery > v_delivered)), '{}', null);
+        from _lease s where s.owner = owner and s.delivery > v_delivered));
+    perform _end_and_advance(v_locked, _resources_of(v_locked), null);
 end $$;
 
 create or replace function unfinished(owner text) returns boolean

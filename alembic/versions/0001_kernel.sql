@@ -48,7 +48,7 @@ create table _ledger (
     announced_at timestamptz,                      -- the due_at that waiters were last told
     alarm_at timestamptz,                          -- when a gate may open by itself
     alarm_owner text,                              -- who calls in at alarm_at
-    was_full boolean not null default false,
+    was_full boolean default false,                -- null: no longer, but an arrival may think so
     linked boolean not null default false,         -- has claims on it, or made by it
     neighbours bigint[] not null default '{}',     -- resources that are owed a turn
     passed bigint[] not null default '{}',         -- lanes that the last turn passed over
@@ -164,6 +164,7 @@ create table _worker (
     started_at timestamptz not null,
     lease_ttl interval not null,
     attached boolean not null default false,
+    was_idle boolean default false,  -- before its last call; null: an arrival may have missed that
     host text,
     resources bigint[] not null,
     task_names text[] not null,
