@@ -62,7 +62,7 @@ class Exchange:
         self._until_empty = until_empty
         # Asking for half at a time lets handlers run one half while the database fetches the other.
         self._most_wanted = min(max(concurrency // 2, _WORTH_SPLITTING), _MAX_BATCH)
-        self._listener = core.listener(link.owner, self._hear)
+        self._listener = link.listener(self._hear)
         self._loop = asyncio.get_running_loop()
 
         self._attempts: set[Attempt] = set()

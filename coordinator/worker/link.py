@@ -1,11 +1,13 @@
 """A worker's conversation with the kernel: its registration and its `exchange` calls."""
 
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from coordinator.client.core import Core
 from coordinator.db.jsontext import Json
 from coordinator.db.operations import Call
+from coordinator.db.transport import Listener, Message
 from coordinator.errors import UnknownWorker
 
 _PATIENCE_SECONDS = 5.0
@@ -24,7 +26,14 @@ class Link:
         self.registration = registration  # `register_worker`'s arguments
         self.owner: str = registration["owner"]
         self.seen = 0  # grants after this one are delivered again
+        self._core = core
         self._lane = core.lane()
+
+    def listener(self, deliver: Callable[[Message], None]) -> Listener:
+        runtime = self._core.runtime
+        runtime.background.keep_running(runtime.maintain)
+        # Its pings must not use the renewal connection: a handler could block the loop during one.
+        return self._core.transport.listener(self.owner, deliver, self._lane)
 
     async def register(self) -> None:
         await self._call("register_worker", **self.registration, seen=self.seen)

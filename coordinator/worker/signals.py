@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from coordinator.worker.lifecycle import Worker
@@ -27,6 +27,9 @@ _HOOK_SECONDS = 1.0
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; import coordinator.worker.handback as h; h.main()"
 
+_displaced: dict[int, Any] = {}  # the signal handlers from before the worker's
+_watchers: list[queue.SimpleQueue[int | None]] = []  # one for each worker on the main thread
+
 
 @contextlib.contextmanager
 def stopping_on_signals(worker: "Worker") -> Iterator[None]:
@@ -36,22 +39,40 @@ def stopping_on_signals(worker: "Worker") -> Iterator[None]:
     threading.Thread(
         target=_watch, args=(worker, signals), name="coordinator-signals", daemon=True
     ).start()
-    previous = {
-        number: signal.signal(number, lambda number, _: signals.put(number))
-        for number in (signal.SIGTERM, signal.SIGINT)
-    }
+    for number in (signal.SIGTERM, signal.SIGINT):
+        if number not in _displaced:
+            _displaced[number] = signal.signal(number, _on_signal)
+    _watchers.append(signals)
     try:
         yield
     finally:
+        _watchers[:] = [other for other in _watchers if other is not signals]
         signals.put(None)
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if not _watchers:
+            _restore_handlers()
+
+
+def _on_signal(number: int, _: object) -> None:
+    for signals in _watchers:
+        signals.put(number)
+
+
+def _restore_handlers() -> None:
+    _watchers.clear()
+    while _displaced:
+        number, handler = _displaced.popitem()
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+# A process that a handler forks, as `multiprocessing` does, must still die of SIGTERM.
+os.register_at_fork(after_in_child=_restore_handlers)
 
 
 def _watch(worker: "Worker", signals: queue.SimpleQueue[int | None]) -> None:
-    if signals.get() is None:
+    if (number := signals.get()) is None:
         return
     worker.stop()
+    logger.info("received %s; another stops running jobs at once", signal.Signals(number).name)
     deadline = time.monotonic() + worker._grace + _UNWIND_SECONDS
     with contextlib.suppress(queue.Empty):
         while signals.get(timeout=_until(deadline)) is not None:

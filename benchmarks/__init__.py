@@ -1,0 +1,1 @@
+"""Benchmarks beside other queues. Run `python -m benchmarks --help`."""

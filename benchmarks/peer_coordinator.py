@@ -1,0 +1,47 @@
+"""coordinator with its defaults: durable commits, history on. Global limit: a resource."""
+
+from benchmarks.common import LIMIT, Tuning, handle, serve, settings
+from coordinator import AsyncCoordinator
+
+TUNING: Tuning = {
+    "drain": {"concurrency": 2000},
+    "latency": {"concurrency": 8},
+    "slots": {"concurrency": 8},
+}
+
+
+class CoordinatorPeer:
+    package = "pg-coordinator"
+    unfinished = "SELECT queued + busy > 0 FROM coordinator.totals"
+
+    def __init__(self) -> None:
+        self.options = settings().options(TUNING)
+        self.resource = "slots" if settings().workload == "slots" else "default"
+        self.co = AsyncCoordinator(settings().dsn, schema="coordinator")
+
+    async def install(self) -> None:
+        # Imported here, so that a worker's memory is measured without the installer's libraries.
+        from coordinator.db.migration import upgrade
+
+        upgrade(settings().dsn)
+        await self.co.register_resource("slots", capacity=LIMIT)
+
+    async def connect(self) -> None:
+        await self.co.resources()
+
+    async def enqueue(self, sent: int) -> None:
+        await self.co.enqueue("job", {"sent": sent}, resource=self.resource)
+
+    async def enqueue_many(self, count: int) -> None:
+        await self.co.enqueue_many("job", [{"sent": 0}] * count, resource=self.resource)
+
+    async def work(self) -> None:
+        @self.co.task(resource=self.resource)
+        async def job(sent: int) -> None:
+            await handle(sent)
+
+        await self.co.work(int(self.options["concurrency"]), resources=[self.resource])
+
+
+if __name__ == "__main__":
+    serve(CoordinatorPeer())
