@@ -54,7 +54,9 @@ cross join lateral (select _static_priority(r, w.options) as static) p;
 create or replace view leases as
 select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.attempt, s.token,
     s.slots[1] as slot, s.slots, s.weight, s.owner, s.host, s.enqueued_at, s.admitted_at, s.expires_at,
-    _stop_requested(s.id) as cancel_requested, s.ttl as lease_ttl,
+    -- Not _stop_requested(), which would read _mark with the rights of the view's reader.
+    exists (select from _mark m where m.id = s.id and m.kind = 'stop') as cancel_requested,
+    s.ttl as lease_ttl,
     coalesce((s.options -> 'priority')::integer, 0) as priority, s.options ->> 'agent' as agent,
     s.options ->> 'mission' as mission, s.options ->> 'assignment' as assignment,
     s.options ->> 'execution' as execution, s.options ->> 'idempotency_key' as idempotency_key,

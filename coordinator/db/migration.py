@@ -1,7 +1,7 @@
 """Installing, upgrading and removing the schema, directly or as a script for a DBA.
 
 Both ways take the same steps in one transaction: prepare the schema, run the due revisions, install
-`sql/`, close the functions to PUBLIC. The steps' own SQL is in `installer/`.
+`sql/`, set the functions' privileges. The steps' own SQL is in `installer/`.
 """
 
 import io
