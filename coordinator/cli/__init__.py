@@ -1,0 +1,24 @@
+"""The `coordinator` command. Nothing in this package is a public Python interface."""
+
+# name: (function or Typer app, one line of help). A module is imported only when its command runs.
+COMMANDS = {
+    "run": ("coordinator.cli.run:run", "Wait for a slot, then run a command in it."),
+    "batch": ("coordinator.cli.batch.command:batch", "Run each line of a file as a durable job."),
+    "worker": ("coordinator.cli.worker:worker", "Run a module's tasks, or batches' shell lines."),
+    "enqueue": ("coordinator.cli.requests:enqueue", "Add a job."),
+    "cancel": ("coordinator.cli.requests:cancel", "Cancel waiting or running requests."),
+    "retry": ("coordinator.cli.requests:retry", "Run ended jobs again."),
+    "resource": ("coordinator.cli.resource:app", "List, create, change and pause resources."),
+    "status": ("coordinator.cli.status:status", "Show use, and who holds each slot."),
+    "queue": ("coordinator.cli.status:queue", "Show what waits, in admission order."),
+    "why": ("coordinator.cli.status:why", "Explain what holds a request back."),
+    "history": ("coordinator.cli.history:history", "Show ended attempts."),
+    "recover": ("coordinator.cli.requests:recover", "Take back expired leases now."),
+    "db": ("coordinator.cli.db:app", "Install, upgrade and locate the database."),
+}
+
+
+def main() -> None:
+    from coordinator.cli.dispatch import dispatch
+
+    dispatch(COMMANDS)

@@ -1,0 +1,232 @@
+"""`coordinator batch`: create or reopen a batch, then see it through."""
+
+import os
+import re
+import secrets
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import psycopg
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.batch.display import Display, print_summary
+from coordinator.cli.batch.follow import Follower
+from coordinator.cli.batch.lines import spool_lines
+from coordinator.cli.batch.workers import LocalWorkers
+from coordinator.cli.connection import call, change_batch, read
+from coordinator.cli.output import Row, plural, print_json, print_json_array, print_table, say
+from coordinator.db.jsontext import Json
+from coordinator.db.operations import Call
+from coordinator.errors import CoordinatorError
+
+_INTERRUPTIONS = 4  # that a line survives, beyond its retries
+_MAX_WORKERS = 256
+_MAX_DEFAULT_CONCURRENCY = 128
+
+
+def batch(
+    file: Annotated[str | None, typer.Argument(metavar="[FILE]")] = None,
+    resource: Annotated[
+        str | None, o.text_option("--resource", "-r", help="Each line takes a slot of this.")
+    ] = None,
+    capacity: o.Capacity = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            "--workers",
+            "-w",
+            min=0,
+            max=_MAX_WORKERS,
+            metavar="N",
+            help="Local worker processes; 0 leaves the lines to others. Default: 1.",
+        ),
+    ] = None,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=10_000,
+            metavar="N",
+            help="Lines at once in each. Default: 1 with --workers, else as many as there are "
+            "slots, or CPUs if the resource is unlimited.",
+        ),
+    ] = None,
+    name: Annotated[str | None, o.text_option("--name", help="Instead of a made-up name.")] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Only enqueue, and print the batch's name.")
+    ] = False,
+    resume: Annotated[str | None, o.text_option(help="Continue this batch.")] = None,
+    retry_failed: Annotated[
+        bool,
+        typer.Option("--retry-failed", help="With --resume: rerun failed and cancelled lines."),
+    ] = False,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="With --resume: print earlier lines' output again.")
+    ] = False,
+    directory: Annotated[
+        str | None,
+        o.text_option(metavar="DIR", help="Where lines run. Default: where the batch was made."),
+    ] = None,
+    list_batches: Annotated[bool, typer.Option("--list", help="List the batches.")] = False,
+    keep_order: Annotated[
+        bool, typer.Option("--keep-order", "-k", help="Print output in the order of the lines.")
+    ] = False,
+    progress: Annotated[bool, typer.Option(help="Show how far it is.")] = True,
+    retries: Annotated[
+        int | None,
+        typer.Option(min=0, max=1_000_000, metavar="N", help="Retry a failed line. Default: 0."),
+    ] = None,
+    timeout: Annotated[
+        float | None, o.duration_option(help="Stop and fail a line that runs longer.")
+    ] = None,
+    lease: o.Lease = None,
+    slots_variable: o.SlotsVariable = None,
+    priority: o.Priority = None,
+    tenant: o.Tenant = None,
+    weight: o.Weight = None,
+    also: o.Also = None,
+    queue_timeout: o.QueueTimeout = None,
+    metadata: o.Metadata = None,
+    more: o.MoreOptions = None,
+    as_json: o.Json = False,
+) -> None:
+    """Run each line of FILE, or of standard input, as a durable job.
+
+    Lines are commands for /bin/sh; blank lines and # comments are skipped. Each line's output is
+    printed whole when it ends. The status is 1 unless every line completed. After Ctrl-C or a
+    crash, --resume NAME continues without the file, and repeats no finished line.
+    """
+    settings = o.request_options(retries=retries, timeout=timeout, slots_variable=slots_variable)
+    options = o.request_options(
+        lease_ttl=lease,
+        priority=priority,
+        tenant=tenant,
+        weight=weight,
+        also=also,
+        queue_timeout=queue_timeout,
+        metadata=metadata,
+        more=more,
+    )
+    if (retry_failed or replay) and resume is None:
+        raise typer.BadParameter("--retry-failed and --replay need --resume NAME")
+    if capacity is not None and resource is None and resume is None:
+        raise typer.BadParameter("--capacity needs --resource NAME")
+    if timeout == 0:
+        raise typer.BadParameter("must be more than 0", param_hint="--timeout")
+
+    with Coordinator() as coordinator:
+        if list_batches:
+            _list(coordinator, as_json)
+            return
+        if resume is None:
+            name = _invent_name(file) if name is None else name
+            options = {"max_attempts": 1 + (retries or 0) + _INTERRUPTIONS} | options
+            new = {"name": name, "resource": resource or "default"}
+            new["directory"] = _checked_directory(directory or ".")
+            _create(coordinator, file, new, capacity, settings, options)
+        else:
+            if file or name or settings or options:
+                say("a batch keeps the lines and job options that it was made with")
+            name = resume
+            if retry_failed:
+                change_batch(coordinator, name, "retry")
+
+        (opened,) = call(coordinator, "open_batch", batch=name, replay=replay)
+        if resource not in (None, opened["resource"]):
+            raise CoordinatorError(f"batch {name} runs on {opened['resource']}, not {resource}")
+        if resume and capacity is not None:
+            coordinator.register_resource(opened["resource"], capacity, create_only=True)
+        if detach:
+            _report_detached(name, opened, as_json)
+            return
+
+        if concurrency is None:
+            concurrency = 1 if workers is not None else _slots_here(coordinator, opened["resource"])
+        # Nothing is left to run if others have finished the lines, and only printing remains.
+        (state,) = read(coordinator, "batches", name=name)
+        count = 0 if not state["unfinished"] else 1 if workers is None else workers
+        place = _checked_directory(directory or opened["directory"]) if count else ""
+        done = f", {opened['ended']:,} done" if opened["ended"] else ""
+        say(f"batch {name}: {plural(opened['lines'], 'line')} on {opened['resource']}{done}")
+
+        display = Display(opened["lines"], opened["ended"], opened["failed"], progress=progress)
+        follower = Follower(coordinator, name, display, in_order=keep_order, as_json=as_json)
+        local = LocalWorkers(coordinator.dsn, name, opened["resource"], place, concurrency)
+        try:
+            follower.follow(local, count)
+        except (CoordinatorError, OSError):
+            say(f"to continue: coordinator batch --resume {name}")
+            raise
+        since = opened["opened_at"] if resume and state["unfinished"] else None
+        (row,) = call(coordinator, "batch_summary", batch=name, since=since)
+        summary = row["batch_summary"]
+
+    if as_json:
+        print_json({"summary": summary})
+    else:
+        print_summary(summary, stopped=follower.stopped_by is not None)
+    if follower.stopped_by:
+        raise typer.Exit(128 + follower.stopped_by)
+    raise typer.Exit(0 if summary["completed"] == summary["lines"] else 1)
+
+
+def _create(
+    coordinator: Coordinator,
+    file: str | None,
+    new: dict[str, str],
+    capacity: int | None,
+    settings: dict[str, Any],
+    options: dict[str, Any],
+) -> None:
+    if file is None and sys.stdin.isatty():
+        raise typer.BadParameter("give a FILE of commands, pipe them in, or use - to type them")
+    with tempfile.TemporaryFile("w+") as pages:
+        spool_lines(file or "-", pages)
+        if capacity is not None:
+            coordinator.register_resource(new["resource"], capacity, create_only=True)
+        call(coordinator, "prune_batches")
+        shared = {"batch": new["name"], "settings": settings, "options": options}
+        with psycopg.connect(coordinator.dsn, prepare_threshold=None) as transaction:
+            coordinator._core.run(Call("create_batch", new, conn=transaction))
+            for page in pages:
+                lines = shared | {"lines": Json(page)}
+                coordinator._core.run(Call("add_batch_lines", lines, conn=transaction))
+
+
+def _invent_name(file: str | None) -> str:
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", Path(file or "").stem).strip("-")[:40]
+    return f"{stem or 'batch'}-{secrets.token_hex(4)}"
+
+
+def _checked_directory(directory: str) -> str:
+    if not Path(directory).is_dir():
+        raise CoordinatorError(f"there is no directory {directory} here: name one with --directory")
+    return str(Path(directory).resolve())
+
+
+def _slots_here(coordinator: Coordinator, name: str) -> int:
+    resource = coordinator.resource(name)
+    limits = filter(None, (resource.capacity, resource.per_host))
+    return min(min(limits, default=os.cpu_count() or 1), _MAX_DEFAULT_CONCURRENCY)
+
+
+def _report_detached(name: str, opened: Row, as_json: bool) -> None:
+    if as_json:
+        print_json({"batch": name, "resource": opened["resource"], "lines": opened["lines"]})
+        return
+    print(name, flush=True)
+    say(f"to run its lines, on any host: coordinator worker --shell -r {opened['resource']}")
+    say(f"to see their output: coordinator batch --resume {name} --workers 0")
+
+
+def _list(coordinator: Coordinator, as_json: bool) -> None:
+    rows = read(coordinator, "batches", "created_at")
+    if as_json:
+        print_json_array(rows)
+    else:
+        columns = ["name", "resource", "lines", "unfinished", "created_at:created", "directory"]
+        print_table(rows, columns, empty="There are no batches.")

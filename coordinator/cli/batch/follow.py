@@ -1,0 +1,142 @@
+"""Print a batch's lines as they end, until all have or a signal says to stop."""
+
+import base64
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from coordinator import Coordinator
+from coordinator.cli.batch.display import Display, describe_failure
+from coordinator.cli.batch.workers import LocalWorkers
+from coordinator.cli.connection import call
+from coordinator.cli.output import Row, to_json
+from coordinator.errors import CoordinatorError, UnknownRequest
+from coordinator.worker.shell import PART_BYTES, STREAMS
+
+_FASTEST_POLL = 0.03
+_SLOWEST_POLL = 0.5
+_EXPLAIN_AFTER = 5.0
+
+
+@dataclass
+class Follower:
+    coordinator: Coordinator
+    batch: str
+    display: Display
+    in_order: bool
+    as_json: bool
+    stopped_by: int | None = None  # a signal's number
+
+    def follow(self, workers: LocalWorkers, count: int) -> None:
+        with self._noting_signals():
+            try:
+                workers.start(count)
+                self._follow(workers)
+            finally:
+                workers.stop()
+                self.display.finish()
+            if self.stopped_by:
+                self._print_ended()  # those that ended while the workers were stopping
+                self.display.finish()
+
+    def _follow(self, workers: LocalWorkers) -> None:
+        changed_at = active_at = time.monotonic()
+        explained = None
+        while not self.stopped_by:
+            printed, progress = self._print_ended()
+            if progress["next_id"] is None:
+                return
+            now = time.monotonic()
+            if printed:
+                changed_at = now
+                workers.note_progress()
+            if printed or progress["running"]:
+                active_at = now
+            elif now - active_at > _EXPLAIN_AFTER:
+                active_at = now
+                explained = self._explain_wait(progress["next_id"], explained)
+            for event in workers.replace_dead():
+                self.display.note(event)
+            self.display.refresh(progress["running"])
+            if printed < 100:
+                time.sleep(min(_FASTEST_POLL + (now - changed_at) / 10, _SLOWEST_POLL))
+
+    def _print_ended(self) -> tuple[int, Row]:
+        # A line is marked after it is printed, so a crash can repeat output but never lose it.
+        outcomes = call(
+            self.coordinator, "batch_outcomes", batch=self.batch, in_order=self.in_order
+        )
+        for outcome in outcomes:
+            self._print(outcome)
+        printed = [outcome["line"] for outcome in outcomes]
+        (progress,) = call(self.coordinator, "batch_progress", batch=self.batch, printed=printed)
+        return len(printed), progress
+
+    def _print(self, outcome: Row) -> None:
+        if self.as_json:
+            self.display.write("stdout", self._json_line(outcome))
+        else:
+            for stream in STREAMS:
+                self.display.write(stream, self._output(outcome, stream))
+        self.display.ended += 1
+        if note := (outcome["result"] or {}).get("note"):
+            self.display.note(f"line {outcome['line']}: {note}")
+        if outcome["state"] != "completed":
+            self.display.failed += 1
+        if outcome["state"] in ("failed", "interrupted"):
+            self.display.note(describe_failure(outcome))
+
+    def _output(self, outcome: Row, stream: str) -> Iterator[bytes]:
+        result = outcome["result"] or {}
+        if result.get(stream):
+            yield result[stream].encode()
+        for part, _ in enumerate(range(0, result.get(f"{stream}_bytes", 0), PART_BYTES)):
+            place = {"id": outcome["id"], "token": outcome["token"], "stream": stream, "part": part}
+            (row,) = call(self.coordinator, "read_batch_output", **place)
+            if row["read_batch_output"] is None:
+                raise CoordinatorError(f"the output of job {outcome['id']} is no longer stored")
+            yield row["read_batch_output"]
+
+    def _json_line(self, outcome: Row) -> Iterator[bytes]:
+        record = {key: outcome[key] for key in ("line", "id", "command", "state", "error")}
+        record["status"] = (outcome["result"] or {}).get("status")
+        for stream in STREAMS:
+            data = b"".join(self._output(outcome, stream))
+            try:
+                record[stream] = data.decode()
+            except UnicodeDecodeError:
+                record[f"{stream}_base64"] = base64.b64encode(data).decode()
+        yield f"{to_json(record)}\n".encode()
+
+    def _explain_wait(self, job_id: int, explained: str | None) -> str | None:
+        """Say why nothing runs, once for each gate."""
+        with contextlib.suppress(UnknownRequest):
+            (why,) = call(self.coordinator, "why", id=job_id)
+            if why["status"] == "queued" and why["gate"] != explained:
+                self.display.note(f"waiting: {why['reason']}")
+                return str(why["gate"])
+        return explained
+
+    @contextlib.contextmanager
+    def _noting_signals(self) -> Iterator[None]:
+        """The first signal lets a line's output be printed whole. A second ends the process."""
+
+        def note(number: int, _: object) -> None:
+            self.stopped_by = number
+            for handled in previous:
+                signal.signal(handled, signal.SIG_DFL)
+
+        previous = {
+            number: handler
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+            if (handler := signal.getsignal(number)) != signal.SIG_IGN
+        }
+        for number in previous:
+            signal.signal(number, note)
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)

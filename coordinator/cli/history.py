@@ -1,0 +1,151 @@
+"""`coordinator history`: the past, one row for each attempt."""
+
+import enum
+import itertools
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.output import (
+    Row,
+    print_json_array,
+    print_record,
+    print_table,
+    printable,
+    say,
+    shorten,
+)
+from coordinator.cli.status import TABLE_ROWS, describe_work
+
+_COLUMNS = (
+    *("id", "attempt:try", "state", "resource", "slots", "tenant", "finished_at:finished"),
+    *("waited", "ran", "detail", "work"),
+)
+_TABLE_PAGE = 1000
+_CAUSES = {
+    "lease_expired": "lease expired",
+    "waiter_lapsed": "its owner stopped waiting",
+    "deadline": "queue deadline passed",
+    "shutdown": "worker shut down",
+}
+
+
+class State(enum.StrEnum):
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    INTERRUPTED = "interrupted"
+
+
+def _parse_moment(text: str) -> datetime:
+    try:
+        return o.parse_time(text)
+    except typer.BadParameter:
+        try:
+            return datetime.now(UTC) - timedelta(seconds=o.parse_duration(text))
+        except typer.BadParameter:
+            raise typer.BadParameter(f"{text!r} is neither a time nor an age such as 2h") from None
+
+
+def _moment_option(description: str) -> Any:
+    return typer.Option(parser=_parse_moment, metavar="WHEN", help=description)
+
+
+def history(
+    ids: o.Ids = None,
+    id_options: Annotated[list[int] | None, typer.Option("--id", hidden=True)] = None,
+    resource: Annotated[list[str] | None, o.text_option("--resource", "-r", help=o.ONLY)] = None,
+    state: Annotated[list[State] | None, typer.Option(case_sensitive=False, help=o.ONLY)] = None,
+    cause: o.Filter = None,
+    task: o.Filter = None,
+    batch: o.BatchFilter = None,
+    tenant: o.Filter = None,
+    host: o.Filter = None,
+    agent: o.Filter = None,
+    mission: o.Filter = None,
+    assignment: o.Filter = None,
+    execution: o.Filter = None,
+    since: Annotated[
+        datetime | None, _moment_option("An age such as 2h, or a time such as 2031-05-17T09:30.")
+    ] = None,
+    until: Annotated[datetime | None, _moment_option("Likewise.")] = None,
+    final: Annotated[
+        bool, typer.Option("--final", help="Leave out attempts that were retried by themselves.")
+    ] = False,
+    limit: o.Limit = None,
+    full: Annotated[
+        bool, typer.Option("--full", help="Show every field, with whole errors and results.")
+    ] = False,
+    as_json: o.Json = False,
+) -> None:
+    """Show ended attempts, the latest last. A job that was retried has a row for each attempt."""
+    filters: dict[str, Any] = {
+        "id": [*(ids or ()), *(id_options or ())] or None,
+        "resource": resource,
+        "state": state,
+        "cause": cause,
+        "task": o.task_filter(task, batch),
+        "tenant": tenant,
+        "host": host,
+        "agent": agent,
+        "mission": mission,
+        "assignment": assignment,
+        "execution": execution,
+        "final": final or None,
+        "since": since,
+        "until": until,
+    }
+    if limit is None and not as_json:
+        limit = TABLE_ROWS
+    with Coordinator() as coordinator:
+        rows: Iterator[Row] = coordinator.history(**filters)
+        older: list[Row] = []
+        if limit:
+            latest = [*coordinator.history(**filters, newest_first=True, limit=limit + 1)]
+            rows, older = reversed(latest[:limit]), [*latest[limit:]]
+        if as_json:
+            print_json_array(rows)
+            return
+        first = next(rows, None)
+        if first is None:
+            _explain_emptiness(coordinator, resource)
+            return
+        (_print_in_full if full else _print_briefly)(itertools.chain([first], rows))
+        if older:
+            say(f"these are the latest {limit}; --limit 0 shows all, and --state fewer")
+
+
+def _explain_emptiness(coordinator: Coordinator, resources: list[str] | None) -> None:
+    # Only now, because a dropped resource still has a history.
+    for name in resources or ():
+        coordinator.resource(name)
+    print("No attempt matches.")
+
+
+def _print_briefly(rows: Iterator[Row]) -> None:
+    briefs = (
+        {**row, "work": describe_work(row), "detail": _detail(row), "args": None, "result": None}
+        for row in rows
+    )
+    while page := list(itertools.islice(briefs, _TABLE_PAGE)):
+        print_table(page, _COLUMNS)
+
+
+def _detail(row: Row) -> str:
+    error = (row["error"] or "").partition("\n")[0]
+    detail = _CAUSES.get(row["cause"]) or shorten(error, 60) or row["cause"] or ""
+    if detail == row["state"]:
+        detail = ""
+    return detail if row["final"] else f"{detail}; retried".removeprefix("; ")
+
+
+def _print_in_full(rows: Iterator[Row]) -> None:
+    for row in rows:
+        print_record({**row, "error": None})
+        for line in (row["error"] or "").splitlines():
+            print(f"  | {printable(line)}")
+        print()

@@ -1,0 +1,178 @@
+"""Options that several commands take, and parsers for what people type."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Annotated, Any
+
+import typer
+
+_UNITS = {
+    unit: seconds
+    for units, seconds in [
+        ("ms", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+        ("w week weeks", 7 * 86400),
+    ]
+    for unit in units.split()
+}
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_LONGEST = timedelta(days=36_500).total_seconds()
+
+
+def parse_duration(text: str | float) -> float:
+    """Seconds, from 90, 1.5s, 250ms, 10m or 1h30m."""
+    spelled = str(text).strip().lower()
+    if re.fullmatch(_NUMBER, spelled):
+        spelled += "s"
+    term = rf"({_NUMBER})\s*([a-z]+)\s*"
+    terms = re.findall(term, spelled)
+    if not terms or re.sub(term, "", spelled) or any(unit not in _UNITS for _, unit in terms):
+        raise typer.BadParameter(f"{text!r} is not a duration such as 30, 500ms, 10m or 1h30m")
+    seconds = float(sum(float(count) * _UNITS[unit] for count, unit in terms))
+    if seconds > _LONGEST:
+        raise typer.BadParameter(f"{text!r} is over 100 years")
+    return seconds
+
+
+def parse_time(text: str) -> datetime:
+    """An ISO 8601 time, local unless it names an offset."""
+    try:
+        return datetime.fromisoformat(text.strip()).astimezone()
+    except (ValueError, OverflowError):
+        raise typer.BadParameter(f"{text!r} is not a time such as 2031-05-17T09:30") from None
+
+
+def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not a JSON value")
+
+    try:
+        value = json.loads(text, parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise typer.BadParameter(f"not JSON: {error}", param_hint=what) from None
+    if not isinstance(value, dict):
+        raise typer.BadParameter('not a JSON object such as {"path": "a.pdf"}', param_hint=what)
+    return value
+
+
+def _parse_variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise typer.BadParameter(f"{name!r} is not the name of an environment variable")
+    return name
+
+
+def duration_option(*flags: str, **settings: Any) -> Any:
+    return typer.Option(*flags, parser=parse_duration, metavar="TIME", **settings)
+
+
+def text_option(*flags: str, metavar: str = "NAME", **settings: Any) -> Any:
+    return typer.Option(*flags, metavar=metavar, **settings)
+
+
+def number_option(*flags: str, **settings: Any) -> Any:
+    return typer.Option(*flags, metavar="N", **settings)
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+Ids = Annotated[list[int] | None, typer.Argument(metavar="[ID]...")]
+Limit = Annotated[
+    int | None,
+    typer.Option(
+        "--limit",
+        "-n",
+        min=0,
+        max=10**9,
+        metavar="N",
+        help="Rows to show; 0 for all. Default: 50, or all with --json.",
+    ),
+]
+ONLY = "Only these. Repeatable."
+Filter = Annotated[list[str] | None, text_option(help=ONLY)]
+BatchFilter = Annotated[str | None, text_option(help="Only this batch's lines.")]
+Description = Annotated[str | None, text_option(metavar="TEXT", help="Describes the resource.")]
+Capacity = Annotated[
+    int | None,
+    number_option(help="Create the resource with N slots if it is missing. Never resizes it."),
+]
+Priority = Annotated[
+    int | None, number_option("--priority", "-p", help="Higher goes first. Default: 0.")
+]
+Interactive = Annotated[bool, typer.Option("--interactive", help="Someone is waiting for it.")]
+Verification = Annotated[bool, typer.Option("--verification", help="It checks other work.")]
+Unblocks = Annotated[int | None, number_option(help="How many other requests wait for it.")]
+Tenant = Annotated[str | None, text_option(help="Whose limit and share it counts against.")]
+Weight = Annotated[int | None, number_option(help="Slots to take. Default: 1.")]
+Also = Annotated[
+    list[str] | None,
+    text_option(metavar="RESOURCE[=N]", help="A further resource, granted together. Repeatable."),
+]
+Host = Annotated[str | None, text_option(help="This host's name, for per-host slots.")]
+QueueTimeout = Annotated[
+    float | None, duration_option(help="The queue deadline: end it if it has not started by then.")
+]
+Lease = Annotated[
+    float | None,
+    duration_option("--lease", "--lease-ttl", help="How long a dead holder keeps its slot."),
+]
+IdempotencyKey = Annotated[
+    str | None, text_option(metavar="KEY", help="A repeat with this key creates nothing.")
+]
+Label = Annotated[str | None, text_option(help="A label, kept in history.")]
+Metadata = Annotated[str | None, text_option(metavar="JSON", help="An object, kept with it.")]
+SlotsVariable = Annotated[
+    str | None,
+    typer.Option(
+        "--slots-env",
+        parser=_parse_variable,
+        metavar="NAME",
+        help="Also put the slots in this variable, such as CUDA_VISIBLE_DEVICES.",
+    ),
+]
+MoreOptions = Annotated[
+    list[str] | None,
+    text_option(
+        "--option", "-o", metavar="NAME=VALUE", help="Any other request option. Repeatable."
+    ),
+]
+
+
+def request_options(
+    *,
+    also: Sequence[str] | None = None,
+    metadata: str | None = None,
+    more: Sequence[str] | None = None,
+    **named: Any,
+) -> dict[str, Any]:
+    """The options that were given, under the kernel's names. The kernel validates them."""
+    options = dict(map(_parse_assignment, more or ()))
+    if also:
+        options["also"] = dict(map(_parse_also, also))
+    if metadata is not None:
+        options["metadata"] = parse_object(metadata, "--metadata")
+    return options | {k: v for k, v in named.items() if v is not None and v is not False}
+
+
+def task_filter(tasks: list[str] | None, batch: str | None) -> list[str] | None:
+    return tasks if batch is None else [*(tasks or ()), f"shell:{batch}"]
+
+
+def _parse_also(text: str) -> tuple[str, int]:
+    if found := re.fullmatch(r"(.+)=(-?\d{1,18})", text):
+        return found[1], int(found[2])
+    return text, 1
+
+
+def _parse_assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise typer.BadParameter(f"{text!r} is not NAME=VALUE", param_hint="--option")
+    name = name.replace("-", "_")
+    try:
+        return name, json.loads(value)
+    except (ValueError, RecursionError):
+        return name, value

@@ -1,0 +1,172 @@
+"""`coordinator enqueue`, `cancel`, `retry` and `recover`."""
+
+import sys
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Annotated, Literal
+
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.connection import change_batch
+from coordinator.cli.output import plural, print_json, print_json_array, print_record, say
+from coordinator.db.jsontext import MAX_BYTES
+from coordinator.errors import TooLarge
+from coordinator.models import CallOutcome
+
+_MAX_INPUT_BYTES = 16 * MAX_BYTES  # leaves room for indentation and escapes
+
+Batch = Annotated[str | None, o.text_option(help="All such lines of this batch.")]
+
+
+def enqueue(
+    task: Annotated[str, typer.Argument(metavar="TASK")],
+    args: Annotated[str, typer.Argument(metavar="[ARGS]", show_default=False)] = "{}",
+    resource: Annotated[
+        str | None, o.text_option("--resource", "-r", help="Default: default.")
+    ] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Wait for the job, and print its result as JSON.")
+    ] = False,
+    delay: Annotated[float | None, o.duration_option(help="Start no sooner than this.")] = None,
+    run_at: Annotated[
+        datetime | None,
+        typer.Option(parser=o.parse_time, metavar="WHEN", help="Start no sooner than this time."),
+    ] = None,
+    max_attempts: Annotated[int | None, o.number_option(help="Default: the task's, or 3.")] = None,
+    timeout: Annotated[float | None, o.duration_option(help="Each attempt's time limit.")] = None,
+    backoff: Annotated[float | None, o.duration_option(help="The first retry's delay.")] = None,
+    lease: o.Lease = None,
+    priority: o.Priority = None,
+    interactive: o.Interactive = False,
+    verification: o.Verification = False,
+    unblocks: o.Unblocks = None,
+    tenant: o.Tenant = None,
+    weight: o.Weight = None,
+    also: o.Also = None,
+    queue_timeout: o.QueueTimeout = None,
+    idempotency_key: o.IdempotencyKey = None,
+    agent: o.Label = None,
+    mission: o.Label = None,
+    assignment: o.Label = None,
+    execution: o.Label = None,
+    metadata: o.Metadata = None,
+    more: o.MoreOptions = None,
+    as_json: o.Json = False,
+) -> None:
+    """Add a job, and print its id. ARGS is a JSON object, or - to read one from standard input."""
+    arguments = o.parse_object(_standard_input() if args == "-" else args, "ARGS")
+    options = o.request_options(
+        resource=resource,
+        delay=delay,
+        run_at=run_at,
+        max_attempts=max_attempts,
+        timeout=timeout,
+        backoff=backoff,
+        lease_ttl=lease,
+        priority=priority,
+        interactive=interactive,
+        verification=verification,
+        unblocks=unblocks,
+        tenant=tenant,
+        weight=weight,
+        also=also,
+        queue_timeout=queue_timeout,
+        idempotency_key=idempotency_key,
+        agent=agent,
+        mission=mission,
+        assignment=assignment,
+        execution=execution,
+        metadata=metadata,
+        more=more,
+    )
+    with Coordinator() as coordinator:
+        job = coordinator.enqueue(task, arguments, **options)
+        if not wait:
+            print_json({"id": job.id} if as_json else job.id)
+        elif as_json:
+            print_json({"id": job.id, "result": job.result()})
+        else:
+            say(f"waiting for job {job.id}")
+            print_json(job.result())
+
+
+def _standard_input() -> bytes:
+    data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
+    if len(data) > _MAX_INPUT_BYTES:
+        raise TooLarge(f"the arguments are over the limit of {MAX_BYTES:,} bytes")
+    return data
+
+
+def cancel(ids: o.Ids = None, batch: Batch = None, as_json: o.Json = False) -> None:
+    """Cancel requests. One that runs is told to stop, and keeps its slot until it has."""
+    done = {"cancelled": "is cancelled", "running": "was told to stop"}
+    _change("cancel", ids, batch, as_json, done, _why_not_cancelled)
+
+
+def retry(ids: o.Ids = None, batch: Batch = None, as_json: o.Json = False) -> None:
+    """Run failed, interrupted or cancelled jobs again, under the same ids."""
+    _change("retry", ids, batch, as_json, {"queued": "is queued again"}, _why_not_retried)
+
+
+def _why_not_cancelled(outcome: CallOutcome) -> str:
+    return f"has already ended as {outcome.state}" if outcome.state else "does not exist"
+
+
+def _why_not_retried(outcome: CallOutcome) -> str:
+    return {
+        "not_ended": "has not ended",
+        "not_found": "does not exist",
+        "not_retryable": "is not a failed, interrupted or cancelled job",
+    }.get(outcome.status, outcome.status)
+
+
+def _change(
+    action: Literal["cancel", "retry"],
+    ids: list[int] | None,
+    batch: str | None,
+    as_json: bool,
+    done: Mapping[str, str],
+    why_not: Callable[[CallOutcome], str],
+) -> None:
+    if bool(ids) == (batch is not None):
+        raise typer.BadParameter("give either ids or --batch NAME")
+    with Coordinator() as coordinator:
+        if batch is not None:
+            changed = change_batch(coordinator, batch, action)
+            if as_json:
+                print_json({"batch": batch, "changed": changed})
+            else:
+                verb = "Cancelled" if action == "cancel" else "Queued again"
+                print(f"{verb}: {plural(changed, 'line')} of batch {batch}.")
+            return
+        outcomes: dict[int, CallOutcome] = {}
+        for request in dict.fromkeys(ids or ()):
+            outcomes[request] = outcome = getattr(coordinator, action)(request)
+            if not as_json and outcome.status in done:
+                print(f"Request {request} {done[outcome.status]}.")
+            elif not as_json:
+                say(f"request {request} {why_not(outcome)}")
+    if as_json:
+        print_json_array({"id": request, **outcome} for request, outcome in outcomes.items())
+    raise typer.Exit(0 if all(outcome.status in done for outcome in outcomes.values()) else 1)
+
+
+def recover(
+    resource: Annotated[str | None, typer.Argument(metavar="[RESOURCE]")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Take back expired leases, admit what can run, and check the ledgers.
+
+    Live clients do this by themselves. The status is 1 if a ledger is inconsistent.
+    """
+    with Coordinator() as coordinator:
+        report = coordinator.recover(resource)
+    if as_json:
+        print_json(report)
+    else:
+        print_record({key: value for key, value in report.items() if key != "actions"})
+        for action in report.actions or ():
+            print_record({"action": action})
+    raise typer.Exit(1 if report.inconsistent else 0)

@@ -1,0 +1,285 @@
+"""`coordinator run`: flock for a fleet."""
+
+import contextlib
+import math
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.output import describe_error, duration, printable, say
+from coordinator.client.leases import Lease
+from coordinator.client.tickets import Ticket
+from coordinator.errors import (
+    CoordinatorError,
+    QueueTimeout,
+    RequestEnded,
+    ResourceLocked,
+    TicketLapsed,
+)
+from coordinator.worker.supervision import Launcher, grant_environment
+
+# The statuses of timeout(1) and env(1).
+TIMED_OUT, OUR_FAILURE, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127
+
+_FORWARDED = (
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
+)
+_EXPLAIN_AFTER = 1.0
+
+
+def run(
+    resource: Annotated[str, typer.Argument(metavar="RESOURCE")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    capacity: o.Capacity = None,
+    timeout: Annotated[
+        float | None, o.duration_option(help="Give up waiting after this; 0 does not wait.")
+    ] = None,
+    lease: o.Lease = None,
+    slots_variable: o.SlotsVariable = None,
+    grace: Annotated[
+        float, o.duration_option(help="From SIGTERM to SIGKILL, when it is cancelled.")
+    ] = 10,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Do not say why it waits.")] = False,
+    priority: o.Priority = None,
+    interactive: o.Interactive = False,
+    verification: o.Verification = False,
+    unblocks: o.Unblocks = None,
+    tenant: o.Tenant = None,
+    weight: o.Weight = None,
+    also: o.Also = None,
+    host: o.Host = None,
+    queue_timeout: o.QueueTimeout = None,
+    idempotency_key: o.IdempotencyKey = None,
+    agent: o.Label = None,
+    mission: o.Label = None,
+    assignment: o.Label = None,
+    execution: o.Label = None,
+    estimated_input_tokens: Annotated[int | None, o.number_option(help="Summed in status.")] = None,
+    max_output_tokens: Annotated[int | None, o.number_option(help="Kept with it.")] = None,
+    metadata: o.Metadata = None,
+    more: o.MoreOptions = None,
+) -> None:
+    """Wait for a slot of RESOURCE, run COMMAND in it, and exit with COMMAND's status.
+
+    COMMAND finds its lease in COORDINATOR_SLOT, COORDINATOR_SLOTS, COORDINATOR_TOKEN and
+    COORDINATOR_ID. It and its children are stopped if the lease is lost or cancelled, or if this
+    process dies. Status 124 means that no slot came in time, and 125 that coordinator failed or
+    stopped the command.
+    """
+    if sys.argv[-len(command) :] != command:
+        raise typer.BadParameter("put -- before the command, and coordinator's options before that")
+    _require_program(command[0])
+    options = o.request_options(
+        lease_ttl=lease,
+        priority=priority,
+        interactive=interactive,
+        verification=verification,
+        unblocks=unblocks,
+        tenant=tenant,
+        weight=weight,
+        also=also,
+        queue_timeout=queue_timeout,
+        idempotency_key=idempotency_key,
+        agent=agent,
+        mission=mission,
+        assignment=assignment,
+        execution=execution,
+        estimated_input_tokens=estimated_input_tokens,
+        max_output_tokens=max_output_tokens,
+        metadata=metadata,
+        more=more,
+    )
+    # For `status` and `history`. The arguments stay out of the database: they may be secret.
+    options.setdefault("metadata", {"program": printable(command[0])})
+    try:
+        # The launcher starts up while we connect and wait, so that no slot idles for it.
+        with (
+            _handling_signals(_raise_signalled),
+            contextlib.closing(Launcher()) as launcher,
+            Coordinator(host=host) as coordinator,
+        ):
+            if capacity is not None:
+                coordinator.register_resource(resource, capacity, create_only=True)
+            with _acquire(coordinator, resource, options, timeout, quiet) as held:
+                status = _Supervisor(launcher, held, grace).run(command, slots_variable)
+    except _Signalled as signalled:
+        _exit_for_signal(signalled.number)
+    except (CoordinatorError, OSError) as error:
+        say(describe_error(error))
+        done_before = isinstance(error, RequestEnded) and error.state == "completed"
+        status = 0 if done_before else TIMED_OUT if isinstance(error, QueueTimeout) else OUR_FAILURE
+    raise typer.Exit(status)
+
+
+def _require_program(name: str) -> None:
+    """A typing mistake should not wait its turn before it is noticed."""
+    if not shutil.which(name):
+        exists = os.sep in name and os.access(name, os.F_OK)
+        hint = "; for a shell line, use sh -c" if " " in name else ""
+        say(f"{name}: {'not executable' if exists else 'command not found'}{hint}")
+        raise typer.Exit(NOT_EXECUTABLE if exists else NOT_FOUND)
+
+
+def _acquire(
+    coordinator: Coordinator,
+    resource: str,
+    options: dict[str, Any],
+    timeout: float | None,
+    quiet: bool,
+) -> Lease:
+    """`Coordinator.acquire`, but it says why it waits, and never shares another process's lease."""
+    started = time.monotonic()
+    deadline = started + (math.inf if timeout is None else timeout)
+    while True:
+        try:
+            ticket = coordinator.request(resource, **options)
+            with contextlib.ExitStack() as withdrawal:
+                withdrawal.push(ticket)
+                if lease := _wait(coordinator, ticket, deadline, quiet):
+                    withdrawal.pop_all()
+                    return lease
+        except ResourceLocked:
+            if time.monotonic() >= deadline:
+                raise
+        except TicketLapsed:  # as after Ctrl-Z: join the queue again
+            if "idempotency_key" in options:
+                raise
+        if time.monotonic() >= deadline:
+            raise QueueTimeout(f"no slot of {resource} came within {duration(deadline - started)}")
+
+
+def _wait(coordinator: Coordinator, ticket: Ticket, deadline: float, quiet: bool) -> Lease | None:
+    if not ticket._waiter.ours and ticket.status().status != "terminal":
+        raise CoordinatorError(f"request {ticket.id} has that idempotency key, and has not ended")
+    if lease := ticket.wait(min(_EXPLAIN_AFTER, deadline - time.monotonic())):
+        return lease
+    if not quiet and time.monotonic() < deadline:
+        with contextlib.suppress(CoordinatorError):
+            why = coordinator.why(ticket.id)
+            if why.status == "queued":
+                say(f"request {ticket.id} waits at position {why.position}: {why.reason}")
+    return ticket.wait(deadline - time.monotonic())
+
+
+@dataclass
+class _Supervisor:
+    launcher: Launcher
+    lease: Lease
+    grace: float
+
+    def run(self, argv: list[str], slots_variable: str | None) -> int:
+        """Run the command, release the lease, and return the status to exit with."""
+        lease, stopped_for, interrupted = self.lease, None, False
+        with (
+            _signal_pipe(lease) as signals,
+            contextlib.closing(
+                self.launcher.start(
+                    argv,
+                    grant_environment(lease, slots_variable),
+                    streams=(0, 1, 2),
+                    deadline=lease.deadline,
+                    grace=self.grace,
+                    attached=True,
+                )
+            ) as command,
+        ):
+            while True:
+                if lease.lost:
+                    stopped_for = "the lease was lost"
+                    command.stop_for_lost_lease()
+                elif lease.cancel_requested and not stopped_for:
+                    stopped_for = "it was cancelled"
+                    command.stop(self.grace)
+                patience = 1.0 if lease.lost else command.extend(lease.deadline)
+                sources: list[Any] = [signals, command]
+                ready, _, _ = select.select(sources, [], [], patience)
+                for number in filter(None, signals.recv(64) if signals in ready else b""):
+                    sent_to_group = self.launcher.received(number)
+                    interrupted |= sent_to_group and number == signal.SIGINT
+                    command.forward(number, sent_to_group=sent_to_group)
+                if command in ready:
+                    break
+            ending = command.wait()
+
+        stopped_for = ending.interruption or stopped_for
+        if stopped_for:
+            say(f"request {lease.id}: stopped the command, because {stopped_for}")
+        elif ending.leftovers:
+            say(ending.leftovers_note)
+        try:
+            if ending.interruption:
+                lease.release("interrupted", error=ending.interruption)
+            elif stopped_for:
+                lease.release("cancelled")
+            elif ending.status:
+                lease.release("failed", error=str(ending), result={"status": ending.status})
+            else:
+                lease.release("completed")
+        except CoordinatorError as error:
+            if not stopped_for:
+                say(f"the command ended, but that was not recorded: {describe_error(error)}")
+        if interrupted and ending.returncode == -signal.SIGINT:
+            raise _Signalled(signal.SIGINT)
+        return OUR_FAILURE if stopped_for else ending.status
+
+
+class _Signalled(BaseException):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _raise_signalled(number: int, _: object) -> NoReturn:
+    raise _Signalled(number)
+
+
+def _exit_for_signal(number: int) -> NoReturn:
+    if number == signal.SIGINT:
+        # A shell leaves its loop on Ctrl-C only if the child really died of it.
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    raise typer.Exit(128 + number)
+
+
+@contextlib.contextmanager
+def _handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    # What our caller ignores, as nohup does SIGHUP, stays ignored for the command too.
+    heeded = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, handler) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+@contextlib.contextmanager
+def _signal_pipe(lease: Lease) -> Iterator[socket.socket]:
+    """Gives a byte for each signal, which is its number, and a zero for news of the lease."""
+
+    def wake() -> None:
+        with contextlib.suppress(OSError):
+            writer.send(b"\0")
+
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    lease.on_lost(wake)
+    lease.on_cancel(wake)
+    with reader, writer:
+        signal.set_wakeup_fd(writer.fileno())
+        try:
+            with _handling_signals(lambda *_: None):
+                yield reader
+        finally:
+            signal.set_wakeup_fd(-1)

@@ -1,0 +1,157 @@
+"""`coordinator status`, `queue` and `why`: the present."""
+
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.connection import read
+from coordinator.cli.output import (
+    Row,
+    duration,
+    print_json,
+    print_json_array,
+    print_record,
+    print_table,
+    say,
+    shorten,
+    to_json,
+)
+from coordinator.cli.resource import HOST_COLUMNS, TENANT_COLUMNS, print_resources
+
+TABLE_ROWS = 50
+
+OneResource = Annotated[str | None, typer.Argument(metavar="[RESOURCE]")]
+
+
+def describe_work(request: Row) -> str:
+    """What a row of queue, leases or history asked for, in a few words."""
+    task, args = request["task"], request["args"]
+    if task is None:
+        return shorten(str((request["metadata"] or {}).get("program", "(ticket)")), 60)
+    if task.startswith("shell:") and args and "command" in args:
+        return shorten(f"line {args.get('line')}: {args['command']}", 60)
+    return shorten(f"{task} {to_json(args, ensure_ascii=False)}" if args else task, 60)
+
+
+def status(resource: OneResource = None, as_json: o.Json = False) -> None:
+    """Show resources, who holds their slots, and workers, hosts, tenants and agents."""
+    with Coordinator() as coordinator:
+        resources = (
+            coordinator.resources() if resource is None else [coordinator.resource(resource)]
+        )
+        leases = coordinator.leases(resource)
+        workers = read(coordinator, "workers", "started_at")
+        workers = [row for row in workers if resource is None or resource in row["resources"]]
+        hosts = read(coordinator, "hosts", "resource", "host", resource=resource)
+        tenants = read(coordinator, "tenants", "resource", "tenant", resource=resource)
+        agents = read(coordinator, "agents", "agent") if resource is None else []
+        totals = read(coordinator, "totals")[0] if resource is None else None
+    if as_json:
+        parts = {"resources": resources, "leases": leases, "workers": workers, "hosts": hosts}
+        print_json({"totals": totals, **parts, "tenants": tenants, "agents": agents})
+        return
+
+    print_resources(resources)
+    running = [
+        {**row, "work": describe_work(row), "stopping": row["cancel_requested"] or None}
+        for row in leases
+    ]
+    holder = ("id", "resource", "slots", "tenant", "host", "admitted_at:since", "stopping", "work")
+    for title, rows, columns in (
+        ("Running", running, holder),
+        ("Workers", workers, ("host", "running", "idle", "started_at:since", "resources", "tasks")),
+        ("Hosts", hosts, HOST_COLUMNS),
+        ("Tenants", tenants, TENANT_COLUMNS),
+        ("Agents", agents, ("agent", "running", "waiting")),
+    ):
+        print_table(rows[:TABLE_ROWS], columns, title=title)
+        if len(rows) > TABLE_ROWS:
+            print(f"and {len(rows) - TABLE_ROWS:,} more, which --json shows")
+    total = totals or resources[0]
+    print(
+        f"\nIn all: ran {duration(total['total_run'])}, waited {duration(total['total_wait'])}, "
+        f"avoidably idle {duration(total['avoidable_idle'])}"
+    )
+
+
+def queue(
+    resource: OneResource = None,
+    task: o.Filter = None,
+    batch: o.BatchFilter = None,
+    tenant: o.Filter = None,
+    agent: o.Filter = None,
+    limit: o.Limit = None,
+    as_json: o.Json = False,
+) -> None:
+    """Show what waits, in admission order. Under fair share, positions are within a tenant."""
+    if limit is None and not as_json:
+        limit = TABLE_ROWS
+    with Coordinator() as coordinator:
+        if resource is not None:
+            coordinator.resource(resource)
+        rows = coordinator.queue(
+            resource,
+            limit=limit + 1 if limit else None,
+            task=o.task_filter(task, batch),
+            tenant=tenant,
+            agent=agent,
+        )
+    shown = rows[: limit or None]
+    if as_json:
+        print_json_array(shown)
+        return
+    columns = ("resource", "position", "id", "effective_priority:priority", "tenant", "weight")
+    print_table(
+        [
+            {
+                **row,
+                "weight": row.weight if row.weight > 1 else None,
+                "delayed_until": row.ready_at if row["waits_for"] == "time" else None,
+                "work": describe_work(row),
+            }
+            for row in shown
+        ],
+        (*columns, "enqueued_at:enqueued", "delayed_until", "work"),
+        empty="Nothing waits.",
+    )
+    if len(rows) > len(shown):
+        say(f"these are the first {limit}; --limit 0 shows all")
+
+
+def why(request: Annotated[int, typer.Argument(metavar="ID")], as_json: o.Json = False) -> None:
+    """Name the gate that holds a request, its position, its priority and its estimated start."""
+    with Coordinator() as coordinator:
+        answer = coordinator.why(request)
+    if as_json:
+        print_json(answer)
+        return
+    details = answer.details
+    print_record(
+        {
+            "request": answer.id,
+            "status": details.get("state", answer.status),
+            "reason": answer.reason,
+            "gate": answer.gate,
+            "position": answer.position,
+            "priority": answer.priority and _spell_out(answer.priority),
+            "estimated start": answer.estimated_start and _with_distance(answer.estimated_start),
+            **{key: details.get(key) for key in ("resource", "slots", "task", "tenant", "attempt")},
+            "error": shorten(details.get("error", "").partition("\n")[0], 200),
+        }
+    )
+
+
+def _spell_out(priority: Row) -> str:
+    order = ["priority", "interactive", "verification", "unblocks"]
+    order += sorted(priority.keys() - {*order, "static", "effective"})
+    terms = [f"{priority[key]} {key}" for key in order if priority.get(key) or key == "priority"]
+    return f"{priority['effective']} = {' + '.join(terms)}"
+
+
+def _with_distance(moment: datetime) -> str:
+    seconds = (moment - datetime.now(moment.tzinfo)).total_seconds()
+    distance = f"in {duration(round(seconds))}" if seconds >= 1 else "about now"
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S} ({distance})"

@@ -1,0 +1,118 @@
+"""`coordinator worker`."""
+
+import contextlib
+import enum
+import importlib
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.output import printable
+from coordinator.errors import ConfigurationError
+from coordinator.worker.lifecycle import DEFAULT_CONCURRENCY
+from coordinator.worker.mixins import TaskHost
+from coordinator.worker.shell import serving_shell_lines
+
+
+class LogLevel(enum.StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def worker(
+    target: Annotated[str | None, typer.Argument(metavar="[MODULE:ATTR]")] = None,
+    concurrency: Annotated[
+        int, o.number_option("--concurrency", "-c", help="Jobs at once.")
+    ] = DEFAULT_CONCURRENCY,
+    resources: Annotated[
+        list[str] | None,
+        o.text_option("--resource", "-r", help="Serve this. Repeatable. Default: the tasks' own."),
+    ] = None,
+    tasks: Annotated[
+        list[str] | None, o.text_option("--task", help="Run only this task. Repeatable.")
+    ] = None,
+    shell: Annotated[
+        bool,
+        typer.Option(
+            "--shell",
+            help="Run batches' shell lines. Whoever can enqueue can then run any command here.",
+        ),
+    ] = False,
+    processes: Annotated[
+        bool, typer.Option("--processes", help="Run every handler in a child process.")
+    ] = False,
+    until_empty: Annotated[
+        bool, typer.Option("--until-empty", help="Exit once no job for this worker is left.")
+    ] = False,
+    grace: Annotated[
+        float, o.duration_option(help="How long running jobs have to finish after SIGTERM.")
+    ] = 25,
+    host: o.Host = None,
+    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
+) -> None:
+    """Run the tasks of the Coordinator named ATTR in MODULE, which is looked for here first.
+
+    With --shell, run the lines of batches, in this directory and environment. SIGTERM or Ctrl-C
+    lets running jobs finish; a second one stops them and puts them back.
+    """
+    if target is None and not shell:
+        raise typer.BadParameter("name a Coordinator as MODULE:ATTR, or give --shell")
+    coordinator = _import_coordinator(target) if target else Coordinator()
+    # After the import, so that an application's own set-up of logging wins.
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("coordinator").setLevel(log_level.name)
+
+    with contextlib.ExitStack() as stack:
+        if shell:
+            shell_task = stack.enter_context(serving_shell_lines(coordinator))
+            tasks = tasks and [*tasks, shell_task]
+        coordinator.worker(
+            concurrency,
+            resources=resources,
+            tasks=tasks,
+            processes=processes,
+            until_empty=until_empty,
+            grace=grace,
+            host=host,
+        ).run()
+
+
+class _Formatter(logging.Formatter):
+    """Errors quote jobs' arguments, which must not steer the terminal or pass for log lines."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n    ".join(map(printable, super().format(record).split("\n")))
+
+
+def _import_coordinator(target: str) -> TaskHost:
+    name, _, attribute = target.partition(":")
+    directory = Path.cwd()
+    if name.endswith(".py"):
+        directory, name = (directory / name).parent, Path(name).stem
+    if not name or name.startswith("."):
+        raise ConfigurationError(f"{target} is not MODULE:ATTR, such as myapp.tasks:co")
+    sys.path.insert(0, str(directory))
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module's own mistake, which its traceback locates
+        raise ConfigurationError(f"there is no module {name} in {directory} or installed") from None
+
+    found = {key: value for key, value in vars(module).items() if isinstance(value, TaskHost)}
+    if not attribute and len(found) == 1:
+        return found.popitem()[1]
+    if isinstance(chosen := getattr(module, attribute, None), TaskHost):
+        return chosen
+    choices = " or ".join(f"{name}:{key}" for key in found)
+    hint = f"try {choices}" if found else f"{name} has none"
+    raise ConfigurationError(f"{target} does not name a Coordinator: {hint}")

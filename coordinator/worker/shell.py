@@ -1,0 +1,195 @@
+"""The task that runs a batch's shell lines. A worker has it only when asked: `worker --shell`."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from coordinator.db.operations import Call
+from coordinator.errors import JobError, PermanentFailure
+from coordinator.worker.job import RunningJob, current_job
+from coordinator.worker.mixins import TaskHost
+from coordinator.worker.outcomes import Outcome, outcome_of
+from coordinator.worker.supervision import Command, Ending, Launcher, grant_environment
+
+STREAMS = ("stdout", "stderr")
+MAX_OUTPUT_BYTES = 1 << 30  # of each stream
+PART_BYTES = 1 << 20
+# JSON may spend six bytes on one, and both streams must fit in a result of 1 MiB.
+_INLINE_BYTES = 1 << 16
+_STOP_GRACE = 2.0  # within the time that a worker which shuts down gives its handlers to unwind
+
+
+@contextlib.contextmanager
+def serving_shell_lines(coordinator: TaskHost, batch: str = "*") -> Iterator[str]:
+    """Declare the task for one batch's lines, or for any batch's, and give its name."""
+    with contextlib.closing(Launcher()) as launcher:
+
+        @coordinator.task(name=f"shell:{batch}", process=False)
+        async def run_line(
+            command: str,
+            retries: int = 0,
+            timeout: float | None = None,
+            slots_variable: str | None = None,
+            **_: Any,
+        ) -> dict[str, Any]:
+            job = current_job()
+            with contextlib.closing(_Line(job)) as line:
+                result = await line.run(launcher, command, timeout, slots_variable)
+            if line.failure is None:
+                return result
+            error, cause = line.failure
+            kind = JobError if job.attempt <= retries else PermanentFailure
+            raise kind(error, result=result, cause=cause)
+
+        yield run_line.name
+
+
+class _Interrupted(Exception):
+    """The line was stopped through no fault of its own."""
+
+
+@outcome_of.register
+def _interrupted(error: _Interrupted) -> Outcome:
+    return Outcome("interrupted", str(error), "lease_expired")
+
+
+class _Line:
+    """One attempt at a shell line."""
+
+    def __init__(self, job: RunningJob) -> None:
+        self.failure: tuple[str, str] | None = None  # the error and its cause
+        self._job = job
+        self._captures: list[_Capture] = []
+        self._command: Command | None = None
+
+    async def run(
+        self, launcher: Launcher, text: str, timeout: float | None, slots_variable: str | None
+    ) -> dict[str, Any]:
+        environment = grant_environment(self._job, slots_variable) | {
+            "COORDINATOR_ATTEMPT": str(self._job.attempt),
+            "COORDINATOR_WORKER_PID": str(os.getpid()),
+        }
+        with contextlib.ExitStack() as theirs:
+            streams = [os.open(os.devnull, os.O_RDONLY)]
+            theirs.callback(os.close, streams[0])
+            for name in STREAMS:
+                # Pipes, because `> /dev/stderr` would empty a file.
+                reader, writer = os.pipe()
+                theirs.callback(os.close, writer)
+                streams.append(writer)
+                self._captures.append(_Capture(self, name, reader))
+            self._command = launcher.start(
+                ["/bin/sh", "-c", text],
+                environment,
+                streams=streams,
+                deadline=self._job._deadline,
+                grace=_STOP_GRACE,
+                attached=False,
+            )
+        ending = await self._supervise(self._command, timeout)
+        if ending.interruption:
+            raise _Interrupted(ending.interruption)
+
+        result: dict[str, Any] = {"status": ending.status}
+        for capture in self._captures:
+            result |= await capture.store(self._job)
+        if ending.leftovers and not self.failure:
+            result["note"] = ending.leftovers_note
+        if ending.status and not self.failure:
+            self.failure = str(ending), "error"
+        return result
+
+    def fail(self, error: str, cause: str) -> None:
+        if self._command and not self.failure:
+            self.failure = error, cause
+            self._command.stop(_STOP_GRACE)
+
+    def close(self) -> None:
+        if self._command:
+            self._command.close()
+        for capture in self._captures:
+            capture.close()
+
+    async def _supervise(self, command: Command, timeout: float | None) -> Ending:
+        """Wait until nothing of the command runs, even if cancelled: the slot is freed next."""
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+        loop.add_reader(command, ended.set)
+        timer = timeout and loop.call_later(
+            timeout, self.fail, f"ran longer than its time limit of {timeout:g} s", "timeout"
+        )
+        try:
+            while not ended.is_set():
+                try:
+                    async with asyncio.timeout(command.extend(self._job._deadline)):
+                        await ended.wait()
+                except TimeoutError:
+                    continue
+                except asyncio.CancelledError:
+                    # The worker knows why it stopped the job, and records that with our result.
+                    self.failure = "stopped", "cancelled"
+                    if self._job.lost:
+                        command.stop_for_lost_lease()
+                    else:
+                        command.stop(_STOP_GRACE)
+            return command.wait()
+        finally:
+            loop.remove_reader(command)
+            if timer:
+                timer.cancel()
+
+
+class _Capture:
+    """One of a line's output streams, kept in a temporary file once it is long."""
+
+    def __init__(self, line: _Line, name: str, reader: int) -> None:
+        self._line = line
+        self._name = name
+        self._reader = reader
+        self._file = tempfile.SpooledTemporaryFile(_INLINE_BYTES)  # noqa: SIM115 (see `close`)
+        self._loop = asyncio.get_running_loop()
+        os.set_blocking(reader, False)
+        self._loop.add_reader(reader, self._read)
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._reader, PART_BYTES)
+            room = MAX_OUTPUT_BYTES - self._file.tell()
+            self._file.write(data[:room])
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            self._line.fail(f"its {self._name} could not be kept: {error.strerror}", "error")
+            return False
+        if len(data) > room:
+            limit = f"{MAX_OUTPUT_BYTES:,} bytes"
+            self._line.fail(f"its {self._name} is over the limit of {limit}", "error")
+        elif not data:
+            self._loop.remove_reader(self._reader)
+        return 0 < len(data) <= room
+
+    async def store(self, job: RunningJob) -> dict[str, Any]:
+        """The stream's entry in the result: its text, or the size of what was stored beside it."""
+        while self._read():
+            pass
+        self._loop.remove_reader(self._reader)
+        size = self._file.tell()
+        self._file.seek(0)
+        if size <= _INLINE_BYTES and b"\0" not in (data := self._file.read()):
+            with contextlib.suppress(UnicodeDecodeError):
+                return {self._name: data.decode()}
+        if job._stopped:
+            return {}  # the worker must not wait for an upload
+        self._file.seek(0)
+        for part, data in enumerate(iter(lambda: self._file.read(PART_BYTES), b"")):
+            place = {"id": job.id, "token": job.token, "stream": self._name, "part": part}
+            await job._core.arun(Call("write_batch_output", place | {"bytes": rf"\x{data.hex()}"}))
+        return {f"{self._name}_bytes": size}
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._reader)
+        os.close(self._reader)
+        self._file.close()

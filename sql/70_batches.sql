@@ -1,0 +1,276 @@
+-- Batches: the SQL behind `coordinator batch`.
+--
+-- A batch is a named list of shell lines. Each line is an ordinary job of the task 'shell:NAME', so
+-- its state lives in the kernel's tables. The batch adds only which job is which line, and whether
+-- its outcome has been printed yet.
+
+create or replace view batches as
+select name, resource, directory, created_at,
+    (select count(*) from _batch_line where batch_id = b.id) as lines,
+    (select count(*) from _batch_line
+     where batch_id = b.id
+         and (exists (select from _waiting w where w.id = job_id)
+             or exists (select from _lease l where l.id = job_id))) as unfinished
+from _batch b;
+
+create or replace function _find_batch(p_name text) returns _batch
+language plpgsql stable as $$
+declare
+    b _batch;
+begin
+    select * into b from _batch where name = p_name;
+    if not found then
+        perform _refuse(
+            format('unknown batch %s: `coordinator batch --list` shows them', _quoted(p_name)));
+    end if;
+    return b;
+end $$;
+
+-- Stable, so that both tables are read in the caller's snapshot and no move between them is missed.
+create or replace function _is_live(p_id bigint) returns boolean
+language sql stable as $$
+    select exists (select from _waiting where id = p_id)
+        or exists (select from _lease where id = p_id)
+$$;
+
+create or replace function _batch_attempt(p_id bigint) returns setof _history
+language sql stable as $$
+    select * from _history where id = p_id order by attempt desc, finished_at desc limit 1
+$$;
+
+-- Call this and add_batch_lines in one transaction, so that a batch is whole or absent.
+create or replace function create_batch(name text, resource text, directory text) returns void
+language plpgsql security definer set search_path from current as $$
+begin
+    perform _find_resource(resource);
+    -- The name goes into a task's name, where * is a wildcard, and into the command that resumes it.
+    if name is null or name !~ '^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$' then
+        perform _refuse(format(
+            'a batch''s name is up to 100 letters, digits, dots, dashes and underscores, not %s',
+            _quoted(name)));
+    end if;
+    insert into _batch (name, resource, directory, created_at)
+    values (name, resource, directory, _now())
+    on conflict do nothing;
+    if not found then
+        perform _refuse(format('batch %1$s exists: continue it with --resume %1$s', name));
+    end if;
+end $$;
+
+-- `lines` is [{"line": 1, "command": "..."}, ...]. `settings` goes into every job's arguments.
+create or replace function add_batch_lines(
+    batch text, lines jsonb, settings jsonb default '{}', options jsonb default '{}'
+) returns void
+language plpgsql security definer set search_path from current as $$
+declare
+    b _batch := _find_batch(batch);
+    v_ids bigint[] := enqueue_many(
+        task => 'shell:' || b.name, resource => b.resource, options => options,
+        args => (select jsonb_agg(settings || value order by ordinality)
+                 from jsonb_array_elements(lines) with ordinality));
+begin
+    insert into _batch_line (batch_id, line, job_id)
+    select b.id, (args -> 'line')::bigint, id
+    from rows from (jsonb_array_elements(lines), unnest(v_ids)) as added (args, id);
+end $$;
+
+-- Lines that were retried after their outcome was printed are to be printed again; with `replay`,
+-- every line is. `ended` counts the lines that remain printed, and `failed` is among those.
+create or replace function open_batch(batch text, replay boolean default false)
+returns table (
+    resource text, directory text, lines bigint, ended bigint, failed bigint,
+    opened_at timestamptz, details jsonb)
+language plpgsql security definer set search_path from current as $$
+declare
+    b _batch := _find_batch(batch);
+begin
+    update _batch_line set reported = null
+    where batch_id = b.id and reported is not null
+        and (replay or _is_live(job_id)
+            or exists (select from _history where id = job_id and finished_at > reported));
+    return query
+    select b.resource, b.directory, count(*), count(reported),
+        count(*) filter (where reported is not null and exists (
+            select from _batch_attempt(job_id) where state <> 'completed')),
+        _now(), '{}'::jsonb
+    from _batch_line where batch_id = b.id;
+end $$;
+
+-- The next lines that have ended and are still to be printed. Jobs start in line order, so it is
+-- enough to look at the first unprinted ones, and a call costs the same in a batch of any size.
+create or replace function batch_outcomes(batch text, in_order boolean default false)
+returns table (
+    line bigint, id bigint, command text, state text, error text, token bigint, result jsonb,
+    details jsonb)
+language plpgsql stable security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+declare
+    b _batch := _find_batch(batch);
+    v_line _batch_line;
+    v_returned integer := 0;
+begin
+    for v_line in
+        select * from _batch_line l where l.batch_id = b.id and l.reported is null
+        order by l.line
+        limit 200 + (select count(*) from _lease where task = 'shell:' || b.name)
+            + (select count(*) from _waiting where parked is not null and task = 'shell:' || b.name
+               and resource_id = (select r.id from _resource r where r.name = b.resource))
+    loop
+        if _is_live(v_line.job_id) then
+            exit when in_order;
+            continue;
+        end if;
+        return query
+        select v_line.line, v_line.job_id, h.args ->> 'command', coalesce(h.state, 'forgotten'),
+            coalesce(h.error, h.cause), h.token, h.result, '{}'::jsonb
+        from (select) as one left join _batch_attempt(v_line.job_id) h on true;
+        v_returned := v_returned + 1;
+        exit when v_returned = 200;
+    end loop;
+end $$;
+
+-- Records that these lines were printed, and says how the batch stands. `next_id` is the first job
+-- still to be printed, or null when there is none.
+create or replace function batch_progress(batch text, printed bigint[] default '{}')
+returns table (running bigint, next_id bigint, details jsonb)
+language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+declare
+    b _batch := _find_batch(batch);
+begin
+    update _batch_line
+    set reported = coalesce((select finished_at from _batch_attempt(job_id)), _now())
+    where batch_id = b.id and line = any(printed) and not _is_live(job_id);
+    return query
+    select (select count(*) from _lease where task = 'shell:' || b.name),
+        (select job_id from _batch_line where batch_id = b.id and reported is null
+         order by line limit 1),
+        '{}'::jsonb;
+end $$;
+
+-- Outcomes are those of the whole batch. Times are in seconds, and of attempts begun after `since`.
+create or replace function batch_summary(batch text, since timestamptz default '-infinity')
+returns jsonb
+language plpgsql stable security definer set search_path from current as $$
+declare
+    b _batch := _find_batch(batch);
+begin
+    return (
+        with attempts as materialized (
+            select l.line, h.state, h.weight, h.ready_at, h.admitted_at, h.finished_at, h.attempt
+            from _batch_line l join _history h on h.id = l.job_id
+            where l.batch_id = b.id
+        ), outcomes as materialized (
+            select l.line, l.job_id,
+                case when _is_live(l.job_id) then 'unfinished'
+                    when last.state = 'interrupted' then 'failed'
+                    else coalesce(last.state, 'forgotten') end as state
+            from _batch_line l left join (
+                select distinct on (line) line, state from attempts
+                order by line, attempt desc, finished_at desc) last using (line)
+            where l.batch_id = b.id
+        ), runs as (
+            select *, _seconds(admitted_at - ready_at) as waited,
+                _seconds(finished_at - admitted_at) as ran
+            from attempts where admitted_at >= since
+        )
+        select jsonb_build_object(
+            'batch', b.name,
+            'resource', b.resource,
+            'capacity', (select capacity from _resource where name = b.resource),
+            'interrupted_attempts', (select count(*) from attempts where state = 'interrupted'),
+            'elapsed', _seconds(max(finished_at) - min(admitted_at)),
+            'slot_seconds', sum(ran * weight),
+            'peak_slots', (
+                select max(busy) from (
+                    select sum(change) over (order by moment, change rows unbounded preceding)
+                    from runs,
+                        lateral (values (admitted_at, weight), (finished_at, -weight))
+                            as changes (moment, change)) as levels (busy)),
+            'wait_median', percentile_cont(0.5) within group (order by waited),
+            'wait_max', max(waited),
+            'run_median', percentile_cont(0.5) within group (order by ran),
+            'run_max', max(ran),
+            'failures', (
+                select coalesce(jsonb_agg(jsonb_build_object(
+                    'line', line, 'id', h.id, 'command', h.args ->> 'command',
+                    'error', coalesce(h.error, h.cause)) order by line), '[]')
+                from (select * from outcomes where state = 'failed' order by line limit 10) failed,
+                    _batch_attempt(failed.job_id) h))
+            || (select jsonb_build_object(
+                    'lines', count(*),
+                    'completed', count(*) filter (where state = 'completed'),
+                    'failed', count(*) filter (where state = 'failed'),
+                    'cancelled', count(*) filter (where state = 'cancelled'),
+                    'unfinished', count(*) filter (where state = 'unfinished'),
+                    'forgotten', count(*) filter (where state = 'forgotten'))
+                from outcomes)
+        from runs);
+end $$;
+
+-- Cancels, or retries, up to 200 lines. Call it again with the line that it returns until that is
+-- null: each call holds the resource's lock. Cancelling goes backwards, so that a slot which it
+-- frees does not start a line that it has yet to reach.
+create or replace function change_batch(batch text, action text, from_line bigint default null)
+returns table (changed bigint, next_line bigint, details jsonb)
+language plpgsql security definer set search_path from current as $$
+declare
+    b _batch := _find_batch(batch);
+    v_line _batch_line;
+begin
+    changed := 0;
+    details := '{}';
+    if action = 'cancel' then
+        for v_line in
+            select * from _batch_line
+            where batch_id = b.id and line <= coalesce(from_line, 9223372036854775807)
+            order by line desc limit 200
+        loop
+            next_line := v_line.line - 1;
+            continue when not _is_live(v_line.job_id);
+            changed := changed + (select count(*) from cancel(v_line.job_id) where status <> 'not_found');
+        end loop;
+    elsif action = 'retry' then
+        for v_line in
+            select * from _batch_line where batch_id = b.id and line >= coalesce(from_line, 0)
+            order by line limit 200
+        loop
+            next_line := v_line.line + 1;
+            continue when not exists (
+                select from _batch_attempt(v_line.job_id) where state <> 'completed');
+            changed := changed + (select count(*) from retry(v_line.job_id) where status = 'queued');
+        end loop;
+    else
+        perform _refuse(format('action must be cancel or retry, not %s', _quoted(action)));
+    end if;
+    return next;
+end $$;
+
+-- A part of a running line's output. The token keeps each attempt's output apart.
+create or replace function write_batch_output(
+    id bigint, token bigint, stream text, part integer, bytes bytea
+) returns void
+language sql security definer set search_path from current as $$
+    insert into _batch_output (job_id, token, stream, part, bytes)
+    select job_id, token, stream, part, bytes from _batch_line where job_id = id
+    on conflict do nothing
+$$;
+
+create or replace function read_batch_output(id bigint, token bigint, stream text, part integer)
+returns bytea
+language sql stable security definer set search_path from current as $$
+    select o.bytes from _batch_output o where (o.job_id, o.token, o.stream, o.part) = ($1, $2, $3, $4)
+$$;
+
+-- A batch is forgotten once history has forgotten all of its lines. Each new batch prunes a few.
+create or replace function prune_batches() returns void
+language sql security definer set search_path from current as $$
+    delete from _batch where id in (
+        select id from _batch b
+        where created_at < _now() - (select retention from _housekeeping)
+            and not exists (
+                select from _batch_line
+                where batch_id = b.id
+                    and (_is_live(job_id) or exists (select from _history h where h.id = job_id)))
+        limit 4 for update skip locked)
+$$;
