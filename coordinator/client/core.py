@@ -11,7 +11,7 @@ from coordinator.client.keeper import Keeper
 from coordinator.client.plans import Emit, Plan, Step, Stream, Wait
 from coordinator.client.runtime import Runtime
 from coordinator.db.operations import Call, Operation, Row
-from coordinator.db.transport import Lane, Listener, Message, Transport
+from coordinator.db.transport import Lane, Transport
 
 T = TypeVar("T")
 
@@ -48,11 +48,6 @@ class Core:
     def lane(self, size: int = 1) -> Lane:
         """Connections for the caller alone, who closes them."""
         return self.transport.lane(size)
-
-    def listener(self, owner: str, deliver: Callable[[Message], None]) -> Listener:
-        """A listener for the caller to run. Whoever listens also helps with maintenance."""
-        self.runtime.background.keep_running(self.runtime.maintain)
-        return self.transport.listener(owner, deliver, self.runtime.upkeep)
 
     def run(self, operation: Operation) -> list[Row]:
         if isinstance(operation, Call) and operation.conn is not None:

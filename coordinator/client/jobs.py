@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from uuid import uuid4
 
 from coordinator.client.core import Core
-from coordinator.client.options import BulkOptions, JobOptions, options_json
+from coordinator.client.options import BulkOptions, JobOptions, name_of, options_json
 from coordinator.client.plans import Plan, one
 from coordinator.db.jsontext import MAX_BYTES, Json, encode
 from coordinator.db.operations import Call
@@ -37,7 +37,7 @@ def enqueue(
     [row] = yield Call(
         "enqueue",
         {
-            "task": task,
+            "task": name_of("task", task),
             "args": _encode_one({} if args is None else args, f"the arguments of {task!r}"),
             "resource": options.pop("resource", None),
             "idempotency_key": options.pop("idempotency_key", None),
@@ -68,7 +68,7 @@ def enqueue_many(
     if "idempotency_key" in options or isinstance(idempotency_keys, str):
         raise InvalidArgument("enqueue_many takes idempotency_keys, one for each job")
     resource = options.pop("resource", None)
-    shared = {"task": task, "resource": resource, "options": options_json(options)}
+    shared = {"task": name_of("task", task), "resource": resource, "options": options_json(options)}
     pages: Iterable[tuple[Json, list[str | None] | None]]
     pages = _with_keys(_pages(task, args), idempotency_keys)
     if isinstance(args, Sequence):

@@ -122,16 +122,9 @@ class BaseLease:
         self, *, input_tokens: int | None = None, output_tokens: int | None = None, **units: float
     ) -> None:
         """Add to the usage that is stored at release."""
-        amounts = {"input_tokens": input_tokens, "output_tokens": output_tokens, **units}
-        given = {unit: amount for unit, amount in amounts.items() if amount is not None}
-        # Checked now, because a bad amount would fail the release.
-        for unit, amount in given.items():
-            whole = unit in ("input_tokens", "output_tokens")
-            if type(amount) not in ((int,) if whole else (int, float)) or not 0 <= amount < 2**62:
-                kind = "a whole number" if whole else "a number"
-                raise InvalidArgument(f"{unit} must be {kind} from 0 up, not {amount!r}")
-        for unit, amount in given.items():
-            self._usage[unit] = self._usage.get(unit, 0) + amount
+        add_usage(
+            self._usage, {"input_tokens": input_tokens, "output_tokens": output_tokens, **units}
+        )
 
     def _lost_error(self) -> LeaseLost:
         return LeaseLost(f"lease {self.id} on {self.resource!r} was lost")
@@ -198,6 +191,18 @@ class BaseLease:
     def _release_later(self, arguments: dict[str, Any]) -> None:
         self._forget.detach()
         self._core.later(_keep_releasing(self._keeper, self._holding, arguments))
+
+
+def add_usage(usage: dict[str, float], amounts: Mapping[str, float | None]) -> None:
+    given = {unit: amount for unit, amount in amounts.items() if amount is not None}
+    # Checked now, because a bad amount would fail the release.
+    for unit, amount in given.items():
+        whole = unit in ("input_tokens", "output_tokens")
+        if type(amount) not in ((int,) if whole else (int, float)) or not 0 <= amount < 2**62:
+            kind = "a whole number" if whole else "a number"
+            raise InvalidArgument(f"{unit} must be {kind} from 0 up, not {amount!r}")
+    for unit, amount in given.items():
+        usage[unit] = usage.get(unit, 0) + amount
 
 
 def _keep_releasing(keeper: Keeper, holding: Holding, arguments: dict[str, Any]) -> Plan[None]:

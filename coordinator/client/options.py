@@ -1,5 +1,7 @@
 """The options of requests and resources. SQL gives them their meaning, and validates them."""
 
+import math
+import time
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any, Literal, TypedDict
@@ -15,7 +17,7 @@ Duration = float | timedelta
 class RequestOptions(TypedDict, total=False):
     """What tickets and jobs have in common. None is the same as leaving one out."""
 
-    priority: float | None
+    priority: int | None
     interactive: bool | None
     verification: bool | None
     unblocks: int | None
@@ -64,10 +66,10 @@ class ResourceSettings(TypedDict, total=False):
     lease_ttl: Duration | None
     aging: Duration | Literal["off", False] | None
     strict_priority: bool | None
-    interactive_bonus: float | None
-    verification_bonus: float | None
-    unblock_bonus: float | None
-    unblock_cap: float | None
+    interactive_bonus: int | None
+    verification_bonus: int | None
+    unblock_bonus: int | None
+    unblock_cap: int | None
     max_depth: int | None
     queue_timeout: Duration | None
     key_ttl: Duration | None
@@ -87,12 +89,26 @@ def options_json(options: Mapping[str, Any]) -> Json | None:
     return encode(plain, "the options") if plain else None
 
 
+def name_of(what: str, name: object) -> str:
+    if not isinstance(name, str):
+        raise InvalidArgument(f"{what} must be a name, not {type(name).__name__}")
+    return name
+
+
 def seconds(name: str, duration: Duration) -> float:
     if isinstance(duration, timedelta):
         return duration.total_seconds()
-    if not isinstance(duration, int | float) or duration != duration:
+    if not isinstance(duration, int | float) or math.isnan(duration):
         raise InvalidArgument(f"{name} must be seconds or a timedelta, not {duration!r}")
     return duration
+
+
+def deadline_after(timeout: Duration | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + seconds("timeout", timeout)
+
+
+def time_left(deadline: float) -> float | None:
+    return None if deadline == math.inf else max(deadline - time.monotonic(), 0.0)
 
 
 def _plain(name: str, value: Any) -> Any:

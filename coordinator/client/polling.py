@@ -35,6 +35,7 @@ class _Poller:
         self._listener = listener
         self._silence = silence
         self._alarm = Alarm()
+        self._rest = 0.0
 
     def poll_in(self, seconds: float) -> None:
         self._alarm.set(time.monotonic() + seconds)
@@ -49,10 +50,10 @@ class _Poller:
             except CoordinatorError as error:
                 log.debug("a poll failed: %s", error)
                 wanted = 0.5
+            # However many wait, polling takes at most about a fifth of the time.
+            self._rest = 4 * (time.monotonic() - started)
             if wanted < math.inf:
-                # However many wait, polling takes at most about a fifth of the time.
-                rest = max(self._interval(), 4 * (time.monotonic() - started))
-                self.poll_in(min(wanted, rest))
+                self.poll_in(min(wanted, max(self._interval(), self._rest)))
 
     def _interval(self) -> float:
         return SAFETY_POLL if self._listener().listening else POLL_WITHOUT_NOTIFICATIONS
@@ -108,8 +109,8 @@ class Tickets(_Poller):
             waiter.hear(early, 0.0)
         # If listening began during the call, the poll that followed came too soon for this one.
         missed = not attached and self._listener().listening
-        soon = min(self._interval(), waiter.ttl / 4, math.inf if wake_in is None else wake_in)
-        self.poll_in(0.0 if missed else soon)
+        interval = max(self._rest, 0.05 if missed else self._interval())
+        self.poll_in(min(interval, waiter.ttl / 4, math.inf if wake_in is None else wake_in))
         if self.closed:
             waiter.flag.set()
 
@@ -198,7 +199,7 @@ class Endings(_Poller):
     def add(self, watch: Watch) -> None:
         with self._lock:
             self._watches.setdefault(watch.key, set()).add(watch)
-        self.poll_in(self._interval())
+        self.poll_in(max(self._interval(), self._rest))
 
     def remove(self, watch: Watch) -> None:
         with self._lock:

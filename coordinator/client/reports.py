@@ -62,6 +62,7 @@ def status(core: Core) -> Plan[Status]:
 
 def queue(
     core: Core,
+    /,
     resource: str | None = None,
     *,
     limit: int | None = 1000,
@@ -73,7 +74,7 @@ def queue(
     return [QueueEntry(row) for row in rows]
 
 
-def leases(core: Core, resource: str | None = None, **filters: Any) -> Plan[list[LeaseEntry]]:
+def leases(core: Core, /, resource: str | None = None, **filters: Any) -> Plan[list[LeaseEntry]]:
     """The requests that hold slots now, by resource and slot."""
     where = _where({"resource": resource, **filters}, RequestFilters)
     return [LeaseEntry(row) for row in (yield Read("leases", where, ["resource", "slot", "id"]))]
@@ -126,12 +127,13 @@ def health(core: Core) -> Plan[Health]:
     """Check that the database answers, and report on this client. Never raises."""
     runtime, started = core.runtime, time.monotonic()
     listener, keeper = runtime.listener, runtime.keeper
+    latency = problem = None
     try:
         yield Call("channel", {"owner": runtime.owner}, patience=0, silence=5)
     except CoordinatorError as error:
-        latency, problem = None, str(error)
+        problem = str(error)
     else:
-        latency, problem = time.monotonic() - started, None
+        latency = time.monotonic() - started
     renewal = keeper.problem if len(keeper) else None
     problems = {"database": problem, "renewal": renewal, "listener": listener.problem}
     return Health(

@@ -1,17 +1,14 @@
 """Waiting for jobs to end."""
 
-import math
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
 from coordinator.client.core import Core, until_emit
 from coordinator.client.endings import job_error
-from coordinator.client.options import Duration
+from coordinator.client.options import Duration, deadline_after, time_left
 from coordinator.client.plans import Emit, Plan, Stream, Wait
 from coordinator.client.polling import Endings, Watch, pages
-from coordinator.client.tickets import deadline_after
 from coordinator.db.operations import Call
 from coordinator.errors import ClientClosed, ResultTimeout
 from coordinator.models import Admission
@@ -28,9 +25,8 @@ def as_ended(core: Core, ids: Sequence[int], timeout: Duration | None) -> Stream
         to_ask = list(dict.fromkeys(ids))
         while True:
             for page in pages(to_ask, _PAGE):
-                patience = None if deadline == math.inf else max(deadline - time.monotonic(), 0)
                 arguments = {"owner": runtime.owner, "ids": list(page)}
-                for row in (yield Call("watch", arguments, patience=patience)):
+                for row in (yield Call("watch", arguments, patience=time_left(deadline))):
                     if row["status"] == "unknown":
                         raise job_error(row)
                     watch.pending.discard(row["id"])
@@ -52,12 +48,11 @@ def _await_hints(watch: Watch, deadline: float, endings: Endings) -> Plan[None]:
             return
         if endings.closed:
             raise ClientClosed("the client was closed while it waited for jobs")
-        remaining = deadline - time.monotonic()
-        if remaining <= 0:
+        if time_left(deadline) == 0:
             count = len(watch.pending)
             jobs = f"job {min(watch.pending)} has" if count == 1 else f"{count:,} jobs have"
             raise ResultTimeout(f"{jobs} not ended yet")
-        yield Wait(watch.flag, None if remaining == math.inf else remaining)
+        yield Wait(watch.flag, time_left(deadline))
 
 
 def outcome(core: Core, id: int, timeout: Duration | None) -> Plan[Admission]:

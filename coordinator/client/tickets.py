@@ -13,7 +13,14 @@ from uuid import uuid4
 from coordinator.client.core import Core
 from coordinator.client.endings import ticket_error
 from coordinator.client.leases import AsyncLease, BaseLease, Holding, Lease
-from coordinator.client.options import Duration, TicketOptions, options_json, seconds
+from coordinator.client.options import (
+    Duration,
+    TicketOptions,
+    deadline_after,
+    name_of,
+    options_json,
+    time_left,
+)
 from coordinator.client.plans import Plan, Wait, one, sleep
 from coordinator.client.polling import Waiter
 from coordinator.db.operations import Call, Row
@@ -67,7 +74,6 @@ class BaseTicket(Generic[L]):
         self._forget = weakref.finalize(
             self, _forgotten, self._core, self._waiter, self._desk.remove, self._pid
         )
-        self._forget.atexit = False
 
     def _leave_the_desk(self) -> None:
         self._desk.remove(self._waiter)
@@ -88,9 +94,8 @@ class BaseTicket(Generic[L]):
         return (yield from self._claim())
 
     def _wait(self, deadline: float) -> Plan[L | None]:
-        remaining = deadline - time.monotonic()
-        if not self._waiter.flag.is_set and remaining > 0:
-            yield Wait(self._waiter.flag, None if deadline == math.inf else remaining)
+        if not self._waiter.flag.is_set:
+            yield Wait(self._waiter.flag, time_left(deadline))
         return (yield from self._claim())
 
     def _claim(self) -> Plan[L | None]:
@@ -259,14 +264,10 @@ class Entering(Coroutine[Any, Any, A]):
         await self._entered.__aexit__(kind, error, traceback)
 
 
-def deadline_after(timeout: Duration | None) -> float:
-    return math.inf if timeout is None else time.monotonic() + seconds("timeout", timeout)
-
-
 def request(
     core: Core, kind: type[TicketT], resource: str, options: TicketOptions
 ) -> Plan[TicketT]:
-    ticket = yield from _ask(core, kind, resource, options, None)
+    ticket = yield from _ask(core, kind, resource, options, math.inf)
     ticket._withdraw_when_forgotten()
     return ticket
 
@@ -308,7 +309,7 @@ def acquire(
 
 
 def _ask(
-    core: Core, kind: type[TicketT], resource: str, options: TicketOptions, deadline: float | None
+    core: Core, kind: type[TicketT], resource: str, options: TicketOptions, deadline: float
 ) -> Plan[TicketT]:
     runtime = core.runtime
     rest: dict[str, Any] = {**options, "default_lease_ttl": core.lease_ttl}
@@ -317,7 +318,7 @@ def _ask(
     call = Call(
         "acquire",
         {
-            "resource": resource,
+            "resource": name_of("resource", resource),
             "idempotency_key": key,
             "owner": runtime.owner,
             "host": core.host,
@@ -325,7 +326,7 @@ def _ask(
             "options": options_json(rest),
             "call_id": uuid4(),
         },
-        patience=None if deadline in (None, math.inf) else max(deadline - asked_at, 0),  # type: ignore[operator]
+        patience=time_left(deadline),
     )
     try:
         [row] = yield call

@@ -15,7 +15,9 @@ import psycopg
 from psycopg import pq
 from psycopg.adapt import Transformer
 from psycopg.errors import error_from_result
+from psycopg.types.json import set_json_loads
 
+from coordinator.db.jsontext import decode
 from coordinator.db.operations import Row
 from coordinator.db.statements import Statement
 from coordinator.db.waiting import settle
@@ -46,6 +48,8 @@ class Connection:
         self._pg = raw.pgconn
         self._socket = raw.fileno()
         self._prepared: dict[bytes, bytes] = {}
+        self._watched: int | None = None
+        set_json_loads(decode, raw)
         self._rows = Transformer(raw)
         _open.add(self)
 
@@ -87,13 +91,14 @@ class Connection:
 
         # libpq closes its descriptor on failure, and another thread may be given the number
         # before the loop has let go of it.
-        watched = os.dup(self._socket)
+        watched = self._watched = os.dup(self._socket)
         loop.add_reader(watched, readable)
         try:
             readable()  # for those that came with the last reply
             raise await failure
         finally:
             loop.remove_reader(watched)
+            self._watched = None
             os.close(watched)
 
     def close(self) -> None:
@@ -189,6 +194,8 @@ def _disown_after_fork() -> None:
     """A child must neither speak on its parent's sockets nor keep them open after its death."""
     nowhere = os.open(os.devnull, os.O_RDWR)
     for connection in _open:
+        if connection._watched is not None:
+            os.dup2(nowhere, connection._watched, inheritable=False)
         if connection.usable and connection._pg.status == pq.ConnStatus.OK:
             os.dup2(nowhere, connection._socket, inheritable=False)
             connection.close()

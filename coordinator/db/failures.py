@@ -41,4 +41,4 @@ def translate(sqlstate: str, message: str, schema: str) -> errors.CoordinatorErr
 
 def is_ours(sqlstate: str) -> bool:
     """Whether the error speaks of our call, as opposed to the caller's transaction."""
-    return sqlstate.startswith(("CO", "22", "54", "42"))
+    return sqlstate.startswith(("CO", "22", "3F", "42", "54"))

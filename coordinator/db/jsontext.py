@@ -2,6 +2,7 @@
 
 import json
 import re
+from decimal import Decimal
 from typing import Any, NoReturn
 
 from coordinator.errors import InvalidArgument, TooLarge
@@ -45,6 +46,14 @@ def encode(value: Any, what: str, limit: int | None = MAX_BYTES) -> Json:
     if "\\u0000" in text and _ESCAPED_NUL.search(text):
         raise InvalidArgument(f"{what} cannot be stored: a string holds a NUL character")
     return Json(text)
+
+
+def decode(text: str | bytes) -> Any:
+    """Read any JSON that the database holds, since SQL callers can store what Python cannot."""
+    try:
+        return json.loads(text)
+    except ValueError:  # an integer with more digits than int() takes from text
+        return json.loads(text, parse_int=lambda digits: int(Decimal(digits)))
 
 
 def clean_text(text: str) -> str:

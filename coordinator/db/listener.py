@@ -139,14 +139,12 @@ class DatabaseListener:
         self._heard_at = time.monotonic()
         try:
             message = json.loads(payload)
-        except ValueError:
-            return  # any role may NOTIFY any channel
-        if not isinstance(message, dict):
-            return
-        if "ping" not in message:
-            self._deliver(message)
-        elif message["ping"] == self._nonce:
-            self._echo.set()
+            if "ping" not in message:
+                self._deliver(message)
+            elif message["ping"] == self._nonce:
+                self._echo.set()
+        except (ValueError, TypeError, LookupError, AttributeError):
+            log.debug("ignored the notification %r", payload)  # any role may NOTIFY any channel
 
     def _started(self) -> None:
         if self._gap_start is not None:

@@ -41,9 +41,9 @@ def render_with_casts(
         for name, value in given.items()
     )
     function = f"{escape(quote(schema))}.{quote(call.function)}"
+    rows = f"select * from {function}({arguments})"
     return (
-        "select cast(pg_catalog.to_json(r) as text)"
-        f" from (select * from {function}({arguments})) r",
+        f"select cast(pg_catalog.to_json(r) as text) from ({rows}) r",
         {name: as_text(name, value).decode() for name, value in given.items()},
     )
 

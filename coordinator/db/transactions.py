@@ -12,7 +12,7 @@ from psycopg.rows import tuple_row
 from coordinator.db import failures
 from coordinator.db.operations import Call, Row
 from coordinator.db.statements import render_with_casts
-from coordinator.errors import InvalidArgument
+from coordinator.errors import CoordinatorError, InvalidArgument
 
 
 def run(schema: str, call: Call) -> list[Row]:
@@ -94,10 +94,12 @@ def _our_errors(schema: str) -> Iterator[None]:
     which is what the caller's retry logic looks for."""
     try:
         yield
+    except CoordinatorError:
+        raise
     except Exception as error:
         # SQLAlchemy and Django wrap the driver's error.
         cause = error if isinstance(error, psycopg.Error) else error.__cause__ or error
         sqlstate = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
-        if cause is not None and sqlstate and (failures.is_ours(sqlstate) or sqlstate == "3F000"):
+        if sqlstate and failures.is_ours(sqlstate):
             raise failures.translate(sqlstate, failures.describe(cause), schema) from error
         raise

@@ -26,8 +26,10 @@ class Listener(Protocol):
     attached: bool
     """The database will notice at once if this process dies."""
     gaps: int
-    gap_seconds: float
     problem: str | None
+
+    @property
+    def gap_seconds(self) -> float: ...
 
     async def run(self) -> None: ...
 

@@ -115,6 +115,6 @@ async def in_own_thread(function: Callable[[], T], discard: Callable[[T], None])
     try:
         await finished.await_set()
     except asyncio.CancelledError:
-        outcome.add_done_callback(lambda done: done.exception() or discard(done.result()))
+        outcome.add_done_callback(lambda done: None if done.exception() else discard(done.result()))
         raise
     return outcome.result()

@@ -27,6 +27,7 @@ _MAX_BATCH = 5_000
 _MAX_BATCH_CHARACTERS = 8 << 20
 # From this size on, a batch costs more than the call that carries it.
 _WORTH_SPLITTING = 100
+_LAUNCH_AT_ONCE = 50
 
 _SAFETY_POLL_SECONDS = 5.0
 _DEAF_POLL_SECONDS = 0.5  # while notifications do not arrive
@@ -205,18 +206,32 @@ class Exchange:
     def _start(self, reply: Reply) -> None:
         self._link.seen = reply.seen
         tasks, since = self._executor.tasks, reply.since
+        attempts = []
         for grant in reply.jobs:
             attempt = Attempt(grant["id"], grant["token"], grant["lease_ttl"], since)
-            attempt.job = job = RunningJob(tasks[grant["task"]], grant, attempt)
-            self._attempts.add(attempt)
-            if self._draining:
-                self._finish(attempt, SHUT_DOWN)
-            else:
-                self._running[attempt] = self._loop.create_task(self._run(attempt, job))
+            attempt.job = RunningJob(tasks[grant["task"]], grant, attempt)
+            attempts.append(attempt)
             self._keeper.add(attempt)
+        self._attempts.update(attempts)
+        if self._draining:
+            for attempt in attempts:
+                self._finish(attempt, SHUT_DOWN)
+        else:
+            self._running.update(dict.fromkeys(attempts))
+            self._launch(attempts, 0)
 
-    async def _run(self, attempt: Attempt, job: RunningJob) -> None:
-        outcome = await self._executor.run(job)
+    def _launch(self, attempts: list[Attempt], start: int) -> None:
+        """A few in each turn of the loop: the next call leaves sooner, and short jobs' objects
+        are gone before the garbage collector looks at them."""
+        end = start + _LAUNCH_AT_ONCE
+        for attempt in attempts[start:end]:
+            self._running[attempt] = self._loop.create_task(self._run(attempt))
+        if end < len(attempts):
+            self._loop.call_soon(self._launch, attempts, end)
+
+    async def _run(self, attempt: Attempt) -> None:
+        assert attempt.job
+        outcome = await self._executor.run(attempt.job)
         del self._running[attempt]
         self._finish(attempt, outcome)
 

@@ -30,12 +30,13 @@ class Follower:
     stopped_by: int | None = None  # a signal's number
 
     def follow(self, workers: LocalWorkers, count: int) -> None:
-        with self._noting_signals():
+        with self._noting_signals(), contextlib.closing(workers):
             try:
                 workers.start(count)
                 self._follow(workers)
             finally:
                 workers.stop()
+                self.display.write("stderr", workers.errors())
                 self.display.finish()
             if self.stopped_by:
                 self._print_ended()  # those that ended while the workers were stopping
@@ -57,6 +58,7 @@ class Follower:
             elif now - active_at > _EXPLAIN_AFTER:
                 active_at = now
                 explained = self._explain_wait(progress["next_id"], explained)
+            self.display.write("stderr", workers.errors())
             for event in workers.replace_dead():
                 self.display.note(event)
             self.display.refresh(progress["running"])

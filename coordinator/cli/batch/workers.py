@@ -33,6 +33,10 @@ class LocalWorkers:
         self._directory = directory
         self._processes: list[subprocess.Popen[bytes]] = []
         self._failures = 0
+        # What they write comes through us, or it would land in the progress bar.
+        reader, self._errors_writer = os.pipe()
+        os.set_blocking(reader, False)
+        self._errors = os.fdopen(reader, "rb", buffering=0)
 
     def start(self, count: int) -> None:
         for _ in range(count):
@@ -43,9 +47,18 @@ class LocalWorkers:
                 env=self._environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
+                stderr=self._errors_writer,
                 start_new_session=True,
             )
             self._processes.append(process)
+
+    def errors(self) -> list[bytes]:
+        """What the workers have written to standard error since the last call."""
+        return [text] if (text := self._errors.read()) else []
+
+    def close(self) -> None:
+        self._errors.close()
+        os.close(self._errors_writer)
 
     def note_progress(self) -> None:
         self._failures = 0
