@@ -330,6 +330,7 @@ def _ask(
     )
     try:
         [row] = yield call
+        runtime.start_listening()  # slow the first time, and so where Ctrl-C tends to land
     except GeneratorExit:
         raise
     except BaseException as error:
@@ -338,7 +339,6 @@ def _ask(
         elif call.sent and not isinstance(error, CoordinatorError):
             yield from _now_or_later(core, functools.partial(_withdraw_unanswered, call))
         raise
-    runtime.start_listening()
     ticket = kind(core, resource, row, asked_at, attached)
     # A key may have found a lease that was granted at any time.
     ticket._waiter.fresh = key is None or row["status"] == "queued"

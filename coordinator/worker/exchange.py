@@ -205,11 +205,11 @@ class Exchange:
 
     def _start(self, reply: Reply) -> None:
         self._link.seen = reply.seen
-        tasks, since = self._executor.tasks, reply.since
+        task_for, since = self._executor.task_for, reply.since
         attempts = []
         for grant in reply.jobs:
             attempt = Attempt(grant["id"], grant["token"], grant["lease_ttl"], since)
-            attempt.job = RunningJob(tasks[grant["task"]], grant, attempt)
+            attempt.job = RunningJob(task_for(grant["task"]), grant, attempt)
             attempts.append(attempt)
             self._keeper.add(attempt)
         self._attempts.update(attempts)

@@ -35,6 +35,10 @@ class Executor:
         for task in self.tasks.values():
             task._arguments  # noqa: B018 (an unusable annotation stops the worker, not each job)
 
+    def task_for(self, name: str) -> Task[..., Any]:
+        """The task of that name, or else its family's, as "shell:*" is for "shell:nightly"."""
+        return self.tasks.get(name) or self.tasks[name[: name.find(":") + 1] + "*"]
+
     async def run(self, job: RunningJob) -> Outcome:
         """Run `job`. Await this in an asyncio task that serves this job alone. Never raises.
 

@@ -1,4 +1,4 @@
-"""Run a command that cannot outlive this process or its lease. `_keeper.py` tells how."""
+"""Run a command that cannot outlive this process or its lease. `warden.py` tells how."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from coordinator.worker import _keeper
+from coordinator.worker import warden
 
 
 class Grant(Protocol):
@@ -81,7 +81,7 @@ class Launcher:
             # descriptors, such as those of `3<file` and `<(command)`.
             self._pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-I", "-S", _keeper.__file__],
+                [sys.executable, "-I", "-S", warden.__file__],
                 os.environ,
                 file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)],
                 setsigmask=signal.valid_signals(),
@@ -104,7 +104,7 @@ class Launcher:
         """
         ours, theirs = socket.socketpair()
         with theirs:
-            request = [bytes([_keeper.LAUNCH])], [theirs.fileno(), *streams]
+            request = [bytes([warden.LAUNCH])], [theirs.fileno(), *streams]
             try:
                 socket.send_fds(self._channel, *request)
             except ConnectionError:  # someone killed the launcher
@@ -163,7 +163,7 @@ class Command:
         self.stop(min(self._notice, 1.0))  # the slot may be someone else's already
 
     def wait(self) -> Ending:
-        if (report := _keeper.receive(self._channel)) is None:
+        if (report := warden.receive(self._channel)) is None:
             return Ending(-signal.SIGKILL, "the process that supervised the command was killed", 0)
         returncode, expired, leftovers = report
         return Ending(
@@ -176,4 +176,4 @@ class Command:
 
     def _send(self, message: object) -> None:
         with contextlib.suppress(ConnectionError):  # it has ended, as `wait` will say
-            self._channel.sendall(_keeper.encode(message))
+            self._channel.sendall(warden.encode(message))

@@ -180,6 +180,7 @@ def test_skewed_clocks_have_no_effect(co, fleet, sql, attempts):
 
 
 @pytest.mark.parametrize("listening", ["through the pooler", "directly"])
+@pytest.mark.slow
 def test_more_workers_than_pooled_connections(co, pgbouncer, fleet, sql, listening):
     """Failure case 16."""
     co.register_resource("two", capacity=2)

@@ -1,9 +1,9 @@
 """The processes that stand between coordinator and a supervised command.
 
-    holder ── launcher ── keeper ── command ── its children
+    holder ── launcher ── warden ── command ── its children
 
 The holder (`coordinator run`, or a shell worker) starts this file once, as the launcher, which
-forks a keeper for each command. A keeper kills everything below it when the holder's socket
+forks a warden for each command. A warden kills everything below it when the holder's socket
 closes or the lease's deadline passes, so neither a killed nor a frozen holder leaves work running
 in a slot that it has lost. `supervision.py` is the holder's side.
 
@@ -31,7 +31,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _libc = ctypes.CDLL(None)
 
 
-def encode(message: object) -> bytes:
+def encode(message: Any) -> bytes:
     body = marshal.dumps(message)
     return len(body).to_bytes(4) + body
 
@@ -47,7 +47,7 @@ def receive(channel: socket.socket) -> Any:
 
 def _launch_until_holder_ends() -> None:
     holder = socket.socket(fileno=0)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for keepers
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for wardens
     while True:
         request, descriptors, _, _ = socket.recv_fds(holder, 1, 4)
         if not request:
@@ -72,7 +72,7 @@ def _keep(control: int, *streams: int) -> NoReturn:
         os.set_inheritable(control, False)
         channel = socket.socket(fileno=control)
         if order := receive(channel):
-            _Keeper(channel, order).watch()
+            _Warden(channel, order).watch()
     except ConnectionError:
         pass  # the holder is gone
     except BaseException:
@@ -81,7 +81,7 @@ def _keep(control: int, *streams: int) -> NoReturn:
         os._exit(0)
 
 
-class _Keeper:
+class _Warden:
     def __init__(self, channel: socket.socket, order: dict[str, Any]) -> None:
         self.channel = channel
         self.order = order
@@ -92,7 +92,7 @@ class _Keeper:
         self.expired = False
         self.leftovers = 0
 
-        # Out of the holder's group, so that killing or suspending that group spares the keeper.
+        # Out of the holder's group, so that killing or suspending that group spares the warden.
         if order["attached"]:
             os.setpgid(0, 0)
         else:
