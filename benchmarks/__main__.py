@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 
-from benchmarks import report, server
+from benchmarks import chart, report, server
 from benchmarks.harness import BenchmarkError, Case, measure
 from benchmarks.workloads import discover
 from coordinator.errors import CoordinatorError
@@ -39,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3, help="figures are medians over these (default: 3)")
     add("--scale", type=float, default=1, help="multiplies every number of jobs, for a trial")
     add("--json", type=Path, metavar="FILE", help="also save every round's figures")
+    add("--chart", type=Path, metavar="FILE", help="draw the headline workloads, if they ran")
     add("--check", action="store_true", help="exit with status 1 if a target is missed")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - WORKLOADS.keys():
@@ -53,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
 def run(arguments: argparse.Namespace) -> bool:
     """Returns whether every target that could be judged was met."""
     chosen_cases = [Case.parse(text) for text in arguments.case or ()]
-    verdicts, saved = [], {}
+    verdicts, saved, runs = [], {}, {}
     with nullcontext(arguments.dsn) if arguments.dsn else server.temporary_server() as dsn:
         print(f"{server.describe(dsn)}; {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
         print(f"Medians [and ranges] of {arguments.rounds}, at {arguments.scale:g}x the sizes")
@@ -62,15 +63,17 @@ def run(arguments: argparse.Namespace) -> bool:
             cases = chosen_cases or [Case.parse(text) for text in workload.cases]
             results = measure(dsn, workload, cases, arguments.rounds, arguments.scale)
             print(*report.figures(workload, results), sep="\n")
-            medians = {label: result.medians() for label, result in results.items()}
+            medians = runs[name] = {label: result.medians() for label, result in results.items()}
             for target in workload.targets:
                 if (value := target.value(medians)) is not None:
-                    print(report.verdict(target, value))
+                    print(report.verdict(target, value, target.rival(medians)))
                     verdicts.append(target.met(value))
             sys.stdout.flush()
             saved[name] = {label: asdict(result) for label, result in results.items()}
             if arguments.json:
                 arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
+    if arguments.chart and chart.can_draw(runs):
+        arguments.chart.write_text(chart.draw(runs))
     print(f"\n{sum(verdicts)} of {len(verdicts)} targets met")
     return all(verdicts)
 

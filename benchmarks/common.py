@@ -1,8 +1,8 @@
 """What the Python peers share: the run's settings, the job handler and the command loop.
 
 The driver starts a peer as a process with its settings in $PEER_BENCH and writes one command per
-line: `install`, `connect`, `bulk N`, `single N` (each answered with a line) or `work` (runs until
-the process is killed).
+line: `install`, `connect`, `bulk N`, `single N`, `mixed N` (each answered with a line) or `work`
+(runs until the process is killed). Only peers with `enqueue_ranked` take `mixed`.
 """
 
 import asyncio
@@ -19,6 +19,7 @@ from typing import Protocol
 
 LIMIT = 4
 BULK_BATCH = 1000
+PRIORITIES = 5
 RECORD = struct.Struct("<qqq")  # enqueued, started, ended (time.monotonic_ns)
 
 Tuning = dict[str, dict[str, float]]  # profile -> option -> value
@@ -79,6 +80,9 @@ async def _obey(peer: Peer) -> None:
             case ["bulk", count]:
                 for done in range(0, int(count), BULK_BATCH):
                     await peer.enqueue_many(min(BULK_BATCH, int(count) - done))
+            case ["mixed", count]:
+                for priority in range(PRIORITIES):
+                    await peer.enqueue_ranked(int(count) // PRIORITIES, priority)  # type: ignore[attr-defined]
             case ["single", count]:
                 for _ in range(int(count)):
                     await peer.enqueue(time.monotonic_ns())

@@ -22,6 +22,7 @@ from psycopg import sql
 from benchmarks.common import RECORD, Settings
 
 HERE = Path(__file__).parent
+NODE = Path(sys.prefix, "node/bin/node")  # where `make bench` puts it
 MS, SECOND = 1e6, 1e9
 
 Metrics = dict[str, float]
@@ -61,7 +62,7 @@ class Process:
     def __init__(self, script: Path, settings: Settings) -> None:
         python = [sys.executable, "-m", f"benchmarks.{script.stem}"]
         self.child = subprocess.Popen(
-            python if script.suffix == ".py" else ["node", str(script)],
+            python if script.suffix == ".py" else [str(NODE), str(script)],
             cwd=HERE.parent,
             env=os.environ | {"PEER_BENCH": json.dumps(asdict(settings))},
             stdin=subprocess.PIPE,
@@ -133,10 +134,13 @@ class Run:
     def connect(self) -> psycopg.Connection[Any]:
         return self.stack.enter_context(psycopg.connect(self.settings.dsn, autocommit=True))
 
+    def handled(self) -> int:
+        return sum(log.stat().st_size for log in os.scandir(self.settings.out)) // RECORD.size
+
     def wait_for(self, handled: int) -> None:
         """Wait until that many handlers have ended."""
         deadline = time.monotonic() + self.seconds
-        while sum(f.stat().st_size for f in os.scandir(self.settings.out)) < handled * RECORD.size:
+        while self.handled() < handled:
             if time.monotonic() > deadline:
                 raise BenchmarkError(
                     f"{self.case.label}: {handled} jobs did not run in {self.seconds:g} s"
@@ -154,20 +158,29 @@ class Run:
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on one case's median, or on its ratio to another case's in the same run."""
+    """A bound on one case's median, or on its ratio to another case's in the same run.
+
+    Against several cases, it is the ratio to the best of those that ran.
+    """
 
     metric: str
     bound: Literal["at most", "at least"]
     limit: float
     case: str = "coordinator"
-    against: str | None = None
+    against: str | tuple[str, ...] = ()
 
     def value(self, medians: Medians) -> float | None:
         """None if a case that it needs did not run."""
-        if not {self.case, self.against or self.case} <= medians.keys():
+        if self.case not in medians or (self.against and not self.rival(medians)):
             return None
         value = medians[self.case][self.metric]
-        return value / medians[self.against][self.metric] if self.against else value
+        return value / medians[rival][self.metric] if (rival := self.rival(medians)) else value
+
+    def rival(self, medians: Medians) -> str | None:
+        named = [self.against] if isinstance(self.against, str) else self.against
+        best = min if self.bound == "at most" else max
+        ran = [case for case in named if case in medians]
+        return best(ran, key=lambda case: medians[case][self.metric], default=None)
 
     def met(self, value: float) -> bool:
         return value <= self.limit if self.bound == "at most" else value >= self.limit
@@ -193,6 +206,7 @@ class Workload:
     jobs: int = 0  # enqueued beforehand, unless the case says otherwise
     sleep: float = 0  # seconds that each handler takes
     seconds: float = 60  # the longest that any one wait may take
+    most_rounds: int | None = None  # for one that takes long
     prepare: Callable[[Run], None] = field(default=enqueue_beforehand)
 
 
@@ -241,7 +255,7 @@ def measure(
             with running(case, seed_dsn) as run:
                 workload.prepare(run)
             seeds.append(seed)
-        for _ in range(rounds):
+        for _ in range(min(rounds, workload.most_rounds or rounds)):
             for case, seed in zip(cases, seeds, strict=True):
                 with database(dsn, seed) as (_, copy), running(case, copy) as run:
                     metrics = workload.measure(run)

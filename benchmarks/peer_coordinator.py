@@ -3,19 +3,21 @@
 from benchmarks.common import LIMIT, Tuning, handle, serve, settings
 from coordinator import AsyncCoordinator
 
+# resources = how many other resources exist, each with a job waiting
 TUNING: Tuning = {
     "drain": {"concurrency": 2000},
     "latency": {"concurrency": 8},
-    "slots": {"concurrency": 8},
+    "slots": {"concurrency": 8, "resources": 0},
 }
 
 
 class CoordinatorPeer:
     package = "pg-coordinator"
+    tuning = TUNING
     unfinished = "SELECT queued + busy > 0 FROM coordinator.totals"
 
     def __init__(self) -> None:
-        self.options = settings().options(TUNING)
+        self.options = settings().options(self.tuning)
         self.resource = "slots" if settings().workload == "slots" else "default"
         self.co = AsyncCoordinator(settings().dsn, schema="coordinator")
 
@@ -25,15 +27,22 @@ class CoordinatorPeer:
 
         upgrade(settings().dsn)
         await self.co.register_resource("slots", capacity=LIMIT)
+        for other in range(int(self.options.get("resources", 0))):
+            await self.co.register_resource(f"other-{other}", capacity=LIMIT)
+            await self.co.enqueue("other", resource=f"other-{other}")
 
     async def connect(self) -> None:
-        await self.co.resources()
+        await self.co.inspect(0)
 
     async def enqueue(self, sent: int) -> None:
         await self.co.enqueue("job", {"sent": sent}, resource=self.resource)
 
     async def enqueue_many(self, count: int) -> None:
         await self.co.enqueue_many("job", [{"sent": 0}] * count, resource=self.resource)
+
+    async def enqueue_ranked(self, count: int, priority: int) -> None:
+        jobs = [{"sent": 0}] * count
+        await self.co.enqueue_many("job", jobs, resource=self.resource, priority=priority)
 
     async def work(self) -> None:
         @self.co.task(resource=self.resource)

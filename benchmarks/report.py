@@ -18,9 +18,9 @@ def figures(workload: Workload, results: Mapping[str, Result]) -> Iterator[str]:
         yield f"  {labels[label]:{width}}  {'  '.join(cells)}"
 
 
-def verdict(target: Target, value: float) -> str:
-    ratio = "x" if target.against else ""
-    subject = f"{target.case} against {target.against}" if target.against else target.case
+def verdict(target: Target, value: float, rival: str | None) -> str:
+    ratio = "x" if rival else ""
+    subject = f"{target.case} against {rival}" if rival else target.case
     return (
         f"  {'met   ' if target.met(value) else 'MISSED'}  {target.metric}, {subject}: "
         f"{_number(value)}{ratio} ({target.bound} {target.limit:g}{ratio})"

@@ -9,6 +9,8 @@ from pathlib import Path
 import psycopg
 
 from coordinator.db.embedded import Cluster
+from coordinator.db.embedded.account import Account
+from coordinator.db.embedded.binaries import find_binaries
 
 SETTINGS = {"shared_buffers": "512MB", "max_wal_size": "4GB"}
 _SHOWN = ("server_version", "fsync", "synchronous_commit", "shared_buffers")
@@ -27,6 +29,10 @@ def temporary_server() -> Iterator[str]:
         cluster.stop()
         for folder in (cluster.socket_folder, cluster.base, home):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def program(name: str) -> Path:
+    return find_binaries(Account.for_new_cluster(), Path(tempfile.gettempdir())) / name
 
 
 def describe(dsn: str) -> str:

@@ -7,6 +7,7 @@ import time
 from benchmarks.harness import MS, Metrics, Run, Target, Workload
 
 SAMPLES, WARMUP = 200, 10
+PEERS = ("pgqueuer", "graphile", "chancy", "procrastinate", "absurd", "dbos")
 
 
 def latency(run: Run) -> Metrics:
@@ -28,6 +29,7 @@ WORKLOADS = [
         f"{SAMPLES} jobs, one at a time, from enqueue to start on an idle worker",
         latency,
         profile="latency",
-        targets=[Target("p50_ms", "at most", 1, against="pgqueuer")],
+        cases=["coordinator", *PEERS],
+        targets=[Target(cut, "at most", 0.75, against=PEERS) for cut in ("p50_ms", "p99_ms")],
     )
 ]

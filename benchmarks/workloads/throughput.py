@@ -5,6 +5,10 @@ import time
 from benchmarks.harness import SECOND, BenchmarkError, Metrics, Run, Target, Workload
 
 JOBS, SINGLES = 20_000, 500
+BATCHED_GRAPHILE = "graphile:batch=500"
+# The slower ones get fewer jobs, so that a round takes seconds.
+SLOWER = ("chancy:jobs=5000", "procrastinate:jobs=2000", "absurd:jobs=2000", "dbos:jobs=1000")
+PRODUCERS = ("pgqueuer", "graphile", *SLOWER)
 
 
 def drain(run: Run) -> Metrics:
@@ -28,10 +32,14 @@ def drain(run: Run) -> Metrics:
     }
 
 
+def install(run: Run) -> None:
+    run.start(first="install")
+
+
 def enqueue(run: Run) -> Metrics:
     (producer,) = run.start()
     producer.call("single 50")
-    singles, bulk = run.scaled(SINGLES), run.scaled(JOBS)
+    singles, bulk = run.scaled(SINGLES), run.jobs or run.scaled(JOBS)
     return {
         "single/s": singles / producer.call(f"single {singles}"),
         "bulk/s": bulk / producer.call(f"bulk {bulk}"),
@@ -45,8 +53,10 @@ WORKLOADS = [
         drain,
         profile="drain",
         jobs=JOBS,
+        cases=["coordinator", "pgqueuer", BATCHED_GRAPHILE, *SLOWER],
         targets=[
-            Target("jobs/s", "at least", 2, against="pgqueuer"),
+            Target("jobs/s", "at least", 2.5, against="pgqueuer"),
+            Target("jobs/s", "at least", 1, against=BATCHED_GRAPHILE),
             Target("duplicates", "at most", 0),
         ],
     ),
@@ -55,6 +65,11 @@ WORKLOADS = [
         f"one producer: {SINGLES} single calls, then {JOBS:,} jobs in batches of 1,000",
         enqueue,
         profile="drain",
-        targets=[Target("bulk/s", "at least", 3, against="pgqueuer")],
+        cases=["coordinator", *PRODUCERS],
+        targets=[
+            Target("single/s", "at least", 1.2, against=PRODUCERS),
+            Target("bulk/s", "at least", 3, against=PRODUCERS),
+        ],
+        prepare=install,
     ),
 ]
