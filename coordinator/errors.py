@@ -44,6 +44,16 @@ class PermissionDenied(DatabaseError):
     sqlstate = "42501"
 
 
+class NotAuthorized(PermissionDenied):
+    """The job lacks a capability, or the HTTP token does not reach this far."""
+
+    sqlstate = "CO051"
+
+
+class Unauthenticated(PermissionDenied):
+    """The HTTP token is missing, unknown, expired or revoked."""
+
+
 class InvalidArgument(CoordinatorError, ValueError):
     """An argument cannot be used. The call changed nothing."""
 

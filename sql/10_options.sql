@@ -26,6 +26,8 @@ language sql immutable as $$ select '{
     "default_lease_ttl":      {"type": "seconds", "min": 0.001},
     "queue_timeout":          {"type": "seconds", "min": 0.001},
     "notify":                 {"type": "boolean", "default": true},
+    "capabilities":           {"type": "names", "only": "job", "min": 1},
+    "secrets":                {"type": "names", "only": "job", "default": []},
     "max_attempts":           {"type": "integer", "only": "job", "min": 1},
     "timeout":                {"type": "seconds", "only": "job", "min": 0.001},
     "backoff":                {"type": "seconds", "only": "job", "min": 0},
@@ -68,6 +70,8 @@ begin
         if v_json_type <> 'string' or length(p_value #>> '{}') not between 1 and 255 then
             return 'must be text of 1 to 255 characters';
         end if;
+    elsif v_type = 'names' then
+        return _names_fault(p_spec, p_value);
     elsif v_type = 'time' then
         -- Without an offset, the meaning would depend on the session's time zone.
         if p_value #>> '{}' !~ '^\d{4}-\d\d-\d\d[T ]\d\d:\d\d[0-9:.]*(Z|[-+]\d\d[0-9:]*)$' then
@@ -111,6 +115,8 @@ begin
         end if;
         if v_spec ->> 'type' = 'integer' then
             v_value := to_jsonb(v_value::bigint);
+        elsif v_spec ->> 'type' = 'names' then
+            v_value := to_jsonb(_sorted_names(v_value));
         end if;
         v_checked := jsonb_set(v_checked, array[v_name], v_value);
     end loop;

@@ -209,6 +209,7 @@ begin
         _prune_keys(v_now),
         _prune_calls(v_now),
         _prune_workers(v_now),
+        _prune_attempt_tokens(v_now),
         _visit_idle_resources(v_now)
     ]);
     update _housekeeping set next_at = v_now + case when v_more then '0' else interval '5 seconds' end;

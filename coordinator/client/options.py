@@ -50,6 +50,8 @@ class BulkOptions(RequestOptions, total=False):
     max_backoff: Duration | None
     run_at: datetime | str | None
     delay: Duration | None
+    capabilities: list[str] | tuple[str, ...] | None
+    secrets: list[str] | tuple[str, ...] | None
 
 
 class JobOptions(BulkOptions, total=False):
