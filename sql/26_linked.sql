@@ -114,6 +114,20 @@ begin
     where resource_id = any(array(select (resource).id from _also(w.options))) and not linked;
 end $$;
 
+-- A resource that is only asked for through `also` has no callers of its own to recover it, so
+-- those who wait for it come back when something is due there, and give it a turn.
+create or replace function _attend_to(inout l _ledger, p_resource_id bigint)
+language plpgsql as $$
+declare
+    v_due_at timestamptz := (select due_at from _ledger where resource_id = p_resource_id);
+begin
+    if v_due_at <= l.turn_at then
+        l.neighbours := array_append(l.neighbours, p_resource_id);
+    else
+        l.alarm_at := least(l.alarm_at, v_due_at);
+    end if;
+end $$;
+
 -- Drops the claims that this turn did not renew, and notes who is owed a turn as a result.
 create or replace function _settle_claims(r _resource, inout l _ledger, p_kept bigint[], p_changed boolean)
 language plpgsql as $$

@@ -137,6 +137,7 @@ begin
             refusal := v.refusal;
             if refusal.gate is not null then
                 perform _claim_also(w, p_host, refusal, v.refused_by);
+                l := _attend_to(l, v.refused_by);
             end if;
         else
             refusal := row('slots', 'resource', 'another transaction is using one of its resources',

@@ -62,7 +62,7 @@ begin
         order by due_at limit 1000 for update skip locked
     loop
         v_count := v_count + 1;
-        if w.deadline <= w.due_at then
+        if w.deadline <= (case when w.parked is null then w.due_at else l.turn_at end) then
             l := _withdraw(r, l, w, 'deadline', format(
                 'it was not admitted within its queue timeout of %s s', _seconds(w.deadline - w.ready_at)));
         elsif w.parked is null then

@@ -11,7 +11,7 @@ declare
 begin
     select * into r from _resource where id = p_resource_id;
     with kept as (
-        update _waiting set due_at = least(deadline, v_now + _lease_ttl(r, options))
+        update _waiting set due_at = least(deadline, greatest(due_at, v_now + _lease_ttl(r, options)))
         where ctid = any(array(
             select w.ctid from unnest(p_ids) asked, lateral (
                 select ctid, resource_id, task, due_at from _waiting

@@ -61,6 +61,7 @@ create or replace function _end_and_advance(p_endings _ending[], p_resource_ids 
 returns timestamptz language plpgsql as $$
 declare
     v_due_at timestamptz;
+    v_owing bigint[] := '{}';
     v_id bigint;
     v record;
     l _ledger;
@@ -70,7 +71,17 @@ begin
     end if;
     foreach v_id in array p_resource_ids loop
         v := _open(v_id);
-        l := _advance(v.r, _end_leases(v.r, v.l, p_endings), p_caller);
+        l := _finish_turn(v.r, _end_leases(v.r, v.l, p_endings), p_caller, true);
+        if l.neighbours = '{}' then
+            v_due_at := least(v_due_at, _due_for(l, p_caller.worker));
+        else
+            v_owing := array_append(v_owing, v_id);
+        end if;
+    end loop;
+    -- Only now: a neighbour's turn could recover an expired lease that this call was about to end.
+    foreach v_id in array v_owing loop
+        v := _open(v_id);
+        l := _visit_neighbours(v.r, (v.l).neighbours, p_caller);
         v_due_at := least(v_due_at, _due_for(l, p_caller.worker));
     end loop;
     return v_due_at;

@@ -79,7 +79,8 @@ begin
     visit := '{}';
     for v in
         select l.resource_id, least(l.due_at, l.alarm_at) <= v_now
-                or (k.granted < k.allowance and l.depth > l.tickets and l.was_full is not true)
+                -- Even if it wants no job: slots may be held back for an offer that it no longer makes.
+                or (l.depth > l.tickets and l.was_full is not true)
                 or exists (select from _arrival where resource_id = l.resource_id and xid >= l.fold_from)
                 as needs_turn,
             _due_for(l, k.owner) as due_at
@@ -183,15 +184,17 @@ language plpgsql security definer set search_path from current set lock_timeout 
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
-    v_delivered bigint;
+    k _worker;
     v_locked _ending[];
+    v_visit bigint[];
 begin
-    delete from _worker w where w.owner = owner returning w.delivered into v_delivered;
+    delete from _worker w where w.owner = owner returning * into k;
     v_locked := _lock_leases(array(
         select row(s.id, s.token, 'interrupted', 'shutdown', 'its worker left before fetching it', null,
             null, true, false, null, null, null, null)::_ending
-        from _lease s where s.owner = owner and s.delivery > v_delivered));
-    perform _end_and_advance(v_locked, _resources_of(v_locked), null);
+        from _lease s where s.owner = owner and s.delivery > k.delivered));
+    v_visit := _resources_of(v_locked);
+    perform _end_and_advance(v_locked, v_visit || (_survey(k, v_visit)).visit, null);
 end $$;
 
 create or replace function unfinished(owner text) returns boolean
