@@ -42,6 +42,8 @@ def pytest_configure(config):
     # No test may reach the developer's own databases.
     for name in ("COORDINATOR_DSN", "COORDINATOR_SCHEMA", "COORDINATOR_EMBEDDED"):
         os.environ.pop(name, None)
+    # Tests start hundreds of interpreters, which must not each compile the package.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["COORDINATOR_HOME"] = str(folder / "home")
     os.environ[RUN_FOLDER] = str(folder)
     binaries = find_binaries(Account.for_new_cluster(), folder)

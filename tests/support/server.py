@@ -29,7 +29,7 @@ def database(server_dsn, template="template0"):
     """Yield the DSN of a new database, and then drop it."""
     name = f"coordinator_test_{uuid.uuid4().hex}"
     with psycopg.connect(server_dsn, autocommit=True) as conn:
-        conn.execute(f"create database {name} template {template}")
+        conn.execute(f"create database {name} template {template} strategy file_copy")
     try:
         yield with_options(server_dsn, dbname=name)
     finally:
