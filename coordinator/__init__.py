@@ -9,6 +9,7 @@ from coordinator.client.leases import AsyncLease, Lease
 from coordinator.client.options import BulkOptions, JobOptions, ResourceSettings, TicketOptions
 from coordinator.client.tickets import AsyncTicket, Ticket
 from coordinator.errors import (
+    AlreadyCompleted,
     CapacityMismatch,
     ClientClosed,
     ConfigurationError,
@@ -16,6 +17,7 @@ from coordinator.errors import (
     DatabaseError,
     DatabaseUnavailable,
     InvalidArgument,
+    InvalidStep,
     JobCancelled,
     JobError,
     JobExpired,
@@ -31,17 +33,21 @@ from coordinator.errors import (
     QueueDeadlinePassed,
     QueueFull,
     QueueTimeout,
+    ReceiptBusy,
+    ReceiptFailed,
     RequestCancelled,
     RequestEnded,
     ResourceDraining,
     ResourceLocked,
     ResultTimeout,
     SchemaError,
+    ScopeChanged,
     TicketLapsed,
     TooLarge,
     Unauthenticated,
     UnknownRequest,
     UnknownResource,
+    UnknownSchedule,
     UnknownWorker,
 )
 from coordinator.models import (
@@ -58,9 +64,11 @@ from coordinator.models import (
     Status,
 )
 from coordinator.worker import JobLogFilter, Outcome, RunningJob, Task, Worker, current_job
+from coordinator.worker.steps import StepOptions
 
 __all__ = [
     "Admission",
+    "AlreadyCompleted",
     "AsyncCoordinator",
     "AsyncJob",
     "AsyncJobs",
@@ -79,6 +87,7 @@ __all__ = [
     "Health",
     "HistoryEntry",
     "InvalidArgument",
+    "InvalidStep",
     "Job",
     "JobCancelled",
     "JobError",
@@ -102,6 +111,8 @@ __all__ = [
     "QueueEntry",
     "QueueFull",
     "QueueTimeout",
+    "ReceiptBusy",
+    "ReceiptFailed",
     "Record",
     "Recovery",
     "RequestCancelled",
@@ -113,7 +124,9 @@ __all__ = [
     "ResultTimeout",
     "RunningJob",
     "SchemaError",
+    "ScopeChanged",
     "Status",
+    "StepOptions",
     "Task",
     "Ticket",
     "TicketLapsed",
@@ -122,6 +135,7 @@ __all__ = [
     "Unauthenticated",
     "UnknownRequest",
     "UnknownResource",
+    "UnknownSchedule",
     "UnknownWorker",
     "Worker",
     "current_job",

@@ -205,3 +205,33 @@ class JobStopped(CoordinatorError):
 
 class NoCurrentJob(CoordinatorError, LookupError):
     """`current_job()` was called outside a job."""
+
+
+class InvalidStep(InvalidArgument):
+    """A step's name, result or options cannot be used. Uncaught, it fails the job without retry."""
+
+    sqlstate = "CO030"
+
+
+class AlreadyCompleted(CoordinatorError):
+    """`complete` was called for a job whose completion is already written."""
+
+    sqlstate = "CO031"
+
+
+class ReceiptBusy(JobError):
+    """Another job was still doing a shared step's work when the wait for it ran out."""
+
+
+class ReceiptFailed(PermanentFailure):
+    """A shared step's work has failed for good under this key, in this job or another."""
+
+
+class ScopeChanged(CoordinatorError):
+    """The credential changed under a shared step. Raised by its function, it asks for a new try."""
+
+
+class UnknownSchedule(CoordinatorError):
+    """No schedule has that name."""
+
+    sqlstate = "CO032"

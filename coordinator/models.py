@@ -64,6 +64,7 @@ class Admission(Record):
     owner: str | None
     slots: list[int] | None
     cancel_requested: bool | None
+    progress: Mapping[str, Any] | None
     reason: str | None
     state: Literal["completed", "failed", "cancelled", "interrupted"] | None
     cause: str | None

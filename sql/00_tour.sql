@@ -48,6 +48,7 @@
 --     CO001 unknown resource    CO004 queue full         CO007 capacity mismatch
 --     CO002 lease lost          CO005 resource locked    CO008 unknown request
 --     CO003 resource draining   CO006 unknown worker     CO009 over a limit
+--     CO030 invalid step        CO031 already completed  CO032 unknown schedule
 --     CO051 not authorized
 --     22023 invalid argument
 

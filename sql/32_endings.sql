@@ -15,6 +15,11 @@ begin
         e.usage := null;
         v_fault := 'reported with a usage that is no JSON object of at most 65536 bytes';
     end if;
+    if e.cause = 'uncommitted' and e.state = 'completed' then
+        -- The holder called complete(). If that committed, its mark overrules this.
+        e.state := 'failed';
+        e.error := 'the handler called complete(), and that transaction did not commit';
+    end if;
     if v_fault is not null then
         e.state := 'failed';
         e.cause := 'error';

@@ -121,6 +121,7 @@ begin
                 'tenant', s.options -> 'tenant', 'attempt', s.attempt, 'owner', s.owner, 'host', s.host,
                 'slots', coalesce(s.slots, '{}'), 'also', s.also_slots, 'lease_ttl', _seconds(s.ttl),
                 'admitted_at', s.admitted_at, 'waited', _seconds(s.admitted_at - s.ready_at),
+                'progress', case when s.task is not null then _progress_of(p_id) end,
                 'cancel_requested', _stop_requested(p_id))))::admission;
     end if;
 
@@ -137,6 +138,7 @@ begin
             'resource', r.name, 'task', w.task, 'tenant', w.options -> 'tenant', 'attempt', w.attempt,
             'owner', w.options -> 'owner', 'lease_ttl', case when w.task is null
                 then _seconds(_lease_ttl(r, w.options)) end,
+            'progress', case when w.attempt > 1 then _progress_of(p_id) end,
             'priority', _priority_details(r, w), 'gate', v_refusal.gate, 'reason', v_refusal.reason));
         return a;
     end if;

@@ -209,6 +209,8 @@ begin
         _prune_keys(v_now),
         _prune_calls(v_now),
         _prune_workers(v_now),
+        _prune_steps(v_now),
+        _prune_receipts(v_now),
         _prune_attempt_tokens(v_now),
         _visit_idle_resources(v_now)
     ]);

@@ -9,6 +9,7 @@ from coordinator.client.keeper import Keeper
 from coordinator.client.polling import Endings, Tickets
 from coordinator.db.operations import Call
 from coordinator.db.transport import Lane, Message, Transport
+from coordinator.db.waiting import Flag
 from coordinator.errors import CoordinatorError
 
 log = logging.getLogger("coordinator")
@@ -37,6 +38,8 @@ class Runtime:
         self.keeper = Keeper(self.background, self.upkeep, silence)
         self.tickets = Tickets(self.upkeep, lambda: self.listener, silence)
         self.endings = Endings(self.upkeep, lambda: self.listener, silence, owner)
+        self.receipt_waiters: dict[Flag, str] = {}
+        self.schedules_changed = Flag()
         self.started = False
         self._silence = silence
 
@@ -62,15 +65,23 @@ class Runtime:
         """There is no leader: every live client offers, and the database lets one through."""
         await asyncio.sleep(1)  # a short-lived process has better things to do
         while True:
+            self.schedules_changed.clear()
+            schedule_in = None
             try:
                 [due] = await self.upkeep.arun(Call("maintain", patience=0, silence=self._silence))
-                if (due["details"] or {}).get("prune_history"):
+                details = due["details"] or {}
+                schedule_in = details.get("schedule_in")
+                if details.get("prune_history"):
                     await self.upkeep.arun(Call("prune_history", patience=0, silence=self._silence))
                 wake_in = 60.0 if due["wake_in"] is None else due["wake_in"]
             except CoordinatorError as error:
                 log.debug("maintenance failed: %s", error)
                 wake_in = 5.0
-            await asyncio.sleep(min(max(wake_in, 2.0), 60.0) * random.uniform(1, 1.1))
+            pause = min(max(wake_in, 2.0), 60.0) * random.uniform(1, 1.1)
+            if await self.schedules_changed.await_set(
+                pause if schedule_in is None else min(pause, schedule_in)
+            ):
+                await asyncio.sleep(0.2)  # changes come in bursts
 
     def _deliver(self, message: Message) -> None:
         if "granted" in message:
@@ -82,6 +93,10 @@ class Runtime:
             self.endings.ended(message["ended"])
         if "wake_in" in message:
             self.tickets.poll_in(message["wake_in"])
+        if "receipt" in message or message.get("resync"):
+            for flag, receipt in self.receipt_waiters.copy().items():
+                if message.get("receipt", receipt) == receipt:
+                    flag.set()
         if message.get("work"):
             self.tickets.poll_in(0.0)
         if message.get("resync"):

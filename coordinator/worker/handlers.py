@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from coordinator.errors import InvalidArgument
+from coordinator.worker.effects import if_committed
 from coordinator.worker.job import RunningJob
 from coordinator.worker.outcomes import Outcome, failed_for_good, raised, returned
 
@@ -41,4 +42,6 @@ def conclude(job: RunningJob, outcome: Outcome) -> Outcome:
         whole = outcome.state == "completed" and not job._told and reason.cause != "timeout"
         if not whole:
             outcome = replace(reason, _result=outcome._result)
+    if job._completes_itself and outcome.state == "completed":
+        outcome = if_committed(outcome)
     return outcome if job._usage is None else replace(outcome, usage=job._usage)

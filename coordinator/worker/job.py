@@ -15,7 +15,9 @@ from coordinator.client.core import Core
 from coordinator.client.keeper import Held
 from coordinator.db.operations import Call
 from coordinator.errors import InvalidArgument, JobStopped, NoCurrentJob
+from coordinator.worker.effects import Effects
 from coordinator.worker.outcomes import CANCELLED, LEASE_LOST, Outcome
+from coordinator.worker.steps import Steps
 
 if TYPE_CHECKING:
     from coordinator.worker.tasks import Task
@@ -31,7 +33,7 @@ def current_job() -> "RunningJob":
         raise NoCurrentJob("current_job() was called outside a job's handler") from None
 
 
-class RunningJob:
+class RunningJob(Steps, Effects):
     """One attempt of a job, while it runs."""
 
     # Defaults live on the class, because a worker makes tens of thousands of these a second.
@@ -173,6 +175,7 @@ class RunningJob:
         self._stopped = reason
         if alarm := vars(self).get("_alarm"):
             alarm.set()
+        self._end_step_waits()
         if interrupt := self._interrupt:
             with contextlib.suppress(RuntimeError):  # the loop was closed under the worker
                 interrupt(self)

@@ -1,0 +1,240 @@
+-- Shared receipts: one job at a time does the work under a key, and others reuse its output.
+-- A claim is fenced three ways: by the job, by its attempt's token, and by a lease of its own.
+-- Receipt rows are locked after the caller's lease row, in order of their hash, and never by a turn.
+
+create or replace function _remember_receipt(s _lease, c _receipt) returns void
+language plpgsql as $$
+begin
+    insert into _step (id, attempt, token, recorded_at, checked_at, name, receipt, result)
+    values (s.id, s.attempt, s.token, _now(), _now(), c.operation, c.receipt, c.output)
+    on conflict do nothing;
+end $$;
+
+-- What a claim is told about a receipt that exists: busy, completed or failed. Null: it may take over.
+create or replace function _receipt_verdict(
+    c _receipt, p_force boolean, p_stale_after interval, p_now timestamptz
+) returns text language plpgsql as $$
+begin
+    return case
+        when c.state = 'running' then case
+            when c.expires_at > p_now and exists (select from _lease where id = c.id and token = c.token)
+            then 'busy' end
+        when p_force or p_now - c.finished_at >= p_stale_after or c.state = 'skipped' or c.retryable then null
+        else c.state end;
+end $$;
+
+create or replace function claim_receipt(
+    id bigint, token bigint, operation text, key jsonb, scope text default null,
+    force boolean default false, stale_after interval default null, lease_ttl interval default '60 seconds',
+    owner text default null, remember boolean default false, call_id uuid default null,
+    out status text, out receipt text, out lease bigint, out expires_at timestamptz, out output json,
+    out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    s _lease := _fenced_lease(id, token, 'receipt.read');
+    v_now timestamptz;
+    c _receipt;
+begin
+    perform _check_name('operation', operation), _check_name('owner', coalesce(owner, 'none'));
+    if key is null then
+        perform _refuse('a receipt needs a key');
+    elsif _payload_fault(key) is not null then
+        perform _refuse('the key is ' || _payload_fault(key), 'CO009');
+    elsif stale_after <= '0' then
+        perform _refuse('stale_after must be a positive time');
+    elsif (lease_ttl between '1 millisecond' and '1 year') is not true then
+        perform _refuse('lease_ttl must be from 1 millisecond to 1 year');
+    end if;
+    -- The tenant is the job's own, so no caller can name another's receipt.
+    receipt := encode(sha256(convert_to(
+        jsonb_build_array(s.options -> 'tenant', scope, operation, key)::text, 'UTF8')), 'hex');
+    details := '{}';
+    if remember then
+        select 'completed', t.result into status, output from _step t
+        where t.id = id and t.receipt = receipt and t.name = operation;
+        if found then
+            return;
+        end if;
+    end if;
+
+    loop
+        select * into c from _receipt t where t.receipt = receipt for no key update;
+        exit when found;
+        insert into _receipt (
+            receipt, tenant, operation, key, state, id, attempt, token, lease, remember, ttl, claimed_at,
+            expires_at, waiters)
+        values (
+            receipt, s.options ->> 'tenant', operation, left(coalesce(key #>> '{}', 'null'), 255), 'skipped',
+            id, s.attempt, token, 0, false, lease_ttl, _now(), _now(), '{}')
+        on conflict do nothing;
+    end loop;
+    v_now := _now();
+    status := _receipt_verdict(c, force, stale_after, v_now);
+
+    if status is null or (c.state = 'running' and (c.id, c.token, c.call_id) = (id, token, call_id)) then
+        perform _require_capability(s.options, 'receipt.write');
+        status := 'claimed';
+        update _receipt t set
+            state = 'running', id = id, attempt = s.attempt, token = token, call_id = call_id,
+            lease = nextval('_receipt_lease'), remember = remember is true, ttl = lease_ttl,
+            claimed_at = v_now, expires_at = v_now + lease_ttl, finished_at = null, output = null,
+            error = null, kind = null, retryable = null
+        where t.receipt = receipt
+        returning t.lease, t.expires_at into lease, expires_at;
+    elsif status = 'busy' then
+        expires_at := c.expires_at;
+        details := jsonb_build_object('holder', c.id, 'wake_in', _seconds_until(least(
+            c.expires_at, (select h.expires_at from _lease h where h.id = c.id))));
+        update _receipt t set waiters = t.waiters || owner
+        where t.receipt = receipt and owner is not null and owner <> all(t.waiters);
+    elsif status = 'failed' then
+        details := jsonb_build_object('error', c.error, 'kind', c.kind, 'finished_at', c.finished_at);
+    else
+        output := c.output;
+        details := jsonb_build_object('finished_at', c.finished_at);
+        perform _remember_receipt(s, c) where remember;
+    end if;
+end $$;
+comment on function claim_receipt is
+    'Asks for the work under a key, within the job''s tenant and the credential scope. The status is '
+    'claimed (do it, under `lease`), completed (use `output`), failed (for good: see details) or busy '
+    '(`owner` is notified when the holder finishes). With `remember`, the output is also recorded as '
+    'a step of this job, and its later claims get that whatever becomes of the receipt.';
+
+create or replace function heartbeat_receipt(
+    id bigint, token bigint, receipt text, lease bigint,
+    out status text, out expires_at timestamptz, out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '1s'
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+begin
+    update _receipt c set expires_at = greatest(c.expires_at, _now() + c.ttl)
+    where c.receipt = receipt and (c.id, c.token, c.lease, c.state) = (id, token, lease, 'running')
+        and exists (select from _lease s where s.id = id and s.token = token)
+    returning c.expires_at into expires_at;
+    status := case when found then 'renewed' else 'lease_lost' end;
+    details := '{}';
+end $$;
+comment on function heartbeat_receipt is
+    'Extends a receipt''s lease, even a lapsed one that nobody has taken over. The status is renewed, '
+    'or lease_lost: stop the work.';
+
+-- `f` holds the fence and the outcome. Returns the new state, or lease_lost.
+create or replace function _finish_receipt(f _receipt) returns text
+language plpgsql as $$
+declare
+    s _lease;
+    c _receipt;
+begin
+    select id, token, attempt into s.id, s.token, s.attempt from _lease
+    where id = f.id and token = f.token for key share;
+    select * into c from _receipt
+    where receipt = f.receipt and id = f.id and token = f.token
+        and (lease = f.lease or (f.lease is null and f.state = 'skipped'))
+    for no key update;
+    if (c.state, c.output::text, c.error) is not distinct from (f.state, f.output::text, f.error) then
+        return f.state;  -- a repeat
+    elsif c.state is distinct from 'running' or s.id is null then
+        return 'lease_lost';
+    end if;
+    update _receipt set
+        state = f.state, output = f.output, error = f.error, kind = f.kind, retryable = f.retryable,
+        finished_at = _now(), waiters = '{}'
+    where receipt = f.receipt;
+    c.output := f.output;
+    perform _remember_receipt(s, c) where c.remember and f.state = 'completed';
+    perform _notify(waiter, jsonb_build_object('receipt', f.receipt)) from unnest(c.waiters) waiter;
+    return f.state;
+end $$;
+
+create or replace function _receipt_ending(
+    p_id bigint, p_token bigint, p_receipt text, p_lease bigint, p_state text
+) returns _receipt language sql stable as $$
+    select jsonb_populate_record(null::_receipt, jsonb_build_object(
+        'id', p_id, 'token', p_token, 'receipt', p_receipt, 'lease', p_lease, 'state', p_state))
+$$;
+
+create or replace function complete_receipt(
+    id bigint, token bigint, receipt text, lease bigint, output json default null,
+    out status text, out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+declare
+    f _receipt := _receipt_ending(id, token, receipt, lease, 'completed');
+    v_fault text := _payload_fault(output::jsonb);
+begin
+    if v_fault is not null then
+        perform _refuse('the output is ' || v_fault, 'CO009');
+    end if;
+    f.output := output;
+    status := _finish_receipt(f);
+    details := '{}';
+end $$;
+comment on function complete_receipt is
+    'Stores a claimed receipt''s output. The status is completed or lease_lost. Safe to repeat.';
+
+create or replace function fail_receipt(
+    id bigint, token bigint, receipt text, lease bigint, error text default null,
+    kind text default 'error', retryable boolean default true, out status text, out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+declare
+    f _receipt := _receipt_ending(id, token, receipt, lease, 'failed');
+begin
+    f.error := left(error, 16384);
+    f.kind := left(kind, 255);
+    f.retryable := retryable is not false;
+    status := _finish_receipt(f);
+    details := '{}';
+end $$;
+comment on function fail_receipt is
+    'Stores a claimed receipt''s error. The next claim does the work again if it is retryable, and '
+    'otherwise gets the error. The status is failed or lease_lost. Safe to repeat.';
+
+create or replace function skip_receipt(
+    id bigint, token bigint, receipt text, lease bigint default null, out status text, out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+begin
+    status := _finish_receipt(_receipt_ending(id, token, receipt, lease, 'skipped'));
+    details := '{}';
+end $$;
+comment on function skip_receipt is
+    'Gives up a receipt that this attempt holds, with neither output nor failure. The status is '
+    'skipped or lease_lost. Safe to repeat.';
+
+create or replace function _prune_receipts(p_now timestamptz) returns boolean
+language plpgsql as $$
+declare
+    v_before timestamptz := p_now - (select retention from _housekeeping);
+    v_count integer;
+begin
+    delete from _receipt where ctid = any(array(
+        select ctid from _receipt where claimed_at < v_before and coalesce(finished_at, expires_at) < v_before
+        order by claimed_at limit 20000 for update skip locked));
+    get diagnostics v_count = row_count;
+    return v_count = 20000;
+end $$;
+
+create or replace view receipts as
+select receipt, tenant, operation, key, state, id, attempt, claimed_at,
+    case when state = 'running' then expires_at end as expires_at, finished_at, output::jsonb as output,
+    error, kind, retryable
+from _receipt;
+comment on view receipts is 'Work that jobs share under a key.';
+comment on column receipts.receipt is 'A hash of tenant, credential scope, operation and key.';
+comment on column receipts.tenant is 'The tenant whose jobs share it.';
+comment on column receipts.operation is 'The name of the step.';
+comment on column receipts.key is 'The first 255 characters of the key.';
+comment on column receipts.state is 'running, completed, failed or skipped.';
+comment on column receipts.id is 'The job that claimed it last.';
+comment on column receipts.attempt is 'That job''s attempt.';
+comment on column receipts.claimed_at is 'When it was claimed last.';
+comment on column receipts.expires_at is 'While it runs: when another job may take over.';
+comment on column receipts.finished_at is 'When it was completed, failed or skipped.';
+comment on column receipts.output is 'The stored output.';
+comment on column receipts.error is 'The stored error.';
+comment on column receipts.kind is 'The kind of failure.';
+comment on column receipts.retryable is 'Whether the next claim of a failed receipt does the work again.';
