@@ -12,7 +12,9 @@ language sql stable as $$ select 'coordinator_' || to_hex(_lock_key('owner/' || 
 create or replace function _notify(p_owner text, p_payload jsonb) returns void
 language plpgsql as $$
 begin
-    if p_owner is not null then
+    if starts_with(p_owner, 'http:') then  -- it may be waiting at any of the HTTP servers
+        perform pg_notify(_channel('http:'), (p_payload || jsonb_build_object('to', p_owner))::text);
+    elsif p_owner is not null then
         perform pg_notify(_channel(p_owner), p_payload::text);
     end if;
 end $$;

@@ -121,6 +121,15 @@ def clock(dsn, connect):
 
 
 @pytest.fixture
+def service(dsn):
+    """The HTTP service on `dsn`: `.url`, `.token(kind, workspace)`, `.client(secret)`."""
+    from tests.support.service import run_service  # only these tests pay for loading FastAPI
+
+    with run_service(dsn) as service:
+        yield service
+
+
+@pytest.fixture
 def open_folder():
     """Like `tmp_path`, but short, and open to other users. Servers under it are stopped."""
     folder = Path(tempfile.mkdtemp(prefix="", dir=os.environ[RUN_FOLDER]))

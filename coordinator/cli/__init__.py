@@ -14,6 +14,8 @@ COMMANDS = {
     "why": ("coordinator.cli.status:why", "Explain what holds a request back."),
     "history": ("coordinator.cli.history:history", "Show ended attempts."),
     "recover": ("coordinator.cli.requests:recover", "Take back expired leases now."),
+    "serve": ("coordinator.cli.serve:serve", "Serve the HTTP API."),
+    "token": ("coordinator.cli.token:app", "Create, list and revoke the service's tokens."),
     "db": ("coordinator.cli.db:app", "Install, upgrade and locate the database."),
 }
 

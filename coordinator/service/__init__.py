@@ -1,0 +1,1 @@
+"""The HTTP service. Its routes are public; nothing in this package is a public Python interface."""

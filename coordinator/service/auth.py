@@ -1,0 +1,92 @@
+"""Bearer tokens. Every route says who may call it, by depending on an `Allow` or on `anyone`."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+from uuid import UUID
+
+from fastapi import Depends, Request
+from fastapi.openapi.models import HTTPBearer
+from fastapi.security.base import SecurityBase
+
+from coordinator.db.operations import Row
+from coordinator.service.backend import Backend, backend_of
+from coordinator.service.errors import ApiError
+
+
+@dataclass(frozen=True, slots=True)
+class Principal:
+    kind: str
+    token_id: UUID
+    workspace: str | None
+    """The tenant that it is confined to. None: the whole installation."""
+    workspace_id: UUID | None
+    subject: UUID | None
+    """The instance, session or execution that a short-lived token speaks for."""
+    settings: dict[str, Any]
+    name: str | None
+    suspended: bool
+    secret: str = field(repr=False)
+
+
+def hash_of(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+async def authenticate(backend: Backend, secret: str, kinds: frozenset[str]) -> Principal:
+    token = await backend.row("authenticate", hash=hash_of(secret))
+    if token["kind"] not in kinds:
+        raise ApiError(401, "unauthorized")
+    if token["status"] != "active":
+        raise ApiError(401, _why_unusable(token))
+    state = token["details"]["workspace_state"]
+    if state == "deleted":
+        raise ApiError(403, "workspace-inactive")
+    return Principal(
+        kind=token["kind"],
+        token_id=token["id"],
+        workspace=token["workspace"],
+        workspace_id=token["workspace_id"],
+        subject=token["subject"],
+        settings=token["settings"],
+        name=token["details"]["name"],
+        suspended=state == "suspended",
+        secret=secret,
+    )
+
+
+def _why_unusable(token: Row) -> str:
+    if token["kind"] == "provisioner":
+        return f"provisioner-token-{token['status']}"
+    if token["kind"] == "runner":
+        expired = token["details"]["expired"]
+        return "registration-token-expired" if expired else "manual-registration-token-revoked"
+    return "unauthorized"
+
+
+class Allow(SecurityBase):
+    """A dependency that lets these kinds of token through, and gives the `Principal`."""
+
+    model = HTTPBearer()
+    scheme_name = "token"
+
+    def __init__(self, *kinds: str) -> None:
+        self.kinds = frozenset(kinds)
+
+    async def __call__(self, request: Request) -> Principal:
+        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not secret:
+            raise ApiError(401, "unauthorized")
+        principal = await authenticate(await backend_of(request), secret, self.kinds)
+        await anyone(request)
+        return principal
+
+
+async def anyone(request: Request) -> None:
+    """The dependency of a route that needs no token."""
+    if fault := getattr(request.state, "body_fault", None):
+        raise fault
+
+
+Operator = Annotated[Principal, Depends(Allow("operator"))]
+ClientOrOperator = Annotated[Principal, Depends(Allow("client", "operator"))]

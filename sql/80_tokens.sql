@@ -1,0 +1,196 @@
+-- Workspaces and bearer tokens. A secret is made here, returned once and stored as its SHA-256.
+-- Callers present that hash, so no secret ever appears in a statement or in the server's log.
+
+create or replace function _ensure_workspace(p_name text, p_id uuid default null) returns _workspace
+language plpgsql as $$
+begin
+    perform _check_name('workspace', p_name);
+    insert into _workspace (id, name, created_at)
+    values (coalesce(p_id, gen_random_uuid()), p_name, _now()) on conflict do nothing;
+    return (select k from _workspace k where name = p_name);
+end $$;
+
+-- Clients of the runner protocol refuse ids that have no UUID version or variant.
+create or replace function _is_uuid(p_text text) returns boolean
+language sql immutable
+return p_text ~* '^[0-9a-f]{8}-[0-9a-f]{4}-[1-8][0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$'
+    or p_text in ('00000000-0000-0000-0000-000000000000', 'ffffffff-ffff-ffff-ffff-ffffffffffff');
+
+create or replace function set_workspace(
+    name text, state text default null, inout id uuid default null, out details jsonb
+) language plpgsql security definer set search_path from current as $$
+#variable_conflict use_variable
+declare
+    k _workspace;
+begin
+    if state not in ('active', 'suspended', 'deleted') then
+        perform _refuse(format('state must be active, suspended or deleted, not %s', _quoted(state)));
+    elsif not _is_uuid(id::text) then
+        perform _refuse(format('id %s has no UUID version or variant, so runners would refuse it', id));
+    end if;
+    k := _ensure_workspace(name, id);
+    if k.id is null then
+        perform _refuse(format('another workspace has the id %s', id));
+    elsif k.id <> id then
+        perform _refuse(format('workspace %s exists with the id %s', _quoted(name), k.id));
+    end if;
+    id := k.id;
+    update _workspace w set state = state where w.id = id and w.state <> state;
+    details := jsonb_build_object('state', coalesce(state, k.state));
+end $$;
+comment on function set_workspace is
+    'Creates a workspace, with the given id or a new one, or sets its state: active, suspended or deleted.';
+
+-- Stores t under a new secret, and returns the secret.
+create or replace function _mint(t _token) returns text
+language plpgsql as $$
+declare
+    v_secret text := format('co_%s_%s',
+        case t.kind when 'operator' then 'op' when 'client' then 'ct' when 'provisioner' then 'pt'
+            when 'runner' then 'mrt' else left(t.kind, 3) end,
+        translate(encode(sha256(
+            uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())
+        ), 'base64'), '+/=', '-_'));
+begin
+    insert into _token (
+        id, hash, prefix, kind, workspace_id, subject, name, settings, created_at, created_by, expires_at)
+    values (
+        coalesce(t.id, gen_random_uuid()), sha256(convert_to(v_secret, 'UTF8')), left(v_secret, 12), t.kind,
+        t.workspace_id, t.subject, t.name, coalesce(t.settings, '{}'), _now(), t.created_by, t.expires_at);
+    return v_secret;
+end $$;
+
+-- A short-lived token that speaks for one thing. Maintenance deletes it a day after it expires.
+create or replace function _issue(
+    p_kind text, p_subject uuid, p_workspace_id uuid, p_ttl interval, p_settings jsonb default null
+) returns text language plpgsql as $$
+declare
+    t _token;
+begin
+    t.kind := p_kind;
+    t.subject := p_subject;
+    t.workspace_id := p_workspace_id;
+    t.expires_at := _now() + p_ttl;
+    t.settings := p_settings;
+    return _mint(t);
+end $$;
+
+create or replace function _token_status(t _token, p_now timestamptz) returns text
+language sql immutable
+return case when t.revoked_at is not null then 'revoked' when t.expires_at <= p_now then 'expired'
+    else 'active' end;
+
+create or replace function create_token(
+    kind text, workspace text default null, name text default null, ttl interval default null,
+    settings jsonb default null, created_by uuid default null,
+    out id uuid, out secret text, out details jsonb
+) language plpgsql security definer set search_path from current as $$
+declare
+    t _token;
+begin
+    if (kind in ('operator', 'client', 'provisioner', 'runner')) is not true then
+        perform _refuse(format(
+            'kind must be operator, client, provisioner or runner, not %s', _quoted(kind)));
+    elsif ttl <= '0' then
+        perform _refuse('ttl must be positive');
+    elsif jsonb_typeof(settings) <> 'object' or octet_length(settings::text) > 65536 then
+        perform _refuse('settings must be a JSON object of at most 65536 bytes');
+    elsif settings ->> 'role' not in ('admin-observer', 'admin-operator', 'admin-owner') then
+        perform _refuse('role must be admin-observer, admin-operator or admin-owner');
+    elsif settings ? 'role' and (kind <> 'operator' or workspace is not null) then
+        perform _refuse('a role is only for an operator token without a workspace');
+    end if;
+    if workspace is not null or kind in ('client', 'runner') then
+        t.workspace_id := (_ensure_workspace(coalesce(workspace, 'default'))).id;
+    end if;
+    id := gen_random_uuid();
+    t.id := id;
+    t.kind := kind;
+    t.name := name;
+    t.settings := settings;
+    t.created_by := created_by;
+    t.expires_at := _now() + ttl;
+    secret := _mint(t);
+    details := jsonb_build_object('workspace_id', t.workspace_id, 'expires_at', t.expires_at);
+end $$;
+comment on function create_token is
+    'Makes a token and returns its secret, once. Without a workspace, an operator or provisioner token '
+    'covers the installation, and a client or runner token belongs to the workspace "default".';
+
+create or replace function revoke_token(
+    id uuid, revoked_by uuid default null, out status text, out details jsonb
+) language plpgsql security definer set search_path from current as $$
+#variable_conflict use_variable
+declare
+    t _token;
+begin
+    details := '{}';
+    update _token k set revoked_at = _now(), revoked_by = revoked_by
+    where k.id = id and k.subject is null and k.revoked_at is null returning * into t;
+    status := case when found then 'revoked'
+        when exists (select from _token k where k.id = id and k.subject is null) then 'already_revoked'
+        else 'not_found' end;
+end $$;
+comment on function revoke_token is
+    'Revokes a token, with the runners and sessions that it made and that have claimed nothing.';
+
+create or replace function authenticate(
+    hash text, out status text, out id uuid, out kind text, out workspace text, out workspace_id uuid,
+    out subject uuid, out settings jsonb, out details jsonb
+) language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    v_now timestamptz := _now();
+    t _token;
+    k _workspace;
+begin
+    select * into t from _token x where x.hash = decode(hash, 'hex');
+    if not found then
+        status := 'unknown';
+        details := '{}';
+        return;
+    end if;
+    select * into k from _workspace w where w.id = t.workspace_id;
+    status := _token_status(t, v_now);
+    if status = 'active' and t.subject is null
+        and (t.last_seen_at > v_now - interval '10 seconds') is not true
+    then
+        update _token x set last_seen_at = v_now where x.id = (
+            select y.id from _token y where y.id = t.id for no key update skip locked);
+    end if;
+    select t.id, t.kind, k.name, k.id, t.subject, t.settings,
+        jsonb_build_object('name', t.name, 'workspace_state', k.state, 'expired', t.expires_at <= v_now)
+    into id, kind, workspace, workspace_id, subject, settings, details;
+end $$;
+comment on function authenticate is
+    'Looks up a token by the SHA-256 of its secret, in hex. Status: active, expired, revoked or unknown.';
+
+create or replace view workspaces as select name, id, state, created_at from _workspace order by name;
+comment on view workspaces is 'Tenants that have tokens or runners.';
+comment on column workspaces.name is 'The tenant of its requests.';
+comment on column workspaces.id is 'Its name in the runner protocol.';
+comment on column workspaces.state is 'active; suspended: its runners get no work; deleted: its tokens are refused.';
+comment on column workspaces.created_at is 'When it was made.';
+
+create or replace view tokens as
+select t.id, t.kind, k.name as workspace, t.workspace_id, t.name, t.prefix,
+    _token_status(t, (select _now())) as status, t.settings, t.created_at, t.created_by, t.expires_at,
+    t.revoked_at, t.revoked_by, t.last_seen_at
+from _token t left join _workspace k on k.id = t.workspace_id
+where t.subject is null;
+comment on view tokens is 'Operator, client, provisioner and runner tokens, without their secrets.';
+comment on column tokens.id is 'Its id, which is also a provisioner''s identity.';
+comment on column tokens.kind is 'operator, client, provisioner or runner.';
+comment on column tokens.workspace is 'The workspace that it is confined to. Null: the installation.';
+comment on column tokens.workspace_id is 'That workspace''s id.';
+comment on column tokens.name is 'A description.';
+comment on column tokens.prefix is 'The first 12 characters of the secret.';
+comment on column tokens.status is 'active, expired or revoked.';
+comment on column tokens.settings is 'Limits and rights that go with it.';
+comment on column tokens.created_at is 'When it was made.';
+comment on column tokens.created_by is 'The operator token that made it over HTTP.';
+comment on column tokens.expires_at is 'Null: never.';
+comment on column tokens.revoked_at is 'When it was first revoked.';
+comment on column tokens.revoked_by is 'The operator token that revoked it over HTTP.';
+comment on column tokens.last_seen_at is 'Its last accepted request, to within 10 seconds.';
