@@ -5,6 +5,7 @@ $COORDINATOR_TEST_DSN names an existing server instead, as a superuser.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,8 @@ RUN_FOLDER = "COORDINATOR_TEST_FOLDER"
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if hasattr(config, "workerinput"):
         return  # an xdist worker inherits all this
     # Not pytest's own folder, which under root the server's user cannot enter.
@@ -150,6 +153,7 @@ def embedded_home(open_folder, monkeypatch):
 def own_server(open_folder):
     """A private server with the schema installed: `.dsn`, `.stop()`, `.crash()`, `.start()`."""
     server = Server(open_folder / "own")
+    server.copy_from(Path(os.environ[RUN_FOLDER], "pristine"))
     server.start()
     migration.upgrade(server.dsn)
     return server

@@ -76,6 +76,9 @@ class Keeper:
     def __len__(self) -> int:
         return len(self._held)
 
+    def holds(self, id: int) -> bool:
+        return any(held.id == id for held in self._held.copy())
+
     def add(self, held: Held) -> None:
         self._held.add(held)
         if held.id in self._cancels:

@@ -69,10 +69,11 @@ class _Poller:
 class Waiter:
     """One ticket's wait. `answer` is set once: an admission row that is not `queued`."""
 
-    __slots__ = ("answer", "flag", "fresh", "id", "ours", "since", "ttl")
+    __slots__ = ("answer", "flag", "fresh", "id", "keyed", "ours", "since", "ttl")
 
-    def __init__(self, id: int, ttl: float, since: float, *, ours: bool) -> None:
+    def __init__(self, id: int, ttl: float, since: float, *, ours: bool, keyed: bool) -> None:
         self.id = id
+        self.keyed = keyed
         self.ours = ours
         """False if a repeated idempotency key gave us another process's ticket."""
         self.fresh = True
@@ -102,6 +103,9 @@ class Tickets(_Poller):
 
     def __len__(self) -> int:
         return len(self._waiters)
+
+    def __contains__(self, id: int) -> bool:
+        return id in self._waiters
 
     def add(self, waiter: Waiter, wake_in: float | None, *, attached: bool) -> None:
         self._waiters.setdefault(waiter.id, []).append(waiter)

@@ -126,7 +126,8 @@ def recover(core: Core, resource: str | None = None) -> Plan[Recovery]:
 def health(core: Core) -> Plan[Health]:
     """Check that the database answers, and report on this client. Never raises."""
     runtime, started = core.runtime, time.monotonic()
-    listener, keeper = runtime.listener, runtime.keeper
+    keeper = runtime.keeper
+    listeners = [*([runtime.listener] if runtime.started else ()), *runtime.worker_listeners.copy()]
     latency = problem = None
     try:
         yield Call("channel", {"owner": runtime.owner}, patience=0, silence=5)
@@ -135,13 +136,14 @@ def health(core: Core) -> Plan[Health]:
     else:
         latency = time.monotonic() - started
     renewal = keeper.problem if len(keeper) else None
-    problems = {"database": problem, "renewal": renewal, "listener": listener.problem}
+    deafness = next((each.problem for each in listeners if each.problem), None)
+    problems = {"database": problem, "renewal": renewal, "listener": deafness}
     return Health(
         ok=not (problem or renewal),
         latency=latency,
-        listening=listener.listening,
-        listener_gaps=listener.gaps,
-        listener_gap_seconds=listener.gap_seconds,
+        listening=bool(listeners) and all(each.listening for each in listeners),
+        listener_gaps=sum(each.gaps for each in listeners),
+        listener_gap_seconds=sum((each.gap_seconds for each in listeners), 0.0),
         connections=core.transport.connections,
         leases=len(keeper),
         leases_lost=keeper.losses,

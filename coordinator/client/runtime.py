@@ -8,7 +8,7 @@ from coordinator.client.background import Background
 from coordinator.client.keeper import Keeper
 from coordinator.client.polling import Endings, Tickets
 from coordinator.db.operations import Call
-from coordinator.db.transport import Lane, Message, Transport
+from coordinator.db.transport import Lane, Listener, Message, Transport
 from coordinator.db.waiting import Flag
 from coordinator.errors import CoordinatorError
 
@@ -35,6 +35,7 @@ class Runtime:
         self.has_async_callers = False
         self.upkeep = transport.lane()
         self.listener = transport.listener(owner, self._deliver, self.upkeep)
+        self.worker_listeners: set[Listener] = set()
         self.keeper = Keeper(self.background, self.upkeep, silence)
         self.tickets = Tickets(self.upkeep, lambda: self.listener, silence)
         self.endings = Endings(self.upkeep, lambda: self.listener, silence, owner)

@@ -49,7 +49,7 @@ class BaseTicket(Generic[L]):
     _lease_type: ClassVar[type[Any]]
 
     def __init__(
-        self, core: Core, resource: str, row: Row, asked_at: float, attached: bool
+        self, core: Core, resource: str, row: Row, asked_at: float, attached: bool, keyed: bool
     ) -> None:
         details = row["details"] or {}
         self.id, self.resource, self.position = row["id"], resource, row["position"]
@@ -60,10 +60,12 @@ class BaseTicket(Generic[L]):
         self._withdrawn = False
         ours = details.get("owner", core.runtime.owner) == core.runtime.owner
         self._waiter = Waiter(
-            self.id, details.get("lease_ttl", core.lease_ttl), asked_at, ours=ours
+            self.id, details.get("lease_ttl", core.lease_ttl), asked_at, ours=ours, keyed=keyed
         )
+        # A key may have found a lease that was granted at any time.
+        self._waiter.fresh = not keyed or row["status"] == "queued"
         self._waiter.hear(row, asked_at)
-        if self._waiter.answer is None:
+        if self._waiter.answer is None or (keyed and row["status"] == "admitted"):
             self._desk.add(self._waiter, details.get("wake_in"), attached=attached)
         self._forget: Any = None
 
@@ -151,7 +153,7 @@ class BaseTicket(Generic[L]):
         self._waiter.flag.set()
         answer = self._waiter.answer
         if (
-            self._waiter.ours
+            _is_last_user(self._core, self._waiter)
             and not self._desk.closed
             and not (answer and answer["status"] != "admitted")
         ):
@@ -339,10 +341,7 @@ def _ask(
         elif call.sent and not isinstance(error, CoordinatorError):
             yield from _now_or_later(core, functools.partial(_withdraw_unanswered, call))
         raise
-    ticket = kind(core, resource, row, asked_at, attached)
-    # A key may have found a lease that was granted at any time.
-    ticket._waiter.fresh = key is None or row["status"] == "queued"
-    return ticket
+    return kind(core, resource, row, asked_at, attached, key is not None)
 
 
 def withdraw(id: int, patience: float | None = None) -> Plan[None]:
@@ -381,7 +380,13 @@ def _now_or_later(core: Core, clean_up: "functools.partial[Plan[None]]") -> Plan
             raise
 
 
+def _is_last_user(core: Core, waiter: Waiter) -> bool:
+    """One key can give many tickets the same request, which none may take from the others."""
+    shared = waiter.keyed and (waiter.id in core.runtime.tickets or core.keeper.holds(waiter.id))
+    return waiter.ours and not shared
+
+
 def _forgotten(core: Core, waiter: Waiter, remove: Any, pid: int) -> None:
     remove(waiter)
-    if waiter.ours and pid == os.getpid() and core.runtime.started:
+    if pid == os.getpid() and core.runtime.started and _is_last_user(core, waiter):
         core.later(withdraw(waiter.id))

@@ -9,10 +9,9 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-import psycopg
-
 from coordinator.client.core import Core
 from coordinator.client.keeper import Held
+from coordinator.client.leases import add_usage
 from coordinator.db.operations import Call
 from coordinator.errors import InvalidArgument, JobStopped, NoCurrentJob
 from coordinator.worker.effects import Effects
@@ -58,7 +57,7 @@ class RunningJob(Steps, Effects):
 
     @property
     def task(self) -> str:
-        return self._task.name
+        return str(self._grant["task"])
 
     @property
     def args(self) -> Mapping[str, Any]:
@@ -133,22 +132,19 @@ class RunningJob(Steps, Effects):
     ) -> None:
         """Add to the usage that is stored with this attempt."""
         amounts = {"input_tokens": input_tokens, "output_tokens": output_tokens, **units}
-        usage = vars(self).setdefault("_usage", {})
-        for unit, amount in amounts.items():
-            if amount is not None:
-                if type(amount) not in (int, float) or not 0 <= amount < 2**62:
-                    raise InvalidArgument(f"{unit} must be a number from 0 up, not {amount!r}")
-                usage[unit] = usage.get(unit, 0) + amount
+        add_usage(vars(self).setdefault("_usage", {}), amounts)
 
-    def assert_fence(self, conn: psycopg.Connection[Any]) -> None:
+    def assert_fence(self, conn: Any) -> None:
         """Raise `LeaseLost` unless the lease is held; keep it until `conn`'s transaction ends."""
         self._core.run(self._fence(conn))
 
-    async def aassert_fence(self, conn: psycopg.AsyncConnection[Any]) -> None:
+    async def aassert_fence(self, conn: Any) -> None:
         """`assert_fence` on an async connection."""
         await self._core.arun(self._fence(conn))
 
     def _fence(self, conn: Any) -> Call:
+        if conn is None:
+            raise InvalidArgument("assert_fence needs the connection of your own transaction")
         return Call("assert_fence", {"id": self.id, "token": self.token}, conn=conn)
 
     @property

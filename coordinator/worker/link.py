@@ -1,5 +1,6 @@
 """A worker's conversation with the kernel: its registration and its `exchange` calls."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,13 +28,17 @@ class Link:
         self.owner: str = registration["owner"]
         self.seen = 0  # grants after this one are delivered again
         self._core = core
-        self._lane = core.lane()
+        self._open = contextlib.ExitStack()
+        self._lane = self._open.enter_context(contextlib.closing(core.lane()))
 
     def listener(self, deliver: Callable[[Message], None]) -> Listener:
         runtime = self._core.runtime
         runtime.background.keep_running(runtime.maintain)
         # Its pings must not use the renewal connection: a handler could block the loop during one.
-        return self._core.transport.listener(self.owner, deliver, self._lane)
+        listener = self._core.transport.listener(self.owner, deliver, self._lane)
+        runtime.worker_listeners.add(listener)
+        self._open.callback(runtime.worker_listeners.discard, listener)
+        return listener
 
     async def register(self) -> None:
         await self._call("register_worker", **self.registration, seen=self.seen)
@@ -74,7 +79,7 @@ class Link:
         await self._call("unregister_worker", owner=self.owner)
 
     def close(self) -> None:
-        self._lane.close()
+        self._open.close()
 
     async def _call(self, function: str, **arguments: Any) -> dict[str, Any]:
         (row,) = await self._lane.arun(Call(function, arguments, patience=_PATIENCE_SECONDS))

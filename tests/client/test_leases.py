@@ -175,3 +175,20 @@ def test_threads_never_exceed_capacity(co, meanwhile):
     for future in [meanwhile(work) for _ in range(20)]:
         future.result(60)
     assert states(co) == ["completed"] * 100
+
+
+def test_tickets_that_share_a_key_do_not_withdraw_each_others_request(co):
+    def ask():
+        return co.request("gpu", idempotency_key="k")
+
+    co.pause("gpu")
+    first = ask()
+    ask().cancel()
+    assert first.status().status == "queued"
+    co.resume("gpu")
+    granted = ask()
+    first.cancel()
+    with granted.poll() as lease:
+        ask().cancel()
+        assert [entry.id for entry in co.leases("gpu")] == [lease.id]
+    assert [row.state for row in co.history()] == ["completed"]

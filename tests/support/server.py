@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import subprocess
 import sys
 import uuid
 from pathlib import Path
@@ -9,6 +10,7 @@ from urllib.parse import quote, urlencode
 
 import psutil
 import psycopg
+from filelock import FileLock
 from psycopg.conninfo import conninfo_to_dict
 
 from coordinator.db.embedded import Cluster, control
@@ -46,6 +48,19 @@ class Server:
     @property
     def dsn(self):
         return self.cluster.dsn
+
+    def copy_from(self, home):
+        """Begin as a copy of the unused cluster there, which is much quicker than initdb."""
+        pristine = Cluster(home, FAST)
+        with FileLock(f"{home}.lock"):
+            if not pristine.data.exists():
+                pristine.start()
+                pristine.stop()
+        self.cluster.base.mkdir(parents=True)
+        for folder in (self.cluster.home, self.cluster.base):
+            folder.chmod(0o755)
+        (self.cluster.home / "embedded.lock").touch()  # by which `destroy` finds it
+        subprocess.run(["cp", "-Rp", pristine.data, self.cluster.data], check=True)
 
     def start(self):
         self.cluster.start()

@@ -11,13 +11,13 @@ from coordinator import Coordinator
 from coordinator.errors import JobInterrupted
 from coordinator.worker import exchange
 from tests.support import wait_until
+from tests.support.proxy import Proxy
 from tests.worker.leases import LEASE, wait_lease_lengths
 
 EXPIRED, COMPLETED = ("interrupted", "lease_expired"), ("completed", None)
 
 
 def test_one_holder_after_workers_and_recovery_start_together(co, fleet, sql, attempts):
-    """Failure case 2."""
     job = co.enqueue("gated", resource="one", backoff=0)
     others = [co.enqueue("brief", {"seconds": 0.02}, resource="one") for _ in range(3)]
     holder = fleet.start(lease_ttl=LEASE)
@@ -48,7 +48,6 @@ def no_safety_poll(co, monkeypatch):
 
 
 def test_a_job_committed_after_the_worker_went_idle_starts(co, working, connect, no_safety_poll):
-    """Failure case 3."""
     task = co.task(name="job", resource="one")(lambda: "ran")
     conn = connect(autocommit=False)
     with working():
@@ -60,7 +59,7 @@ def test_a_job_committed_after_the_worker_went_idle_starts(co, working, connect,
 
 
 def test_five_slots_released_at_once_all_refill(co, fleet, connect):
-    """Failure case 3, with the jobs spread over workers that did not free the slots."""
+    """With the jobs spread over workers that did not free the slots."""
     co.register_resource("five", capacity=5)
     conn = connect()
     held = [conn.execute("select * from coordinator.acquire('five')").fetchone() for _ in range(5)]
@@ -80,7 +79,7 @@ def test_five_slots_released_at_once_all_refill(co, fleet, connect):
 
 
 def test_a_killed_workers_jobs_are_retried_or_ended(co, fleet, attempts):
-    """Failure case 8. Nobody calls recovery: the surviving worker sees to it."""
+    """Nobody calls recovery: the surviving worker sees to it."""
     retried, last = co.enqueue("gated", backoff=0), co.enqueue("gated", max_attempts=1)
     victim = fleet.start(lease_ttl=LEASE)
     fleet.wait_for("start", 2)
@@ -96,7 +95,7 @@ def test_a_killed_workers_jobs_are_retried_or_ended(co, fleet, attempts):
 
 @pytest.mark.parametrize("lease_ttl", [600, LEASE])
 def test_a_result_is_sent_again_until_the_database_is_back(own_server, fleet, attempts, lease_ttl):
-    """Failure case 8, with an outage shorter than the lease and one longer."""
+    """With an outage shorter than the lease and one longer."""
     with Coordinator(own_server.dsn) as co:
         job = co.enqueue("stubborn")
         fleet.start(own_server.dsn, lease_ttl=lease_ttl, resources=["default"])
@@ -114,7 +113,6 @@ def test_a_result_is_sent_again_until_the_database_is_back(own_server, fleet, at
 
 @pytest.mark.slow
 def test_a_healthy_job_outlives_ten_leases(co, fleet, sql, attempts):
-    """Failure case 9."""
     lease = 1.5
     job = co.enqueue("gated", resource="one", timeout=600)
     fleet.start(lease_ttl=lease)
@@ -126,7 +124,7 @@ def test_a_healthy_job_outlives_ten_leases(co, fleet, sql, attempts):
 
 
 def test_handlers_that_hog_their_interpreter_keep_the_lease(co, fleet, attempts):
-    """Failure case 11: a blocked loop, a spinning thread, and a child that holds its GIL."""
+    """A blocked loop, a spinning thread, and a child that holds its GIL."""
     jobs = []
     for task in ("blocks_loop", "spins", "child_holds_gil"):
         jobs.append(co.enqueue(task, {"seconds": 3 * LEASE}))
@@ -136,7 +134,6 @@ def test_handlers_that_hog_their_interpreter_keep_the_lease(co, fleet, attempts)
 
 
 def test_a_thread_that_holds_the_gil_is_fenced_out(co, fleet, sql, attempts):
-    """Failure case 11."""
     sql.execute("create table writes (attempt int)")
     os.mkfifo(fleet.folder / "pipe")
     job = co.enqueue("holds_gil_then_writes", resource="one", backoff=0)
@@ -165,7 +162,6 @@ def test_a_worker_frozen_past_its_registration_carries_on(co, fleet, sql):
 
 
 def test_skewed_clocks_have_no_effect(co, fleet, sql, attempts):
-    """Failure case 13."""
     for skew in (-600, 600):
         fleet.start(lease_ttl=LEASE, concurrency=1, env={"CLOCK_SKEW": str(skew)})
     behind, ahead = sorted(event["wall"] for event in fleet.wait_for("startup", 2))
@@ -182,7 +178,6 @@ def test_skewed_clocks_have_no_effect(co, fleet, sql, attempts):
 @pytest.mark.parametrize("listening", ["through the pooler", "directly"])
 @pytest.mark.slow
 def test_more_workers_than_pooled_connections(co, pgbouncer, fleet, sql, listening):
-    """Failure case 16."""
     co.register_resource("two", capacity=2)
     env = {"COORDINATOR_LISTEN_DSN": pgbouncer.direct_dsn} if listening == "directly" else {}
     count = pgbouncer.pool_size + 1
@@ -203,3 +198,47 @@ def test_more_workers_than_pooled_connections(co, pgbouncer, fleet, sql, listeni
     assert fleet.peak() <= 2
     states = sql.execute("select state, count(*) from coordinator.history group by 1").fetchall()
     assert states == [("completed", 30 + count)]
+
+
+def test_a_worker_replaces_a_silent_listener_and_health_shows_the_gap(dsn, co, monkeypatch):
+    monkeypatch.setattr(exchange, "_SAFETY_POLL_SECONDS", 3600)
+    with (
+        Proxy(dsn) as proxy,
+        Coordinator(proxy.dsn, lease_ttl=3600, call_timeout=0.5) as far,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        far.task(name="job")(lambda: "ran")
+        running = pool.submit(far.work)
+        try:
+            wait_until(lambda: far.health().listening)
+            next(link for link in reversed(proxy.links) if link.listens).blackhole()
+            assert co.enqueue("job").result(30) == "ran"
+            wait_until(lambda: far.health().listener_gaps and far.health().listening)
+        finally:
+            far.stop_work(0)
+        running.result()
+
+
+def test_a_worker_drops_connections_that_turn_read_only(co, working, sql, attempts):
+    """As after a failover, and while a job runs."""
+    sql.execute("""
+        create table demoted (pid int);
+        create or replace function coordinator._now() returns timestamptz language sql as $$
+            select set_config('transaction_read_only', 'on', true) from public.demoted
+            where pid = pg_backend_pid();
+            select clock_timestamp()
+        $$
+    """)
+
+    @co.task
+    def fails_over():
+        return sql.execute("""
+            insert into demoted select pid from pg_stat_activity
+            where pid <> pg_backend_pid() and datname = current_database()
+        """).rowcount
+
+    with working():
+        for _ in range(2):
+            job = fails_over.enqueue()
+            assert job.result(60) >= 2
+            assert attempts(job) == [COMPLETED]

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGINT (failure case 12)."""
+"""SIGTERM and SIGINT."""
 
 import signal
 

@@ -215,3 +215,11 @@ def test_which_resources_and_tasks_a_worker_serves(co, sql):
     assert ran[2:] == ["other"]
     left = sql.execute("select task from coordinator.queue order by id").fetchall()
     assert left == [("b",), ("undeclared",)]
+
+
+def test_a_family_runs_every_task_that_has_no_declaration_of_its_own(co):
+    co.task(name="mail:*")(lambda: current_job().task)
+    co.task(name="mail:urgent")(lambda: "its own")
+    jobs = co.jobs([co.enqueue("mail:weekly:eu"), co.enqueue("mail:urgent")])
+    co.work(until_empty=True)
+    assert jobs.results(30) == ["mail:weekly:eu", "its own"]
