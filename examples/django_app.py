@@ -1,10 +1,10 @@
 """A Django project in one file, which saves an order and its job in one transaction.
 
-    export COORDINATOR_DSN="$(coordinator db url)"    # or your own, after `coordinator db upgrade`
-    python examples/django_app.py setup
-    python examples/django_app.py runserver &
-    coordinator worker examples/django_app.py &
-    curl localhost:8000/orders -d item=lamp -d quantity=2
+export COORDINATOR_DSN="$(coordinator db url)"    # or your own, after `coordinator db upgrade`
+python examples/django_app.py setup
+python examples/django_app.py runserver &
+coordinator worker examples/django_app.py &
+curl localhost:8000/orders -d item=lamp -d quantity=2
 """
 
 import sys

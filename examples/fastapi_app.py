@@ -1,10 +1,10 @@
 """A FastAPI service that saves a document and its job in one SQLAlchemy transaction.
 
-    pip install 'sqlalchemy[asyncio]'
-    uvicorn --app-dir examples fastapi_app:app &
-    coordinator worker examples/fastapi_app.py &
-    curl localhost:8000/documents --json '{"name": "a", "text": "one two three"}'
-    curl localhost:8000/documents/a
+pip install 'sqlalchemy[asyncio]'
+uvicorn --app-dir examples fastapi_app:app &
+coordinator worker examples/fastapi_app.py &
+curl localhost:8000/documents --json '{"name": "a", "text": "one two three"}'
+curl localhost:8000/documents/a
 """
 
 from contextlib import asynccontextmanager

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psycopg
@@ -82,10 +83,17 @@ def template(server_dsn):
         yield conninfo_to_dict(dsn)["dbname"]
 
 
+@pytest.fixture(scope="session")
+def in_background(server_dsn):
+    """Dropping a database is mostly waiting, which the next test need not do."""
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit
+
+
 @pytest.fixture
-def dsn(server_dsn, template):
+def dsn(server_dsn, template, in_background):
     """A fresh database with the schema installed."""
-    with database(server_dsn, template) as dsn:
+    with database(server_dsn, template, in_background) as dsn:
         yield dsn
 
 

@@ -1,16 +1,14 @@
 import contextlib
-import io
 import json
 import os
 import subprocess
 import sys
-from unittest import mock
 
 import psutil
 import pytest
 
-from coordinator.cli import main
 from tests.support import wait_until
+from tests.support.command import run_inline
 
 
 class Cli:
@@ -35,27 +33,13 @@ class Cli:
         return process
 
     def __call__(self, *arguments, status=0, feed=None, inline=False, **options):
-        # Commands that start no process run inside this one, which saves half a second each.
+        # Commands that start no process run inside this one.
         inline |= arguments[0] not in ("run", "batch", "worker")
         if inline and feed is None and not options:
-            return self._run_inline(arguments, status)
+            return run_inline(arguments, status, self.env, self.folder)
         if feed is not None:
             options["stdin"] = subprocess.PIPE
         return self.finish(self.start(*arguments, **options), status, feed)
-
-    def _run_inline(self, arguments, status):
-        __tracebackhide__ = True
-        with (
-            mock.patch.dict(os.environ, self.env),
-            mock.patch.object(sys, "argv", ["coordinator", *map(str, arguments)]),
-            contextlib.chdir(self.folder),
-            contextlib.redirect_stdout(io.StringIO()) as stdout,
-            contextlib.redirect_stderr(io.StringIO()) as stderr,
-            pytest.raises(SystemExit) as ending,
-        ):
-            main()
-        assert ending.value.code == status, stderr.getvalue()
-        return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
 
     def finish(self, process, status=0, feed=None):
         __tracebackhide__ = True

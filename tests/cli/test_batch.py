@@ -142,6 +142,7 @@ def test_bad_input_leaves_no_batch(cli, sql, arguments, status, cause):
     assert sql.execute("table coordinator.batches").fetchall() == []
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_its_line_does_not_run_beside_the_retry(cli, rows):
     batch = cli.start("batch", write(cli, STUCK_ONCE), "--lease", 3, "-o", "backoff=0")
     cli.process("worker").kill()

@@ -2,7 +2,10 @@ import re
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_main_job_survives_a_killed_worker_on_the_embedded_database(embedded_home, request):
     example = request.config.rootpath / "examples" / "compress_stdlib.py"
     command = [sys.executable, example, "--modules", "40", "--lease", "3"]

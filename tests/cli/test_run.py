@@ -164,6 +164,7 @@ def test_nothing_outlives_a_killed_run(cli, kill):
 
 
 @linux_only
+@pytest.mark.slow
 def test_the_command_of_a_frozen_run_dies_before_its_slot_can_be_given_away(cli, sql, rows):
     run, family = start_family(cli, "--lease", 3, prelude="trap '' TERM; ")
     run.send_signal(signal.SIGSTOP)
@@ -174,6 +175,7 @@ def test_the_command_of_a_frozen_run_dies_before_its_slot_can_be_given_away(cli,
     assert [row.state for row in rows("history")] == ["interrupted"]
 
 
+@pytest.mark.slow
 def test_a_command_may_run_for_longer_than_its_lease(cli, rows):
     run = cli.start("run", "gpu", "--lease", 3, "--", "cat", stdin=subprocess.PIPE)
     (first,) = wait_until(lambda: rows("leases"))
@@ -202,6 +204,7 @@ def test_a_cancelled_command_keeps_its_slot_until_it_is_dead(cli, rows):
 
 
 @linux_only
+@pytest.mark.slow
 def test_leftovers_get_a_moment_and_are_then_stopped(cli):
     done = cli("run", "gpu", "--", "sh", "-c", "(sleep 0.1; echo flushed) & sleep 600 &")
     assert done.stdout == "flushed\n"

@@ -79,6 +79,7 @@ async def test_a_caller_cancelled_before_the_reply_gives_the_slot_back(co, other
     assert [row.state for row in other.history()] == ["cancelled"]
 
 
+@pytest.mark.slow
 async def test_a_blocked_loop_keeps_its_lease(co, other):
     async with co.acquire("gpu", lease_ttl=1) as lease:
         time.sleep(2)

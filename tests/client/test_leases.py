@@ -67,6 +67,7 @@ def test_a_waiter_hears_that_it_was_cancelled(co, other, meanwhile):
         assert isinstance(waiting.exception(30), RequestCancelled)
 
 
+@pytest.mark.slow
 def test_holders_and_waiters_outlive_their_lease_time(client, other):
     co = client(lease_ttl=1.5)
     with co.acquire("gpu") as lease:

@@ -85,6 +85,7 @@ def test_a_direct_dsn_for_listening_beside_pgbouncer(
     assert ticket.wait(30)
 
 
+@pytest.mark.slow
 async def test_many_tickets_share_three_connections_and_one_poll(other, proxy):
     async with AsyncCoordinator(proxy.dsn, lease_ttl=600) as co:
 
@@ -102,6 +103,7 @@ async def test_many_tickets_share_three_connections_and_one_poll(other, proxy):
     assert len(proxy.statements) < 2 * 300 + 150
 
 
+@pytest.mark.slow
 def test_an_idle_holder_and_waiter_ask_less_than_once_a_second(other, proxy):
     with Coordinator(proxy.dsn) as co, co.acquire("gpu"), co.request("gpu"):
         wait_until(lambda: proxy.calls("maintain") and proxy.calls("poll_tickets"))

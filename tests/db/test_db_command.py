@@ -10,20 +10,26 @@ import pytest
 from coordinator.db.sources import BUNDLED
 from coordinator.db.version import check_schema
 from coordinator.errors import SchemaError
+from tests.support.command import run_inline
 from tests.support.server import with_options
 
 
-def db(*arguments, status=0, stdin=subprocess.DEVNULL):
+def db(*arguments, status=0):
+    return run_inline(["db", *arguments], status)
+
+
+def db_process(*arguments, status=0, stdin=subprocess.DEVNULL):
     command = [Path(sys.executable).with_name("coordinator"), "db", *arguments]
     result = subprocess.run(command, stdin=stdin, capture_output=True, text=True)
     assert result.returncode == status, result.stderr
     return result
 
 
+@pytest.mark.slow
 def test_url_starts_the_embedded_server_and_stop_stops_it(embedded_home, connect):
     assert "No embedded server" in db("stop").stdout
     assert not embedded_home.exists()
-    result = db("url")
+    result = db_process("url")
     assert "using the embedded database" in result.stderr
     check_schema(connect(result.stdout.strip()), "coordinator")
     assert "Stopped" in db("stop").stdout
@@ -58,7 +64,8 @@ def test_uninstall_asks_first(dsn, sql):
     keyboard, terminal = os.openpty()
     with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal) as stdin:
         keys.write(b"n\n")
-        assert sql.info.dbname in db("uninstall", "--dsn", dsn, status=1, stdin=stdin).stderr
+        asked = db_process("uninstall", "--dsn", dsn, status=1, stdin=stdin)
+    assert sql.info.dbname in asked.stderr
     check_schema(sql, "coordinator")
 
     assert "Dropped" in db("uninstall", "--dsn", dsn, "--yes").stdout

@@ -69,6 +69,7 @@ def installed(monkeypatch):
     return folders
 
 
+@pytest.mark.slow
 def test_many_processes_starting_at_once_share_one_private_durable_server(embedded_home):
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(python, [RESOLVE] * 6))
@@ -134,6 +135,7 @@ time.sleep(100)
     assert ask(cluster.dsn, "select 1") == 1
 
 
+@pytest.mark.slow
 def test_a_starter_killed_while_creating_the_cluster_does_no_harm(embedded_home):
     cluster = Cluster(embedded_home, FAST)
     with subprocess.Popen([sys.executable, "-c", RESOLVE]) as starter:
@@ -144,6 +146,7 @@ def test_a_starter_killed_while_creating_the_cluster_does_no_harm(embedded_home)
 
 
 @pytest.mark.parametrize("name", ["long" * 40, 'it\'s "$odd", `é` 100%', "plain but spaced"])
+@pytest.mark.slow
 def test_any_home_path_works_and_keeps_its_dsn_and_data(open_folder, name):
     cluster = started(open_folder / name)
     dsn = cluster.dsn
@@ -188,6 +191,7 @@ def test_a_stale_pid_that_another_process_now_has_is_ignored(embedded_home):
             bystander.kill()
 
 
+@pytest.mark.slow
 def test_a_start_waits_for_a_killed_servers_children(embedded_home, connect):
     cluster = started(embedded_home)
     child = psutil.Process(connect(cluster.dsn).info.backend_pid)
@@ -211,6 +215,7 @@ def test_a_server_whose_socket_was_deleted_is_restarted(embedded_home):
     assert ask(cluster.dsn, "select 1") == 1
 
 
+@pytest.mark.slow
 def test_a_new_cluster_does_not_use_a_deleted_ones_server(open_folder):
     home = open_folder / ("long" * 40)  # so that the socket is elsewhere, and survives
     old_server = control.postmaster(started(home))
@@ -239,6 +244,7 @@ def test_faults_are_named(embedded_home):
         started(cluster.log)
 
 
+@pytest.mark.slow
 def test_a_cluster_keeps_the_major_version_that_made_it(
     embedded_home, open_folder, postgres_bin, installed, monkeypatch
 ):
@@ -297,6 +303,7 @@ def test_under_root_an_empty_private_home_is_opened_for_passing_through(embedded
 
 
 @as_root
+@pytest.mark.slow
 def test_under_root_a_closed_home_gets_a_link_to_a_cluster_outside(open_folder, monkeypatch):
     monkeypatch.setattr(control, "ROOT_HOME", open_folder / "var")
     closed = open_folder / "root"
@@ -313,6 +320,7 @@ def test_under_root_a_closed_home_gets_a_link_to_a_cluster_outside(open_folder, 
 
 
 @as_root
+@pytest.mark.slow
 def test_an_ordinary_user_gets_a_server_of_their_own(open_folder):
     roots = started(open_folder / "roots")
     home = open_folder / "user"

@@ -1,6 +1,7 @@
 """Real PostgreSQL servers for tests, on the product's own embedded machinery."""
 
 import contextlib
+import operator
 import shutil
 import subprocess
 import sys
@@ -27,16 +28,20 @@ def with_options(dsn, **options):
 
 
 @contextlib.contextmanager
-def database(server_dsn, template="template0"):
-    """Yield the DSN of a new database, and then drop it."""
+def database(server_dsn, template="template0", dispose=operator.call):
+    """Yield the DSN of a new database, and then have `dispose` call a function that drops it."""
     name = f"coordinator_test_{uuid.uuid4().hex}"
     with psycopg.connect(server_dsn, autocommit=True) as conn:
         conn.execute(f"create database {name} template {template} strategy file_copy")
     try:
         yield with_options(server_dsn, dbname=name)
     finally:
-        with psycopg.connect(server_dsn, autocommit=True) as conn:
-            conn.execute(f"drop database if exists {name} with (force)")
+        dispose(_drop, server_dsn, name)
+
+
+def _drop(server_dsn, name):
+    with psycopg.connect(server_dsn, autocommit=True) as conn:
+        conn.execute(f"drop database if exists {name} with (force)")
 
 
 class Server:

@@ -17,6 +17,7 @@ from tests.worker.leases import LEASE, wait_lease_lengths
 EXPIRED, COMPLETED = ("interrupted", "lease_expired"), ("completed", None)
 
 
+@pytest.mark.slow
 def test_one_holder_after_workers_and_recovery_start_together(co, fleet, sql, attempts):
     job = co.enqueue("gated", resource="one", backoff=0)
     others = [co.enqueue("brief", {"seconds": 0.02}, resource="one") for _ in range(3)]
@@ -93,7 +94,7 @@ def test_a_killed_workers_jobs_are_retried_or_ended(co, fleet, attempts):
     assert (attempts(retried), attempts(last)) == ([EXPIRED, COMPLETED], [EXPIRED])
 
 
-@pytest.mark.parametrize("lease_ttl", [600, LEASE])
+@pytest.mark.parametrize("lease_ttl", [600, pytest.param(LEASE, marks=pytest.mark.slow)])
 def test_a_result_is_sent_again_until_the_database_is_back(own_server, fleet, attempts, lease_ttl):
     """With an outage shorter than the lease and one longer."""
     with Coordinator(own_server.dsn) as co:
@@ -123,6 +124,7 @@ def test_a_healthy_job_outlives_ten_leases(co, fleet, sql, attempts):
     assert attempts(job) == [COMPLETED]
 
 
+@pytest.mark.slow
 def test_handlers_that_hog_their_interpreter_keep_the_lease(co, fleet, attempts):
     """A blocked loop, a spinning thread, and a child that holds its GIL."""
     jobs = []
@@ -161,6 +163,7 @@ def test_a_worker_frozen_past_its_registration_carries_on(co, fleet, sql):
     assert co.enqueue("brief").result(60) == worker.pid
 
 
+@pytest.mark.slow
 def test_skewed_clocks_have_no_effect(co, fleet, sql, attempts):
     for skew in (-600, 600):
         fleet.start(lease_ttl=LEASE, concurrency=1, env={"CLOCK_SKEW": str(skew)})

@@ -8,6 +8,7 @@ from tests.support import wait_until
 from tests.worker.leases import LEASE, wait_lease_lengths
 
 
+@pytest.mark.slow
 def test_renewal_lasts_through_the_drain(co, fleet, sql, attempts):
     job, waiting = co.enqueue("gated"), co.enqueue("brief")
     worker = fleet.start(lease_ttl=LEASE, grace=600, concurrency=1)
@@ -21,6 +22,7 @@ def test_renewal_lasts_through_the_drain(co, fleet, sql, attempts):
     assert fleet.events("shutdown") and fleet.events("returned")
 
 
+@pytest.mark.slow
 def test_work_stopped_at_the_deadline_spends_no_attempt(co, fleet, attempts):
     jobs = [co.enqueue(task, max_attempts=1) for task in ("gated", "polite", "child_gated")]
     worker = fleet.start(lease_ttl=LEASE, grace=LEASE * 1.25)
@@ -34,6 +36,7 @@ def test_work_stopped_at_the_deadline_spends_no_attempt(co, fleet, attempts):
     jobs[0].result(60)
 
 
+@pytest.mark.slow
 def test_a_thread_that_will_not_stop_is_dead_before_its_job_goes_back(co, fleet, attempts):
     job = co.enqueue("stubborn", resource="one", max_attempts=1)
     first = fleet.start(grace=0)
