@@ -1,0 +1,343 @@
+-- What a holder tells and asks of its resources' rates: further permits, successes and backpressure.
+
+-- A Retry-After value as a time: seconds, an HTTP date in any of its three forms, or ISO 8601. It
+-- comes from the provider, so one that cannot be read is null and no error. At most a day ahead.
+create or replace function _retry_after(p_value text, p_now timestamptz) returns timestamptz
+language plpgsql stable set timezone = 'UTC' set datestyle = 'ISO, DMY' as $$
+declare
+    v_text text := btrim(left(p_value, 100), E' \t\r\n');
+    v_time timestamptz;
+begin
+    if v_text ~* '^[0-9]*\.?[0-9]+(e[-+]?[0-9]{1,2})?$' then
+        return p_now + least(v_text::numeric, 86400)::double precision * interval '1 second';
+    elsif v_text !~ '[0-9]{2}:[0-9]{2}' or v_text is null then
+        return null;
+    end if;
+    v_time := regexp_replace(v_text, '([0-9]{2})-([A-Za-z]{3})-([0-9]{2}) ', '\1 \2 20\3 ')::timestamptz;
+    return least(greatest(v_time, p_now), p_now + interval '24 hours');
+exception when data_exception or feature_not_supported then
+    return null;
+end $$;
+
+-- An attempt that ends in backpressure is not spent. Without a Retry-After it pauses briefly.
+create or replace function _backpressure_ending(e _ending) returns _ending
+language plpgsql as $$
+declare
+    v_now timestamptz := _now();
+begin
+    e.state := 'interrupted';
+    e.spend := false;
+    e.delay := coalesce(e.delay, _seconds(_retry_after(e.result ->> 'retry_after', v_now) - v_now), 0.5 + random() / 2);
+    return e;
+end $$;
+
+-- The bucket that stands for the provider's key, and so takes the feedback: the tenant's if that
+-- is adaptive or the only one, else the resource's.
+create or replace function _learner(r _resource, p_options jsonb, out d _rate, out tenant text)
+language plpgsql stable as $$
+declare
+    v_name text;
+    v_found _rate;
+begin
+    foreach v_name in array _bucket_names(r, p_options) loop
+        v_found := _rate_for(r.id, v_name);
+        continue when v_found.resource_id is null;
+        d := v_found;
+        tenant := v_name;
+        exit when v_found.adaptive;
+    end loop;
+end $$;
+
+-- Returns whether the rate rose.
+create or replace function _learn_success(
+    r _resource, p_options jsonb, p_latency double precision, p_now timestamptz
+) returns boolean language plpgsql as $$
+declare
+    v record := _learner(r, p_options);
+    d _rate := v.d;
+    b _bucket;
+    v_due boolean;
+begin
+    if d.adaptive is not true then
+        return false;
+    end if;
+    b := _bucket_now(d, v.tenant, p_now);
+    b.successes := b.successes + 1;
+    b.latency := round((0.8 * coalesce(b.latency, p_latency) + 0.2 * p_latency)::numeric, 9);
+    v_due := p_now >= b.changed_at + interval '1 second' and (b.blocked_until > p_now) is not true
+        and b.successes - b.successes_at_change >= b.learned and b.learned < d.max_rate;
+    if v_due then
+        b.learned := least(d.max_rate, b.learned + case when b.decreased_at is null then b.learned else d.step end);
+        b.changed_at := p_now;
+        b.successes_at_change := b.successes;
+    end if;
+    perform _save_bucket(b);
+    return v_due;
+end $$;
+
+-- Only a call permitted after the last decrease halves the rate again. The others belong to the
+-- burst that caused it, and with many hosts would drive the rate to its minimum.
+create or replace function _learn_backpressure(
+    r _resource, p_options jsonb, p_permitted_at timestamptz, p_retry_at timestamptz, p_now timestamptz
+) returns void language plpgsql as $$
+declare
+    v record := _learner(r, p_options);
+    d _rate := v.d;
+    b _bucket;
+begin
+    if d.resource_id is null then
+        return;
+    end if;
+    b := _bucket_now(d, v.tenant, p_now);
+    b.backpressures := b.backpressures + 1;
+    b.blocked_until := greatest(b.blocked_until, p_retry_at);
+    if d.adaptive and (p_permitted_at <= b.decreased_at) is not true then
+        b.learned := greatest(d.min_rate, b.learned / 2);
+        b.levels := b.levels || jsonb_build_object('adaptive', least((b.levels -> 'adaptive')::numeric, 0));
+        b.decreased_at := p_now;
+        b.changed_at := p_now;
+        b.successes_at_change := b.successes;
+    end if;
+    perform _save_bucket(b);
+end $$;
+
+-- Locks the ledgers of a lease's resources that have a rate, or of the one named. The lease cannot
+-- end while one of them is held. `s` is null if the token does not hold it.
+create or replace function _open_paced(
+    p_id bigint, p_token bigint, p_resource text, out s _lease, out paced _resource[]
+) language plpgsql as $$
+declare
+    v_held _resource[];
+begin
+    select * into s from _lease where id = p_id and token = p_token;
+    if not found then
+        return;
+    end if;
+    perform _require_capability(s.options, 'rate.acquire');
+    v_held := array(
+        select r from _resource r
+        where r.id = any(s.resource_id || array(select resource_id from _hold where id = p_id))
+            and (r.name <> p_resource) is not true);
+    if v_held = '{}' then
+        perform _refuse(format('request %s does not hold the resource %s', p_id, _quoted(p_resource)));
+    end if;
+    perform _lock_ledgers(array(select u.id from unnest(v_held) u where _bucket_names(u, s.options) <> '{}'));
+    paced := array(
+        select r from _resource r
+        where r.id = any(array(select id from unnest(v_held))) and _bucket_names(r, s.options) <> '{}'
+            and _try_ledger(r.id)
+        order by r.id);
+    select * into s from _lease where id = p_id and token = p_token;
+end $$;
+
+-- Notes a lease's permit or report. Returns the time of its latest permit.
+create or replace function _note_permit(
+    s _lease, r _resource, p_charged jsonb, p_permitted_at timestamptz, p_reported boolean
+) returns timestamptz language plpgsql as $$
+begin
+    insert into _permit as p
+    values (s.id, r.id, p_charged, coalesce(p_permitted_at, s.admitted_at), coalesce(p_reported, false))
+    on conflict (id, resource_id) do update set
+        charged = _add_amounts(p.charged, p_charged), permitted_at = coalesce(p_permitted_at, p.permitted_at),
+        reported = coalesce(p_reported, p.reported)
+    returning permitted_at into p_permitted_at;
+    return p_permitted_at;
+end $$;
+
+-- Keeps a refused holder's place until a second after its permit is due, so that neither admissions
+-- nor cheaper permits can starve it.
+create or replace function _await_permit(
+    s _lease, r _resource, p_tenant text, p_place bigint, p_call_id uuid, p_options jsonb,
+    p_due timestamptz, p_now timestamptz
+) returns void language plpgsql as $$
+declare
+    b _bucket := _bucket_now(_rate_for(r.id, p_tenant), p_tenant, p_now);
+begin
+    delete from _permit_wait where id = s.id and lapses_at <= p_now;
+    insert into _permit_wait values (
+        r.id, p_tenant, coalesce(p_place, nextval('_permit_place')), s.id, p_call_id, p_options,
+        p_due + interval '1 second');
+    b.awaited_until := greatest(b.awaited_until, p_due + interval '1 second');
+    perform _save_bucket(b), _note_permit(s, r, '{}', null, null);
+end $$;
+
+create or replace function take_permit(
+    id bigint, token bigint, cost jsonb default null, resource text default null, call_id uuid default null,
+    out status text, out wait double precision, out permitted_at timestamptz, out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    v record;
+    s _lease;
+    r _resource;
+    v_options jsonb;
+    v_now timestamptz;
+    v_place bigint;
+    v_tenant text;
+    v_refusal _refusal;
+begin
+    perform _check_amounts('cost', coalesce(cost, '{}'));
+    v := _open_paced(id, token, resource);
+    s := v.s;
+    details := '{}';
+    if s.id is null then
+        status := 'lease_lost';
+        return;
+    end if;
+    v_now := _now();
+    v_options := jsonb_strip_nulls(jsonb_build_object('cost', cost, 'tenant', s.options -> 'tenant'));
+    perform _check_cost(u, v_options) from unnest(v.paced) u;
+    with left_line as (
+        delete from _permit_wait p where p.id = id and p.call_id is not distinct from call_id returning p.*)
+    select min(place) into v_place from left_line where lapses_at > v_now;
+
+    foreach r in array v.paced loop
+        foreach v_tenant in array _bucket_names(r, v_options) loop
+            v_refusal := _bucket_refusal(r, v_tenant, v_options, v_now, v_place);
+            continue when v_refusal.gate is null;
+            perform _await_permit(s, r, v_tenant, v_place, call_id, v_options, v_refusal.retry_at, v_now);
+            status := 'wait';
+            wait := _seconds(v_refusal.retry_at - v_now);
+            details := jsonb_build_object('gate', v_refusal.gate, 'reason', v_refusal.reason);
+            return;
+        end loop;
+    end loop;
+    perform _note_permit(s, u, _draw(u, v_options, v_now), v_now, false) from unnest(v.paced) u;
+    status := 'granted';
+    wait := 0;
+    permitted_at := v_now;
+end $$;
+
+create or replace function report_success(
+    id bigint, token bigint, latency interval default null, resource text default null,
+    out status text, out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+declare
+    v record;
+    s _lease;
+    r _resource;
+    v_permitted_at timestamptz;
+begin
+    perform _check_at_least('latency', latency, '0');
+    v := _open_paced(id, token, resource);
+    s := v.s;
+    details := '{}';
+    status := case when s.id is null then 'lease_lost' else 'recorded' end;
+    foreach r in array case when s.id is null then '{}' else v.paced end loop
+        v_permitted_at := _note_permit(s, r, '{}', null, true);
+        if _learn_success(r, s.options, _seconds(coalesce(latency, _now() - v_permitted_at)), _now()) then
+            perform _unblock_tenant(r.id, s.options ->> 'tenant');
+            perform _take_turn(r.id);  -- the next permit is due sooner than its waiters were told
+        end if;
+    end loop;
+end $$;
+
+create or replace function _unblock_tenant(p_resource_id bigint, p_tenant text) returns void
+language plpgsql as $$
+begin
+    update _tenant set blocked_until = null
+    where resource_id = p_resource_id and tenant = p_tenant and blocked_until is not null;
+end $$;
+
+create or replace function report_backpressure(
+    id bigint, token bigint, retry_after text default null, resource text default null,
+    permitted_at timestamptz default null,
+    out status text, out rate double precision, out retry_at timestamptz, out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+declare
+    v record := _open_paced(id, token, resource);
+    s _lease := v.s;
+    v_now timestamptz := _now();
+    v_asked timestamptz := _retry_after(retry_after, v_now);
+    v_latest timestamptz;
+    v_learner record;
+    r _resource;
+    b _bucket;
+begin
+    details := case when v_asked is null and retry_after ~ '\S' then jsonb_build_object('warning', format(
+        'Retry-After %s is neither seconds nor a date, and was left out', _quoted(retry_after))) else '{}' end;
+    if s.id is null then
+        status := 'lease_lost';
+        return;
+    end if;
+    status := 'no_rate';
+    retry_at := v_asked;
+    foreach r in array v.paced loop
+        v_learner := _learner(r, s.options);
+        continue when v_learner.tenant is null;
+        v_latest := _note_permit(s, r, '{}', null, true);
+        perform _learn_backpressure(r, s.options, least(permitted_at, v_latest), v_asked, v_now);
+        b := _bucket_now(v_learner.d, v_learner.tenant, v_now);
+        status := 'recorded';
+        rate := least(rate, b.learned);
+        retry_at := greatest(retry_at, case when b.blocked_until > v_now then b.blocked_until end);
+    end loop;
+end $$;
+
+create or replace function suggested_parallelism(resource text, tenant text default null) returns integer
+language plpgsql stable security definer set search_path from current as $$
+declare
+    r _resource := _find_resource(resource);
+    v_now timestamptz := _now();
+begin
+    -- A rule's burst is no pace, so it is the shortest rule and the learned rate that count.
+    return greatest(1, least(64, _largest_weight(r, null, tenant), (
+        select ceil(min(least(
+            (_bucket_now(d, bucket, v_now)).learned,
+            case when (d.rules[1]).unit = 'requests' then (d.rules[1]).amount / (d.rules[1]).seconds end)))
+        from unnest(_bucket_names(r, jsonb_build_object('tenant', tenant))) bucket, _rate_for(r.id, bucket) d
+        where d.resource_id is not null)));
+end $$;
+
+create or replace view rates as
+select r.name as resource, nullif(k.tenant, '') as tenant, d.per_tenant, u.label as rule, u.unit, u.amount,
+    u.seconds * interval '1 second' as period, u.burst,
+    case when k.tenant <> '' or not d.per_tenant then _level(u, b, (select _now())) end as available,
+    case when b.blocked_until > (select _now()) then b.blocked_until end as retry_at,
+    b.latency * interval '1 second' as latency, coalesce(b.successes, 0) as successes,
+    coalesce(b.backpressures, 0) as backpressures,
+    case when u.key = 'adaptive' then d.min_rate end as min_rate,
+    case when u.key = 'adaptive' then d.max_rate end as max_rate
+from (
+    select resource_id, per_tenant, tenant from _rate
+    union
+    select resource_id, tenant <> '', tenant from _bucket) k
+join _resource r on r.id = k.resource_id
+join _rate d on (d.resource_id, d.per_tenant) = (k.resource_id, k.per_tenant) and d.tenant = coalesce((
+    select o.tenant from _rate o
+    where (o.resource_id, o.per_tenant, o.tenant) = (k.resource_id, k.per_tenant, k.tenant)), '')
+left join _bucket b on (b.resource_id, b.tenant <> '', b.tenant) = (k.resource_id, k.per_tenant, k.tenant)
+cross join lateral unnest(_rules(d, b)) u;
+
+comment on function take_permit is
+    'Takes one more permit, with an optional cost, from the rates of the resources that a lease holds, '
+    'or of the one named. It does not wait. The status is granted, lease_lost, or wait: then ask again '
+    'after that many seconds, with the same call_id if the lease waits for several permits at once.';
+comment on function report_success is
+    'Tells an adaptive rate that a call succeeded. The latency defaults to the time since the lease''s '
+    'last permit. The status is recorded or lease_lost.';
+comment on function report_backpressure is
+    'Reports a refusal by the provider, such as HTTP 429. An adaptive rate halves, once for each burst, '
+    'and nothing is permitted until retry_after, which is seconds or a date. permitted_at is that of '
+    'the refused call''s permit, by default the latest. The status is recorded, no_rate or lease_lost.';
+comment on function suggested_parallelism is
+    'How many calls to start at once: the smallest of the requests allowed a second, the slots and 64.';
+comment on view rates is 'Each rule of each rate, with its present level.';
+comment on column rates.resource is 'The resource.';
+comment on column rates.tenant is 'The tenant. Null for the resource''s own rate and for the tenants'' default.';
+comment on column rates.per_tenant is 'Whether the rule limits a tenant, and not the whole resource.';
+comment on column rates.rule is 'The rule as it was written, or "adaptive" for the learned one.';
+comment on column rates.unit is 'What it counts: requests, or a unit of cost.';
+comment on column rates.amount is 'How much it allows in a period.';
+comment on column rates.period is 'The period.';
+comment on column rates.burst is 'The most that can be saved up.';
+comment on column rates.available is 'What could be taken now; negative after use above an estimate.';
+comment on column rates.retry_at is 'The end of a Retry-After that is in force.';
+comment on column rates.latency is 'The moving average of calls'' latency, under an adaptive rate.';
+comment on column rates.successes is 'Calls that succeeded, under an adaptive rate.';
+comment on column rates.backpressures is 'Calls that the provider refused.';
+comment on column rates.min_rate is 'The lowest that the learned rate can go, in requests a second.';
+comment on column rates.max_rate is 'The highest that the learned rate can go, in requests a second.';

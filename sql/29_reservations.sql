@@ -1,0 +1,356 @@
+-- Declaring budgets, reserving from them directly, and their record.
+
+create or replace function _lock_budget(b _budget) returns _budget
+language plpgsql set lock_timeout = '5s' as $$
+declare
+    v_locked _budget;
+begin
+    select * into v_locked from _budget where id = b.id for no key update;
+    if not found then
+        perform _refuse(format('%s no longer exists', _budget_title(b, '')), 'CO011');
+    end if;
+    return v_locked;
+exception when lock_not_available then
+    perform _refuse(format('%s has been locked for 5 s by an open transaction', _budget_title(b, '')), 'CO005');
+end $$;
+
+-- Lets in what a budget held back. The caller holds the budget. A resource that it still holds
+-- back puts itself on the list again.
+create or replace function _reopen_budget(p_budget_id bigint) returns void
+language plpgsql as $$
+declare
+    v_id bigint;
+begin
+    foreach v_id in array array(select resource_id from _budget_waiter where budget_id = p_budget_id) loop
+        if _try_ledger(v_id) then
+            delete from _budget_waiter where budget_id = p_budget_id and resource_id = v_id;
+            perform _take_turn(v_id);
+        else
+            perform _wake_resource(v_id);
+        end if;
+    end loop;
+end $$;
+
+create or replace function _check_kinds(b _budget, p_what text, p_amounts jsonb) returns void
+language plpgsql as $$
+begin
+    perform _refuse(format('%s names the kind %s, and %s has only: %s', p_what, _quoted(kind),
+        _budget_title(b, ''), (select string_agg(k, ', ' order by k) from jsonb_object_keys(b.limits) k)))
+    from jsonb_object_keys(p_amounts) kind where not b.limits ? kind;
+end $$;
+
+create or replace function _checked_amounts(b _budget, p_what text, p_amounts jsonb) returns jsonb
+language plpgsql as $$
+begin
+    perform _check_amounts(p_what, p_amounts);
+    perform _check_kinds(b, p_what, p_amounts);
+    return coalesce(
+        (select jsonb_object_agg(kind, _amount(p_amounts, kind)) from jsonb_object_keys(p_amounts) kind), '{}');
+end $$;
+
+create or replace function _check_limits(p_limits jsonb) returns void
+language plpgsql as $$
+begin
+    perform _check_amounts('limits', p_limits, true);
+    if p_limits = '{}' then
+        perform _refuse('limits must name at least one kind of charge');
+    end if;
+end $$;
+
+-- Grants p_up_to if that fits, else exactly p_charges, else raises. It waits for the budget.
+create or replace function _reserve(
+    b _budget, p_tenant text, p_reservation text, p_charges jsonb, p_up_to jsonb default null,
+    p_request bigint default null
+) returns jsonb language plpgsql as $$
+declare
+    v_account text;
+    v_asked jsonb;
+    v_now timestamptz;
+    v_refusal _refusal;
+    a _account;
+    c _reservation;
+begin
+    perform _check_name('the reservation id', p_reservation);
+    b := _lock_budget(b);
+    v_account := _checked_account(b, p_tenant);
+    p_charges := _checked_amounts(b, 'charges', p_charges);
+    p_up_to := p_charges || _checked_amounts(b, 'up_to', coalesce(p_up_to, '{}'));
+    if p_charges = '{}' or p_charges @? '$.* ? (@ == 0)' then
+        perform _refuse(format('charges must be one or more amounts above 0, not %s', p_charges));
+    elsif exists (select from jsonb_each(p_charges) where value > p_up_to -> key) then
+        perform _refuse(format('up_to must be at least the charges %s, not %s', p_charges, p_up_to));
+    end if;
+    v_asked := case when p_up_to = p_charges then jsonb_build_array(p_charges)
+        else jsonb_build_array(p_charges, p_up_to) end;
+
+    select * into c from _reservation where budget_id = b.id and account = v_account and reservation = p_reservation;
+    if found and c.asked <> v_asked then
+        perform _refuse(format('reservation %s of %s was made with other charges: %s%s', _quoted(p_reservation),
+            _budget_title(b, v_account), c.asked -> 0, ' up to ' || (c.asked ->> 1)), 'CO012');
+    elsif found then
+        return c.granted;
+    end if;
+
+    v_now := _now();
+    a := _balance(b, v_account, v_now, true);
+    v_refusal := _shortfall(b, a, p_up_to);
+    if v_refusal.gate is not null then
+        p_up_to := p_charges;
+        v_refusal := _shortfall(b, a, p_charges);
+    end if;
+    if v_refusal.gate is not null then
+        perform _refuse(concat(v_refusal.reason, '; it has room again at ' || v_refusal.retry_at), 'CO010');
+    end if;
+    a.used := _add_amounts(a.used, p_up_to);
+    perform _save_account(a);
+    insert into _reservation (
+        budget_id, account, reservation, request_id, tenant, asked, granted, period_start, made_at, of_tree)
+    values (
+        b.id, v_account, p_reservation, p_request, p_tenant, v_asked, p_up_to, a.period_start, v_now,
+        b.root_id is not null);
+    return p_up_to;
+end $$;
+
+-- Returns what the reservation used: its estimate, for the kinds that p_used leaves out.
+create or replace function _settle_reservation(b _budget, p_tenant text, p_reservation text, p_used jsonb)
+returns jsonb language plpgsql as $$
+declare
+    v_account text;
+    v_refunded boolean;
+    c _reservation;
+begin
+    b := _lock_budget(b);
+    v_account := _checked_account(b, p_tenant);
+    select * into c from _reservation where budget_id = b.id and account = v_account and reservation = p_reservation;
+    if not found then
+        perform _refuse(format(
+            '%s has no reservation %s', _budget_title(b, v_account), _quoted(p_reservation)), 'CO013');
+    end if;
+    b.limits := c.granted || b.limits;  -- a kind may have been removed since
+    p_used := c.granted || _checked_amounts(b, 'used', p_used);
+    if c.used <> p_used then
+        perform _refuse(format('reservation %s of %s was settled with other amounts: %s',
+            _quoted(p_reservation), _budget_title(b, v_account), c.used), 'CO012');
+    elsif c.used is null then
+        v_refunded := _close_reservation(c, p_used, _now());
+        perform _balance(t, v_account, _now(), true) from _budget t where id = b.id;
+        perform _reopen_budget(b.id) where v_refunded;
+    end if;
+    return p_used;
+end $$;
+
+-- The budget of a tree of jobs, made on first use.
+create or replace function _root_budget(p_root bigint, p_limits jsonb) returns _budget
+language plpgsql as $$
+declare
+    b _budget;
+begin
+    select * into b from _budget where root_id = p_root and retired_at is null;
+    if not found then
+        perform _check_limits(p_limits);
+        insert into _budget (root_id, limits) values (p_root, p_limits)
+        on conflict (root_id) do update set retired_at = null returning * into b;
+    end if;
+    return b;
+end $$;
+
+-- Does not wait. Returns false if the budget is in use, and so was not retired.
+create or replace function _retire_root_budget(p_root bigint) returns boolean
+language plpgsql as $$
+begin
+    update _budget set retired_at = coalesce(retired_at, _now())
+    where id = (select id from _budget where root_id = p_root for no key update skip locked);
+    return found or not exists (select from _budget where root_id = p_root);
+end $$;
+
+create or replace function _set_tenant_limits(b _budget, p_tenant text, p_limits jsonb) returns void
+language plpgsql as $$
+declare
+    a _account;
+begin
+    if not b.per_tenant then
+        perform _refuse(format('%s is not per tenant', _budget_title(b, '')));
+    end if;
+    perform _check_amounts('limits', p_limits, true);
+    perform _check_kinds(b, 'limits', p_limits);
+    a := _balance(b, _checked_account(b, p_tenant), _now(), true);
+    a.limits := nullif(p_limits, '{}');
+    perform _save_account(a);
+end $$;
+
+create or replace function set_budget(
+    name text, limits jsonb, per_tenant boolean default null, period text default null,
+    time_zone text default null, tenant text default null
+) returns void language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
+#variable_conflict use_variable
+declare
+    b _budget;
+begin
+    perform _check_name('the budget''s name', name);
+    period := lower(btrim(period));
+    if period not in ('day', 'month') then
+        perform _refuse(format('period must be day or month, not %s', _quoted(period)));
+    elsif time_zone is not null and not exists (select from pg_timezone_names z where z.name = time_zone) then
+        perform _refuse(format('unknown time zone %s: use a name such as Europe/Paris', _quoted(time_zone)));
+    end if;
+    if tenant is null then
+        perform _check_limits(limits);
+        insert into _budget (name, limits, per_tenant, period, time_zone)
+        values (name, limits, coalesce(per_tenant, false), period, coalesce(time_zone, 'UTC'))
+        on conflict do nothing;
+    end if;
+    b := _lock_budget(_find_budget(name));
+    if per_tenant <> b.per_tenant or (period is not null and period is distinct from b.period)
+        or time_zone <> b.time_zone
+    then
+        perform _refuse(format(
+            '%s exists with per_tenant %s, period %s and time zone %s: drop it to change these',
+            _budget_title(b, ''), b.per_tenant::text, coalesce(b.period, 'none'), b.time_zone));
+    elsif tenant is not null then
+        perform _set_tenant_limits(b, tenant, limits);
+    elsif limits <> b.limits then
+        -- Periods that have passed are paid off at the old limits.
+        perform _save_account(_balance(b, a.tenant, _now(), true)) from _account a
+        where a.budget_id = b.id and a.period_start < _period_start(b, _now());
+        update _budget t set limits = limits where t.id = b.id;
+    end if;
+    perform _reopen_budget(b.id);
+end $$;
+
+create or replace function drop_budget(name text) returns void
+language plpgsql security definer set search_path from current as $$
+declare
+    b _budget := _lock_budget(_find_budget(name));
+begin
+    update _budget set retired_at = _now() where id = b.id;
+    perform _reopen_budget(b.id);
+end $$;
+
+create or replace function reserve(
+    budget text, reservation text, charges jsonb, tenant text default null, up_to jsonb default null,
+    out granted jsonb, out details jsonb
+) language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+begin
+    granted := _reserve(_find_budget(budget), tenant, reservation, charges, up_to);
+    details := '{}';
+end $$;
+
+create or replace function settle(
+    budget text, reservation text, inout used jsonb, tenant text default null, out details jsonb
+) language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+begin
+    used := _settle_reservation(_find_budget(budget), tenant, reservation, used);
+    details := '{}';
+end $$;
+
+-- Charges are kept as long as history, and for at least two months so that a month's are whole.
+create or replace function _prune_budgets(p_now timestamptz) returns boolean
+language plpgsql as $$
+declare
+    v_retention interval := (select retention from _housekeeping);
+    v_rows tid[];
+    v_left integer := 5000;
+    b _budget;
+begin
+    v_rows := array(
+        select ctid from _reservation
+        where not of_tree and made_at < p_now - greatest(v_retention, '62 days')
+            and (reservation is not null or settled_at is not null)
+        order by made_at limit v_left for update skip locked);
+    delete from _reservation where ctid = any(v_rows);
+    v_left := v_left - cardinality(v_rows);
+    for b in
+        select * from _budget where retired_at < p_now - v_retention
+        order by retired_at limit 500 for update skip locked
+    loop
+        v_rows := array(select ctid from _reservation where budget_id = b.id limit v_left for update skip locked);
+        delete from _reservation where ctid = any(v_rows);
+        v_left := greatest(v_left - cardinality(v_rows) - 10, 0);
+        exit when v_left = 0;
+        delete from _account where budget_id = b.id;
+        delete from _correction where budget_id = b.id;
+        delete from _budget_waiter where budget_id = b.id;
+        delete from _budget where id = b.id;
+    end loop;
+
+    -- This also catches a refund that committed just as a turn refused a request.
+    for b in
+        select * from _budget where id = any(array(select distinct budget_id from _correction))
+        limit 100 for no key update skip locked
+    loop
+        perform _balance(b, account, p_now, true)
+        from (select distinct account from _correction where budget_id = b.id limit 1000) accounts;
+        perform _reopen_budget(b.id);
+    end loop;
+    return v_left = 0;
+end $$;
+
+create or replace view budgets as
+select b.name as budget, b.root_id, nullif(a.tenant, '') as tenant, k.kind, n."limit", n.used,
+    case when n."limit" is not null then greatest(n."limit" - n.used, 0) end as remaining,
+    greatest(n.used - n."limit", 0) as debt, b.per_tenant, b.period, b.time_zone, a.period_start,
+    _period_end(b, a.period_start) as period_end
+from _budget b
+cross join lateral (
+    select t from _account t where t.budget_id = b.id
+    union all
+    select row(b.id, '', null, _period_start(b, (select _now())), '{}')::_account
+    where not exists (select from _account t where t.budget_id = b.id and t.tenant = '')) stored (account)
+cross join lateral _account_at(b, stored.account, array(
+    select c from _correction c where c.budget_id = b.id and c.account = (stored.account).tenant
+    order by c.made_at), (select _now())) a
+cross join lateral jsonb_object_keys(b.limits) k (kind)
+cross join lateral (
+    select _amount(_limits(b, a), k.kind) as "limit",
+        trim_scale(coalesce((a.used -> k.kind)::numeric, 0)) as used) n
+where b.retired_at is null or b.root_id is not null;
+
+create or replace view charges as
+select c.id, b.name as budget, b.root_id, c.tenant, c.reservation, c.request_id, c.attempt, k.kind,
+    coalesce((c.granted -> k.kind)::numeric, 0) as reserved,
+    (coalesce(c.used, c.granted) -> k.kind)::numeric as used, c.period_start, c.made_at as reserved_at,
+    c.settled_at
+from _reservation c
+join _budget b on b.id = c.budget_id
+cross join lateral jsonb_object_keys(coalesce(c.used, c.granted)) k (kind);
+
+comment on function set_budget is
+    'Creates a budget, or replaces its limits: a number for each kind of charge, or null to count it '
+    'without a limit. period is day or month. With tenant, sets that tenant''s own limits; {} clears them.';
+comment on function drop_budget is
+    'Removes a budget. Requests that wait for it go ahead, and its charges stay in the record.';
+comment on function reserve is
+    'Charges a budget all of the amounts or none (CO010). Grants the larger block up_to if that fits. '
+    'A repeat of the reservation id returns the first grant; with other charges it raises CO012.';
+comment on function settle is
+    'Replaces a reservation''s estimate by what was used, even past the limit. A repeat changes nothing.';
+comment on view budgets is 'What each budget has left: a row for each kind of charge, and for each tenant.';
+comment on column budgets.budget is 'The budget''s name. Null for that of a tree of jobs.';
+comment on column budgets.root_id is 'The root job, for the budget of a tree.';
+comment on column budgets.tenant is 'The tenant. In a per-tenant budget, the row with none shows the default.';
+comment on column budgets.kind is 'The kind of charge.';
+comment on column budgets."limit" is 'The limit. Null: none.';
+comment on column budgets.used is 'Settled use, open estimates, and debt from earlier periods.';
+comment on column budgets.remaining is 'What can still be granted.';
+comment on column budgets.debt is 'Use above the limit, which holds back later grants.';
+comment on column budgets.per_tenant is 'Whether each tenant has the limits to itself.';
+comment on column budgets.period is 'day or month. Null: the budget never renews.';
+comment on column budgets.time_zone is 'Where periods begin at midnight.';
+comment on column budgets.period_start is 'When the present period began.';
+comment on column budgets.period_end is 'When it ends.';
+comment on view charges is 'The record of charges: a row for each kind of each reservation or admitted attempt.';
+comment on column charges.id is 'The charge''s number, shared by its kinds.';
+comment on column charges.budget is 'The budget''s name. Null for that of a tree of jobs.';
+comment on column charges.root_id is 'The root job, for the budget of a tree.';
+comment on column charges.tenant is 'The tenant that was named.';
+comment on column charges.reservation is 'The reservation id. Null for a charge made at admission.';
+comment on column charges.request_id is 'The ticket or job that was charged.';
+comment on column charges.attempt is 'Its attempt, for a charge made at admission.';
+comment on column charges.kind is 'The kind of charge.';
+comment on column charges.reserved is 'The estimate.';
+comment on column charges.used is 'What counts: the settled amount, or until then the estimate.';
+comment on column charges.period_start is 'The start of the period in which it was reserved.';
+comment on column charges.reserved_at is 'When it was reserved.';
+comment on column charges.settled_at is 'When it was settled.';
