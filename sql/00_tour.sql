@@ -28,7 +28,8 @@
 --     1. idempotency keys, sorted, then the call id
 --     2. the caller's own _worker row
 --     3. _lease rows
---     4. _ledger rows, by id
+--     4. _budget rows
+--     5. _ledger rows, by id
 --
 -- Whoever holds a ledger waits for nothing but later ledgers: every other lock is taken with SKIP
 -- LOCKED, or guards rows that only the ledger's holder writes. Renewal and assert_fence take the
@@ -48,6 +49,8 @@
 --     CO001 unknown resource    CO004 queue full         CO007 capacity mismatch
 --     CO002 lease lost          CO005 resource locked    CO008 unknown request
 --     CO003 resource draining   CO006 unknown worker     CO009 over a limit
+--     CO010 budget exhausted    CO011 unknown budget     CO012 reservation conflict
+--     CO013 unknown reservation
 --     CO030 invalid step        CO031 already completed  CO032 unknown schedule
 --     CO051 not authorized
 --     22023 invalid argument

@@ -12,6 +12,8 @@ language sql immutable as $$ select '{
     "tenant":                 {"type": "name", "lane": true},
     "weight":                 {"type": "integer", "lane": true, "default": 1, "min": 1, "max": 100000},
     "also":                   {"type": "object", "lane": true, "default": {}},
+    "cost":                   {"type": "amounts", "default": {}},
+    "budget":                 {"type": "budgets", "lane": true, "default": []},
     "owner":                  {"type": "name", "lane": true, "only": "ticket"},
     "host":                   {"type": "name", "lane": true, "only": "ticket"},
     "attached":               {"type": "boolean", "lane": true, "only": "ticket", "default": false},
@@ -41,6 +43,7 @@ create or replace function _has_gates(p_options jsonb) returns boolean
 language sql immutable as $$
     select p_options ?| array[
         'weight',
+        'budget',
         'also'
     ]
 $$;
@@ -69,6 +72,14 @@ begin
     elsif v_type = 'name' then
         if v_json_type <> 'string' or length(p_value #>> '{}') not between 1 and 255 then
             return 'must be text of 1 to 255 characters';
+        end if;
+    elsif v_type = 'amounts' then
+        return _amounts_fault(p_value);
+    elsif v_type = 'budgets' then
+        if v_json_type <> 'string' and (v_json_type <> 'array' or p_value -> 8 is not null
+            or p_value @? 'strict $[*] ? (@.type() != "string")')
+        then
+            return 'must be a name, or a list of at most 8';
         end if;
     elsif v_type = 'names' then
         return _names_fault(p_spec, p_value);

@@ -10,7 +10,11 @@ begin
         case when r.per_host is not null then 'hosts' end,
         case when r.tenant_limit is not null or r.fair_share
             or exists (select from _tenant where resource_id = r.id and slot_limit is not null)
-            then 'tenants' end
+            or exists (select from _rate where resource_id = r.id and per_tenant)
+            then 'tenants' end,
+        (select min('tenant_rate') from _rate where resource_id = r.id and per_tenant),
+        (select 'rate' from _rate where resource_id = r.id and not per_tenant),
+        (select min('adaptive') from _rate where resource_id = r.id and adaptive)
     ], null);
 end $$;
 
@@ -19,6 +23,12 @@ create or replace function _check_request(r _resource, p_kind text, p_options js
 returns void language plpgsql as $$
 begin
     perform _check_fits(r, p_kind, p_options, p_weight);
+    if r.gates && '{rate,tenant_rate}' then
+        perform _check_cost(r, p_options);
+    end if;
+    if p_options ? 'budget' then
+        perform _check_budgets(p_options);
+    end if;
 end $$;
 
 -- The first gate that refuses, or null. Narrow scopes go first: a request that its own tenant's
@@ -32,8 +42,17 @@ begin
     if 'tenants' = any(r.gates) and w.options ? 'tenant' then
         v_refusal := _tenant_refusal(r, w.options ->> 'tenant', p_weight);
     end if;
+    if v_refusal.gate is null and 'tenant_rate' = any(r.gates) and w.options ? 'tenant' then
+        v_refusal := _bucket_refusal(r, w.options ->> 'tenant', w.options, l.turn_at);
+    end if;
+    if v_refusal.gate is null and w.options ? 'budget' and r.id = w.resource_id then
+        v_refusal := _budget_refusal(w, l.turn_at, p_admitting);
+    end if;
     if v_refusal.gate is null then
         v_refusal := _slot_refusal(r, l, w, p_host, p_weight);
+    end if;
+    if v_refusal.gate is null and 'rate' = any(r.gates) then
+        v_refusal := _bucket_refusal(r, '', w.options, l.turn_at);
     end if;
     return v_refusal;
 end $$;
@@ -45,6 +64,12 @@ begin
     if 'tenants' = any(r.gates) then
         l := _count_tenant(
             r, l, w.options ->> 'tenant', case when r.id = w.resource_id then -1 else 0 end, p_weight);
+    end if;
+    if r.gates && '{rate,tenant_rate}' then
+        perform _charge_rates(r, w, l.turn_at);
+    end if;
+    if w.options ? 'budget' and r.id = w.resource_id then
+        perform _charge_budgets(w, l.turn_at);
     end if;
 end $$;
 
@@ -58,5 +83,11 @@ begin
     end if;
     if h.token is not null and 'tenants' = any(r.gates) then
         l := _count_tenant(r, l, h.options ->> 'tenant', 0, -p_weight);
+    end if;
+    if h.token is not null and r.gates && '{rate,tenant_rate}' then
+        perform _settle_rates(r, h, l.turn_at);
+    end if;
+    if h.token is not null and h.options ? 'budget' and r.id = h.resource_id then
+        l := _settle_budgets(l, h);
     end if;
 end $$;

@@ -15,6 +15,9 @@ begin
         e.usage := null;
         v_fault := 'reported with a usage that is no JSON object of at most 65536 bytes';
     end if;
+    if e.cause = 'backpressure' and e.state <> 'completed' then
+        e := _backpressure_ending(e);
+    end if;
     if e.cause = 'uncommitted' and e.state = 'completed' then
         -- The holder called complete(). If that committed, its mark overrules this.
         e.state := 'failed';
@@ -112,6 +115,9 @@ declare
 begin
     if s.task is null or e.state = 'cancelled' or not e.retry
         or (e.spend is not false and s.spent >= coalesce((v_options -> 'max_attempts')::bigint, 3))
+        -- Backpressure spends no attempt, so time is what bounds it.
+        or (e.cause = 'backpressure' and p_now >= _span(v_options -> 'queue_timeout')
+            + greatest(s.enqueued_at, (v_options ->> 'run_at')::timestamptz))
     then
         return null;
     end if;

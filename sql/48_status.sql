@@ -174,7 +174,9 @@ declare
     l _ledger;
 begin
     select * into l from _ledger where resource_id = r.id;
-    if p_refusal.gate not in ('slots', 'host_slots', 'tenant_limit', 'workers_busy', 'order') then
+    if p_refusal.gate in ('rate', 'tenant_rate', 'backpressure') then
+        return greatest(p_refusal.retry_at, _paced_start(r, w, p_position));
+    elsif p_refusal.gate not in ('slots', 'host_slots', 'tenant_limit', 'workers_busy', 'order') then
         return p_refusal.retry_at;
     elsif l.runs = 0 then
         return null;
@@ -188,8 +190,8 @@ begin
             / sum(coalesce(share, 1)), 1)
         into v_slots from _tenant where resource_id = r.id and waiting > 0;
     end if;
-    return _now() + interval '1 second'
-        * least(_typical_run(l) * (p_position + _weight(w.options) - 1) / v_slots, 3e9);
+    return greatest(_paced_start(r, w, p_position), _now() + interval '1 second'
+        * least(_typical_run(l) * (p_position + _weight(w.options) - 1) / v_slots, 3e9));
 end $$;
 
 create or replace function why(

@@ -71,7 +71,8 @@ create or replace function register_resource(
     queue_timeout interval default null, key_ttl interval default null, notify boolean default null,
     backend text default null, model text default null, location text default null,
     metadata jsonb default null, state text default null, reset text[] default null,
-    create_only boolean default false
+    create_only boolean default false, rate text default null, burst numeric default null,
+    adaptive boolean default null, tenant_rate text default null
 ) returns void language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 declare
@@ -96,7 +97,7 @@ begin
         _check_reset(reset, array[
             'per_host', 'tenant_limit', 'fair_share', 'lease_ttl', 'aging', 'interactive_bonus',
             'verification_bonus', 'unblock_bonus', 'unblock_cap', 'max_depth', 'queue_timeout', 'key_ttl',
-            'notify', 'backend', 'model', 'location', 'metadata']);
+            'notify', 'backend', 'model', 'location', 'metadata', 'rate', 'burst', 'adaptive', 'tenant_rate']);
     if unlimited and capacity is not null then
         perform _refuse('a resource has a capacity or is unlimited, not both');
     elsif strict_priority and aging is not null then
@@ -120,7 +121,8 @@ begin
     r := v.r;
     if v_is_new or r.dropped then
         r := _default_settings(r.id, name);
-        r.capacity := case when num_nonnulls(per_host, tenant_limit) = 0 then 1 end;
+        r.capacity := case when num_nonnulls(per_host, tenant_limit, rate, tenant_rate) = 0
+            and adaptive is not true then 1 end;
     elsif create_only then
         if capacity is distinct from r.capacity and capacity is not null then
             perform _refuse(format('resource %s already exists with capacity %s, not %s',
@@ -143,6 +145,7 @@ begin
         else coalesce(capacity, r.capacity, case when not unlimited then 1 end) end;
     r.aging := case when strict_priority then null when not strict_priority
         then coalesce(r.aging, (_default_settings(r.id, name)).aging) else r.aging end;
+    perform _register_rates(v.l, rate, burst, adaptive, tenant_rate, reset);
     perform _configure(v.r, r, v.l);
 end $$;
 
@@ -181,6 +184,7 @@ begin
     end if;
     delete from _host where resource_id = r.id;
     delete from _tenant where resource_id = r.id;
+    perform _drop_rates(r.id);
     r.dropped := true;
     r.state := 'available';
     perform _configure(v.r, r, l);
