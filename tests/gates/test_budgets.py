@@ -138,7 +138,8 @@ def test_racing_reservations_and_admissions_spend_exactly_the_limit(db, connect)
             try:
                 granted += mine.reserve("b", f"{name}/{n}", {"requests": 1}).granted["requests"]
             except psycopg.Error as error:
-                assert error.sqlstate == "CO010"
+                if error.sqlstate != "CO010":
+                    raise
             mine.ask(str(n % 2), budget="b")
         return granted
 
