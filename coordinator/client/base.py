@@ -32,7 +32,8 @@ class BaseClient(Front):
             lease_ttl: The lease time, where neither a request nor its resource sets one.
             listen_dsn: A direct connection for notifications, if `dsn` names a transaction
                 pooler. Else $COORDINATOR_LISTEN_DSN.
-            host: This machine's name, for `per_host` resources and history.
+            host: This machine's name, for `per_host` resources and history. Else
+                $COORDINATOR_HOST, else the system's.
             reconnect_timeout: How long a call keeps trying while the database is away.
             call_timeout: How long a connection may be silent before it counts as dead.
             max_connections: One listens, one renews, and callers share the rest.

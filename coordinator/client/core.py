@@ -32,7 +32,7 @@ class Core:
     ) -> None:
         self.transport = transport
         self.lease_ttl = lease_ttl
-        self.host = host or socket.gethostname()
+        self.host = host or os.environ.get("COORDINATOR_HOST") or socket.gethostname()
         self._call_connections = call_connections
         self._upkeep_silence = upkeep_silence
         self._start_afresh()
