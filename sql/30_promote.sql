@@ -96,8 +96,9 @@ begin
         order by
             least(0, case when r.per_host is not null then _host_room(r, o.host) - n.weight end,
                 case when n.shape ? 'also' then (
-                    select min(_host_room(resource, o.host) - weight) from _also(n.shape)
-                    where (resource).per_host is not null) end) desc,
+                    select min(case when weight > _largest_weight(resource, o.host, null) then -_everything()
+                        else _host_room(resource, o.host) - weight end)
+                    from _also(n.shape) where (resource).per_host is not null) end) desc,
             o.owner is not distinct from p_caller.worker desc, o.room desc, o.owner
         limit 1);
 end $$;
@@ -148,6 +149,11 @@ begin
             v := _take_also(r, l, w, p_host, _lease_ttl(r, w.options, '1 second'));
             l := v.l;
             also_slots := v.also_slots;
+        end if;
+    elsif refusal.scope in ('resource', 'host') and w.options ? 'also' then
+        -- Holding slots back is of no use while another of its resources is closed to it.
+        if ((_also_refusal(w, p_host, l.turn_at, false)).refusal).scope = 'lane' then
+            refusal.scope := 'lane';
         end if;
     end if;
     if refusal.gate is null then

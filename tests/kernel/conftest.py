@@ -1,0 +1,88 @@
+"""Most kernel tests share one database and its warm connections, emptied before each test."""
+
+import contextlib
+
+import pytest
+
+from tests.kernel.calls import START, Kernel
+from tests.support.clock import Clock
+from tests.support.server import database
+
+
+class SharedDatabase:
+    def __init__(self, dsn):
+        self.kernel = Kernel(dsn)
+        self.others = []
+        Clock(self.kernel.conn)
+        tables = self.kernel.column("""
+            select oid::regclass::text from pg_class
+            where relnamespace = 'coordinator'::regnamespace and relkind in ('r', 'p')
+                and not relispartition
+        """)
+        filled = [t for t in tables if self.kernel.value(f"select exists (select from {t})")]
+        for index, table in enumerate(filled):
+            self.kernel.run(f"create table public.installed_{index} as table {table}")
+        deletes = ", ".join(f"d{index} as (delete from {t})" for index, t in enumerate(tables))
+        self._emptying = ";".join(
+            [
+                f"with {deletes} update public.test_clock set now = '{START}'",
+                *(f"insert into {t} table public.installed_{i}" for i, t in enumerate(filled)),
+            ]
+        )
+
+    def empty(self):
+        self.kernel.run(self._emptying)
+        return self.kernel
+
+    def other(self, index):
+        if index == len(self.others):
+            self.others.append(Kernel(self.kernel.dsn))
+        return self.others[index]
+
+    def reset_sessions(self):
+        for kernel in (*self.others, self.kernel):
+            kernel.conn.rollback()
+            kernel.run("reset all; unlisten *; select pg_advisory_unlock_all()")
+            list(kernel.conn.notifies(timeout=0))
+
+
+@contextlib.contextmanager
+def shared_database(server_dsn, template):
+    with database(server_dsn, template) as dsn:
+        shared = SharedDatabase(dsn)
+        yield shared
+        for kernel in (shared.kernel, *shared.others):
+            kernel.conn.close()
+
+
+@pytest.fixture(scope="package")
+def shared(server_dsn, template):
+    with shared_database(server_dsn, template) as shared:
+        yield shared
+
+
+@pytest.fixture
+def kernel(shared):
+    """A connection to an empty installation whose clock stands at START."""
+    yield shared.empty()
+    shared.reset_sessions()
+
+
+@pytest.fixture
+def another(shared, kernel):
+    """Each call gives one more connection to the database of `kernel`."""
+    taken = []
+
+    def another():
+        taken.append(shared.other(len(taken)))
+        return taken[-1]
+
+    return another
+
+
+@pytest.fixture
+def private(server_dsn, template):
+    """A database of the test's own, for one that changes the schema or counts pages."""
+    with shared_database(server_dsn, template) as shared:
+        shared.empty()
+        yield shared

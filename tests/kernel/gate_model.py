@@ -1,0 +1,100 @@
+"""The model's resources and gates, in exact arithmetic. Times are seconds from the start."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from fractions import Fraction
+from math import inf
+
+MIDNIGHT = 60
+
+
+@dataclass
+class Bucket:
+    unit: str
+    amount: int
+    period: int
+    missing: Fraction = Fraction(0)
+    at: int = 0
+
+    def level(self, now):
+        refilled = Fraction((now - self.at) * self.amount, self.period)
+        return self.amount - max(self.missing - refilled, 0)
+
+    def take(self, units, now):
+        self.missing, self.at = max(self.amount - self.level(now) + units, 0), now
+
+    def __str__(self):
+        return f"{self.amount} {self.unit}/{self.period}s"
+
+
+@dataclass
+class Budget:
+    limit: int
+    per_tenant: bool
+    daily: bool
+    used: dict = field(default_factory=lambda: defaultdict(int))
+
+    def account(self, request):
+        return request.tenant if self.per_tenant else None
+
+    def allows(self, request):
+        return self.used[self.account(request)] + request.cost("tokens") <= self.limit
+
+    def settle(self, request, used, same_day):
+        difference = used - request.cost("tokens")
+        if difference > 0 or same_day or not self.daily:
+            self.used[self.account(request)] += difference
+
+    def start_day(self):
+        if self.daily:
+            for account, used in self.used.items():
+                self.used[account] = max(used - self.limit, 0)
+
+
+@dataclass
+class Resource:
+    name: str
+    capacity: float = inf
+    per_host: int | None = None
+    tenant_limit: float = inf
+    fair_share: bool = False
+    state: str = "available"
+    aging: int | None = 1
+    interactive_bonus: int = 100
+    lease_ttl: int | None = None
+    queue_timeout: float = inf
+    max_depth: float = inf
+    host_capacities: dict = field(default_factory=dict)
+    tenant_limits: dict = field(default_factory=dict)
+    rates: list = field(default_factory=list)
+    tenant_rates: dict = field(default_factory=dict)
+    budget: Budget | None = None
+    last_token: int = 0
+
+    def capacity_on(self, host):
+        if self.per_host is None:
+            return inf
+        if host is None:
+            return max([self.per_host, *self.host_capacities.values()])
+        return self.host_capacities.get(host, self.per_host)
+
+    def limit_of(self, tenant):
+        return inf if tenant is None else self.tenant_limits.get(tenant, self.tenant_limit)
+
+    def largest_weight(self, host, tenant):
+        return min(self.capacity, self.capacity_on(host), self.limit_of(tenant))
+
+    def buckets(self, tenant):
+        return self.tenant_rates.get(tenant, []) + self.rates
+
+    def static_priority(self, options):
+        return (
+            options.get("priority", 0)
+            + self.interactive_bonus * options.get("interactive", False)
+            + 200 * options.get("verification", False)
+            + min(50 * options.get("unblocks", 0), 500)
+        )
+
+    def effective_priority(self, request, now):
+        aged = Fraction(now - request.queued_at, self.aging) if self.aging else 0
+        return self.static_priority(request.options) + aged

@@ -1,0 +1,323 @@
+"""A reference model of admission: plain lists, sorted and summed afresh for every question.
+
+It has no lanes, notes, ledger or batches. Where the rules leave a choice (which worker, whose turn
+under fair share), `moves` lists every outcome that they allow.
+"""
+
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+from tests.kernel.gate_model import MIDNIGHT
+
+KEY_TTL = 20
+WORKER_TTL = 40
+# Requests that agree in all of these never overtake each other.
+ALIKE = (
+    *("priority", "interactive", "verification", "unblocks"),
+    *("tenant", "weight", "also", "owner", "host", "budget"),
+)
+
+
+@dataclass(eq=False)
+class Request:
+    resource: str
+    task: str | None
+    options: dict
+    id: int = 0
+    queued_at: int = 0
+    ready_at: int = 0
+    delayed: bool = False
+    deadline: float = inf
+    lapses_at: float = inf
+    attempt: int = 1
+    spent: int = 0
+
+    def __post_init__(self):
+        self.tenant = self.options.get("tenant")
+        self.weight = self.options.get("weight", 1)
+        self.needs = {self.resource: self.weight, **self.options.get("also", {})}
+        self.kind = repr([self.task, *map(self.options.get, ALIKE)])
+
+    def cost(self, unit):
+        return 1 if unit == "requests" else self.options.get("cost", {}).get(unit, 0)
+
+
+@dataclass(eq=False)
+class Lease:
+    request: Request
+    token: int
+    owner: str
+    host: str
+    slots: dict
+    admitted_at: int
+    ttl: int
+    expires_at: int
+    fetched: bool
+    stop: bool = False
+
+
+@dataclass(eq=False)
+class Worker:
+    owner: str
+    resource: str
+    tasks: tuple
+    host: str
+    expires_at: int
+    seen: int = 0
+    allowance: int = 0
+    grants: list = field(default_factory=list)
+
+
+class Ended(NamedTuple):
+    request: Request
+    attempt: int
+    state: str
+    cause: str | None
+    token: int | None
+    final: bool
+    at: int
+    waited: int = 0
+    ran: int = 0
+    used: int = 0
+
+
+class Model:
+    def __init__(self, resources):
+        self.now = 0
+        self.resources = {resource.name: resource for resource in resources}
+        self.waiting, self.leases, self.history = [], [], []
+        self.workers, self.keys = {}, {}
+
+    def advance(self, seconds):
+        for resource in self.resources.values():
+            if resource.budget and self.now < MIDNIGHT <= self.now + seconds:
+                resource.budget.start_day()
+        self.now += seconds
+
+    # Questions
+
+    def queue(self, name):
+        resource = self.resources[name]
+        return sorted(
+            (r for r in self.waiting if r.resource == name and not r.delayed),
+            key=lambda r: (-resource.effective_priority(r, self.now), r.queued_at, r.id),
+        )
+
+    def position(self, request):
+        if request.delayed:
+            return None
+        queue = self.queue(request.resource)
+        if self.resources[request.resource].fair_share:
+            queue = [r for r in queue if r.tenant == request.tenant]
+        return queue.index(request) + 1
+
+    def busy(self, name, where=lambda lease: True):
+        return sum(lease.request.needs.get(name, 0) for lease in self.leases if where(lease))
+
+    def room_on(self, resource, host):
+        return resource.capacity_on(host) - self.busy(resource.name, lambda s: s.host == host)
+
+    def lease_of(self, request, token=None):
+        held = (s for s in self.leases if s.request is request and token in (None, s.token))
+        return next(held, None)
+
+    def last_attempt(self, request):
+        return next((e for e in reversed(self.history) if e.request is request), None)
+
+    def is_live(self, request):
+        return request in self.waiting or self.lease_of(request) is not None
+
+    def key_holder(self, request, key):
+        first = self.keys.get((request.resource, request.tenant, key))
+        if first and (self.is_live(first) or self.last_attempt(first).at + KEY_TTL > self.now):
+            return first
+        return None
+
+    def lease_ttl(self, request, fallback=600):
+        resource = self.resources[request.resource]
+        return request.options.get("lease_ttl") or resource.lease_ttl or fallback
+
+    def can_never_run(self, request):
+        for name, weight in request.needs.items():
+            resource = self.resources[name]
+            largest = resource.largest_weight(request.options.get("host"), request.tenant)
+            if weight > max(largest, 1):
+                return True
+            if any(request.cost(b.unit) > b.amount for b in resource.buckets(request.tenant)):
+                return True
+        budget = self.budget_of(request)
+        return budget is not None and request.cost("tokens") > budget.limit
+
+    def budget_of(self, request):
+        return self.resources[request.resource].budget if "budget" in request.options else None
+
+    # Who may go next
+
+    def takers(self, request):
+        """The owner and host of each who could run it, if slots were free."""
+        if request.task is None:
+            takers = [(request.options["owner"], request.options["host"])]
+        else:
+            takers = [
+                (w.owner, w.host)
+                for w in self.workers.values()
+                if (w.resource == request.resource and request.task in w.tasks)
+                and (len(w.grants) < w.allowance and w.expires_at > self.now)
+            ]
+        return [
+            (owner, host)
+            for owner, host in takers
+            if all(
+                self.resources[name].state != "paused"
+                and weight <= self.resources[name].largest_weight(host, request.tenant)
+                for name, weight in request.needs.items()
+            )
+        ]
+
+    def hold(self, request, host, name):
+        """Who must wait with the request, if a gate of that resource refuses it."""
+        resource, weight, tenant = self.resources[name], request.needs[name], request.tenant
+        budget = self.budget_of(request)
+
+        def short(buckets):
+            return any(bucket.level(self.now) < request.cost(bucket.unit) for bucket in buckets)
+
+        tenant_busy = self.busy(name, lambda lease: lease.request.tenant == tenant)
+        if tenant_busy + weight > resource.limit_of(tenant):
+            return ("tenant", tenant)
+        if short(resource.tenant_rates.get(tenant, [])):
+            return ("tenant", tenant)
+        if budget and not budget.allows(request):
+            return ("kind", request.kind)
+        if self.busy(name) + weight > resource.capacity:
+            return ("everybody", None)
+        if self.room_on(resource, host) < weight:
+            return ("host", host)
+        return ("everybody", None) if short(resource.rates) else None
+
+    def passes(self, request, host):
+        return not any(self.hold(request, host, name) for name in request.needs)
+
+    def moves(self, name, holds=frozenset()):
+        """Each next step that is allowed, (request, owner) or None to stop, with its holds."""
+        resource = self.resources[name]
+        fronts = {}
+        for request in self.queue(name):
+            takers = [
+                (owner, host)
+                for owner, host in self.takers(request)
+                if ("host", host) not in holds and self.room_on(resource, host) > 0
+            ]
+            if takers and not {("tenant", request.tenant), ("kind", request.kind)} & holds:
+                fronts.setdefault(resource.fair_share and request.tenant, (request, takers))
+        if not fronts or ("everybody", None) in holds:
+            yield None, holds
+            return
+        for request, takers in fronts.values():
+            fit = {host: min(self.room_on(resource, host), request.weight) for _, host in takers}
+            for owner, host in takers:
+                if fit[host] < max(fit.values()):
+                    continue
+                if hold := self.hold(request, host, name):
+                    yield from self.moves(name, holds | {hold, ("kind", request.kind)})
+                else:
+                    yield (request, owner), holds
+
+    def lowest_free(self, name, host, count):
+        resource = self.resources[name]
+        if resource.capacity == inf and resource.per_host is None:
+            return []
+        neighbours = [s for s in self.leases if resource.per_host is None or s.host == host]
+        held = {slot for lease in neighbours for slot in lease.slots.get(name, [])}
+        return sorted(set(range(len(held) + count)) - held)[:count]
+
+    # Changes
+
+    def submit(self, request, key):
+        resource = self.resources[request.resource]
+        request.queued_at = request.ready_at = self.now + request.options.get("delay", 0)
+        request.delayed = request.ready_at > self.now
+        timeout = request.options.get("queue_timeout", resource.queue_timeout)
+        request.deadline = request.ready_at + timeout
+        if request.task is None:
+            request.lapses_at = self.now + self.lease_ttl(request)
+        self.waiting.append(request)
+        if key:
+            self.keys[request.resource, request.tenant, key] = request
+
+    def keep_waiting(self, request):
+        if request.task is None and min(request.lapses_at, request.deadline) > self.now:
+            request.lapses_at = max(request.lapses_at, self.now + self.lease_ttl(request))
+
+    def grant(self, request, owner, host, token, slots):
+        worker = self.workers[owner] if request.task else None
+        ttl = self.lease_ttl(request, WORKER_TTL if worker else 600)
+        lease = Lease(request, token, owner, host, slots, self.now, ttl, self.now + ttl, not worker)
+        self.waiting.remove(request)
+        self.leases.append(lease)
+        if worker:
+            worker.grants.append(lease)
+        for name in request.needs:
+            self.resources[name].last_token = token
+            for bucket in self.resources[name].buckets(request.tenant):
+                bucket.take(request.cost(bucket.unit), self.now)
+        if budget := self.budget_of(request):
+            budget.used[budget.account(request)] += request.cost("tokens")
+
+    def renew(self, lease):
+        lease.expires_at = self.now + lease.ttl
+
+    def end(self, lease, state, cause=None, *, retry=True, spend=True, delay=0, used=None):
+        request = lease.request
+        self.leases.remove(lease)
+        if lease.stop and state != "completed" and not spend:
+            state = cause = "cancelled"
+        request.spent += spend
+        again = (
+            (request.task is not None and state in ("failed", "interrupted"))
+            and (retry and not lease.stop)
+            and (not spend or request.spent < request.options["max_attempts"])
+        )
+        cause = cause or {"failed": "error", "cancelled": "cancelled"}.get(state)
+        outcome = (request, request.attempt, state, cause, lease.token, not again, self.now)
+        waited, ran = lease.admitted_at - request.ready_at, self.now - lease.admitted_at
+        self.history.append(Ended(*outcome, waited, ran, used or 0))
+        if used is not None:
+            self._settle(lease, used)
+        if again:
+            self.requeue(request, delay)
+
+    def _settle(self, lease, used):
+        request = lease.request
+        for name in request.needs:
+            for bucket in self.resources[name].buckets(request.tenant):
+                if bucket.unit == "tokens":
+                    bucket.take(used - request.cost("tokens"), self.now)
+        if budget := self.budget_of(request):
+            budget.settle(request, used, (lease.admitted_at < MIDNIGHT) == (self.now < MIDNIGHT))
+
+    def requeue(self, request, delay=0):
+        request.attempt += 1
+        request.ready_at, request.delayed, request.deadline = self.now + delay, delay > 0, inf
+        self.waiting.append(request)
+
+    def withdraw(self, request, cause):
+        self.waiting.remove(request)
+        self.history.append(
+            Ended(request, request.attempt, "cancelled", cause, None, True, self.now)
+        )
+
+    def expire(self, name):
+        """Do what the time that has passed calls for, and return the leases that it ended."""
+        expired = [
+            s for s in self.leases if s.request.resource == name and s.expires_at <= self.now
+        ]
+        for lease in expired:
+            self.end(lease, "interrupted", "lease_expired", spend=lease.fetched)
+        for request in [r for r in self.waiting if r.resource == name]:
+            request.delayed = request.ready_at > self.now
+            if min(request.deadline, request.lapses_at) <= self.now:
+                late = request.deadline <= request.lapses_at
+                self.withdraw(request, "deadline" if late else "waiter_lapsed")
+        return expired
