@@ -114,6 +114,42 @@ class UnknownRequest(CoordinatorError):
     sqlstate = "CO008"
 
 
+class UnknownModel(CoordinatorError):
+    """No host serves a model of that name."""
+
+    sqlstate = "CO060"
+
+
+class ModelTooLarge(CoordinatorError):
+    """The model, or the memory asked for, would not fit even if all that can be evicted were."""
+
+    sqlstate = "CO061"
+
+
+class RuntimeUnavailable(CoordinatorError):
+    """No host can serve the model now: its runtime or its agent is down."""
+
+    sqlstate = "CO062"
+
+
+class ModelLoadFailed(RuntimeUnavailable):
+    """The model's last load failed or timed out. It is tried again after a backoff."""
+
+    sqlstate = "CO063"
+
+
+class UnknownHost(CoordinatorError):
+    """No agent has given that host a memory budget."""
+
+    sqlstate = "CO064"
+
+
+class HostInUse(CoordinatorError):
+    """Another agent acts for the host, or leases still hold its memory."""
+
+    sqlstate = "CO065"
+
+
 class QueueTimeout(CoordinatorError):
     """No slot came in time, and the request was withdrawn. `waited` is in seconds."""
 

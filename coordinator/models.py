@@ -45,6 +45,22 @@ class Record(Mapping[str, Any]):
         return f"{type(self).__name__}({fields})"
 
 
+class Placement(Record):
+    """The copy of a model that a lease or job may use."""
+
+    __slots__ = ()
+
+    host: str
+    runtime: str
+    kind: str
+    """ollama, llama-server, process or advisory."""
+    url: str | None
+    """The runtime's base URL, without `/v1`."""
+    model: str
+    runtime_model: str
+    """What to call the model in requests to the runtime."""
+
+
 class Admission(Record):
     """Where a ticket or job stands."""
 

@@ -33,7 +33,7 @@
 --
 -- Whoever holds a ledger waits for nothing but later ledgers: every other lock is taken with SKIP
 -- LOCKED, or guards rows that only the ledger's holder writes. Renewal and assert_fence take the
--- lease row alone.
+-- lease row alone. A turn only tries a _model_host row, and whoever waits for one holds no ledger.
 --
 -- Conventions
 --
@@ -53,6 +53,8 @@
 --     CO013 unknown reservation
 --     CO030 invalid step        CO031 already completed  CO032 unknown schedule
 --     CO051 not authorized
+--     CO060 unknown model       CO061 can never fit      CO062 runtime unavailable
+--     CO063 load failed         CO064 unknown host       CO065 host in use
 --     22023 invalid argument
 
 -- The one clock. Tests replace this function; a setting would let any role expire every lease.

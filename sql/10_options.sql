@@ -14,6 +14,11 @@ language sql immutable as $$ select '{
     "also":                   {"type": "object", "lane": true, "default": {}},
     "cost":                   {"type": "amounts", "default": {}},
     "budget":                 {"type": "budgets", "lane": true, "default": []},
+    "model":                  {"type": "name", "lane": true},
+    "model_host":             {"type": "name", "lane": true},
+    "reserve_models":         {"type": "models", "lane": true, "default": []},
+    "keep_alive":             {"type": "keep_alive"},
+    "memory":                 {"type": "size", "lane": true, "default": 0},
     "owner":                  {"type": "name", "lane": true, "only": "ticket"},
     "host":                   {"type": "name", "lane": true, "only": "ticket"},
     "attached":               {"type": "boolean", "lane": true, "only": "ticket", "default": false},
@@ -42,6 +47,8 @@ language sql immutable as $$ select '{
 create or replace function _has_gates(p_options jsonb) returns boolean
 language sql immutable as $$
     select p_options ?| array[
+        'model',
+        'memory',
         'weight',
         'budget',
         'also'
@@ -83,6 +90,8 @@ begin
         end if;
     elsif v_type = 'names' then
         return _names_fault(p_spec, p_value);
+    elsif v_type in ('size', 'keep_alive', 'models') then
+        return _residency_option_fault(v_type, p_value);
     elsif v_type = 'time' then
         -- Without an offset, the meaning would depend on the session's time zone.
         if p_value #>> '{}' !~ '^\d{4}-\d\d-\d\d[T ]\d\d:\d\d[0-9:.]*(Z|[-+]\d\d[0-9:]*)$' then

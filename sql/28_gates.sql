@@ -29,6 +29,9 @@ begin
     if p_options ? 'budget' then
         perform _check_budgets(p_options);
     end if;
+    if _needs_memory(p_options) then
+        perform _check_residency(p_kind, p_options);
+    end if;
 end $$;
 
 -- The first gate that refuses, or null. Narrow scopes go first: a request that its own tenant's
@@ -54,6 +57,10 @@ begin
     if v_refusal.gate is null and 'rate' = any(r.gates) then
         v_refusal := _bucket_refusal(r, '', w.options, l.turn_at);
     end if;
+    -- Last, since it starts loads and evictions, and only once however many resources are named.
+    if v_refusal.gate is null and _needs_memory(w.options) and r.id = w.resource_id then
+        v_refusal := _residency_refusal(r, l, w, p_host, p_admitting);
+    end if;
     return v_refusal;
 end $$;
 
@@ -70,6 +77,9 @@ begin
     end if;
     if w.options ? 'budget' and r.id = w.resource_id then
         perform _charge_budgets(w, l.turn_at);
+    end if;
+    if _needs_memory(w.options) and r.id = w.resource_id then
+        perform _charge_residency(r, l, w, p_host);
     end if;
 end $$;
 
@@ -89,5 +99,8 @@ begin
     end if;
     if h.token is not null and h.options ? 'budget' and r.id = h.resource_id then
         l := _settle_budgets(l, h);
+    end if;
+    if _needs_memory(h.options) and r.id = h.resource_id then
+        l := _settle_residency(l, h);
     end if;
 end $$;

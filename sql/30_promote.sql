@@ -38,14 +38,18 @@ begin
         select w.id, r.id, v_base + n, v_delivery + n, w.enqueued_at, w.ready_at, l.turn_at,
             l.turn_at + w.ttl, w.ttl, w.attempt, w.spent + 1, p_weight,
             v_slots[(n - 1) * p_weight + 1 : n * p_weight], coalesce(p_worker, w.options ->> 'owner'),
-            p_host, w.task, w.options, coalesce(v_tasks -> w.task, v_tasks -> _task_family(w.task)),
+            p_host, w.task,
+            case when w.options ? 'model'
+                then w.options || _placement(w.id, w.attempt, w.options ->> 'model') else w.options end,
+            coalesce(v_tasks -> w.task, v_tasks -> _task_family(w.task)),
             p_also_slots, w.args
         from unnest(p_rows) with ordinality picked (tid, n), lateral (
             select *, _lease_ttl(r, options, v_worker_ttl) as ttl from _waiting
             where ctid = picked.tid offset 0) w
         returning id, owner, ready_at, ttl, options)
     select min(id) as id, min(owner) as owner, min(ready_at) as ready_at, min(ttl) as ttl,
-        sum(greatest(_seconds(l.turn_at - ready_at), 0)) as wait, sum(_context(options)) as context
+        sum(greatest(_seconds(l.turn_at - ready_at), 0)) as wait, sum(_context(options)) as context,
+        min(options ->> 'placement') as placement
     into v_granted from granted;
 
     l.last_token := v_base + v_count;
@@ -60,12 +64,12 @@ begin
         l.tickets := l.tickets - 1;
         if r.notify and (v_granted.id = any(p_caller.tickets)) is not true then
             perform _notify(v_granted.owner, jsonb_strip_nulls(case
-                when p_weight > 100 or octet_length(p_also_slots::text) > 4000
+                when p_weight > 100 or octet_length(concat(p_also_slots, v_granted.placement)) > 4000
                     then '{"work": true}'  -- too large for a notification
                 else jsonb_build_object(
                     'granted', v_granted.id, 'token', l.last_token, 'slots', coalesce(v_slots, '{}'),
                     'expires_at', l.turn_at + v_granted.ttl, 'lease_ttl', _seconds(v_granted.ttl),
-                    'also', p_also_slots) end));
+                    'also', p_also_slots, 'placement', v_granted.placement::jsonb) end));
         end if;
     elsif r.notify and p_worker is distinct from p_caller.worker then
         perform _notify(p_worker, '{"work": true}');
@@ -80,7 +84,7 @@ create or replace function _best_offer(
 begin
     if cardinality(p_offers) = 1 then
         return 1;
-    elsif r.per_host is null and not n.shape ? 'also' then
+    elsif r.per_host is null and not n.shape ?| array['also', 'memory'] then
         for i in 1 .. cardinality(p_offers) loop
             if p_offers[i].owner = p_caller.worker
                 and _serves(p_offers[i].task_names, p_offers[i].options, n.shape)
@@ -94,6 +98,7 @@ begin
         where _serves(o.task_names, o.options, n.shape)
             and (r.per_host is null or _host_is_open(r, o.host, n.weight, p_closed_hosts))
         order by
+            case when n.shape ? 'memory' then _memory_distance(n.shape, o.host) end,
             least(0, case when r.per_host is not null then _host_room(r, o.host) - n.weight end,
                 case when n.shape ? 'also' then (
                     select min(case when weight > _largest_weight(resource, o.host, null) then -_everything()
@@ -167,6 +172,7 @@ language plpgsql as $$
 declare
     v_offers _offer[];
     v_passed bigint[] := '{}';
+    v_alike bigint[];
     v_closed_hosts text[] := '{}';
     v_closed_tenants text[] := '{}';
     v_reserved bigint := 0;  -- slots held back for requests that were passed over
@@ -251,7 +257,10 @@ begin
             l := v_outcome.l;
             v_refusal := v_outcome.refusal;
             v_also_slots := v_outcome.also_slots;
-            if v_refusal.gate is not null then
+            if v_refusal.scope = 'request' then
+                l := _fold(r, _withdraw(r, l, w, v_refusal.gate, v_refusal.reason, 'failed'));
+                continue;
+            elsif v_refusal.gate is not null then
                 v_blocked := true;
                 v_passed := array_append(v_passed, n.id);
                 l.alarm_at := least(l.alarm_at, v_refusal.retry_at);
@@ -260,6 +269,11 @@ begin
                 end if;
                 if v_refusal.scope in ('lane', 'tenant') then
                     l.passed := array_append(l.passed, n.id);
+                end if;
+                if v_refusal.gate in ('model_busy', 'model_loading', 'memory') and v_refusal.scope = 'lane' then
+                    v_alike := _lanes_alike(n);
+                    v_passed := v_passed || v_alike;
+                    l.passed := l.passed || v_alike;
                 end if;
                 if v_refusal.scope = 'tenant' then
                     v_closed_tenants := array_append(v_closed_tenants, n.tenant);

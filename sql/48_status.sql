@@ -122,6 +122,7 @@ begin
                 'slots', coalesce(s.slots, '{}'), 'also', s.also_slots, 'lease_ttl', _seconds(s.ttl),
                 'admitted_at', s.admitted_at, 'waited', _seconds(s.admitted_at - s.ready_at),
                 'progress', case when s.task is not null then _progress_of(p_id) end,
+                'placement', s.options -> 'placement',
                 'cancel_requested', _stop_requested(p_id))))::admission;
     end if;
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
-from coordinator.client import jobs, reports, resources, tickets
+from coordinator.client import jobs, reports, residency, resources, tickets
 from coordinator.client.base import BaseClient, withdraw_all
 from coordinator.client.core import Core
 from coordinator.client.front import aiterating, awaitable, giving
@@ -35,6 +35,16 @@ class AsyncClient(BaseClient):
     why = awaitable(jobs.why)
     cancel = awaitable(jobs.cancel)
     retry = awaitable(jobs.retry)
+
+    plan_residency = awaitable(residency.plan_residency)
+    plan_model = awaitable(residency.plan_model)
+    models = awaitable(residency.models)
+    model_hosts = awaitable(residency.model_hosts)
+    model_events = awaitable(residency.model_events)
+    unload_model = awaitable(residency.unload_model)
+    pin_model = awaitable(residency.pin_model)
+    extend_model = awaitable(residency.extend_model)
+    report_runtime_failure = awaitable(residency.report_runtime_failure)
 
     status = awaitable(reports.status)
     queue = awaitable(reports.queue)

@@ -12,6 +12,13 @@ _JOB_ERRORS: dict[str, type[errors.JobFailed]] = {
     "cancelled": errors.JobCancelled,
     "interrupted": errors.JobInterrupted,
 }
+_RESIDENCY_ERRORS: dict[str, type[errors.CoordinatorError]] = {
+    "unknown_model": errors.UnknownModel,
+    "unknown_host": errors.UnknownHost,
+    "model_too_large": errors.ModelTooLarge,
+    "runtime_unavailable": errors.RuntimeUnavailable,
+    "model_load_failed": errors.ModelLoadFailed,
+}
 
 
 def job_error(row: Row) -> errors.CoordinatorError:
@@ -33,6 +40,8 @@ def ticket_error(row: Row) -> errors.CoordinatorError:
             f"ticket {row['id']} reached its queue_timeout",
             waited=row["details"].get("waited", 0.0),
         )
+    if facts["cause"] in _RESIDENCY_ERRORS:
+        return _RESIDENCY_ERRORS[facts["cause"]](facts["error"])
     if facts["cause"] in ("waiter_lapsed", "lease_expired"):
         return errors.TicketLapsed(_story("ticket", facts), **facts)
     kind = errors.RequestCancelled if facts["state"] == "cancelled" else errors.RequestEnded

@@ -22,6 +22,7 @@ from coordinator.errors import (
     LeaseLost,
     ResourceLocked,
 )
+from coordinator.models import Placement
 
 EndState = Literal["completed", "failed", "cancelled", "interrupted"]
 
@@ -78,12 +79,15 @@ class BaseLease:
     """The lowest of `slots`."""
     also: Mapping[str, tuple[int, ...]]
     """The slots held on each resource that was asked for with `also`."""
+    placement: Placement | None
+    """Where the model is, if one was asked for."""
 
     def __init__(self, core: Core, resource: str, holding: Holding, details: Row) -> None:
         self.id, self.token, self.resource = holding.id, holding.token, resource
         self.slots = tuple(details.get("slots") or ())
         self.slot = min(self.slots, default=0)
         self.also = {name: tuple(s or ()) for name, s in (details.get("also") or {}).items()}
+        self.placement = Placement(details["placement"]) if "placement" in details else None
         self._core = core
         self._holding = holding
         self._keeper = core.keeper

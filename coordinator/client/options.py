@@ -24,6 +24,11 @@ class RequestOptions(TypedDict, total=False):
     tenant: str | None
     weight: int | None
     also: Mapping[str, int] | None
+    model: str | None
+    model_host: str | None
+    reserve_models: list[str] | None
+    keep_alive: Duration | str | None
+    memory: int | str | None
     agent: str | None
     mission: str | None
     assignment: str | None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
-from coordinator.client import jobs, reports, resources, tickets
+from coordinator.client import jobs, reports, residency, resources, tickets
 from coordinator.client.base import BaseClient, withdraw_all
 from coordinator.client.core import Core
 from coordinator.client.front import blocking, giving, iterating
@@ -34,6 +34,16 @@ class SyncClient(BaseClient):
     why = blocking(jobs.why)
     cancel = blocking(jobs.cancel)
     retry = blocking(jobs.retry)
+
+    plan_residency = blocking(residency.plan_residency)
+    plan_model = blocking(residency.plan_model)
+    models = blocking(residency.models)
+    model_hosts = blocking(residency.model_hosts)
+    model_events = blocking(residency.model_events)
+    unload_model = blocking(residency.unload_model)
+    pin_model = blocking(residency.pin_model)
+    extend_model = blocking(residency.extend_model)
+    report_runtime_failure = blocking(residency.report_runtime_failure)
 
     status = blocking(reports.status)
     queue = blocking(reports.queue)

@@ -1,0 +1,123 @@
+-- The public views of residency. A view only ever gains columns, at its end.
+
+create or replace view models as
+select m.model, m.host, m.runtime, m.kind, m.state, m.bytes, uses.running, m.parallel,
+    (select coalesce(sum(q.depth), 0)::bigint from _model_name n join _lane q on q.shape ->> 'model' = n.name
+     where n.model_id = m.id) as queued,
+    m.pinned, m.reserved, m.priority, m.control, m.url,
+    array(select name from _model_name where model_id = m.id order by name) as names,
+    m.declared and m.down is null and not h.closing and h.expires_at > (select _now())
+        and (m.retry_at > (select _now())) is not true as available,
+    case when m.state in ('ready', 'checking', 'draining') then m.ready_at end as loaded_at,
+    greatest(m.last_used_at, uses.ended_at) as last_used_at,
+    case when m.state = 'ready' and uses.running = 0 and not m.pinned and m.control <> 'advisory' then nullif(
+        case when uses.ended_at is null then m.expires_at when m.keep_alive = 'infinity' then 'infinity'
+            else greatest(uses.ended_at + m.keep_alive * interval '1 second', m.extended_until) end,
+        'infinity') end as expires_at,
+    nullif(m.load_time, '0') as load_time, m.failures, m.retry_at, coalesce(m.down, m.error) as error
+from _model m
+join _model_host h on h.host = m.host
+cross join lateral (
+    select count(*) filter (where ended_at is null) as running, max(ended_at) as ended_at
+    from _memory_use where host = m.host and model_id = m.id) uses;
+
+create or replace view model_hosts as
+select h.host,
+    case when h.expires_at <= (select _now()) then 'down' when h.closing then 'closing' else 'up' end as state,
+    h.budget as budget_bytes, loaded.bytes as model_bytes, plain.bytes as plain_bytes,
+    h.budget - loaded.bytes - plain.bytes as free_bytes, loaded.count as loaded, h.max_loaded, h.max_wait,
+    h.min_dwell, h.anti_thrash, h.owner as agent,
+    h.expires_at - case when h.owner is null then '0' else h.ttl end as seen_at
+from _model_host h
+cross join lateral (
+    select coalesce(sum(bytes), 0)::bigint as bytes, count(*) filter (where control <> 'advisory') as count
+    from _model where host = h.host and state <> 'unloaded') loaded
+cross join lateral (
+    select coalesce(sum(bytes), 0)::bigint as bytes from _memory_use
+    where host = h.host and ended_at is null) plain;
+
+create or replace view model_events as
+select id, at, host, runtime, model, event, reason, bytes, request_id, details from _model_event;
+
+create or replace view model_calls as
+select h.id, h.attempt, r.name as resource, h.task, h.options ->> 'tenant' as tenant,
+    coalesce(case when h.token is not null then h.options #>> '{placement,model}' end, h.options ->> 'model')
+        as model,
+    case when h.token is not null then h.options #>> '{placement,host}' end as host,
+    h.state, h.cause, h.finished_at,
+    greatest(coalesce(h.admitted_at, h.finished_at) - h.ready_at, '0') as waited,
+    h.finished_at - h.admitted_at as ran,
+    _usage(h.usage, 'input_tokens')::bigint as input_tokens,
+    _usage(h.usage, 'output_tokens')::bigint as output_tokens
+from _history h
+join _resource r on r.id = h.resource_id
+where h.options ? 'model';
+
+comment on view models is 'One row for each model that a runtime of a host can load.';
+comment on column models.model is 'The model''s name.';
+comment on column models.host is 'The host that serves this copy.';
+comment on column models.runtime is 'The runtime''s name in the host''s configuration.';
+comment on column models.kind is 'The kind of runtime, such as ollama, llama-server, process or advisory.';
+comment on column models.state is
+    'unloaded, loading, ready, checking, draining or unloading. All but the first take memory.';
+comment on column models.bytes is 'The memory that it takes when loaded.';
+comment on column models.running is 'Live leases on this copy.';
+comment on column models.parallel is 'The most leases that this copy takes at once.';
+comment on column models.queued is 'Requests that wait for the model, on whichever host.';
+comment on column models.pinned is 'It is kept loaded.';
+comment on column models.reserved is 'Room is kept for it, loaded or not.';
+comment on column models.priority is 'The lowest is evicted first.';
+comment on column models.control is 'full, keep-alive or advisory: what the agent can do to it.';
+comment on column models.url is 'The runtime''s base URL.';
+comment on column models.names is 'Every name by which a request can ask for it.';
+comment on column models.available is 'Its agent and runtime are up, and no failed load is being waited out.';
+comment on column models.loaded_at is 'When it became ready.';
+comment on column models.last_used_at is 'When its last call ended.';
+comment on column models.expires_at is 'When it will be unloaded if it stays idle. Null: in use, or never.';
+comment on column models.load_time is 'How long its last load took.';
+comment on column models.failures is 'Failed loads since the last good one.';
+comment on column models.retry_at is 'No load is tried before this.';
+comment on column models.error is 'Why its runtime does not answer, or why its last load failed.';
+
+comment on view model_hosts is 'The memory of each host that has run an agent.';
+comment on column model_hosts.host is 'The host''s name.';
+comment on column model_hosts.state is 'up, closing or down: whether its agent runs.';
+comment on column model_hosts.budget_bytes is 'The memory that may be handed out.';
+comment on column model_hosts.model_bytes is 'Taken by models, those that are loading or unloading included.';
+comment on column model_hosts.plain_bytes is 'Held by leases that asked for memory.';
+comment on column model_hosts.free_bytes is 'What is left. Negative if a runtime holds more than it was given.';
+comment on column model_hosts.loaded is 'Models that count against max_loaded.';
+comment on column model_hosts.max_loaded is 'The most models at once. Null: no limit.';
+comment on column model_hosts.max_wait is 'How long loaded models may be preferred to one that waits.';
+comment on column model_hosts.min_dwell is 'How long after its last use a model is safe from eviction.';
+comment on column model_hosts.anti_thrash is 'How long after its eviction a model may not evict another.';
+comment on column model_hosts.agent is 'The owner that last held the host. Null after a clean stop.';
+comment on column model_hosts.seen_at is 'When the agent last called.';
+
+comment on view model_events is 'Loads, evictions and all else that befell models and hosts. Kept as long as history.';
+comment on column model_events.id is 'Rises in the order of a host''s events.';
+comment on column model_events.at is 'When it happened.';
+comment on column model_events.host is 'The host.';
+comment on column model_events.runtime is 'The runtime. Null for an event of the whole host.';
+comment on column model_events.model is 'The model. Null for an event of a host or runtime.';
+comment on column model_events.event is 'What happened, such as loaded, load_failed or unloaded.';
+comment on column model_events.reason is 'Why, such as demand, evicted, expired or runner_exit.';
+comment on column model_events.bytes is 'The model''s size.';
+comment on column model_events.request_id is 'The request that caused it, if one did.';
+comment on column model_events.details is 'More, such as seconds, error or exit_code.';
+
+comment on view model_calls is 'The part of history that asked for a model, with where each attempt ran.';
+comment on column model_calls.id is 'The request.';
+comment on column model_calls.attempt is 'The attempt, from 1.';
+comment on column model_calls.resource is 'The resource in whose queue it waited.';
+comment on column model_calls.task is 'The job''s task. Null for a ticket.';
+comment on column model_calls.tenant is 'The tenant.';
+comment on column model_calls.model is 'The model.';
+comment on column model_calls.host is 'The host that served the model. Null if it was never admitted.';
+comment on column model_calls.state is 'How it ended.';
+comment on column model_calls.cause is 'Why it did not complete.';
+comment on column model_calls.finished_at is 'When it ended.';
+comment on column model_calls.waited is 'Time in the queue, loading included.';
+comment on column model_calls.ran is 'How long it held the lease.';
+comment on column model_calls.input_tokens is 'As reported at release.';
+comment on column model_calls.output_tokens is 'As reported at release.';
