@@ -4,12 +4,17 @@ The names here are the public interface. The modules that they come from are pri
 """
 
 from coordinator.api import AsyncCoordinator, Coordinator
+from coordinator.client.budgets import Allowance, AsyncAllowance
+from coordinator.client.dispatch import MapOptions
 from coordinator.client.handles import AsyncJob, AsyncJobs, Job, Jobs
 from coordinator.client.leases import AsyncLease, Lease
 from coordinator.client.options import BulkOptions, JobOptions, ResourceSettings, TicketOptions
+from coordinator.client.rates import RateSettings
 from coordinator.client.tickets import AsyncTicket, Ticket
 from coordinator.errors import (
     AlreadyCompleted,
+    Backpressure,
+    BudgetExhausted,
     CapacityMismatch,
     ClientClosed,
     ConfigurationError,
@@ -40,6 +45,7 @@ from coordinator.errors import (
     ReceiptFailed,
     RequestCancelled,
     RequestEnded,
+    ReservationConflict,
     ResourceDraining,
     ResourceLocked,
     ResultTimeout,
@@ -49,9 +55,11 @@ from coordinator.errors import (
     TicketLapsed,
     TooLarge,
     Unauthenticated,
+    UnknownBudget,
     UnknownHost,
     UnknownModel,
     UnknownRequest,
+    UnknownReservation,
     UnknownResource,
     UnknownSchedule,
     UnknownWorker,
@@ -75,12 +83,16 @@ from coordinator.worker.steps import StepOptions
 
 __all__ = [
     "Admission",
+    "Allowance",
     "AlreadyCompleted",
+    "AsyncAllowance",
     "AsyncCoordinator",
     "AsyncJob",
     "AsyncJobs",
     "AsyncLease",
     "AsyncTicket",
+    "Backpressure",
+    "BudgetExhausted",
     "BulkOptions",
     "CallOutcome",
     "CapacityMismatch",
@@ -110,6 +122,7 @@ __all__ = [
     "Lease",
     "LeaseEntry",
     "LeaseLost",
+    "MapOptions",
     "ModelLoadFailed",
     "ModelTooLarge",
     "NoCurrentJob",
@@ -122,12 +135,14 @@ __all__ = [
     "QueueEntry",
     "QueueFull",
     "QueueTimeout",
+    "RateSettings",
     "ReceiptBusy",
     "ReceiptFailed",
     "Record",
     "Recovery",
     "RequestCancelled",
     "RequestEnded",
+    "ReservationConflict",
     "Resource",
     "ResourceDraining",
     "ResourceLocked",
@@ -145,9 +160,11 @@ __all__ = [
     "TicketOptions",
     "TooLarge",
     "Unauthenticated",
+    "UnknownBudget",
     "UnknownHost",
     "UnknownModel",
     "UnknownRequest",
+    "UnknownReservation",
     "UnknownResource",
     "UnknownSchedule",
     "UnknownWorker",

@@ -4,7 +4,11 @@ A class that sets `sqlstate` is raised for that SQLSTATE of the SQL functions.
 """
 
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 from typing import Any, ClassVar
+
+RetryAfter = str | float | timedelta | datetime | None
+"""A Retry-After header as it came, or seconds, or a time."""
 
 _BY_SQLSTATE: dict[str, type["CoordinatorError"]] = {}
 
@@ -112,6 +116,30 @@ class UnknownRequest(CoordinatorError):
     """No ticket or job has that id."""
 
     sqlstate = "CO008"
+
+
+class BudgetExhausted(CoordinatorError):
+    """The budget has too little left. Nothing was charged."""
+
+    sqlstate = "CO010"
+
+
+class UnknownBudget(CoordinatorError):
+    """No budget has that name."""
+
+    sqlstate = "CO011"
+
+
+class ReservationConflict(InvalidArgument):
+    """The reservation id was used before, with other amounts."""
+
+    sqlstate = "CO012"
+
+
+class UnknownReservation(CoordinatorError):
+    """The budget has no reservation with that id."""
+
+    sqlstate = "CO013"
 
 
 class UnknownModel(CoordinatorError):
@@ -233,6 +261,30 @@ class JobError(CoordinatorError):
 
 class PermanentFailure(JobError):
     """For a handler to raise: fails the job without retry."""
+
+
+class Backpressure(CoordinatorError):
+    """For a holder to raise: the provider refused a call, as with HTTP 429.
+
+    The rate slows down, and a job runs again without having spent an attempt.
+    """
+
+    def __init__(self, retry_after: RetryAfter = None, *, resource: str | None = None) -> None:
+        self.retry_after = retry_after_text(retry_after)
+        self.resource = resource
+        super().__init__(self.retry_after)
+
+    def __str__(self) -> str:
+        until = f", Retry-After: {self.retry_after}" if self.retry_after else ""
+        return f"the provider refused the call{until}"
+
+
+def retry_after_text(value: RetryAfter) -> str | None:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    elif isinstance(value, datetime):
+        value = value.astimezone().isoformat()
+    return None if value is None else "".join(filter(str.isprintable, str(value)[:100]))
 
 
 class JobStopped(CoordinatorError):

@@ -265,6 +265,7 @@ begin
     end if;
     status := 'no_rate';
     retry_at := v_asked;
+    details := _with_named(details, jsonb_build_object('wait', _seconds(v_asked - v_now)));
     foreach r in array v.paced loop
         v_learner := _learner(r, s.options);
         continue when v_learner.tenant is null;

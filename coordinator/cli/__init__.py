@@ -9,6 +9,8 @@ COMMANDS = {
     "cancel": ("coordinator.cli.requests:cancel", "Cancel waiting or running requests."),
     "retry": ("coordinator.cli.requests:retry", "Run ended jobs again."),
     "resource": ("coordinator.cli.resource:app", "List, create, change and pause resources."),
+    "rate": ("coordinator.cli.rate:app", "Set rates, and see their levels."),
+    "budget": ("coordinator.cli.budget:app", "Set budgets, charge them, and see what is left."),
     "status": ("coordinator.cli.status:status", "Show use, and who holds each slot."),
     "queue": ("coordinator.cli.status:queue", "Show what waits, in admission order."),
     "why": ("coordinator.cli.status:why", "Explain what holds a request back."),

@@ -111,6 +111,11 @@ Also = Annotated[
     list[str] | None,
     text_option(metavar="RESOURCE[=N]", help="A further resource, granted together. Repeatable."),
 ]
+Cost = Annotated[
+    list[str] | None,
+    text_option(metavar="UNIT=N", help="The estimate for rates and budgets. Repeatable."),
+]
+Budget = Annotated[list[str] | None, text_option(help="A budget to charge. Repeatable.")]
 Host = Annotated[str | None, text_option(help="This host's name, for per-host slots.")]
 QueueTimeout = Annotated[
     float | None, duration_option(help="The queue deadline: end it if it has not started by then.")
@@ -144,6 +149,7 @@ MoreOptions = Annotated[
 def request_options(
     *,
     also: Sequence[str] | None = None,
+    cost: Sequence[str] | None = None,
     metadata: str | None = None,
     more: Sequence[str] | None = None,
     **named: Any,
@@ -152,9 +158,16 @@ def request_options(
     options = dict(map(_parse_assignment, more or ()))
     if also:
         options["also"] = dict(map(_parse_also, also))
+    if cost:
+        options["cost"] = parse_amounts(cost)
     if metadata is not None:
         options["metadata"] = parse_object(metadata, "--metadata")
     return options | {k: v for k, v in named.items() if v is not None and v is not False}
+
+
+def parse_amounts(texts: Sequence[str] | None) -> dict[str, Any]:
+    """Numbers by unit, from tokens=500. The kernel says what is wrong with one."""
+    return dict(_parse_assignment(text, "an amount") for text in texts or ())
 
 
 def task_filter(tasks: list[str] | None, batch: str | None) -> list[str] | None:
@@ -167,10 +180,10 @@ def _parse_also(text: str) -> tuple[str, int]:
     return text, 1
 
 
-def _parse_assignment(text: str) -> tuple[str, Any]:
+def _parse_assignment(text: str, what: str = "--option") -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
-        raise typer.BadParameter(f"{text!r} is not NAME=VALUE", param_hint="--option")
+        raise typer.BadParameter(f"{text!r} is not NAME=VALUE", param_hint=what)
     name = name.replace("-", "_")
     try:
         return name, json.loads(value)

@@ -92,6 +92,10 @@ def configure(
         str | None, o.text_option("--rate", metavar="RATE", help="Admissions, such as 60/min.")
     ] = None,
     burst: Annotated[float | None, o.number_option(help="How many may start at once.")] = None,
+    adaptive: Annotated[bool | None, typer.Option(help="Learn the rate from backpressure.")] = None,
+    tenant_rate: Annotated[
+        str | None, o.text_option(metavar="RATE", help="The rate that each tenant has.")
+    ] = None,
     lease: o.Lease = None,
     aging: Annotated[
         str | None,
@@ -129,6 +133,8 @@ def configure(
         "fair_share": fair_share,
         "rate": rate,
         "burst": burst,
+        "adaptive": adaptive,
+        "tenant_rate": tenant_rate,
         "lease_ttl": lease,
         "aging": aging and ("off" if aging.lower() == "off" else o.parse_duration(aging)),
         "strict_priority": strict_priority,

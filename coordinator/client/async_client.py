@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
-from coordinator.client import jobs, reports, residency, resources, tickets
+from coordinator.client import budgets, jobs, rates, reports, residency, resources, tickets
 from coordinator.client.base import BaseClient, withdraw_all
+from coordinator.client.budgets import AsyncAllowance
 from coordinator.client.core import Core
 from coordinator.client.front import aiterating, awaitable, giving
 from coordinator.client.handles import AsyncJob, AsyncJobs, BaseJob, id_of, ids_of
@@ -28,6 +29,15 @@ class AsyncClient(BaseClient):
     resource_for = awaitable(resources.resource_for)
     resource = awaitable(resources.resource)
     resources = awaitable(resources.resources)
+
+    set_rate = awaitable(rates.set_rate)
+    suggested_parallelism = awaitable(rates.suggested_parallelism)
+    rates = awaitable(rates.rates)
+    set_budget = awaitable(budgets.set_budget)
+    drop_budget = awaitable(budgets.drop_budget)
+    reserve = awaitable(budgets.reserve)
+    settle = awaitable(budgets.settle)
+    budgets = awaitable(budgets.budgets)
 
     enqueue = awaitable(giving(_job, jobs.enqueue))
     enqueue_many = awaitable(giving(_jobs, jobs.enqueue_many))
@@ -67,6 +77,12 @@ class AsyncClient(BaseClient):
         """Join the queue without waiting, and return a ticket to poll."""
         plan = tickets.request(self._core, AsyncTicket, resource, options)
         return Entering(self._core.adrive(plan))
+
+    def allowance(
+        self, budget: str, kind: str, *, block: int = 16, tenant: str | None = None
+    ) -> AsyncAllowance:
+        """Spend a budget's units of one kind with one call to the database for each block."""
+        return AsyncAllowance(self._core, budget, kind, block, tenant)
 
     def job(self, id: int) -> AsyncJob[Any]:
         """A handle on the job with this id. Makes no call to the database."""

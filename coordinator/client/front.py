@@ -22,7 +22,7 @@ def blocking(plan: Callable[Concatenate[Core, P], Plan[T]]) -> Callable[Concaten
     def method(self: Front, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._core.drive(plan(self._core, *args, **kwargs))
 
-    return _described_as(plan, method)
+    return described_as(plan, method)
 
 
 def awaitable(
@@ -31,7 +31,7 @@ def awaitable(
     async def method(self: Front, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._core.adrive(plan(self._core, *args, **kwargs))
 
-    return _described_as(plan, method)
+    return described_as(plan, method)
 
 
 def iterating(
@@ -40,7 +40,7 @@ def iterating(
     def method(self: Front, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
         return self._core.iterate(stream(self._core, *args, **kwargs))
 
-    return _described_as(stream, method)
+    return described_as(stream, method)
 
 
 def aiterating(
@@ -49,7 +49,7 @@ def aiterating(
     def method(self: Front, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
         return self._core.aiterate(stream(self._core, *args, **kwargs))
 
-    return _described_as(stream, method)
+    return described_as(stream, method)
 
 
 def giving(
@@ -60,9 +60,9 @@ def giving(
     def wrapped(core: Core, /, *args: P.args, **kwargs: P.kwargs) -> Plan[R]:
         return handle(core, (yield from plan(core, *args, **kwargs)))
 
-    return _described_as(plan, wrapped)
+    return described_as(plan, wrapped)
 
 
-def _described_as(plan: Callable[..., Any], method: T) -> T:
+def described_as(plan: Callable[..., Any], method: T) -> T:
     functools.update_wrapper(method, plan, assigned=("__name__", "__qualname__", "__doc__"))  # type: ignore[arg-type]
     return method

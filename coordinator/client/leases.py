@@ -1,6 +1,7 @@
 """A granted ticket: its slots, its renewal, and its end."""
 
 import asyncio
+import contextlib
 import os
 import threading
 import time
@@ -11,11 +12,14 @@ from typing import Any, Literal, Self
 
 from coordinator.client.core import Core
 from coordinator.client.keeper import Held, Keeper
+from coordinator.client.pacing import AsyncPaced, Holds, Paced
+from coordinator.client.permits import Holder, report_backpressure
 from coordinator.client.plans import Plan, one, sleep
 from coordinator.db.jsontext import clean_text, encode
 from coordinator.db.operations import Call, Row
 from coordinator.db.waiting import Flag
 from coordinator.errors import (
+    Backpressure,
     CoordinatorError,
     DatabaseUnavailable,
     InvalidArgument,
@@ -69,7 +73,7 @@ class Holding(Held):
         self.cancellation.fire()
 
 
-class BaseLease:
+class BaseLease(Holds):
     id: int
     resource: str
     token: int
@@ -88,6 +92,7 @@ class BaseLease:
         self.slot = min(self.slots, default=0)
         self.also = {name: tuple(s or ()) for name, s in (details.get("also") or {}).items()}
         self.placement = Placement(details["placement"]) if "placement" in details else None
+        self._tenant: str | None = details.get("tenant")
         self._core = core
         self._holding = holding
         self._keeper = core.keeper
@@ -130,6 +135,9 @@ class BaseLease:
             self._usage, {"input_tokens": input_tokens, "output_tokens": output_tokens, **units}
         )
 
+    def _as_holder(self) -> Holder:
+        return Holder(self._core, self.id, self.token, self.resource, self._tenant, self.check)
+
     def _lost_error(self) -> LeaseLost:
         return LeaseLost(f"lease {self.id} on {self.resource!r} was lost")
 
@@ -142,6 +150,10 @@ class BaseLease:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             yield from self._release(None, None, None)
             return
+        if isinstance(error, Backpressure):
+            with contextlib.suppress(CoordinatorError):  # the release matters more
+                holder = self._as_holder()
+                yield from report_backpressure(holder, error.retry_after, resource=error.resource)
         failed = isinstance(error, Exception | SystemExit)
         text = f"{type(error).__name__}: {error}".removesuffix(": ")
         try:
@@ -227,7 +239,7 @@ def _keep_releasing(keeper: Keeper, holding: Holding, arguments: dict[str, Any])
         keeper.discard(holding)
 
 
-class Lease(BaseLease):
+class Lease(BaseLease, Paced):
     """Slots of a resource, renewed in the background until they are released.
 
     Leaving a `with` block releases it: as `completed`, as `failed` on an exception, or as
@@ -272,7 +284,7 @@ class Lease(BaseLease):
         self._holding.cancellation.subscribe(_in_a_thread(callback))
 
 
-class AsyncLease(BaseLease):
+class AsyncLease(BaseLease, AsyncPaced):
     """A `Lease` for async callers. Renewal does not depend on their event loop."""
 
     async def __aenter__(self) -> Self:

@@ -24,6 +24,8 @@ class RequestOptions(TypedDict, total=False):
     tenant: str | None
     weight: int | None
     also: Mapping[str, int] | None
+    cost: Mapping[str, float] | None
+    budget: str | list[str] | None
     model: str | None
     model_host: str | None
     reserve_models: list[str] | None
@@ -70,6 +72,8 @@ class ResourceSettings(TypedDict, total=False):
     fair_share: bool | None
     rate: str | None
     burst: float | None
+    adaptive: bool | None
+    tenant_rate: str | None
     lease_ttl: Duration | None
     aging: Duration | Literal["off", False] | None
     strict_priority: bool | None

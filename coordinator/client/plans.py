@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from coordinator.db.operations import Call, Operation, Row
 from coordinator.db.waiting import Flag
+from coordinator.models import Record
 
 T = TypeVar("T")
 
@@ -43,6 +44,10 @@ def one(operation: Operation) -> Plan[Row]:
     """The only row of an answer."""
     rows: list[Row] = yield operation
     return rows[0]
+
+
+def records(operation: Operation) -> Plan[list[Record]]:
+    return [Record(row) for row in (yield operation)]
 
 
 def scalar(call: Call) -> Plan[Any]:

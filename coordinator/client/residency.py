@@ -5,7 +5,7 @@ from typing import Any
 
 from coordinator.client.core import Core
 from coordinator.client.options import Duration, seconds
-from coordinator.client.plans import Plan, one, scalar
+from coordinator.client.plans import Plan, one, records, scalar
 from coordinator.db.operations import Call, Read
 from coordinator.models import Record
 
@@ -25,17 +25,17 @@ def plan_model(
 ) -> Plan[list[Record]]:
     """What each host would evict now for a model or for plain bytes. Changes nothing."""
     size = None if memory is None else str(memory)
-    return _records(Call("plan_model", {"model": model, "host": host, "memory": size}))
+    return records(Call("plan_model", {"model": model, "host": host, "memory": size}))
 
 
 def models(core: Core, *, host: str | None = None) -> Plan[list[Record]]:
     """Each model of each host, with its state."""
-    return _records(Read("models", [("host", "=", host)], order_by=["model", "host", "runtime"]))
+    return records(Read("models", [("host", "=", host)], order_by=["model", "host", "runtime"]))
 
 
 def model_hosts(core: Core) -> Plan[list[Record]]:
     """Each host's memory, and what takes it."""
-    return _records(Read("model_hosts", order_by=["host"]))
+    return records(Read("model_hosts", order_by=["host"]))
 
 
 def model_events(
@@ -43,19 +43,19 @@ def model_events(
 ) -> Plan[list[Record]]:
     """Loads, evictions and the like, newest first."""
     where = Read("model_events", [("model", "=", model), ("host", "=", host)], ["-id"], limit)
-    return _records(where)
+    return records(where)
 
 
 def unload_model(core: Core, model: str, *, host: str | None = None) -> Plan[list[Record]]:
     """Have a model unloaded once its calls have ended. Gives each copy's `status`."""
-    return _records(Call("unload_model", {"model": model, "host": host}))
+    return records(Call("unload_model", {"model": model, "host": host}))
 
 
 def pin_model(
     core: Core, model: str, *, host: str | None = None, pinned: bool = True
 ) -> Plan[list[Record]]:
     """Have a model loaded and kept, or with `pinned=False` let it go again."""
-    return _records(Call("pin_model", {"model": model, "host": host, "pinned": pinned}))
+    return records(Call("pin_model", {"model": model, "host": host, "pinned": pinned}))
 
 
 def extend_model(
@@ -64,7 +64,7 @@ def extend_model(
     """Set when a loaded model expires, counted from now. Negative means never."""
     if not isinstance(keep_alive, str):
         keep_alive = f"{seconds('keep_alive', keep_alive):f}"
-    return _records(Call("extend_model", {"model": model, "keep_alive": keep_alive, "host": host}))
+    return records(Call("extend_model", {"model": model, "keep_alive": keep_alive, "host": host}))
 
 
 def report_runtime_failure(core: Core, lease: Any, error: str | None = None) -> Plan[None]:
@@ -74,7 +74,3 @@ def report_runtime_failure(core: Core, lease: Any, error: str | None = None) -> 
     """
     arguments = {"id": lease.id, "token": lease.token, "error": error}
     yield from one(Call("report_runtime_failure", arguments))
-
-
-def _records(operation: Call | Read) -> Plan[list[Record]]:
-    return [Record(row) for row in (yield operation)]

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
-from coordinator.client import jobs, reports, residency, resources, tickets
+from coordinator.client import budgets, jobs, rates, reports, residency, resources, tickets
 from coordinator.client.base import BaseClient, withdraw_all
+from coordinator.client.budgets import Allowance
 from coordinator.client.core import Core
 from coordinator.client.front import blocking, giving, iterating
 from coordinator.client.handles import BaseJob, Job, Jobs, id_of, ids_of
@@ -27,6 +28,15 @@ class SyncClient(BaseClient):
     resource_for = blocking(resources.resource_for)
     resource = blocking(resources.resource)
     resources = blocking(resources.resources)
+
+    set_rate = blocking(rates.set_rate)
+    suggested_parallelism = blocking(rates.suggested_parallelism)
+    rates = blocking(rates.rates)
+    set_budget = blocking(budgets.set_budget)
+    drop_budget = blocking(budgets.drop_budget)
+    reserve = blocking(budgets.reserve)
+    settle = blocking(budgets.settle)
+    budgets = blocking(budgets.budgets)
 
     enqueue = blocking(giving(_job, jobs.enqueue))
     enqueue_many = blocking(giving(_jobs, jobs.enqueue_many))
@@ -64,6 +74,12 @@ class SyncClient(BaseClient):
     def request(self, resource: str, **options: Unpack[TicketOptions]) -> Ticket:
         """Join the queue without waiting, and return a ticket to poll."""
         return self._core.drive(tickets.request(self._core, Ticket, resource, options))
+
+    def allowance(
+        self, budget: str, kind: str, *, block: int = 16, tenant: str | None = None
+    ) -> Allowance:
+        """Spend a budget's units of one kind with one call to the database for each block."""
+        return Allowance(self._core, budget, kind, block, tenant)
 
     def job(self, id: int) -> Job[Any]:
         """A handle on the job with this id. Makes no call to the database."""

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from coordinator.client.core import Core
 from coordinator.client.keeper import Held
 from coordinator.client.leases import add_usage
+from coordinator.client.pacing import PacedEitherWay
+from coordinator.client.permits import Holder
 from coordinator.db.operations import Call
 from coordinator.errors import InvalidArgument, JobStopped, NoCurrentJob
 from coordinator.worker.effects import Effects
@@ -32,7 +34,7 @@ def current_job() -> "RunningJob":
         raise NoCurrentJob("current_job() was called outside a job's handler") from None
 
 
-class RunningJob(Steps, Effects):
+class RunningJob(Steps, Effects, PacedEitherWay):
     """One attempt of a job, while it runs."""
 
     # Defaults live on the class, because a worker makes tens of thousands of these a second.
@@ -141,6 +143,10 @@ class RunningJob(Steps, Effects):
     async def aassert_fence(self, conn: Any) -> None:
         """`assert_fence` on an async connection."""
         await self._core.arun(self._fence(conn))
+
+    def _as_holder(self) -> Holder:
+        place = self.id, self.token, self.resource, self.tenant
+        return Holder(self._core, *place, self.raise_if_stopping)
 
     def _fence(self, conn: Any) -> Call:
         if conn is None:

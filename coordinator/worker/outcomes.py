@@ -12,7 +12,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from coordinator.db.jsontext import clean_text, encode
-from coordinator.errors import CoordinatorError, JobError, PermanentFailure
+from coordinator.errors import (
+    Backpressure,
+    BudgetExhausted,
+    CoordinatorError,
+    JobError,
+    PermanentFailure,
+)
 
 # The kernel keeps the first 16,384 characters; a traceback's useful part is its end.
 _SUMMARY_LENGTH = 4_000
@@ -91,6 +97,17 @@ def _reported(error: JobError) -> Outcome:
         _instructions={"retry": False} if isinstance(error, PermanentFailure) else None,
     )
     return returned(error.result, failure)
+
+
+@outcome_of.register
+def _refused(error: Backpressure) -> Outcome:
+    facts = {"retry_after": error.retry_after, "resource": error.resource}
+    return returned(facts, Outcome("interrupted", str(error), "backpressure"))
+
+
+@outcome_of.register
+def _exhausted(error: BudgetExhausted) -> Outcome:
+    return replace(failed_for_good(str(error)), cause="budget")
 
 
 def _unexpected(error: BaseException) -> Outcome:

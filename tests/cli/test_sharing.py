@@ -26,3 +26,31 @@ def test_each_kind_of_overload_has_its_own_message(cli, rows):
     assert "draining" in cli.refuses("enqueue", "t", "-r", "gpu")
     assert "share" in cli.refuses("resource", "tenant", "gpu", "acme", "--share", 0)
     assert [row.cause for row in rows("history")] == ["deadline"]
+
+
+def test_rates_are_set_shown_and_named_by_why(cli):
+    cli("resource", "create", "api", "--tenant-rate", "5/min")
+    shown = cli("rate", "set", "api", "10/hour", "1k tokens/day", "--adaptive").stdout
+    assert all(word in shown for word in ("1k tokens/day", "adaptive", "each tenant"))
+    cli("rate", "set", "api", "1000 tokens/day")
+    run = ("run", "api", "--cost", "tokens=800", "--timeout", 0, "--", "true")
+    cli(*run)
+    assert "no slot" in cli.refuses(*run, status=124)
+    assert "cannot read the rate" in cli.refuses("rate", "set", "api", "fast")
+    assert "numbers" in cli.refuses("enqueue", "t", "-r", "api", "--cost", "tokens=many")
+    cli("rate", "drop", "api")
+    assert [row["rule"] for row in cli.json("rate", "list")] == ["5/min"]
+
+
+def test_budgets_are_set_charged_and_shown(cli):
+    cli("budget", "set", "llm", "usd=10", "--per-tenant", "--period", "month")
+    acme = ("--tenant", "acme")
+    assert cli("budget", "reserve", "llm", "r", "usd=9.5", *acme).stdout == '{"usd": 9.5}\n'
+    assert "other charges" in cli.refuses("budget", "reserve", "llm", "r", "usd=1", *acme)
+    run = ("run", "default", "--budget", "llm", "--cost", "usd=1", *acme, "--timeout", 0)
+    cli.refuses(*run, "--", "true", status=124)
+    assert cli.json("budget", "settle", "llm", "r", "usd=2", *acme)[0]["remaining"] == 8
+    cli(*run, "--", "true")
+    assert cli.json("budget", "list", *acme)[0]["used"] == 3
+    cli("budget", "drop", "llm")
+    assert "no budget" in cli.refuses("budget", "list", "llm")

@@ -216,7 +216,9 @@ def test_one_fenced_job_does_not_spoil_a_batch(kernel, another):
 
     worker.exchange([fenced, free])
 
-    assert worker.reply.refused == [{"id": fenced["id"], "token": fenced["token"], "status": "busy"}]
+    assert worker.reply.refused == [
+        {"id": fenced["id"], "token": fenced["token"], "status": "busy"}
+    ]
     assert kernel.running() == [fenced["id"]]
 
 
@@ -336,7 +338,9 @@ class Crowd:
 
 
 @pytest.mark.parametrize("rounds", [20, pytest.param(200, marks=pytest.mark.slow)])
-def test_maintenance_completions_cancels_and_linked_requests_never_deadlock(kernel, another, rounds):
+def test_maintenance_completions_cancels_and_linked_requests_never_deadlock(
+    kernel, another, rounds
+):
     crowd = Crowd(rounds)
     for name, limit in zip(crowd.NAMES, (None, 2, 3), strict=True):
         kernel.register_resource(name, capacity=3, tenant_limit=limit, lease_ttl=seconds(10))
