@@ -23,6 +23,9 @@
 -- Offers. A worker's _worker row says what it runs and how many more jobs it can start. Promotion
 -- grants a ticket to its owner and a job to an offer, and passes over lanes that have no taker.
 --
+-- Parking. A job that waits for a time, its children or its dependencies stays in _waiting, outside
+-- its lane. 62_mail.sql explains how the end of one job wakes another.
+--
 -- Lock order
 --
 --     1. idempotency keys, sorted, then the call id
@@ -51,6 +54,8 @@
 --     CO003 resource draining   CO006 unknown worker     CO009 over a limit
 --     CO010 budget exhausted    CO011 unknown budget     CO012 reservation conflict
 --     CO013 unknown reservation
+--     CO020 cycle               CO021 tree too deep      CO022 replay differs
+--     CO023 parent cancelled
 --     CO030 invalid step        CO031 already completed  CO032 unknown schedule
 --     CO051 not authorized
 --     CO060 unknown model       CO061 can never fit      CO062 runtime unavailable

@@ -40,6 +40,12 @@ language sql immutable as $$ select '{
     "backoff":                {"type": "seconds", "only": "job", "min": 0},
     "max_backoff":            {"type": "seconds", "only": "job", "min": 0},
     "delay":                  {"type": "seconds", "only": "job", "min": 0},
+    "depends_on":             {"type": "array", "only": "job", "default": []},
+    "on_dependency_failure":  {"type": "name", "only": "job", "default": "cancel"},
+    "release":                {"type": "name", "only": "job", "lane": true},
+    "recursive":              {"type": "boolean", "only": "job", "default": false},
+    "max_tree_depth":         {"type": "integer", "only": "job", "min": 0, "max": 100},
+    "tree_budget":            {"type": "object", "only": "job"},
     "run_at":                 {"type": "time", "only": "job"}
 }'::jsonb $$;
 

@@ -100,6 +100,12 @@ declare
     v_now timestamptz := _now();
     v_idle text;
 begin
+    if new.lane = 0 then  -- it stands for a letter, which its sender has mostly delivered by now
+        perform from _mail where resource_id = new.resource_id limit 1;
+        if not found then
+            return null;
+        end if;
+    end if;
     if current_setting('transaction_isolation') <> 'read committed' then
         -- This snapshot may be older than every worker, so it cannot say who is idle.
         perform pg_notify(_channel('*'), '{"work": true}');
@@ -111,7 +117,7 @@ begin
         -- frozen worker cannot swallow every hint.
         select owner into v_idle from _worker
         where new.resource_id = any(resources) and granted < allowance and expires_at > v_now
-            and _serves(task_names, options, new.shape) and not _is_gone(owner, attached)
+            and (new.lane = 0 or _serves(task_names, options, new.shape)) and not _is_gone(owner, attached)
         order by hashtextextended(owner, new.xid::text::bigint) limit 1;
         if found then
             perform _notify(v_idle, '{"work": true}')

@@ -99,6 +99,8 @@ language sql immutable as $$ select left(p_task, strpos(p_task, ':')) || '*' $$;
 create or replace function _serves(p_task_names text[], p_worker_options jsonb, p_shape jsonb)
 returns boolean language sql immutable as $$
     select (p_shape ->> 'task' = any(p_task_names) or _task_family(p_shape ->> 'task') = any(p_task_names))
+        and coalesce(p_shape -> 'release' = p_worker_options -> 'release',
+            not (p_shape ? 'release' or p_worker_options ? 'pinned_only'))
 $$;
 
 create or replace function _offers(p_resource_id bigint, p_now timestamptz) returns _offer[]

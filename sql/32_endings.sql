@@ -8,14 +8,19 @@ declare
     v_fault text := _payload_fault(e.result);
 begin
     e.state := coalesce(e.state, 'completed');
-    if e.state not in ('completed', 'failed', 'cancelled', 'interrupted') then
+    if e.state not in ('completed', 'failed', 'cancelled', 'interrupted', 'suspended') then
         perform _refuse(format(
-            'state must be completed, failed, cancelled or interrupted, not %s', _quoted(e.state)));
+            'state must be completed, failed, cancelled, interrupted or suspended, not %s', _quoted(e.state)));
     elsif jsonb_typeof(e.usage) <> 'object' or octet_length(e.usage::text) > 65536 then
         e.usage := null;
         v_fault := 'reported with a usage that is no JSON object of at most 65536 bytes';
     end if;
-    if e.cause = 'backpressure' and e.state <> 'completed' then
+    if e.state = 'suspended' then
+        perform _refuse(format('request %s is a ticket, and only a job can be suspended', id))
+        from _lease where id = e.id and task is null;
+        e.retry := true;
+        e.spend := false;
+    elsif e.cause = 'backpressure' and e.state <> 'completed' then
         e := _backpressure_ending(e);
     end if;
     if e.cause = 'uncommitted' and e.state = 'completed' then
@@ -142,6 +147,9 @@ begin
         case when p_ready_at > p_now then p_ready_at end, h.attempt + 1, h.spent,
         case when p_ready_at > p_now then 'time' end, h.task, h.options, h.args)
     returning * into w;
+    if h.state = 'suspended' or h.options ?| array['depends_on', 'root', 'tree_budget'] then
+        w := _park_again(w, h, p_now);
+    end if;
     perform _note(w, 1);
 end $$;
 
@@ -155,7 +163,7 @@ declare
 begin
     for i in 1 .. cardinality(p_endings) loop
         e := p_endings[i];
-        for m in select * from _mark where id = e.id and kind <> 'watch' order by kind loop
+        for m in select * from _mark where id = e.id and kind in ('outcome', 'stop') order by kind loop
             if m.kind = 'outcome' then
                 e := row(e.id, e.token, 'completed', null, null, m.data -> 'result',
                     coalesce(m.data -> 'usage', e.usage), false, true, null, e.resource_id,
@@ -173,11 +181,12 @@ begin
     return p_endings;
 end $$;
 
-create or replace function _clear_marks(r _resource, p_ids bigint[], p_retried bigint[]) returns void
+create or replace function _clear_marks(r _resource, inout l _ledger, p_ids bigint[], p_retried bigint[])
 language plpgsql as $$
 declare
     v record;
 begin
+    l := _answer_marks(l, p_ids, p_retried);
     for v in
         with cleared as (
             delete from _mark where id = any(p_ids) and (kind in ('stop', 'outcome') or id <> all(p_retried))
@@ -210,6 +219,8 @@ begin
     end if;
     if h.retry_at is not null then
         perform _requeue(h, h.retry_at, l.turn_at);
+    elsif h.state <> 'completed' and h.task is not null then
+        l := _after_unfinished(l, h);
     end if;
 end $$;
 
@@ -277,7 +288,7 @@ begin
         end if;
     end loop;
     if v_marked then
-        perform _clear_marks(r, v_ids, v_retried);
+        l := _clear_marks(r, l, v_ids, v_retried);
     end if;
 end $$;
 
@@ -301,7 +312,7 @@ begin
         p_state, p_cause, w.task, w.options ->> 'owner', w.options ->> 'host', w.options, p_error, w.args)
     returning * into h;
     l := _after_ending(r, l, h);
-    perform _clear_marks(r, array[w.id], '{}');
+    l := _clear_marks(r, l, array[w.id], '{}');
     if w.task is null and r.notify then
         perform _notify(w.options ->> 'owner', jsonb_build_object('ended', array[w.id]));
     end if;

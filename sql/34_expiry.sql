@@ -67,12 +67,15 @@ begin
                 'it was not admitted within its queue timeout of %s s', _seconds(w.deadline - w.ready_at)));
         elsif w.parked is null then
             l := _withdraw(r, l, w, 'waiter_lapsed', 'its owner stopped asking for it');
+        elsif w.parked <> 'time' then
+            l := _review(r, l, w);
         else
             perform _note(w, -1);
             update _waiting set parked = null, due_at = deadline where id = w.id returning * into w;
             perform _note(w, 1);
         end if;
     end loop;
+    l := _read_mail(r, l);
 
     -- A lease from another queue is recovered there.
     select min(s.expires_at),
@@ -90,4 +93,5 @@ begin
     elsif l.due_at <= l.turn_at then  -- locked, or within the grace after a restart
         l.due_at := l.turn_at + interval '250 milliseconds';
     end if;
+    l := _keep_mail_due(l);
 end $$;

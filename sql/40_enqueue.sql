@@ -82,7 +82,8 @@ declare
 begin
     w.resource_id := r.id;
     w.task := p_task;
-    w.options := _checked_options(v_kind, p_options);
+    w.options := _checked_options(
+        v_kind, case when p_options ? 'release' then _trim_release(p_options) else p_options end);
     w.enqueued_at := _now();
     if r.gates <> '{}' or _has_gates(w.options) then
         perform _check_request(r, v_kind, w.options, _weight(w.options));
@@ -101,6 +102,9 @@ begin
     else
         w.due_at := least(
             w.deadline, case when p_task is null then w.enqueued_at + _lease_ttl(r, w.options) end);
+    end if;
+    if w.options ?| array['depends_on', 'on_dependency_failure', 'tree_budget'] then
+        w := _check_ties(w);
     end if;
     return w;
 end $$;
@@ -159,6 +163,10 @@ begin
 
     if v_added > 0 then
         perform _check_accepts(r) where r.state = 'draining';
+        if w.parked = 'dependencies' then
+            perform _link_dependencies(
+                w, array(select id from unnest(v_ids, v_new_ids) both_ids (id, new_id) where id = new_id));
+        end if;
         -- Approximate: other open transactions' jobs are not seen, and free slots count as room.
         if r.max_depth is not null and w.task is not null and w.parked is null and (
             select l.depth - case when r.state = 'paused' then 0 else greatest(r.capacity - l.busy, 0) end

@@ -138,6 +138,7 @@ begin
     if found then
         insert into _mark (id, kind) values (p_id, 'stop') on conflict do nothing;
         perform _notify(s.owner, jsonb_build_object('cancel', p_id)) where r.notify;
+        l := _cancel_descendants(l, _path(s.id, s.options));
         status := 'running';
         details := jsonb_build_object('token', s.token);
     end if;
@@ -150,6 +151,7 @@ declare
     v_resource_id bigint := _live_resource(id);
     v record;
     v_outcome record;
+    h _history;
 begin
     if v_resource_id is not null then
         v := _open(v_resource_id);
@@ -159,7 +161,8 @@ begin
         perform _advance(v.r, v_outcome.l);
     end if;
     if status is null then
-        status := 'not_found';
-        details := jsonb_strip_nulls(jsonb_build_object('state', (_last_attempt(id)).state));
+        h := _last_attempt(id);
+        status := case when _cancel_orphans(h) then 'cancelled' else 'not_found' end;
+        details := jsonb_strip_nulls(jsonb_build_object('state', h.state));
     end if;
 end $$;

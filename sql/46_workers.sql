@@ -34,12 +34,14 @@ begin
         perform _check_name('task', v_name);
         v_tasks := v_tasks || jsonb_build_object(v_name, _checked_options('job', v_declared));
     end loop;
+    options := _with_release_state(coalesce(options, '{}'));
+    perform _fire_schedules(_now());  -- a worker that leaves once the queue is empty never calls maintain
     insert into _worker as k (
         owner, granted, delivered, allowance, expires_at, started_at, lease_ttl, host, resources,
         task_names, tasks, options)
     values (
         owner, seen, seen, seen, _now() + v_ttl, _now(), v_ttl, host, v_resources,
-        array(select jsonb_object_keys(v_tasks)), v_tasks, coalesce(options, '{}'))
+        array(select jsonb_object_keys(v_tasks)), v_tasks, options)
     on conflict on constraint _worker_pkey do update set
         expires_at = excluded.expires_at, lease_ttl = excluded.lease_ttl, host = excluded.host,
         resources = excluded.resources, task_names = excluded.task_names, tasks = excluded.tasks,

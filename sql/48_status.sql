@@ -34,8 +34,12 @@ return greatest(floor(extract(epoch from p_now - p_queued_at) / extract(epoch fr
 create or replace function _parked_reason(w _waiting) returns _refusal
 language plpgsql stable as $$
 begin
+    if w.parked <> 'time' then
+        return _wait_reason(w);
+    end if;
     return row('time', 'lane', format(
-        case when w.attempt > 1 then 'it will be tried again at %s' else 'it is to run at %s' end,
+        case when (_last_attempt(w.id)).state = 'suspended' then 'it sleeps until %s'
+            when w.attempt > 1 then 'it will be tried again at %s' else 'it is to run at %s' end,
         date_trunc('second', w.ready_at)), w.ready_at)::_refusal;
 end $$;
 
@@ -59,7 +63,8 @@ begin
     order by k.granted < k.allowance desc, _host_room(r, k.host) desc limit 1;
     if not found then
         refusal := row('no_worker', 'lane', format(
-            'no live worker runs task %s on %s', _quoted(w.task), _quoted(r.name)), null);
+            'no live worker%s runs task %s on %s', ' of release ' || (w.options -> 'release')::text,
+            _quoted(w.task), _quoted(r.name)), null);
     elsif not v_idle then
         refusal := row('workers_busy', 'lane', 'every worker that can run it is busy', null);
     end if;

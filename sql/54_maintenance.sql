@@ -183,7 +183,7 @@ begin
 end $$;
 
 -- Does the housekeeping that is due, and says when to call again. However many clients call it, the
--- work is done once in five seconds.
+-- work is done once in five seconds. Schedules fire at any call; details.schedule_in says when one is due.
 create or replace function maintain(out wake_in double precision, out details jsonb)
 language plpgsql security definer set search_path from current set lock_timeout = '100ms'
 set plan_cache_mode = force_generic_plan as $$
@@ -192,7 +192,7 @@ declare
     v_more boolean;
 begin
     wake_in := 10;
-    details := '{}';
+    details := jsonb_strip_nulls(jsonb_build_object('schedule_in', _fire_schedules(v_now)));
     perform from _housekeeping where next_at <= v_now or next_at > v_now + interval '1 minute'
     for no key update skip locked;
     if not found then
@@ -204,13 +204,15 @@ begin
     exception when lock_not_available then
         null;  -- the next round tries again, and a turn that needs one makes it
     end;
-    details := jsonb_build_object('prune_history', exists (select from _expired_partitions()));
+    details := details || jsonb_build_object('prune_history', exists (select from _expired_partitions()));
     v_more := true = any(array[
         _prune_keys(v_now),
         _prune_calls(v_now),
         _prune_workers(v_now),
         _prune_steps(v_now),
         _prune_receipts(v_now),
+        _prune_trees(v_now),
+        _prune_releases(v_now),
         _prune_attempt_tokens(v_now),
         _prune_budgets(v_now),
         _prune_rates(v_now),

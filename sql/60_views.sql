@@ -46,10 +46,16 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant,
     w.deadline, w.parked as waits_for, w.options ->> 'agent' as agent, w.options ->> 'mission' as mission,
     w.options ->> 'assignment' as assignment, w.options ->> 'execution' as execution,
     w.options ->> 'idempotency_key' as idempotency_key, w.options -> 'also' as also,
-    w.options -> 'metadata' as metadata, w.args
+    w.options -> 'metadata' as metadata, w.args,
+    (w.options -> 'parent')::bigint as parent, coalesce((w.options -> 'root')::bigint, w.id) as root,
+    w.options ->> 'release' as release, w.options -> 'depends_on' as depends_on
 from _waiting w
 join _resource r on r.id = w.resource_id
 cross join lateral (select _static_priority(r, w.options) as static) p;
+comment on column queue.parent is 'The job that spawned it.';
+comment on column queue.root is 'The job at the top of its tree, which may be itself.';
+comment on column queue.release is 'The release that it is pinned to.';
+comment on column queue.depends_on is 'The ids of the requests that must end before it runs.';
 
 create or replace view leases as
 select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.attempt, s.token,
@@ -60,9 +66,14 @@ select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.att
     coalesce((s.options -> 'priority')::integer, 0) as priority, s.options ->> 'agent' as agent,
     s.options ->> 'mission' as mission, s.options ->> 'assignment' as assignment,
     s.options ->> 'execution' as execution, s.options ->> 'idempotency_key' as idempotency_key,
-    s.also_slots as also, s.options -> 'metadata' as metadata, s.args
+    s.also_slots as also, s.options -> 'metadata' as metadata, s.args,
+    (s.options -> 'parent')::bigint as parent, coalesce((s.options -> 'root')::bigint, s.id) as root,
+    s.options ->> 'release' as release
 from _lease s
 join _resource r on r.id = s.resource_id;
+comment on column leases.parent is 'The job that spawned it.';
+comment on column leases.root is 'The job at the top of its tree, which may be itself.';
+comment on column leases.release is 'The release that it is pinned to.';
 
 create or replace view history as
 select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.state, h.attempt, h.token,
@@ -76,9 +87,14 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     h.options ->> 'assignment' as assignment, h.options ->> 'execution' as execution,
     coalesce((h.options -> 'priority')::integer, 0) as priority,
     h.options ->> 'idempotency_key' as idempotency_key, h.also_slots as also,
-    h.options -> 'metadata' as metadata, h.args, h.result
+    h.options -> 'metadata' as metadata, h.args, h.result,
+    (h.options -> 'parent')::bigint as parent, coalesce((h.options -> 'root')::bigint, h.id) as root,
+    h.options ->> 'release' as release
 from _history h
 join _resource r on r.id = h.resource_id;
+comment on column history.parent is 'The job that spawned it.';
+comment on column history.root is 'The job at the top of its tree, which may be itself.';
+comment on column history.release is 'The release that it is pinned to.';
 
 create or replace view agents as
 select agent, count(*) filter (where is_running) as running, count(*) filter (where not is_running) as waiting
@@ -121,6 +137,7 @@ select k.owner, k.host, array(select name from _resource where id = any(k.resour
     k.task_names as tasks,
     (select count(*) from _lease where owner = k.owner and delivery is not null) as running,
     greatest(k.allowance - k.granted, 0) as idle, k.started_at, k.expires_at - k.lease_ttl as seen_at,
-    k.expires_at, k.attached
+    k.expires_at, k.attached, k.options ->> 'release' as release
 from _worker k
 where k.expires_at > (select _now());
+comment on column workers.release is 'The release that it declares.';

@@ -1,6 +1,7 @@
 import pytest
 
 from coordinator import Coordinator
+from coordinator.db import lane
 
 
 @pytest.fixture
@@ -19,3 +20,13 @@ def hold(sql):
         return tuple(sql.execute(query, [tenant]).fetchone())
 
     return hold
+
+
+@pytest.fixture
+def calls(co, monkeypatch):
+    """The SQL functions that the client calls."""
+    seen, render = [], lane.render
+    monkeypatch.setattr(
+        lane, "render", lambda s, op: seen.append(getattr(op, "function", None)) or render(s, op)
+    )
+    return seen

@@ -8,18 +8,6 @@ from coordinator import InvalidStep, JobError, JobFailed, LeaseLost, current_job
 from tests.support import wait_until
 
 
-@pytest.fixture
-def calls(co, monkeypatch):
-    """The SQL functions that the client calls."""
-    from coordinator.db import lane
-
-    seen, render = [], lane.render
-    monkeypatch.setattr(
-        lane, "render", lambda s, op: seen.append(getattr(op, "function", None)) or render(s, op)
-    )
-    return seen
-
-
 def test_a_recorded_step_is_replayed_exactly_and_a_first_attempt_reads_nothing(co, sql, calls):
     ran, seen = [], []
     value = {"zebra": (1, 2), "a": 1e300, "b": 2.0, 'é\\"': None}

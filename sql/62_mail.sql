@@ -1,0 +1,185 @@
+-- Waits between jobs: how they cross resources.
+--
+-- Whoever holds a ledger may wait for no other, so resources talk by mail. A letter is an appended
+-- row, plus a note that makes the addressee's next turn read it; the sender then gives that turn
+-- itself, if the ledger is free.
+--
+--     waiter's turn  -- await -->  target's turn: leaves an 'awaited' mark, or answers at once
+--     waiter's turn  <-- ended --  the turn that ends the target for good, for each such mark
+--
+-- Marking the target and ending it both happen under the target's ledger, and parking the waiter and
+-- waking it both under the waiter's. So no order of events loses a wake-up, and a letter too many
+-- only makes the waiter look again.
+
+create or replace function _ask_for_turn(p_resource_id bigint, p_announce boolean) returns void
+language plpgsql as $$
+begin
+    insert into _arrival (resource_id, lane, due_at, queued, parked, context, announce, shape)
+    select id, 0, 'epoch', 0, 0, 0, p_announce and notify, '{}' from _resource where id = p_resource_id;
+end $$;
+
+create or replace function _send(
+    inout l _ledger, p_resource_id bigint, p_kind text, p_id bigint, p_about bigint default null,
+    p_path text default null
+) language plpgsql as $$
+begin
+    insert into _mail (resource_id, kind, id, about, reply_to, path)
+    values (p_resource_id, p_kind, p_id, p_about, l.resource_id, p_path);
+    perform _ask_for_turn(p_resource_id, p_resource_id <> l.resource_id);
+    l := _owe_turn(l, p_resource_id);
+end $$;
+
+create or replace function _owe_turn(inout l _ledger, p_resource_id bigint)
+language plpgsql immutable as $$
+begin
+    if p_resource_id <> l.resource_id and p_resource_id <> all(l.neighbours) then
+        l.neighbours := array_append(l.neighbours, p_resource_id);
+    end if;
+end $$;
+
+-- Acts on up to 1,000 letters, or on one sweep of as many jobs.
+create or replace function _read_mail(r _resource, inout l _ledger)
+language plpgsql as $$
+declare
+    v_after bigint := 0;
+    v_left integer := 1000;
+    v record;
+    m _mail;
+    w _waiting;
+begin
+    while v_left > 0 loop
+        delete from _mail where resource_id = r.id and number = (
+            select number from _mail where resource_id = r.id and number > v_after order by number limit 1)
+        returning * into m;
+        exit when not found;
+        v_after := m.number;
+        v_left := v_left - 1;
+        if m.kind = 'await' and _live_resource(m.id) is null then
+            l := _send(l, m.reply_to, 'ended', m.about, m.id);
+        elsif m.kind = 'await' then
+            insert into _mark values (m.id, 'awaited', m.about::text, to_jsonb(m.reply_to))
+            on conflict do nothing;
+            perform _count_unblocked(r, m.id);
+        elsif m.kind = 'recount' then
+            perform _count_unblocked(r, m.id);
+        elsif m.kind = 'cancel' then
+            v := _sweep(r, l, m.path, v_left + 1);
+            l := v.l;
+            v_left := v_left - v.swept;
+        else
+            select * into w from _waiting where id = m.id for update;
+            if w.parked = 'children' then
+                l := _review_children(l, w);
+            elsif w.parked = 'dependencies' then
+                l := _review_dependencies(r, l, w, m.about);
+            end if;
+        end if;
+    end loop;
+end $$;
+
+-- For the end of _expire, whose last fold may have swallowed the notes of letters that are unread.
+-- Unlike a backlog of expiries, they do not hold promotion up.
+create or replace function _keep_mail_due(inout l _ledger)
+language plpgsql as $$
+begin
+    if exists (select from _mail where resource_id = l.resource_id) then
+        perform _ask_for_turn(l.resource_id, false);
+        l.due_at := least(l.due_at, l.turn_at + interval '1 millisecond');
+    end if;
+end $$;
+
+-- Runs before the marks of requests whose attempts have just ended are cleared.
+create or replace function _answer_marks(inout l _ledger, p_ids bigint[], p_retried bigint[])
+language plpgsql as $$
+declare
+    v_recounted bigint[] := '{}';
+    m _mark;
+    h _history;
+begin
+    for m in select * from _mark where id = any(p_ids) and kind in ('awaited', 'stop') loop
+        if m.kind = 'stop' then
+            -- It may have spawned just as it was told to stop, and then ended some other way.
+            h := _last_attempt(m.id);
+            l := _cancel_descendants(l, _path(h.id, h.options));
+        elsif m.id <> all(p_retried) then
+            l := _send(l, m.data::bigint, 'ended', m.owner::bigint, m.id);
+        elsif m.id <> all(v_recounted) then  -- jobs may have come to depend on it while it ran
+            v_recounted := array_append(v_recounted, m.id);
+            l := _send(l, l.resource_id, 'recount', m.id);
+        end if;
+    end loop;
+end $$;
+
+-- Puts a parked job in the queue, as of now: a parent that kept its first place would overtake its
+-- children, and be replayed after each of them.
+create or replace function _unpark(w _waiting, p_now timestamptz, p_queue_timeout interval default null)
+returns void language plpgsql as $$
+declare
+    v_ready_at timestamptz := greatest(w.ready_at, p_now);
+begin
+    perform _note(w, -1);
+    update _waiting set
+        ready_at = v_ready_at, queued_at = v_ready_at, deadline = v_ready_at + p_queue_timeout,
+        parked = case when v_ready_at > p_now then 'time' end,
+        due_at = case when v_ready_at > p_now then v_ready_at else v_ready_at + p_queue_timeout end
+    where id = w.id returning * into w;
+    perform _note(w, 1);
+end $$;
+
+-- What a job that _requeue is putting back must wait for first, if anything.
+create or replace function _park_again(inout w _waiting, h _history, p_now timestamptz)
+language plpgsql as $$
+declare
+    v_pause jsonb;
+begin
+    if h.retry_at is null then  -- retried by hand, with all its attempts
+        w.options := w.options - 'retries_charged';
+    end if;
+    if h.state = 'suspended' then
+        select data into v_pause from _mark where id = w.id and kind = 'pause';
+        w.ready_at := greatest(p_now, (v_pause ->> 'until')::timestamptz);
+        w.queued_at := w.ready_at;
+        w.parked := case when v_pause ? 'keys' then 'children' when w.ready_at > p_now then 'time' end;
+        w.due_at := case when w.parked is not null then w.ready_at end;
+    elsif h.token is null and w.options ? 'depends_on' then
+        w.parked := 'dependencies';
+        w.due_at := p_now;
+        perform _link_dependencies(w, array[w.id]);
+    elsif w.options ?| array['root', 'tree_budget'] and h.retry_at is not null
+        and h.spent > coalesce((w.options -> 'retries_charged')::bigint, 0)
+    then
+        w.parked := 'tree_budget';
+        w.due_at := p_now;
+    end if;
+    update _waiting set
+        parked = w.parked, due_at = w.due_at, ready_at = w.ready_at, queued_at = w.queued_at, options = w.options
+    where id = w.id;
+end $$;
+
+-- The first look at a job that was parked for something other than time.
+create or replace function _review(r _resource, inout l _ledger, w _waiting)
+language plpgsql as $$
+begin
+    update _waiting set due_at = null where id = w.id;
+    l := case w.parked
+        when 'children' then _review_children(l, w)
+        when 'dependencies' then _review_dependencies(r, l, w, null)
+        else _charge_retry(r, l, w) end;
+end $$;
+
+create or replace function _wait_reason(w _waiting) returns _refusal
+language plpgsql stable as $$
+declare
+    v_targets bigint[];
+begin
+    if w.parked = 'dependencies' then
+        v_targets := array(select target from _dependency where id = w.id order by target);
+        return row(w.parked, 'lane', format('it depends on %s%s, which must end first',
+            array_to_string(v_targets[:5], ', '),
+            case when cardinality(v_targets) > 5 then format(' and %s more', cardinality(v_targets) - 5) end),
+            null)::_refusal;
+    end if;
+    return row(w.parked, 'lane', case w.parked
+        when 'children' then 'it is suspended until its children have ended'
+        else 'its retry is about to be charged to its tree''s budget' end, null)::_refusal;
+end $$;

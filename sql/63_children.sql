@@ -1,0 +1,274 @@
+-- Child jobs: spawning under a key, the guards, and cancellation down the tree.
+
+create or replace function _path(p_id bigint, p_options jsonb) returns text
+language sql immutable return coalesce(p_options ->> 'path', '') || p_id::text || '/';
+
+-- Paths from p_path up to, and without, this one are those at or below it: '0' follows '/'.
+create or replace function _path_end(p_path text) returns text
+language sql immutable return left(p_path, -1) || '0';
+
+create or replace function _root(p_id bigint, p_options jsonb) returns bigint
+language sql immutable return coalesce((p_options -> 'root')::bigint, p_id);
+
+-- The lease of the job that is calling, which cannot end until this transaction has.
+create or replace function _running_job(p_id bigint, p_token bigint) returns _lease
+language plpgsql as $$
+declare
+    s _lease;
+begin
+    select * into s from _lease where id = p_id and token = p_token for key share;
+    if not found then
+        perform _refuse(format('lease lost: token %s does not hold request %s', p_token, p_id), 'CO002');
+    elsif s.task is null then
+        perform _refuse(format('request %s is a ticket, and only a job can be part of a tree', p_id));
+    end if;
+    return s;
+end $$;
+
+-- Called before a job records what a replay must find. One job's calls take turns from here on.
+create or replace function _make_replayable(inout s _lease)
+language plpgsql as $$
+begin
+    insert into _replay select s.id, _path(s.id, s.options), _now() + retention from _housekeeping
+    on conflict (id) do update set path = excluded.path where false;  -- locks it, and writes nothing
+    s := _pin_release(s);
+end $$;
+
+-- A child's options, before they are checked: what it asked for, over what it takes from its parent.
+create or replace function _inherit(s _lease, p_options jsonb) returns jsonb
+language plpgsql as $$
+declare
+    v_options jsonb := coalesce(p_options, '{}');
+    v_name text;
+begin
+    if jsonb_typeof(v_options) <> 'object' then
+        perform _refuse('options must be a JSON object');
+    end if;
+    v_options := (select coalesce(jsonb_object_agg(key, value), '{}') from (
+        select * from jsonb_each(s.options) where key in (
+            'tenant', 'release', 'max_tree_depth', 'priority', 'interactive', 'verification', 'agent',
+            'mission', 'assignment', 'execution') and coalesce(v_options -> key, 'null') = 'null'
+        union all
+        select * from jsonb_each(v_options) where value <> 'null') given);
+    foreach v_name in array array['tenant', 'release'] loop
+        if s.options -> v_name <> v_options -> v_name then
+            perform _refuse(format('a child has its parent''s %s, %s, and cannot be given %s',
+                v_name, s.options -> v_name, left((v_options -> v_name)::text, 80)));
+        end if;
+    end loop;
+    -- A task's declared limits are for the times when it is a root.
+    v_options := v_options - 'tree_budget' - 'max_tree_depth'
+        || jsonb_strip_nulls(jsonb_build_object('max_tree_depth', s.options -> 'max_tree_depth'));
+    return _child_authority(s.options, v_options);
+end $$;
+
+-- A child's place in the tree, once the guards have let it pass. No caller can set these.
+create or replace function _lineage(s _lease, p_key text, w _waiting) returns jsonb
+language plpgsql as $$
+declare
+    v_ancestry jsonb := coalesce(s.options -> 'ancestry', '[]') || to_jsonb(s.task);
+    v_depth integer := jsonb_array_length(v_ancestry);
+    v_limit integer := coalesce((s.options -> 'max_tree_depth')::integer, 8);
+begin
+    if v_ancestry ? w.task and not w.options ? 'recursive' then
+        perform _refuse(format(
+            'task %s is among its own ancestors, %s: give the child the option recursive if that is meant',
+            _quoted(w.task), v_ancestry), 'CO020');
+    elsif v_depth > v_limit then
+        perform _refuse(format(
+            'a child of job %s would be at depth %s; the root''s max_tree_depth is %s', s.id, v_depth, v_limit),
+            'CO021');
+    end if;
+    return jsonb_build_object(
+        'parent', s.id, 'root', _root(s.id, s.options), 'depth', v_depth, 'path', _path(s.id, s.options),
+        'ancestry', v_ancestry, 'spawn_key', p_key);
+end $$;
+
+create or replace function _last_page(p_path text, p_key text) returns _spawn
+language plpgsql stable as $$
+begin
+    return (select p from _spawn p where path = p_path and key = p_key order by first_index desc limit 1);
+end $$;
+
+create or replace function _refuse_other_spawn(p_id bigint, p_key text, p_what text) returns void
+language plpgsql as $$
+begin
+    perform _refuse(format(
+        'job %s has already spawned under the key %s, with %s: a replay must spawn what the first run did',
+        p_id, _quoted(p_key), p_what), 'CO022');
+end $$;
+
+create or replace function spawn_many(
+    id bigint, token bigint, key text, task text, args jsonb, resource text default null,
+    options jsonb default null, first_index bigint default 0, is_last boolean default true,
+    out children bigint[], out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '30s'
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    s _lease := _make_replayable(_running_job(id, token));
+    v_path text := _path(id, s.options);
+    v_digest bytea := sha256(convert_to(args::text, 'UTF8'));
+    p _spawn;
+    r _resource;
+    w _waiting;
+begin
+    perform _check_name('key', key), _check_name('task', task), _check_args(args);
+    if first_index is null or is_last is null or (args = '[]' and not is_last) then
+        perform _refuse('first_index and is_last must be given, and only a last page may be empty');
+    end if;
+    select * into p from _spawn t where t.path = v_path and t.key = key and t.first_index = first_index;
+    details := jsonb_build_object('replayed', found);
+    if found then
+        if p.task <> task then
+            perform _refuse_other_spawn(id, key, 'the task ' || _quoted(p.task));
+        elsif p.digest <> v_digest or p.is_last <> is_last then
+            perform _refuse_other_spawn(id, key, 'other arguments');
+        end if;
+        children := p.ids;
+        return;
+    end if;
+    p := _last_page(v_path, key);
+    if p.is_last or p.task <> task or first_index <> coalesce(p.first_index + cardinality(p.ids), 0) then
+        perform _refuse_other_spawn(id, key, 'pages that this one does not continue');
+    elsif _stop_requested(id) then
+        perform _refuse(format('job %s was cancelled, and can spawn no more', id), 'CO023');
+    end if;
+
+    r := _find_resource(coalesce(resource, 'default'));
+    if p.resource_id <> r.id then
+        perform _refuse_other_spawn(id, key, 'another resource');
+    end if;
+    w := _new_request(r, task, _inherit(s, options));
+    w.options := w.options || _lineage(s, key, w);
+    if w.options ? 'depends_on' then
+        perform _check_no_cycle(v_path, w.options -> 'depends_on');
+    end if;
+    children := _submit(r, w, args, null, null);
+    insert into _spawn values (v_path, key, first_index, r.id, is_last, task, v_digest, children);
+    if children <> '{}' then  -- last, since the whole tree shares the budget's row
+        perform _charge_tree(
+            s.id, s.options, 'children/' || children[1], jsonb_build_object('children', cardinality(children)));
+    end if;
+end $$;
+comment on function spawn_many is
+'Spawns one page of children under a key of the running job, and returns their ids. A page that was
+spawned before gives the same ids. Pages follow each other from first_index 0 up to the one that is_last.';
+
+create or replace function spawn(
+    id bigint, token bigint, key text, task text, args jsonb default '{}', resource text default null,
+    options jsonb default null, out child bigint, out details jsonb
+) language plpgsql security definer set search_path from current as $$
+begin
+    select page.children[1], page.details into child, details
+    from spawn_many(id, token, key, task, jsonb_build_array(coalesce(args, '{}')), resource, options) page;
+end $$;
+comment on function spawn is
+'Spawns a child of the running job under a key, or returns the one that an earlier run spawned under it.';
+
+create or replace function spawned(
+    id bigint, token bigint, key text, task text default null,
+    out children bigint, out is_whole boolean, out details jsonb
+) language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+declare
+    p _spawn := _last_page(_path(id, (_running_job(id, token)).options), key);
+begin
+    if p.task <> task then
+        perform _refuse_other_spawn(id, key, 'the task ' || _quoted(p.task));
+    end if;
+    children := coalesce(p.first_index + cardinality(p.ids), 0);
+    is_whole := coalesce(p.is_last, false);
+    details := '{}';
+end $$;
+comment on function spawned is
+'How many children the running job has under a key, and whether their last page is among them.';
+
+-- The resources on which a job has ever had descendants.
+create or replace function _descendants_resources(p_path text) returns setof bigint
+language plpgsql stable as $$
+begin
+    return query select distinct resource_id from _spawn where path >= p_path and path < _path_end(p_path);
+end $$;
+
+create or replace function _has_live_descendants(p_path text) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (
+        select from _descendants_resources(p_path) r (id)
+        where exists (
+                select from _waiting where resource_id = r.id and options ? 'path'
+                    and (options ->> 'path') collate "C" >= p_path
+                    and (options ->> 'path') collate "C" < _path_end(p_path) offset 0)
+            or exists (
+                select from _lease where resource_id = r.id and options ? 'path'
+                    and (options ->> 'path') collate "C" >= p_path
+                    and (options ->> 'path') collate "C" < _path_end(p_path) offset 0));
+end $$;
+
+create or replace function _cancel_descendants(inout l _ledger, p_path text)
+language plpgsql as $$
+declare
+    v_resource_id bigint;
+begin
+    for v_resource_id in select * from _descendants_resources(p_path) loop
+        l := _send(l, v_resource_id, 'cancel', null, null, p_path);
+    end loop;
+end $$;
+
+-- Cancels a job's descendants on this resource: all that run, and up to p_limit that wait.
+create or replace function _sweep(r _resource, inout l _ledger, p_path text, p_limit integer, out swept integer)
+language plpgsql as $$
+declare
+    v_reason text := format('job %s, which it descends from, was cancelled', split_part(p_path, '/', -2));
+    v_id bigint;
+    v record;
+    w _waiting;
+begin
+    swept := 0;
+    for v_id in
+        select id from _lease where resource_id = r.id and options ? 'path'
+            and (options ->> 'path') collate "C" >= p_path and (options ->> 'path') collate "C" < _path_end(p_path)
+            and not _stop_requested(id)
+    loop
+        insert into _mark (id, kind) values (v_id, 'stop');
+        perform _notify(owner, jsonb_build_object('cancel', id)) from _lease where id = v_id and r.notify;
+    end loop;
+    for w in
+        select * from _waiting where resource_id = r.id and options ? 'path'
+            and (options ->> 'path') collate "C" >= p_path and (options ->> 'path') collate "C" < _path_end(p_path)
+        order by (options ->> 'path') collate "C" limit p_limit for update
+    loop
+        l := _withdraw(r, l, w, 'cancelled', v_reason);
+        swept := swept + 1;
+    end loop;
+    if swept = p_limit then
+        l := _send(l, r.id, 'cancel', null, null, p_path);
+    end if;
+end $$;
+
+-- For a job that has ended and left descendants behind. Returns whether it had.
+create or replace function _cancel_orphans(h _history) returns boolean
+language plpgsql as $$
+declare
+    v record;
+begin
+    if h.id is null or not _has_live_descendants(_path(h.id, h.options)) then
+        return false;
+    end if;
+    v := _open(h.resource_id);
+    perform _advance(v.r, _cancel_descendants(v.l, _path(h.id, h.options)));
+    return true;
+end $$;
+
+-- What follows a history row of a job that did not complete.
+create or replace function _after_unfinished(inout l _ledger, h _history)
+language plpgsql as $$
+begin
+    if h.state = 'cancelled' then
+        l := _cancel_descendants(l, _path(h.id, h.options));
+    end if;
+    if h.token is null and h.options ? 'depends_on' then
+        l := _unlink_dependencies(l, h.id);
+    end if;
+end $$;
