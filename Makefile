@@ -31,8 +31,14 @@ format: $(VENV)/.dev
 run: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python examples/compress_stdlib.py $(ARGS)
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench benchmarks/node_modules
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Graphile Worker, one of the peers, needs Node.
+benchmarks/node_modules: benchmarks/package.json | $(VENV)/.bench
+	$(BIN)/python -P coordinator/db/embedded/conda.py $(abspath $(VENV))/node 22 nodejs
+	cd benchmarks && PATH="$(abspath $(VENV))/node/bin:$$PATH" npm install --no-package-lock --silent
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
