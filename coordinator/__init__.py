@@ -5,12 +5,15 @@ The names here are the public interface. The modules that they come from are pri
 
 from coordinator.api import AsyncCoordinator, Coordinator
 from coordinator.client.budgets import Allowance, AsyncAllowance
+from coordinator.client.bulk import RequestFilter
 from coordinator.client.dispatch import MapOptions
 from coordinator.client.handles import AsyncJob, AsyncJobs, Job, Jobs
 from coordinator.client.leases import AsyncLease, Lease
 from coordinator.client.options import BulkOptions, JobOptions, ResourceSettings, TicketOptions
 from coordinator.client.rates import RateSettings
+from coordinator.client.schedules import Schedule, ScheduleOptions
 from coordinator.client.tickets import AsyncTicket, Ticket
+from coordinator.client.trees import Release, TreeNode
 from coordinator.errors import (
     AlreadyCompleted,
     Backpressure,
@@ -43,6 +46,7 @@ from coordinator.errors import (
     QueueTimeout,
     ReceiptBusy,
     ReceiptFailed,
+    ReplayMismatch,
     RequestCancelled,
     RequestEnded,
     ReservationConflict,
@@ -54,6 +58,9 @@ from coordinator.errors import (
     ScopeChanged,
     TicketLapsed,
     TooLarge,
+    TreeCycle,
+    TreeRefused,
+    TreeTooDeep,
     Unauthenticated,
     UnknownBudget,
     UnknownHost,
@@ -79,6 +86,7 @@ from coordinator.models import (
     Status,
 )
 from coordinator.worker import JobLogFilter, Outcome, RunningJob, Task, Worker, current_job
+from coordinator.worker.offspring import Child, Children
 from coordinator.worker.steps import StepOptions
 
 __all__ = [
@@ -96,6 +104,8 @@ __all__ = [
     "BulkOptions",
     "CallOutcome",
     "CapacityMismatch",
+    "Child",
+    "Children",
     "ClientClosed",
     "ConfigurationError",
     "Coordinator",
@@ -140,8 +150,11 @@ __all__ = [
     "ReceiptFailed",
     "Record",
     "Recovery",
+    "Release",
+    "ReplayMismatch",
     "RequestCancelled",
     "RequestEnded",
+    "RequestFilter",
     "ReservationConflict",
     "Resource",
     "ResourceDraining",
@@ -150,6 +163,8 @@ __all__ = [
     "ResultTimeout",
     "RunningJob",
     "RuntimeUnavailable",
+    "Schedule",
+    "ScheduleOptions",
     "SchemaError",
     "ScopeChanged",
     "Status",
@@ -159,6 +174,10 @@ __all__ = [
     "TicketLapsed",
     "TicketOptions",
     "TooLarge",
+    "TreeCycle",
+    "TreeNode",
+    "TreeRefused",
+    "TreeTooDeep",
     "Unauthenticated",
     "UnknownBudget",
     "UnknownHost",

@@ -290,6 +290,8 @@ def retry_after_text(value: RetryAfter) -> str | None:
 class JobStopped(CoordinatorError):
     """Raised inside a plain handler that asks whether it should go on, when it should not."""
 
+    sqlstate = "CO023"
+
 
 class NoCurrentJob(CoordinatorError, LookupError):
     """`current_job()` was called outside a job."""
@@ -317,6 +319,28 @@ class ReceiptFailed(PermanentFailure):
 
 class ScopeChanged(CoordinatorError):
     """The credential changed under a shared step. Raised by its function, it asks for a new try."""
+
+
+class TreeRefused(InvalidArgument):
+    """A spawn or a sleep cannot be granted. Uncaught, it fails the job without retry."""
+
+
+class TreeCycle(TreeRefused):
+    """The child's task is among its ancestors, or the child would wait for one of them."""
+
+    sqlstate = "CO020"
+
+
+class TreeTooDeep(TreeRefused):
+    """The child would be deeper than its root's `max_tree_depth`."""
+
+    sqlstate = "CO021"
+
+
+class ReplayMismatch(TreeRefused):
+    """A replay spawned something else under a key than the run before it did."""
+
+    sqlstate = "CO022"
 
 
 class UnknownSchedule(CoordinatorError):

@@ -169,6 +169,9 @@ class _Request(Record):
     enqueued_at: datetime
     metadata: Mapping[str, Any] | None
     args: Mapping[str, Any] | None
+    parent: int | None
+    root: int
+    release: str | None
 
 
 class QueueEntry(_Request):
@@ -200,7 +203,7 @@ class HistoryEntry(_Request):
 
     __slots__ = ()
 
-    state: Literal["completed", "failed", "cancelled", "interrupted"]
+    state: Literal["completed", "failed", "cancelled", "interrupted", "suspended"]
     token: int | None
     admitted_at: datetime | None
     finished_at: datetime

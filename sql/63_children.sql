@@ -25,13 +25,34 @@ begin
     return s;
 end $$;
 
--- Called before a job records what a replay must find. One job's calls take turns from here on.
+-- Also makes the calls of one job take turns, until each commits.
+create or replace function _remember_job(p_id bigint, p_options jsonb) returns void
+language plpgsql as $$
+begin
+    insert into _replay select p_id, _path(p_id, p_options), _now() + retention from _housekeeping
+    on conflict (id) do update set path = excluded.path where false;  -- locks it, and writes nothing
+end $$;
+
+-- A root that was enqueued by name takes its tree's limits from its worker's declaration of the task.
+create or replace function _adopt_declared_limits(inout s _lease)
+language plpgsql as $$
+declare
+    v_limits jsonb := (
+        select jsonb_object_agg(key, value) from jsonb_each(s.declared)
+        where key in ('tree_budget', 'max_tree_depth') and not s.options ?| array[key, 'root']);
+begin
+    if v_limits is not null then
+        perform _check_tree_budget(v_limits -> 'tree_budget');
+        update _lease set options = v_limits || options where id = s.id returning * into s;
+    end if;
+end $$;
+
+-- Called before a job records what a replay must find.
 create or replace function _make_replayable(inout s _lease)
 language plpgsql as $$
 begin
-    insert into _replay select s.id, _path(s.id, s.options), _now() + retention from _housekeeping
-    on conflict (id) do update set path = excluded.path where false;  -- locks it, and writes nothing
-    s := _pin_release(s);
+    perform _remember_job(s.id, s.options);
+    s := _pin_release(_adopt_declared_limits(s));
 end $$;
 
 -- A child's options, before they are checked: what it asked for, over what it takes from its parent.

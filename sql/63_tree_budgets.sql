@@ -62,8 +62,7 @@ declare
 begin
     perform from _budget where id = b.id for no key update nowait;
     perform _charge_tree(w.id, w.options, format('retry/%s/%s', w.id, w.attempt), '{"retries": 1}');
-    insert into _replay select w.id, _path(w.id, w.options), _now() + retention from _housekeeping
-    where not w.options ? 'root' on conflict do nothing;
+    perform _remember_job(w.id, w.options) where not w.options ? 'root';
 end $$;
 
 -- The job stays parked until a turn has charged its retry, or has found the budget spent.
@@ -102,12 +101,33 @@ begin
             or _has_live_descendants(v.path)
         then
             update _replay set check_at = p_now + interval '1 day' where id = v.id;
-        else
+        elsif _retire_root_budget(v.id) then
             delete from _spawn where path = v.path;
             delete from _timer where id = v.id;
             delete from _replay where id = v.id;
-            perform _retire_root_budget(v.id) where v.path = v.id || '/';
         end if;
     end loop;
     return v_count = 500;
 end $$;
+
+create or replace function set_tree_budget(id bigint, limits jsonb) returns void
+language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
+#variable_conflict use_variable
+declare
+    v_options jsonb := (_whereabouts(id)).options;
+    b _budget;
+begin
+    if v_options is null then
+        perform _refuse(format('unknown request %s', id), 'CO008');
+    elsif v_options ? 'root' then
+        perform _refuse(format('job %s is not a root: the budget is that of job %s', id, v_options -> 'root'));
+    elsif jsonb_typeof(limits) is distinct from 'object' then
+        perform _refuse('limits must be a JSON object');
+    end if;
+    perform _check_tree_budget(limits), _remember_job(id, v_options);
+    b := _lock_budget(_tree_budget(id, v_options));
+    update _budget t set limits = t.limits || limits where t.id = b.id;
+end $$;
+comment on function set_tree_budget is
+'Changes the named limits of a root job''s budget, and keeps the others and what has been used. Jobs that
+failed for want of budget can then be retried.';

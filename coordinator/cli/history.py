@@ -39,6 +39,7 @@ class State(enum.StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     INTERRUPTED = "interrupted"
+    SUSPENDED = "suspended"
 
 
 def _parse_moment(text: str) -> datetime:

@@ -1,23 +1,18 @@
-"""`coordinator enqueue`, `cancel`, `retry` and `recover`."""
+"""`coordinator enqueue` and `recover`."""
 
 import sys
-from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.connection import change_batch
-from coordinator.cli.output import plural, print_json, print_json_array, print_record, say
+from coordinator.cli.output import print_json, print_record, say
 from coordinator.db.jsontext import MAX_BYTES
 from coordinator.errors import TooLarge
-from coordinator.models import CallOutcome
 
 _MAX_INPUT_BYTES = 16 * MAX_BYTES  # leaves room for indentation and escapes
-
-Batch = Annotated[str | None, o.text_option(help="All such lines of this batch.")]
 
 
 def enqueue(
@@ -37,6 +32,15 @@ def enqueue(
     max_attempts: Annotated[int | None, o.number_option(help="Default: the task's, or 3.")] = None,
     timeout: Annotated[float | None, o.duration_option(help="Each attempt's time limit.")] = None,
     backoff: Annotated[float | None, o.duration_option(help="The first retry's delay.")] = None,
+    depends_on: Annotated[
+        list[int] | None,
+        typer.Option(metavar="ID", help="Start once this request has ended. Repeatable."),
+    ] = None,
+    on_dependency_failure: Annotated[
+        str | None,
+        o.text_option(metavar="cancel|fail|run", help="If one does not complete. Default: cancel."),
+    ] = None,
+    release: Annotated[str | None, o.text_option(help="Only on workers of this release.")] = None,
     lease: o.Lease = None,
     priority: o.Priority = None,
     interactive: o.Interactive = False,
@@ -66,6 +70,9 @@ def enqueue(
         max_attempts=max_attempts,
         timeout=timeout,
         backoff=backoff,
+        depends_on=depends_on,
+        on_dependency_failure=on_dependency_failure,
+        release=release,
         lease_ttl=lease,
         priority=priority,
         interactive=interactive,
@@ -101,60 +108,6 @@ def _standard_input() -> bytes:
     if len(data) > _MAX_INPUT_BYTES:
         raise TooLarge(f"the arguments are over the limit of {MAX_BYTES:,} bytes")
     return data
-
-
-def cancel(ids: o.Ids = None, batch: Batch = None, as_json: o.Json = False) -> None:
-    """Cancel requests. One that runs is told to stop, and keeps its slot until it has."""
-    done = {"cancelled": "is cancelled", "running": "was told to stop"}
-    _change("cancel", ids, batch, as_json, done, _why_not_cancelled)
-
-
-def retry(ids: o.Ids = None, batch: Batch = None, as_json: o.Json = False) -> None:
-    """Run failed, interrupted or cancelled jobs again, under the same ids."""
-    _change("retry", ids, batch, as_json, {"queued": "is queued again"}, _why_not_retried)
-
-
-def _why_not_cancelled(outcome: CallOutcome) -> str:
-    return f"has already ended as {outcome.state}" if outcome.state else "does not exist"
-
-
-def _why_not_retried(outcome: CallOutcome) -> str:
-    return {
-        "not_ended": "has not ended",
-        "not_found": "does not exist",
-        "not_retryable": "is not a failed, interrupted or cancelled job",
-    }.get(outcome.status, outcome.status)
-
-
-def _change(
-    action: Literal["cancel", "retry"],
-    ids: list[int] | None,
-    batch: str | None,
-    as_json: bool,
-    done: Mapping[str, str],
-    why_not: Callable[[CallOutcome], str],
-) -> None:
-    if bool(ids) == (batch is not None):
-        raise typer.BadParameter("give either ids or --batch NAME")
-    with Coordinator() as coordinator:
-        if batch is not None:
-            changed = change_batch(coordinator, batch, action)
-            if as_json:
-                print_json({"batch": batch, "changed": changed})
-            else:
-                verb = "Cancelled" if action == "cancel" else "Queued again"
-                print(f"{verb}: {plural(changed, 'line')} of batch {batch}.")
-            return
-        outcomes: dict[int, CallOutcome] = {}
-        for request in dict.fromkeys(ids or ()):
-            outcomes[request] = outcome = getattr(coordinator, action)(request)
-            if not as_json and outcome.status in done:
-                print(f"Request {request} {done[outcome.status]}.")
-            elif not as_json:
-                say(f"request {request} {why_not(outcome)}")
-    if as_json:
-        print_json_array({"id": request, **outcome} for request, outcome in outcomes.items())
-    raise typer.Exit(0 if all(outcome.status in done for outcome in outcomes.values()) else 1)
 
 
 def recover(

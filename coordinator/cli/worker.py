@@ -55,6 +55,9 @@ def worker(
         float, o.duration_option(help="How long running jobs have to finish after SIGTERM.")
     ] = 25,
     host: o.Host = None,
+    release: Annotated[
+        str | None, o.text_option(help="The version of the code. Default: $COORDINATOR_RELEASE.")
+    ] = None,
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
 ) -> None:
     """Run the tasks of the Coordinator named ATTR in MODULE, which is looked for here first.
@@ -83,6 +86,7 @@ def worker(
             until_empty=until_empty,
             grace=grace,
             host=host,
+            release=release,
         ).run()
 
 

@@ -3,7 +3,18 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
-from coordinator.client import budgets, jobs, rates, reports, residency, resources, tickets
+from coordinator.client import (
+    budgets,
+    bulk,
+    jobs,
+    rates,
+    reports,
+    residency,
+    resources,
+    schedules,
+    tickets,
+    trees,
+)
 from coordinator.client.base import BaseClient, withdraw_all
 from coordinator.client.budgets import AsyncAllowance
 from coordinator.client.core import Core
@@ -45,6 +56,20 @@ class AsyncClient(BaseClient):
     why = awaitable(jobs.why)
     cancel = awaitable(jobs.cancel)
     retry = awaitable(jobs.retry)
+    cancel_where = awaitable(bulk.cancel_where)
+    retry_where = awaitable(bulk.retry_where)
+    tree = awaitable(trees.tree)
+    set_tree_budget = awaitable(trees.set_tree_budget)
+    releases = awaitable(trees.releases)
+    drain_release = awaitable(trees.drain_release)
+
+    set_schedule = awaitable(schedules.set_schedule)
+    drop_schedule = awaitable(schedules.drop_schedule)
+    pause_schedule = awaitable(schedules.pause_schedule)
+    resume_schedule = awaitable(schedules.resume_schedule)
+    run_schedule = awaitable(giving(_job, schedules.run_schedule))
+    schedule = awaitable(schedules.schedule)
+    schedules = awaitable(schedules.schedules)
 
     plan_residency = awaitable(residency.plan_residency)
     plan_model = awaitable(residency.plan_model)

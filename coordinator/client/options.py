@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 from coordinator.db.jsontext import Json, encode
 from coordinator.db.statements import iso_time
@@ -12,6 +12,13 @@ from coordinator.errors import InvalidArgument
 
 Duration = float | timedelta
 """Seconds, or a timedelta."""
+
+
+class Handle(Protocol):
+    """A job, a child or a lease."""
+
+    @property
+    def id(self) -> int: ...
 
 
 class RequestOptions(TypedDict, total=False):
@@ -59,6 +66,12 @@ class BulkOptions(RequestOptions, total=False):
     delay: Duration | None
     capabilities: list[str] | tuple[str, ...] | None
     secrets: list[str] | tuple[str, ...] | None
+    depends_on: int | Handle | Collection[int | Handle] | None
+    on_dependency_failure: Literal["cancel", "fail", "run"] | None
+    release: str | None
+    recursive: bool | None
+    max_tree_depth: int | None
+    tree_budget: Mapping[str, float | None] | None
 
 
 class JobOptions(BulkOptions, total=False):
@@ -123,6 +136,9 @@ def time_left(deadline: float) -> float | None:
 
 
 def _plain(name: str, value: Any) -> Any:
+    if name == "depends_on":
+        many = isinstance(value, Collection) and not isinstance(value, str | bytes)
+        return [getattr(each, "id", each) for each in (value if many else [value])]
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, datetime):

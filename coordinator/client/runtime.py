@@ -98,6 +98,8 @@ class Runtime:
             for flag, receipt in self.receipt_waiters.copy().items():
                 if message.get("receipt", receipt) == receipt:
                     flag.set()
+        if "schedules" in message:
+            self.schedules_changed.set()
         if message.get("work"):
             self.tickets.poll_in(0.0)
         if message.get("resync"):

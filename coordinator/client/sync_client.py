@@ -3,7 +3,18 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
-from coordinator.client import budgets, jobs, rates, reports, residency, resources, tickets
+from coordinator.client import (
+    budgets,
+    bulk,
+    jobs,
+    rates,
+    reports,
+    residency,
+    resources,
+    schedules,
+    tickets,
+    trees,
+)
 from coordinator.client.base import BaseClient, withdraw_all
 from coordinator.client.budgets import Allowance
 from coordinator.client.core import Core
@@ -44,6 +55,20 @@ class SyncClient(BaseClient):
     why = blocking(jobs.why)
     cancel = blocking(jobs.cancel)
     retry = blocking(jobs.retry)
+    cancel_where = blocking(bulk.cancel_where)
+    retry_where = blocking(bulk.retry_where)
+    tree = blocking(trees.tree)
+    set_tree_budget = blocking(trees.set_tree_budget)
+    releases = blocking(trees.releases)
+    drain_release = blocking(trees.drain_release)
+
+    set_schedule = blocking(schedules.set_schedule)
+    drop_schedule = blocking(schedules.drop_schedule)
+    pause_schedule = blocking(schedules.pause_schedule)
+    resume_schedule = blocking(schedules.resume_schedule)
+    run_schedule = blocking(giving(_job, schedules.run_schedule))
+    schedule = blocking(schedules.schedule)
+    schedules = blocking(schedules.schedules)
 
     plan_residency = blocking(residency.plan_residency)
     plan_model = blocking(residency.plan_model)

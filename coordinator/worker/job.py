@@ -16,9 +16,11 @@ from coordinator.client.pacing import PacedEitherWay
 from coordinator.client.permits import Holder
 from coordinator.db.operations import Call
 from coordinator.errors import InvalidArgument, JobStopped, NoCurrentJob
+from coordinator.worker.cron import Scheduled
 from coordinator.worker.effects import Effects
 from coordinator.worker.outcomes import CANCELLED, LEASE_LOST, Outcome
 from coordinator.worker.steps import Steps
+from coordinator.worker.tree import TreeMethods
 
 if TYPE_CHECKING:
     from coordinator.worker.tasks import Task
@@ -34,7 +36,7 @@ def current_job() -> "RunningJob":
         raise NoCurrentJob("current_job() was called outside a job's handler") from None
 
 
-class RunningJob(Steps, Effects, PacedEitherWay):
+class RunningJob(Steps, Effects, TreeMethods, Scheduled, PacedEitherWay):
     """One attempt of a job, while it runs."""
 
     # Defaults live on the class, because a worker makes tens of thousands of these a second.
@@ -120,7 +122,7 @@ class RunningJob(Steps, Effects, PacedEitherWay):
         """Raise `JobStopped` if the handler should give up."""
         if self.stopping:
             assert self._stopped
-            raise JobStopped(f"job {self.id} must stop: {self._stopped.error}")
+            raise JobStopped(f"job {self.id} must stop: {self._stopped.error or 'it is suspended'}")
 
     def sleep(self, seconds: float) -> None:
         """`time.sleep` for plain handlers, cut short by `JobStopped` if the job must stop."""

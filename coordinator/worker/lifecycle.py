@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from coordinator.client.options import options_json
 from coordinator.errors import ConfigurationError, InvalidArgument
 from coordinator.worker.children import importing
 from coordinator.worker.exchange import Exchange
@@ -36,6 +38,7 @@ class WorkOptions(TypedDict, total=False):
     grace: float | timedelta
     processes: bool
     host: str | None
+    release: str | None
     handle_signals: bool
 
 
@@ -53,6 +56,7 @@ class Worker:
         grace: float | timedelta = 25,
         processes: bool = False,
         host: str | None = None,
+        release: str | None = None,
         handle_signals: bool = True,
     ) -> None:
         if type(concurrency) is not int or not 1 <= concurrency <= MAX_CONCURRENCY:
@@ -68,6 +72,7 @@ class Worker:
         self._grace = _seconds(grace)
         self._processes = processes
         self._host = host
+        self._release = os.environ.get("COORDINATOR_RELEASE") if release is None else release
         self._handle_signals = handle_signals
 
         self._started = False
@@ -155,7 +160,9 @@ class Worker:
             "tasks": {task.name: task._declaration for task in tasks},
             "host": self._host or core.host,
             "lease_ttl": f"{core.lease_ttl:f} seconds",
+            "options": options_json({"release": self._release}),
         }
+        await core.adrive(self._coordinator._set_crons(executor.tasks))
         with contextlib.closing(Link(core, registration)) as self._link:
             await self._link.register()
             logger.info(

@@ -34,8 +34,14 @@ class Link:
     def listener(self, deliver: Callable[[Message], None]) -> Listener:
         runtime = self._core.runtime
         runtime.background.keep_running(runtime.maintain)
+
+        def hear(message: Message) -> None:
+            if "schedules" in message:
+                runtime.schedules_changed.set()
+            deliver(message)
+
         # Its pings must not use the renewal connection: a handler could block the loop during one.
-        listener = self._core.transport.listener(self.owner, deliver, self._lane)
+        listener = self._core.transport.listener(self.owner, hear, self._lane)
         runtime.worker_listeners.add(listener)
         self._open.callback(runtime.worker_listeners.discard, listener)
         return listener

@@ -6,9 +6,9 @@ from datetime import timedelta
 from types import MappingProxyType
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
-from coordinator.client.front import Front
 from coordinator.client.options import BulkOptions
 from coordinator.errors import InvalidArgument
+from coordinator.worker.cron import CronHost
 from coordinator.worker.hooks import Hooks
 from coordinator.worker.job import RunningJob
 from coordinator.worker.lifecycle import DEFAULT_CONCURRENCY, Worker, WorkOptions
@@ -22,7 +22,7 @@ BeforeHook = TypeVar("BeforeHook", bound=Callable[[RunningJob], object])
 AfterHook = TypeVar("AfterHook", bound=Callable[[RunningJob, Outcome], object])
 
 
-class TaskHost(Front):
+class TaskHost(CronHost):
     @functools.cached_property
     def _tasks(self) -> dict[str, Task[..., Any]]:
         return {}

@@ -29,7 +29,7 @@ _TRACEBACK_LENGTH = 12_000
 class Outcome:
     """How one attempt ended. The database decides whether another follows."""
 
-    state: Literal["completed", "failed", "cancelled", "interrupted"]
+    state: Literal["completed", "failed", "cancelled", "interrupted", "suspended"]
     error: str | None = None
     cause: str | None = None
     usage: Mapping[str, float] | None = None

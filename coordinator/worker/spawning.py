@@ -1,0 +1,116 @@
+"""Sending a running job's children to the database, in pages bounded by count and by bytes."""
+
+from collections.abc import AsyncIterable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from coordinator.client.options import options_json
+from coordinator.client.plans import Plan, one
+from coordinator.db.jsontext import Json, encode
+from coordinator.errors import InvalidArgument, JobStopped
+from coordinator.worker.offspring import Child, Children
+from coordinator.worker.tasks import Task
+
+if TYPE_CHECKING:
+    from coordinator.worker.tree import TreeMethods
+
+# A replay that resumes a fan-out must cut the same pages, so these two can never change.
+_PAGE_JOBS = 1_000
+_PAGE_BYTES = 4 << 20
+
+
+class Spawning:
+    """The children under one key, on their way."""
+
+    def __init__(
+        self,
+        parent: "TreeMethods",
+        key: str,
+        task: Task[..., Any] | str,
+        options: Mapping[str, Any],
+    ) -> None:
+        if not isinstance(task, Task | str):
+            raise InvalidArgument(f"a child runs a declared task or a task's name, not {task!r}")
+        merged = {**task._options, **options} if isinstance(task, Task) else dict(options)
+        for name in ("conn", "idempotency_key"):
+            if name in merged:
+                raise InvalidArgument(f"a child takes no {name}: its key is what makes it unique")
+        self._parent = parent
+        self._key = key
+        self._task = task
+        self._name = task if isinstance(task, str) else task.name
+        self._resource = merged.pop("resource", None)
+        self._options = options_json(merged)
+        self._page: list[str] = []
+        self._bytes = self._sent = 0
+        parent._use_once("spawn", key)
+
+    def only(self, args: Mapping[str, Any] | None) -> Plan[Child]:
+        self._page.append(self._encode({} if args is None else args))
+        (child,) = yield from self._send(is_last=True)
+        return Child(self._parent, self._key, child)
+
+    def each(self, args: Iterable[Mapping[str, Any]]) -> Plan[Children]:
+        if isinstance(args, Mapping | str | bytes) or not isinstance(args, Iterable):
+            raise InvalidArgument(f"args must be an iterable of dicts, not {type(args).__name__}")
+        if (whole := (yield from self._find_whole())) is not None:
+            return whole
+        for item in args:
+            yield from self._add(item)
+        return (yield from self._finish())
+
+    async def each_async(self, args: AsyncIterable[Mapping[str, Any]]) -> Children:
+        drive = self._parent._core.adrive
+        if (whole := await drive(self._find_whole())) is not None:
+            return whole
+        async for item in args:
+            await drive(self._add(item))
+        return await drive(self._finish())
+
+    def _find_whole(self) -> Plan[Children | None]:
+        row = yield from one(self._parent._as_job("spawned", key=self._key, task=self._name))
+        return Children(self._parent, self._key, row["children"]) if row["is_whole"] else None
+
+    def _add(self, item: Mapping[str, Any]) -> Plan[None]:
+        try:
+            text = self._encode(item)
+        except InvalidArgument as error:
+            index = self._sent + len(self._page)
+            raise type(error)(f"item {index} of {self._key!r}: {error}") from None
+        size = len(text.encode())
+        if len(self._page) == _PAGE_JOBS or self._bytes + size > _PAGE_BYTES:
+            yield from self._send(is_last=False)
+        self._page.append(text)
+        self._bytes += size
+
+    def _finish(self) -> Plan[Children]:
+        yield from self._send(is_last=True)
+        return Children(self._parent, self._key, self._sent)
+
+    def _encode(self, args: Mapping[str, Any]) -> str:
+        what = f"the arguments of {self._name!r}"
+        if not isinstance(args, Mapping):
+            raise InvalidArgument(f"{what} must be a dict, not {type(args).__name__}")
+        checked = self._task._arguments.dump(args) if isinstance(self._task, Task) else dict(args)
+        return encode(checked, what)
+
+    def _send(self, *, is_last: bool) -> Plan[list[int]]:
+        self._parent.raise_if_stopping()
+        call = self._parent._as_job(
+            "spawn_many",
+            key=self._key,
+            task=self._name,
+            args=Json(f"[{','.join(self._page)}]"),
+            resource=self._resource,
+            options=self._options,
+            first_index=self._sent,
+            is_last=is_last,
+        )
+        try:
+            children: list[int] = (yield from one(call))["children"]
+        except JobStopped:  # the database knew before the worker did
+            self._parent._cancel()
+            self._parent._told = True
+            raise
+        self._sent += len(children)
+        self._page, self._bytes = [], 0
+        return children
