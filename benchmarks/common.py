@@ -1,8 +1,9 @@
 """What the Python peers share: the run's settings, the job handler and the command loop.
 
 The driver starts a peer as a process with its settings in $PEER_BENCH and writes one command per
-line: `install`, `connect`, `bulk N`, `single N`, `mixed N` (each answered with a line) or `work`
-(runs until the process is killed). Only peers with `enqueue_ranked` take `mixed`.
+line: `install`, `connect`, `bulk N`, `single N`, `mixed N`, `fanout N` (each answered with a
+line) or `work` (runs until the process is killed). Only peers with `enqueue_ranked` take `mixed`,
+and only those with `fan_out` take `fanout`.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ from typing import Protocol
 LIMIT = 4
 BULK_BATCH = 1000
 PRIORITIES = 5
+STEPS = ("first", "second", "third")
 RECORD = struct.Struct("<qqq")  # enqueued, started, ended (time.monotonic_ns)
 
 Tuning = dict[str, dict[str, float]]  # profile -> option -> value
@@ -28,7 +30,7 @@ Tuning = dict[str, dict[str, float]]  # profile -> option -> value
 @dataclass(frozen=True)
 class Settings:
     dsn: str
-    workload: str  # the tuning profile: "drain", "latency" or "slots"
+    workload: str  # the tuning profile: "drain", "latency", "slots" or "steps"
     sleep: float
     out: str
     overrides: dict[str, float]
@@ -69,6 +71,10 @@ async def handle(sent: int) -> None:
     os.write(_log(), RECORD.pack(sent, started, time.monotonic_ns()))
 
 
+async def step() -> int:
+    return 1
+
+
 async def _obey(peer: Peer) -> None:
     print(json.dumps({"version": version(peer.package), "unfinished": peer.unfinished}), flush=True)
     while line := await asyncio.to_thread(sys.stdin.readline):
@@ -86,6 +92,8 @@ async def _obey(peer: Peer) -> None:
             case ["single", count]:
                 for _ in range(int(count)):
                     await peer.enqueue(time.monotonic_ns())
+            case ["fanout", count]:
+                await peer.fan_out(int(count))  # type: ignore[attr-defined]
             case ["work"]:
                 await peer.work()
             case _:

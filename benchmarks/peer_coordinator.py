@@ -1,11 +1,12 @@
 """coordinator with its defaults: durable commits, history on. Global limit: a resource."""
 
-from benchmarks.common import LIMIT, Tuning, handle, serve, settings
-from coordinator import AsyncCoordinator
+from benchmarks.common import LIMIT, STEPS, Tuning, handle, serve, settings, step
+from coordinator import AsyncCoordinator, current_job
 
 # resources = how many other resources exist, each with a job waiting
 TUNING: Tuning = {
     "drain": {"concurrency": 2000},
+    "steps": {"concurrency": 1000},
     "latency": {"concurrency": 8},
     "slots": {"concurrency": 8, "resources": 0},
 }
@@ -45,10 +46,16 @@ class CoordinatorPeer:
         await self.co.enqueue_many("job", jobs, resource=self.resource, priority=priority)
 
     async def work(self) -> None:
-        @self.co.task(resource=self.resource)
-        async def job(sent: int) -> None:
+        async def plain(sent: int) -> None:
             await handle(sent)
 
+        async def in_steps(sent: int) -> None:
+            for name in STEPS:
+                await current_job().astep(name, step)
+            await handle(sent)
+
+        handler = in_steps if settings().workload == "steps" else plain
+        self.co.task(handler, name="job", resource=self.resource)
         await self.co.work(int(self.options["concurrency"]), resources=[self.resource])
 
 

@@ -1,0 +1,186 @@
+"""A throw-away installation, and the running of its jobs without waiting for time to pass."""
+
+import asyncio
+import contextlib
+import os
+import time
+import uuid
+from datetime import datetime, timedelta
+from typing import NamedTuple, Self, TypeVar
+from unittest import mock
+
+import psycopg
+from psycopg import sql
+from psycopg.rows import class_row
+
+from coordinator.api import AsyncCoordinator, Coordinator
+from coordinator.client.options import Duration, deadline_after
+from coordinator.db import migration
+from coordinator.db.database import Database
+from coordinator.db.target import configured_dsn
+from coordinator.errors import ConfigurationError
+from coordinator.testing.clock import Clock, checked_span
+from coordinator.worker import Worker
+
+AnyCoordinator = TypeVar("AnyCoordinator", Coordinator, AsyncCoordinator)
+
+_LOOK_SECONDS = 0.005
+_EXPLAINED = 5
+
+_STANDING = """
+    select _now() as now,
+        exists (select from _lease where task is not null)
+            or exists (select from _arrival) or exists (select from _mail)
+            or exists (select from _schedule where due_at <= _now())
+            or (select count(*) from _worker where granted < allowance) < %s as busy,
+        exists (select from _waiting where task is not null) as jobs_left,
+        least((select min(due_at) from _waiting where task is not null),
+            (select min(alarm_at) from _ledger where depth > tickets)) as job_due_at,
+        (select min(due_at) from _schedule) as schedule_due_at
+"""
+
+
+class Unfinished(AssertionError):
+    """Jobs are left that nothing can run, or the run took longer than its `timeout`."""
+
+
+class _Standing(NamedTuple):
+    now: datetime
+    busy: bool  # something runs, or will without the clock being moved
+    jobs_left: bool
+    job_due_at: datetime | None
+    schedule_due_at: datetime | None
+
+
+class Sandbox:
+    """A schema of its own in the database at `dsn`, from `with` to the end of the block.
+
+    Meanwhile $COORDINATOR_DSN and $COORDINATOR_SCHEMA name it, for new clients and subprocesses.
+    """
+
+    clock: Clock
+
+    def __init__(self, dsn: str) -> None:
+        if not (checked := dsn.strip() and configured_dsn(dsn)):
+            raise ConfigurationError("a sandbox needs the DSN of a database for tests")
+        self.dsn = checked
+        self.schema = f"coordinator_test_{uuid.uuid4().hex[:16]}"
+        self._used: list[Coordinator | AsyncCoordinator] = []
+        self._open = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        schema = sql.Identifier(self.schema)
+        with contextlib.ExitStack() as stack:
+            migration.upgrade(self.dsn, self.schema)
+            stack.callback(migration.uninstall, self.dsn, self.schema)
+            self._conn = stack.enter_context(psycopg.connect(self.dsn, autocommit=True))
+            self._conn.execute(sql.SQL("set search_path = {}").format(schema))
+            self.clock = Clock(self._conn)
+            stack.enter_context(mock.patch.dict(os.environ))
+            os.environ.update(COORDINATOR_DSN=self.dsn, COORDINATOR_SCHEMA=self.schema)
+            os.environ.pop("COORDINATOR_LISTEN_DSN", None)
+            self._open = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._open.close()
+
+    def use(self, coordinator: AnyCoordinator) -> AnyCoordinator:
+        """Point the application's coordinator here until the sandbox ends, and return it."""
+        if coordinator not in self._used:
+            core = coordinator._core
+            self._open.callback(core.close)
+            self._open.callback(setattr, core, "transport", core.transport)
+            core.transport = Database(self.dsn, self.schema, None, patience=30, silence=15)
+            core.close()
+            self._used.append(coordinator)
+        return coordinator
+
+    def run_until_empty(self, *, concurrency: int = 1, timeout: Duration = 60) -> None:
+        """Run jobs until none is left, moving the clock over delays, backoffs, sleeps and rates.
+
+        Raises `Unfinished`, with the reasons, if jobs are left that time will not help.
+        """
+        asyncio.run(self.arun_until_empty(concurrency=concurrency, timeout=timeout))
+
+    def run_for(self, duration: Duration, *, concurrency: int = 1, timeout: Duration = 60) -> None:
+        """Move the clock forward, stopping to run each job and schedule as it falls due."""
+        asyncio.run(self.arun_for(duration, concurrency=concurrency, timeout=timeout))
+
+    async def arun_until_empty(self, *, concurrency: int = 1, timeout: Duration = 60) -> None:
+        """`run_until_empty`, with async handlers on the running loop."""
+        await self._run(None, concurrency, deadline_after(timeout))
+
+    async def arun_for(
+        self, duration: Duration, *, concurrency: int = 1, timeout: Duration = 60
+    ) -> None:
+        """`run_for`, with async handlers on the running loop."""
+        end = self.clock.now + checked_span(duration)
+        await self._run(end, concurrency, deadline_after(timeout))
+
+    async def _run(self, end: datetime | None, concurrency: int, deadline: float) -> None:
+        workers = self._workers(concurrency)
+        running = [asyncio.create_task(worker.arun()) for worker in workers]
+        try:
+            while not await asyncio.to_thread(self._step, end, len(workers)):
+                if time.monotonic() > deadline:
+                    raise Unfinished(self._explain("the run took longer than its timeout"))
+                if (await asyncio.wait(running, timeout=_LOOK_SECONDS))[0]:
+                    break  # a worker failed, which is raised below, or a handler stopped it
+        finally:
+            for worker in workers:
+                worker.stop(0)
+            await asyncio.wait(running)
+        for task in running:
+            task.result()
+
+    def _workers(self, concurrency: int) -> list[Worker]:
+        resources = [name for (name,) in self._conn.execute("select name from resources")]
+        workers = [
+            coordinator.worker(concurrency, resources=resources, handle_signals=False)
+            for coordinator in self._used
+            if coordinator.tasks
+        ]
+        if not workers:
+            raise ConfigurationError("no task to run: first `use` the coordinator that declares it")
+        return workers
+
+    def _step(self, end: datetime | None, workers: int) -> bool:
+        """Moves the clock on if nothing else will happen. Returns whether the run is over."""
+        if self._conn.execute("select from _lease where task is not null limit 1").rowcount:
+            return False
+        self._conn.execute("select _fire_schedules(_now())")
+        with self._conn.transaction():
+            # With workers and ledgers locked, what is idle now stays so until the clock has moved.
+            self._conn.execute("select from _worker order by owner for no key update")
+            self._conn.execute("select _lock_ledgers(array(select resource_id from _ledger))")
+            self._conn.execute("select recover()")
+            [at] = self._conn.cursor(row_factory=class_row(_Standing)).execute(_STANDING, [workers])
+            if at.busy:
+                return False
+            if end is None and not at.jobs_left:
+                return True
+            stops = [at.job_due_at] if end is None else [at.job_due_at, at.schedule_due_at, end]
+            if not any(stops):
+                raise Unfinished(self._explain("jobs are left that nothing can run"))
+            stop = min(filter(None, stops))
+            if stop == end and at.now >= end:
+                return True
+            jump = max(stop - at.now, timedelta())
+            self.clock.advance(jump)
+            self._conn.execute("update _worker set expires_at = expires_at + %s", [jump])
+        return False
+
+    def _explain(self, problem: str) -> str:
+        rows = self._conn.execute(
+            """
+            select id, task, (why(id)).reason, count(*) over () from (
+                select id, task from _lease union all select id, task from _waiting) requests
+            where task is not null order by id desc limit %s
+            """,
+            [_EXPLAINED],
+        ).fetchall()
+        lines = [f"job {id} ({task}): {reason}" for id, task, reason, _ in rows]
+        if rows and (more := rows[0][-1] - len(rows)):
+            lines.append(f"and {more:,} more")
+        return "\n  ".join([problem, *lines])
