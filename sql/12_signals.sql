@@ -95,10 +95,7 @@ end $$;
 -- Runs as the enqueue commits, when it can best tell whether anybody waits.
 create or replace function _announce_arrival() returns trigger
 language plpgsql security definer set search_path from current
-set plan_cache_mode = force_generic_plan as $$
-declare
-    v_now timestamptz := _now();
-    v_idle text;
+set enable_seqscan = off set jit = off as $$
 begin
     if new.lane = 0 then  -- it stands for a letter, which its sender has mostly delivered by now
         perform from _mail where resource_id = new.resource_id limit 1;
@@ -111,19 +108,17 @@ begin
         perform pg_notify(_channel('*'), '{"work": true}');
     elsif not pg_try_advisory_xact_lock_shared(_lock_key('arrivals/' || new.resource_id::text)) then
         perform _notify(owner, '{"work": true}') from _worker
-        where new.resource_id = any(resources) and expires_at > v_now;
-    else
+        where new.resource_id = any(resources) and expires_at > (select _now());
+    elsif new.due_at is not null
+        or (select was_full from _ledger where resource_id = new.resource_id) is not true
+    then
         -- One worker is enough, since its turn grants to the others. Which one varies, so that a
         -- frozen worker cannot swallow every hint.
-        select owner into v_idle from _worker
-        where new.resource_id = any(resources) and granted < allowance and expires_at > v_now
-            and (new.lane = 0 or _serves(task_names, options, new.shape)) and not _is_gone(owner, attached)
-        order by hashtextextended(owner, new.xid::text::bigint) limit 1;
-        if found then
-            perform _notify(v_idle, '{"work": true}')
-            from _resource r join _ledger l on l.resource_id = r.id
-            where r.id = new.resource_id and (new.due_at is not null or _has_room(r, l.busy));
-        end if;
+        perform _notify(owner, '{"work": true}') from (
+            select owner from _worker
+            where new.resource_id = any(resources) and granted < allowance and expires_at > _now()
+                and _serves(task_names, options, new.shape) and not _is_gone(owner, attached)
+            order by hashtextextended(owner, new.xid::text::bigint) limit 1) idle;
     end if;
     return null;
 end $$;

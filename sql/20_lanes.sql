@@ -1,8 +1,9 @@
 -- The queue: notes, lanes, and the choice of who is next.
 
--- Records that a row entered (+1) or left (-1) _waiting other than by admission.
-create or replace function _note(w _waiting, p_count bigint, p_announce boolean default false)
-returns void language plpgsql as $$
+-- Records that rows like w entered or, with a negative count, left _waiting other than by admission.
+create or replace function _note(
+    w _waiting, p_count bigint, p_announce boolean default false, p_shape jsonb default null
+) returns void language plpgsql as $$
 begin
     insert into _arrival (
         resource_id, lane, first_at, due_at, queued, parked, context, announce, shape)
@@ -12,7 +13,7 @@ begin
         case when p_count > 0 then w.due_at end,
         case when w.parked is null then p_count else 0 end,
         case when w.parked is null then 0 else p_count end,
-        p_count * _context(w.options), p_announce, _shape(w.task, w.options));
+        p_count * _context(w.options), p_announce, coalesce(p_shape, _shape(w.task, w.options)));
 end $$;
 
 -- Finds a lane's new head. The search starts at the old one, so it never walks the dead entries
@@ -35,18 +36,28 @@ begin
     end if;
 end $$;
 
-create or replace function _fold(r _resource, inout l _ledger)
-language plpgsql as $$
+-- With p_may_admit, a lone arrival may be admitted instead.
+create or replace function _fold(
+    r _resource, inout l _ledger, p_may_admit boolean default false, p_caller _caller default null
+) language plpgsql as $$
 declare
     v_oldest_open xid8 := pg_snapshot_xmin(pg_current_snapshot());
+    v_first_notes _arrival[];
+    v_busy bigint := l.busy;
     v record;
 begin
     if l.fold_from > v_oldest_open then  -- restored into a cluster with lower xids
         l.fold_from := '0';
     end if;
-    perform from _arrival where resource_id = r.id and xid >= l.fold_from limit 1;
-    if not found then  -- a third of the cost of finding out below
+    v_first_notes := array(select a from _arrival a where resource_id = r.id and xid >= l.fold_from limit 2);
+    if v_first_notes = '{}' then
         return;
+    elsif p_may_admit and cardinality(v_first_notes) = 1 then
+        l := _admit_lone_arrival(r, l, p_caller, v_first_notes[1]);
+        if l.busy > v_busy then
+            l.fold_from := v_oldest_open;
+            return;
+        end if;
     end if;
     for v in
         with notes as (
@@ -159,6 +170,17 @@ begin
         order by n.rank, n.head_at, n.head_id limit p_limit);
 end $$;
 
+create or replace function _lock_head(n _lane) returns _waiting
+language plpgsql as $$
+declare
+    w _waiting;
+begin
+    select * into w from _waiting
+    where lane = n.id and parked is null and (queued_at, id) >= (n.head_at, n.head_id)
+    order by queued_at, id limit 1 for update skip locked;
+    return w;
+end $$;
+
 -- Locks the first p_count requests of the lanes, merged in order, that go before the head of
 -- p_barrier. It may stop short; it never skips ahead.
 create or replace function _pick(
@@ -167,7 +189,7 @@ create or replace function _pick(
 declare
     n _lane := p_lanes[1];
 begin
-    if p_count = 1 or (cardinality(p_lanes) = 1 and p_barrier.id is null) then
+    if cardinality(p_lanes) = 1 and p_barrier.id is null then
         rows := array(
             select w.ctid from _waiting w
             where w.lane = n.id and w.parked is null and (w.queued_at, w.id) >= (n.head_at, n.head_id)

@@ -1,80 +1,10 @@
--- Promotion: the one place where a lease is granted. The caller holds the ledger.
+-- Promotion: the choice of who is granted a lease. The caller holds the ledger.
 
--- Tokens follow the clock, so that they keep rising after a restore or a lossy failover.
-create or replace function _token_base(l _ledger) returns bigint
-language sql stable as $$
-    select greatest(l.last_token, (extract(epoch from l.turn_at) * 1000000)::bigint - 1)
+create or replace function _owner_is_gone(p_shape jsonb, p_caller _caller) returns boolean
+language sql volatile as $$
+    select p_shape ? 'attached' and (p_shape ->> 'owner' = any(p_caller.owners)) is not true
+        and _is_gone(p_shape ->> 'owner', true)
 $$;
-
--- Turns locked rows of _waiting, all of one weight, into leases for one taker.
-create or replace function _grant(
-    r _resource, inout l _ledger, p_caller _caller, p_rows tid[], p_weight integer, p_worker text,
-    p_host text, p_also_slots jsonb
-) language plpgsql as $$
-declare
-    v_count integer := cardinality(p_rows);
-    v_base bigint := case when p_also_slots is null then _token_base(l) else l.last_token end;
-    v_taken record := _take_slots(r, l, p_host, v_count * p_weight);
-    v_slots integer[] := v_taken.slots;
-    v_delivery bigint;
-    v_tasks jsonb;
-    v_worker_ttl interval;
-    v_granted record;
-begin
-    l := v_taken.l;
-    if p_worker is not null then
-        update _worker set
-            granted = granted + v_count,
-            delivered = case when owner = p_caller.worker then granted + v_count else delivered end
-        where owner = p_worker
-        returning granted - v_count, tasks, lease_ttl into v_delivery, v_tasks, v_worker_ttl;
-    end if;
-
-    with removed as (delete from _waiting where ctid = any(p_rows)),
-    granted as (
-        insert into _lease (
-            id, resource_id, token, delivery, enqueued_at, ready_at, admitted_at, expires_at, ttl,
-            attempt, spent, weight, slots, owner, host, task, options, declared, also_slots, args)
-        select w.id, r.id, v_base + n, v_delivery + n, w.enqueued_at, w.ready_at, l.turn_at,
-            l.turn_at + w.ttl, w.ttl, w.attempt, w.spent + 1, p_weight,
-            v_slots[(n - 1) * p_weight + 1 : n * p_weight], coalesce(p_worker, w.options ->> 'owner'),
-            p_host, w.task,
-            case when w.options ? 'model'
-                then w.options || _placement(w.id, w.attempt, w.options ->> 'model') else w.options end,
-            coalesce(v_tasks -> w.task, v_tasks -> _task_family(w.task)),
-            p_also_slots, w.args
-        from unnest(p_rows) with ordinality picked (tid, n), lateral (
-            select *, _lease_ttl(r, options, v_worker_ttl) as ttl from _waiting
-            where ctid = picked.tid offset 0) w
-        returning id, owner, ready_at, ttl, options)
-    select min(id) as id, min(owner) as owner, min(ready_at) as ready_at, min(ttl) as ttl,
-        sum(greatest(_seconds(l.turn_at - ready_at), 0)) as wait, sum(_context(options)) as context,
-        min(options ->> 'placement') as placement
-    into v_granted from granted;
-
-    l.last_token := v_base + v_count;
-    l.depth := l.depth - v_count;
-    l.queued_context := l.queued_context - v_granted.context;
-    l.total_wait := l.total_wait + v_granted.wait;
-    l.due_at := least(l.due_at, l.turn_at + v_granted.ttl);
-    l.avoidable_idle := l.avoidable_idle
-        + greatest(l.turn_at - greatest(v_granted.ready_at, l.idle_from), '0');
-    l.idle_from := l.turn_at;
-    if p_worker is null then
-        l.tickets := l.tickets - 1;
-        if r.notify and (v_granted.id = any(p_caller.tickets)) is not true then
-            perform _notify(v_granted.owner, jsonb_strip_nulls(case
-                when p_weight > 100 or octet_length(concat(p_also_slots, v_granted.placement)) > 4000
-                    then '{"work": true}'  -- too large for a notification
-                else jsonb_build_object(
-                    'granted', v_granted.id, 'token', l.last_token, 'slots', coalesce(v_slots, '{}'),
-                    'expires_at', l.turn_at + v_granted.ttl, 'lease_ttl', _seconds(v_granted.ttl),
-                    'also', p_also_slots, 'placement', v_granted.placement::jsonb) end));
-        end if;
-    elsif r.notify and p_worker is distinct from p_caller.worker then
-        perform _notify(p_worker, '{"work": true}');
-    end if;
-end $$;
 
 -- The index of the offer that should get a lane's next job: one on a host where it fits, or comes
 -- closest to fitting; then the caller's, which needs no notification; then the least busy.
@@ -179,6 +109,7 @@ declare
     v_gated boolean := r.gates <> '{}' or l.linked;
     v_blocked boolean := false;
     v_count bigint;
+    v_granted bigint;
     v_index integer;
     v_offer _offer;
     v_host text;
@@ -191,7 +122,6 @@ declare
     w _waiting;
 begin
     claiming := '{}';
-    l.passed := '{}';
     while l.depth > 0 and _has_room(r, l.busy + v_reserved) loop
         if v_offers is null then
             v_offers := case when l.depth > l.tickets then _offers(r.id, l.turn_at) else '{}' end;
@@ -206,9 +136,7 @@ begin
         if n.task is null then
             v_offer := null;
             v_host := n.shape ->> 'host';
-            if n.shape ? 'attached' and (n.shape ->> 'owner' = any(p_caller.owners)) is not true
-                and _is_gone(n.shape ->> 'owner', true)
-            then
+            if _owner_is_gone(n.shape, p_caller) then
                 v_passed := array_append(v_passed, n.id);
                 l.passed := array_append(l.passed, n.id);
                 continue;
@@ -239,20 +167,21 @@ begin
 
         v_count := case when n.plain and not v_gated and n.task is not null
             then least(v_offer.room, l.depth, r.capacity - l.busy - v_reserved) else 1 end;
-        if v_count > 1 and cardinality(v_lanes) > 1 then
-            v_picked := _pick_batch(
-                r, _next_lanes(r, l, v_offers, v_passed, '{}', '{}', v_count + 1), v_offer, v_count);
+        if v_count = 1 then
+            w := _lock_head(n);
+            v_granted := num_nonnulls(w.id);
         else
-            v_picked := _pick(r, array[n], null, v_count);
+            v_picked := _pick_batch(r, case when cardinality(v_lanes) = 1 then v_lanes
+                else _next_lanes(r, l, v_offers, v_passed, '{}', '{}', v_count + 1) end, v_offer, v_count);
+            v_granted := cardinality(v_picked.rows);
         end if;
-        if v_picked.rows = '{}' then  -- someone else has locked the rows at its head
+        if v_granted = 0 then  -- someone else has locked the rows at its head
             v_passed := array_append(v_passed, n.id);
             continue;
         end if;
 
         v_also_slots := null;
         if v_gated or not n.plain then
-            select * into w from _waiting where ctid = v_picked.rows[1];
             v_outcome := _pass_gates(r, l, w, v_host, v_reserved);
             l := v_outcome.l;
             v_refusal := v_outcome.refusal;
@@ -292,14 +221,15 @@ begin
             end if;
         end if;
 
-        l := _grant(r, l, p_caller, v_picked.rows, n.weight, v_offer.owner, v_host, v_also_slots);
-        if v_picked.lanes <@ array[n.id] then
-            perform _move_head(r, n.id, cardinality(v_picked.lanes));
+        if v_count = 1 then
+            l := _grant(r, l, p_caller, w, v_offer.owner, v_also_slots);
+            perform _move_head(r, n.id, 1);
         else
+            l := _grant_batch(r, l, p_caller, v_picked.rows, v_offer.owner);
             perform _move_head(r, lane, count(*)) from unnest(v_picked.lanes) lane group by lane;
         end if;
         if n.task is not null then
-            v_offer.room := v_offer.room - cardinality(v_picked.rows);
+            v_offer.room := v_offer.room - v_granted;
             if v_offer.room > 0 then
                 v_offers[v_index] := v_offer;
             else
@@ -307,7 +237,7 @@ begin
             end if;
         end if;
     end loop;
-    if v_blocked or not _has_room(r, l.busy) or (v_gated and l.depth > 0) then
+    if v_blocked or (v_gated and l.depth > 0) then
         l.idle_from := null;  -- whatever waits until the next turn cannot help it
     end if;
 end $$;

@@ -1,104 +1,6 @@
 -- How attempts end: the lease or waiting row is deleted and a history row is written. An update in
 -- place would let an old snapshot accept a stale token.
 
--- Takes what a caller reported. Only a wrong call raises: a bad result fails its own job.
-create or replace function _checked_ending(e _ending) returns _ending
-language plpgsql as $$
-declare
-    v_fault text := _payload_fault(e.result);
-begin
-    e.state := coalesce(e.state, 'completed');
-    if e.state not in ('completed', 'failed', 'cancelled', 'interrupted', 'suspended') then
-        perform _refuse(format(
-            'state must be completed, failed, cancelled, interrupted or suspended, not %s', _quoted(e.state)));
-    elsif jsonb_typeof(e.usage) <> 'object' or octet_length(e.usage::text) > 65536 then
-        e.usage := null;
-        v_fault := 'reported with a usage that is no JSON object of at most 65536 bytes';
-    end if;
-    if e.state = 'suspended' then
-        perform _refuse(format('request %s is a ticket, and only a job can be suspended', id))
-        from _lease where id = e.id and task is null;
-        e.retry := true;
-        e.spend := false;
-    elsif e.cause = 'backpressure' and e.state <> 'completed' then
-        e := _backpressure_ending(e);
-    end if;
-    if e.cause = 'uncommitted' and e.state = 'completed' then
-        -- The holder called complete(). If that committed, its mark overrules this.
-        e.state := 'failed';
-        e.error := 'the handler called complete(), and that transaction did not commit';
-    end if;
-    if v_fault is not null then
-        e.state := 'failed';
-        e.cause := 'error';
-        e.error := 'the result is ' || v_fault;
-        e.result := null;
-        e.retry := false;
-        e.spend := true;
-    end if;
-    e.error := left(e.error, 16384);
-    e.cause := left(e.cause, 255);
-    e.delay := case when e.delay is not null then least(greatest(e.delay, 0), 2147483647) end;
-    return e;
-end $$;
-
-create or replace function _try_leases(p_endings _ending[]) returns _ending[]
-language plpgsql as $$
-begin
-    return array(
-        select row(e.id, e.token, e.state, e.cause, e.error, e.result, e.usage, e.retry, e.spend,
-            e.delay, s.resource_id, s.ctid, s.also_slots)::_ending
-        from unnest(p_endings) e, lateral (
-            select resource_id, ctid, also_slots from _lease
-            where id = e.id and token = e.token for update skip locked) s);
-end $$;
-
--- Locks the leases that the tokens still hold, leaving out those with a fenced transaction open.
-create or replace function _lock_leases(p_endings _ending[]) returns _ending[]
-language plpgsql as $$
-declare
-    v_locked _ending[] := _try_leases(p_endings);
-begin
-    if cardinality(v_locked) < cardinality(p_endings) then
-        -- This weaker lock waits for a renewal or a recovery to commit, and not for a fence.
-        perform from unnest(p_endings) e, lateral (
-            select from _lease where id = e.id and token = e.token for no key update) s;
-        return _try_leases(p_endings);
-    end if;
-    return v_locked;
-end $$;
-
--- The answer for a lease that _lock_leases left out.
-create or replace function _why_not_locked(p_id bigint, p_token bigint) returns text
-language plpgsql stable as $$
-begin
-    return case
-        when exists (select from _lease where id = p_id and token = p_token) then 'busy'
-        when exists (
-            select from _history
-            where id = p_id and token = p_token and cause is distinct from 'lease_expired')
-            then 'released'
-        else 'lease_lost' end;
-end $$;
-
-create or replace function _resources_of(p_endings _ending[]) returns bigint[]
-language plpgsql stable as $$
-declare
-    v_ids bigint[] := '{}';
-    e _ending;
-begin
-    foreach e in array p_endings loop
-        if e.resource_id <> all(v_ids) then
-            v_ids := array_append(v_ids, e.resource_id);
-        end if;
-        if e.also_slots is not null then
-            v_ids := v_ids
-                || array(select resource_id from _hold where id = e.id and resource_id <> all(v_ids));
-        end if;
-    end loop;
-    return v_ids;
-end $$;
-
 create or replace function _usage(p_usage jsonb, p_unit text) returns numeric
 language sql immutable
 return case when jsonb_typeof(p_usage -> p_unit) = 'number'
@@ -224,22 +126,82 @@ begin
     end if;
 end $$;
 
+create or replace function _end_lease(r _resource, inout l _ledger, e _ending, out retried boolean)
+language plpgsql as $$
+declare
+    s _lease;
+    h _history;
+begin
+    delete from _lease where ctid = e.lease_row returning * into s;
+    if not found then  -- it was reported twice
+        return;
+    end if;
+    insert into _history (
+        id, resource_id, attempt, spent, token, enqueued_at, ready_at, admitted_at, finished_at, retry_at,
+        weight, state, cause, task, owner, host, slots, also_slots, options, usage, error, args, result)
+    values (
+        s.id, r.id, s.attempt, s.spent - (e.spend is false)::integer, s.token, s.enqueued_at, s.ready_at,
+        s.admitted_at, l.turn_at, case when e.state <> 'completed' then _retry_at(s, e, l.turn_at) end,
+        s.weight, e.state,
+        coalesce(e.cause, case e.state when 'failed' then 'error' when 'cancelled' then 'cancelled' end),
+        s.task, s.owner, s.host, s.slots, s.also_slots, s.options, e.usage, e.error, s.args, e.result)
+    returning * into h;
+    l.busy := l.busy - s.weight;
+    l.runs := l.runs + 1;
+    l.total_run := l.total_run + greatest(_seconds(l.turn_at - s.admitted_at), 0);
+    if s.slots is not null then
+        l.held := l.held - _as_ranges(s.slots);
+    end if;
+    if e.state = 'completed' and e.usage is null and r.gates = '{}' and not _has_gates(s.options) then
+        l.completed := l.completed + 1;
+    else
+        l := _after_ending(r, l, h);
+        retried := h.retry_at is not null;
+    end if;
+end $$;
+
+-- _end_lease in one statement, for those of the endings that need no _after_ending.
+create or replace function _complete_batch(r _resource, inout l _ledger, p_endings _ending[])
+language plpgsql as $$
+declare
+    v_now timestamptz := l.turn_at;
+    v record;
+begin
+    with removed as (
+        delete from _lease s using unnest(p_endings) e
+        where s.ctid = e.lease_row and e.resource_id = r.id and e.state = 'completed' and e.usage is null
+            and (s.options = '{}' or not _has_gates(s.options))
+        returning s.id, attempt, spent - (spend is false)::integer as spent, s.token, enqueued_at, ready_at,
+            admitted_at, cause, task, owner, host, slots, options, error, args, result),
+    stored as (
+        insert into _history (
+            resource_id, finished_at, weight, state, id, attempt, spent, token, enqueued_at, ready_at,
+            admitted_at, cause, task, owner, host, slots, options, error, args, result)
+        select r.id, v_now, 1, 'completed', * from removed)
+    select count(*), coalesce(_seconds(sum(greatest(v_now - admitted_at, '0'))), 0) as run,
+        coalesce(range_agg(int4range(slots[1], slots[1], '[]')) filter (where slots is not null), '{}') as slots
+    into v from removed;
+    l.busy := l.busy - v.count;
+    l.runs := l.runs + v.count;
+    l.total_run := l.total_run + v.run;
+    l.held := l.held - v.slots;
+    l.completed := l.completed + v.count;
+end $$;
+
 -- Ends those of the locked leases that belong to this resource. The caller holds the ledgers.
 create or replace function _end_leases(r _resource, inout l _ledger, p_endings _ending[])
 language plpgsql as $$
 declare
     v_ids bigint[] := '{}';
-    v_rows tid[] := '{}';
-    v_marked boolean;
     v_retried bigint[] := '{}';
+    v_runs bigint := l.runs;
+    v_marked boolean;
     v record;
-    v_ending _ending;
-    h _history;
+    e _ending;
 begin
-    foreach v_ending in array p_endings loop
-        if v_ending.resource_id = r.id then
-            v_ids := array_append(v_ids, v_ending.id);
-            v_rows := array_append(v_rows, v_ending.lease_row);
+    foreach e in array p_endings loop
+        if e.resource_id = r.id then
+            v_ids := array_append(v_ids, e.id);
         end if;
     end loop;
     if v_ids = '{}' then
@@ -254,37 +216,18 @@ begin
         l.history_day := _ensure_partition(_day(l.turn_at));
     end if;
 
-    with removed as (delete from _lease where ctid = any(v_rows)),
-    ended as (
-        insert into _history as a (
-            id, resource_id, attempt, spent, token, enqueued_at, ready_at, admitted_at, finished_at,
-            retry_at, weight, state, cause, task, owner, host, slots, also_slots, options, usage, error,
-            args, result)
-        select s.id, r.id, s.attempt, s.spent - (e.spend is false)::integer, s.token, s.enqueued_at,
-            s.ready_at, s.admitted_at, l.turn_at,
-            case when e.state <> 'completed' then _retry_at(s, e, l.turn_at) end, s.weight, e.state,
-            coalesce(e.cause, case e.state when 'failed' then 'error' when 'cancelled' then 'cancelled' end),
-            s.task, s.owner, s.host, s.slots, s.also_slots, s.options, e.usage, e.error, s.args, e.result
-        from unnest(p_endings) e, lateral (select * from _lease where ctid = e.lease_row offset 0) s
-        where e.resource_id = r.id
-        returning weight, slots, admitted_at,
-            case when state <> 'completed' or usage is not null or r.gates <> '{}' or _has_gates(options)
-                then a end as whole)
-    select sum(weight) as weight, sum(greatest(_seconds(l.turn_at - admitted_at), 0)) as run,
-        range_agg(case when weight = 1 then multirange(int4range(slots[1], slots[1], '[]'))
-            else _as_ranges(slots) end) filter (where slots is not null) as slots,
-        coalesce(array_agg(whole) filter (where (whole).id is not null), '{}') as to_follow_up
-    into v from ended;
-
-    l.busy := l.busy - v.weight;
-    l.held := l.held - coalesce(v.slots, '{}');
-    l.completed := l.completed + cardinality(v_ids) - cardinality(v.to_follow_up);
-    l.runs := l.runs + cardinality(v_ids);
-    l.total_run := l.total_run + v.run;
-    foreach h in array v.to_follow_up loop
-        l := _after_ending(r, l, h);
-        if h.retry_at is not null then
-            v_retried := array_append(v_retried, h.id);
+    if cardinality(v_ids) > 2 and r.gates = '{}' then
+        l := _complete_batch(r, l, p_endings);
+        p_endings := case when l.runs - v_runs = cardinality(v_ids) then '{}' else array(
+            select rest from unnest(p_endings) rest
+            where exists (select from _lease where ctid = rest.lease_row offset 0)) end;
+    end if;
+    foreach e in array p_endings loop
+        continue when e.resource_id <> r.id;
+        v := _end_lease(r, l, e);
+        l := v.l;
+        if v.retried then
+            v_retried := array_append(v_retried, e.id);
         end if;
     end loop;
     if v_marked then

@@ -123,9 +123,11 @@ declare
     v_old_token bigint := l.last_token;
     v_old_passed bigint[] := l.passed;
     v_claiming bigint[] := '{}';
+    v_simple boolean := r.gates = '{}' and not l.linked and (l.due_at <= l.turn_at) is not true
+        and _has_room(r, l.busy);
     v record;
 begin
-    l := _fold(r, l);
+    l := _fold(r, l, v_simple and l.depth = 0, p_caller);
     if l.due_at <= l.turn_at then
         v := _expire(r, l);
         l := v.l;
@@ -133,9 +135,15 @@ begin
     end if;
     l.alarm_at := null;
     if (l.due_at <= l.turn_at) is not true then  -- or else the head of the queue may have lapsed
-        v := _promote(r, l, p_caller);
-        l := v.l;
-        v_claiming := v.claiming;
+        l.passed := '{}';
+        if v_simple and l.depth > 0 and r.capacity = l.busy + 1 then
+            l := _fill_one_slot(r, l, p_caller);
+        end if;
+        if l.depth > 0 and _has_room(r, l.busy) then
+            v := _promote(r, l, p_caller);
+            l := v.l;
+            v_claiming := v.claiming;
+        end if;
     end if;
     l.max_depth := greatest(l.max_depth, l.depth);
 
@@ -161,6 +169,7 @@ begin
         end if;
     else
         l.was_full := true;
+        l.idle_from := null;
     end if;
     if l.alarm_at is not null or l.due_at is distinct from l.announced_at then
         l := _set_alarms(r, l, p_caller, v_old_alarm_at);

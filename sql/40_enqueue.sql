@@ -46,6 +46,9 @@ begin
     end loop;
 end $$;
 
+create or replace function _is_name(p_name text) returns boolean
+language sql immutable as $$ select length(p_name) between 1 and 255 $$;
+
 create or replace function _check_args(p_args jsonb) returns void
 language plpgsql as $$
 declare
@@ -82,9 +85,17 @@ declare
 begin
     w.resource_id := r.id;
     w.task := p_task;
+    w.attempt := 1;
+    w.spent := 0;
+    w.enqueued_at := _now();
+    if p_options is null and r.gates = '{}' and r.queue_timeout is null and p_task is not null then
+        w.options := '{}';  -- and nothing below applies
+        w.ready_at := w.enqueued_at;
+        w.queued_at := w.enqueued_at;
+        return w;
+    end if;
     w.options := _checked_options(
         v_kind, case when p_options ? 'release' then _trim_release(p_options) else p_options end);
-    w.enqueued_at := _now();
     if r.gates <> '{}' or _has_gates(w.options) then
         perform _check_request(r, v_kind, w.options, _weight(w.options));
         if w.options ? 'also' then
@@ -109,7 +120,26 @@ begin
     return w;
 end $$;
 
--- Adds one request for each element of p_args, and returns their ids in order. A key or a call id
+create or replace function _announces(r _resource, w _waiting) returns boolean
+language sql immutable as $$ select w.task is not null and r.notify and not w.options ? 'notify' $$;
+
+-- What is checked only for requests that are really new, since a repeat must get its first answer.
+create or replace function _accept(r _resource, w _waiting, p_ids bigint[]) returns void
+language plpgsql as $$
+begin
+    perform _check_accepts(r) where r.state = 'draining';
+    if w.parked = 'dependencies' then
+        perform _link_dependencies(w, p_ids);
+    elsif r.max_depth is not null and w.task is not null and w.parked is null then
+        -- Approximate: other open transactions' jobs are not seen, and free slots count as room.
+        perform _refuse_full(r) from _ledger l
+        where l.resource_id = r.id and r.max_depth < l.depth
+            - case when r.state = 'paused' then 0 else greatest(r.capacity - l.busy, 0) end
+            + coalesce((select sum(queued) from _arrival where resource_id = r.id and xid >= l.fold_from), 0);
+    end if;
+end $$;
+
+-- Adds one job for each element of p_args, and returns their ids in order. A key or a call id
 -- that has been seen before gives the earlier id and adds nothing.
 create or replace function _submit(r _resource, w _waiting, p_args jsonb, p_keys text[], p_call_id uuid)
 returns bigint[] language plpgsql as $$
@@ -121,8 +151,7 @@ declare
     v_place integer;
     v_added bigint;
 begin
-    v_new_ids := case when v_count = 1 then array[nextval('_request_id')]
-        else array(select nextval('_request_id') from generate_series(1, v_count)) end;
+    v_new_ids := array(select nextval('_request_id') from generate_series(1, v_count));
     v_ids := v_new_ids;
     if p_keys is not null then
         for v_place in
@@ -140,44 +169,50 @@ begin
     end if;
 
     w.lane := _lane_id(r.id, v_shape);
-    with added as (
-        insert into _waiting (
-            id, resource_id, lane, enqueued_at, queued_at, ready_at, due_at, deadline, attempt, spent,
-            parked, task, options, args)
-        select v_ids[n], r.id, w.lane, w.enqueued_at, w.queued_at, w.ready_at, w.due_at, w.deadline, 1, 0,
-            w.parked, w.task,
-            case when p_keys[n] is null then w.options
-                else w.options || jsonb_build_object('idempotency_key', p_keys[n]) end,
-            case when w.task is not null then args end
-        from jsonb_array_elements(p_args) with ordinality each_job (args, n)
-        where v_ids[n] = v_new_ids[n]
-        returning 1)
-    insert into _arrival (resource_id, lane, first_at, due_at, queued, parked, context, announce, shape)
-    select r.id, w.lane, case when w.parked is null then w.queued_at end, w.due_at,
-        case when w.parked is null then count(*) else 0 end,
-        case when w.parked is null then 0 else count(*) end,
-        count(*) * _context(w.options),
-        w.task is not null and r.notify and not w.options ? 'notify', v_shape
-    from added having count(*) > 0
-    returning queued + parked into v_added;
-
+    insert into _waiting (
+        id, resource_id, lane, enqueued_at, queued_at, ready_at, due_at, deadline, attempt, spent, parked,
+        task, options, args)
+    select id, r.id, w.lane, w.enqueued_at, w.queued_at, w.ready_at, w.due_at, w.deadline, 1, 0, w.parked,
+        w.task, case when key is null then w.options else w.options || jsonb_build_object('idempotency_key', key) end,
+        args
+    from rows from (unnest(v_new_ids), unnest(v_ids), unnest(p_keys), jsonb_array_elements(p_args))
+        each_job (id, holder, key, args)
+    where id = holder;
+    get diagnostics v_added = row_count;
     if v_added > 0 then
-        perform _check_accepts(r) where r.state = 'draining';
-        if w.parked = 'dependencies' then
-            perform _link_dependencies(
-                w, array(select id from unnest(v_ids, v_new_ids) both_ids (id, new_id) where id = new_id));
-        end if;
-        -- Approximate: other open transactions' jobs are not seen, and free slots count as room.
-        if r.max_depth is not null and w.task is not null and w.parked is null and (
-            select l.depth - case when r.state = 'paused' then 0 else greatest(r.capacity - l.busy, 0) end
-                + coalesce((
-                    select sum(queued) from _arrival where resource_id = r.id and xid >= l.fold_from), 0)
-            from _ledger l where l.resource_id = r.id) > r.max_depth
-        then
-            perform _refuse_full(r);
-        end if;
+        perform _note(w, v_added, _announces(r, w), v_shape), _accept(r, w, case when v_added = v_count
+            then v_ids else array(select id from unnest(v_ids, v_new_ids) ids (id, new_id) where id = new_id) end);
     end if;
     return v_ids;
+end $$;
+
+-- _submit for one request, in a third of the time.
+create or replace function _submit_one(r _resource, w _waiting, p_key text, p_call_id uuid) returns bigint
+language plpgsql as $$
+declare
+    v_shape jsonb := _shape(w.task, w.options);
+    v_id bigint := nextval('_request_id');
+begin
+    w.id := v_id;
+    w.lane := _lane_id(r.id, v_shape);
+    if p_key is not null then
+        v_id := _claim_key(r, coalesce(w.options ->> 'tenant', ''), p_key, w.id, w.enqueued_at);
+        w.options := w.options || jsonb_build_object('idempotency_key', p_key);
+    end if;
+    if p_call_id is not null then
+        insert into _call values (p_call_id, w.enqueued_at, array[v_id]) on conflict do nothing;
+        if not found then
+            return (select ids[1] from _call where id = p_call_id);
+        end if;
+    end if;
+    if v_id = w.id then
+        insert into _waiting values (w.*);
+        perform _note(w, 1, _announces(r, w), v_shape);
+        if r.state = 'draining' or r.max_depth is not null or w.parked is not null then
+            perform _accept(r, w, array[v_id]);
+        end if;
+    end if;
+    return v_id;
 end $$;
 
 create or replace function enqueue_many(
@@ -210,17 +245,28 @@ create or replace function enqueue(
     estimated_input_tokens integer default null, max_output_tokens integer default null,
     options jsonb default null, call_id uuid default null
 ) returns bigint language plpgsql security definer set search_path from current as $$
+declare
+    r _resource := _find_resource(resource);
+    w _waiting;
 begin
-    return (enqueue_many(
-        task, jsonb_build_array(coalesce(args, '{}')), resource,
-        case when idempotency_key is not null then array[idempotency_key] end,
-        _with_named(options, jsonb_build_object(
+    args := coalesce(args, '{}');
+    if (_is_name(task) and jsonb_typeof(args) = 'object' and _payload_fault(args) is null) is not true then
+        perform _check_name('task', task), _check_args(jsonb_build_array(args));
+    end if;
+    if num_nonnulls(
+        priority, interactive, verification, unblocks, tenant, weight, max_attempts, timeout, run_at, lease_ttl,
+        agent, mission, assignment, execution, estimated_input_tokens, max_output_tokens) > 0
+    then
+        options := _with_named(options, jsonb_build_object(
             'priority', priority, 'interactive', interactive, 'verification', verification,
             'unblocks', unblocks, 'tenant', tenant, 'weight', weight, 'max_attempts', max_attempts,
             'timeout', _seconds(timeout), 'run_at', run_at, 'lease_ttl', _seconds(lease_ttl),
             'agent', agent, 'mission', mission, 'assignment', assignment, 'execution', execution,
-            'estimated_input_tokens', estimated_input_tokens, 'max_output_tokens', max_output_tokens)),
-        call_id))[1];
+            'estimated_input_tokens', estimated_input_tokens, 'max_output_tokens', max_output_tokens));
+    end if;
+    w := _new_request(r, task, options);
+    w.args := args;
+    return _submit_one(r, w, idempotency_key, call_id);
 end $$;
 
 -- Runs a job that ended without completing again, under its id, with all its attempts, from the

@@ -73,8 +73,7 @@ declare
         'attached', attached, 'lease_ttl', _seconds(lease_ttl), 'agent', agent, 'mission', mission,
         'assignment', assignment, 'execution', execution,
         'estimated_input_tokens', estimated_input_tokens, 'max_output_tokens', max_output_tokens)));
-    v_id bigint := (_submit(
-        r, w, '[{}]', case when idempotency_key is not null then array[idempotency_key] end, call_id))[1];
+    v_id bigint := _submit_one(r, w, idempotency_key, call_id);
     a admission := _ask(v_id, w.enqueued_at);
 begin
     if a.status = 'queued' and r.max_depth is not null and v_id = currval('_request_id')

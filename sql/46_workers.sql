@@ -54,20 +54,29 @@ begin
     perform _refuse(format('unknown worker %s: call register_worker first', _quoted(p_owner)), 'CO006');
 end $$;
 
+create or replace function _read_ending(e _ending) returns _ending
+language sql volatile as $$
+    select case when num_nonnulls(e.state, e.result, e.usage, e.error, e.cause, e.spend) > 0 then _checked_ending(e)
+        else row(e.id, e.token, 'completed', null, null, null, null, null, null, null, null, null, null)::_ending end
+$$;
+
+-- Sorted, which is the order in which their leases are locked.
 create or replace function _parse_finished(p_finished jsonb) returns _ending[]
 language plpgsql as $$
+declare
+    v_only _ending;
 begin
     if jsonb_typeof(p_finished) <> 'array' then
         perform _refuse('finished must be a JSON array');
     elsif jsonb_array_length(p_finished) > 10000 then
         perform _refuse('more than the limit of 10000 finished jobs in one call', 'CO009');
+    elsif jsonb_array_length(p_finished) = 1 then
+        v_only := jsonb_populate_record(v_only, p_finished -> 0);
+        return array[_read_ending(v_only)];
     end if;
     return array(
-        select distinct on (e.id, e.token)
-            case when e.state = 'completed' and num_nonnulls(e.result, e.usage, e.error, e.cause) = 0
-                then e else _checked_ending(e) end
-        from jsonb_populate_recordset(null::_ending, p_finished) e
-        order by e.id, e.token);
+        select _read_ending(e) from jsonb_populate_recordset(null::_ending, p_finished) e
+        order by e.id);
 end $$;
 
 -- Of a worker's resources other than p_skipped: those that need a turn, the one served longest ago
@@ -148,7 +157,9 @@ begin
         end if;
     end if;
     v_visit := _resources_of(v_locked);
-    if not k.resources <@ v_visit then
+    if k.was_idle and cardinality(k.resources) = 1 and v_visit = '{}' then
+        v_visit := k.resources;  -- it was most likely woken for a job, so a survey would only delay it
+    elsif not k.resources <@ v_visit then
         -- Those where it has just finished go last, or a busy resource would starve the others.
         v_survey := _survey(k, v_visit);
         v_visit := v_survey.visit || v_visit;
@@ -156,15 +167,15 @@ begin
     end if;
     v_due_at := least(v_due_at, _end_and_advance(v_locked, v_visit, row(owner, null, null)::_caller));
 
-    select w.granted, w.granted < w.allowance, coalesce((
-        select json_agg(job) from (
+    select w.granted, w.granted < w.allowance, array_to_json(array(
+        select job from (
             select s.id, s.token, s.task, s.args, s.attempt,
                 (select r.name from _resource r where r.id = s.resource_id) as resource,
                 s.options ->> 'tenant' as tenant, coalesce(s.slots, '{}') as slots,
                 _seconds(s.ttl) as lease_ttl, s.declared || s.options as options, s.also_slots as also
             from _lease s
             where s.owner = owner and s.delivery > v_acknowledged and w.granted > v_acknowledged
-            order by s.delivery) job), '[]')
+            order by s.delivery) job))
     into seen, v_hungry, jobs from _worker w where w.owner = owner;
 
     -- An enqueue that is committing now may not have seen that this worker is idle.

@@ -236,6 +236,7 @@ create table _call (
     made_at timestamptz not null,
     ids bigint[] not null
 );
+alter table _call alter ids set storage external;  -- compressing them took a tenth of a bulk enqueue
 create index _call_age on _call (made_at);
 
 create table _history (

@@ -126,7 +126,7 @@ def test_one_idle_worker_hears_of_a_job_that_it_can_run_unless_told_not_to(kerne
 def test_a_grant_for_a_worker_in_mid_call_is_kept_for_it(kernel, another, listener):
     kernel.register_resource("gpu", capacity=1)
     holder, job, ticket = kernel.acquire("gpu"), kernel.enqueue_copies(1), kernel.acquire("gpu")
-    worker, heard = another().worker(), listener("worker")
+    worker, heard = another().worker(resources=["gpu", "default"]), listener("worker")
     worker.exchange(want=1)
     worker.kernel.begin()
     worker.exchange(want=1)
