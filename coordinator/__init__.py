@@ -4,6 +4,7 @@ The names here are the public interface. The modules that they come from are pri
 """
 
 from coordinator.api import AsyncCoordinator, Coordinator
+from coordinator.client.authority import Authority
 from coordinator.client.budgets import Allowance, AsyncAllowance
 from coordinator.client.bulk import RequestFilter
 from coordinator.client.dispatch import MapOptions
@@ -99,6 +100,7 @@ __all__ = [
     "AsyncJobs",
     "AsyncLease",
     "AsyncTicket",
+    "Authority",
     "Backpressure",
     "BudgetExhausted",
     "BulkOptions",

@@ -1,13 +1,13 @@
 -- Authority: what a job may do. Its `capabilities` and `secrets` are options, and so are fixed when
 -- it is enqueued. Each attempt can be given tokens that carry that authority while its lease lasts.
 
--- What a job has unless it lists its own. The first five guard operations of ours; the others, like
+-- What a job has unless it lists its own. The first six guard operations of ours; the others, like
 -- any name that a job lists, mean what the host application makes of them.
 create or replace function _default_capabilities() returns jsonb
 language sql immutable as $$ select '[
-    "budget.charge", "rate.acquire", "receipt.read", "receipt.write", "run.child",
+    "budget.charge", "rate.acquire", "receipt.read", "receipt.write", "run.child", "run.progress",
     "artifact.read", "billing.write", "db.session", "egress.fetch", "event.wait", "file.read",
-    "run.progress", "secret.resolve", "sheet.read", "sheet.write", "tool.execute", "tool.inspect"
+    "secret.resolve", "sheet.read", "sheet.write", "tool.execute", "tool.inspect"
 ]'::jsonb $$;
 
 create or replace function _capabilities(p_options jsonb) returns jsonb

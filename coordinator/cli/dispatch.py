@@ -122,7 +122,7 @@ def _connection_options(
             "--dsn",
             callback=_export,
             metavar="DSN",
-            help="The database. Default: $COORDINATOR_DSN, else the embedded one.",
+            help="A database or a service's URL. Default: $COORDINATOR_DSN, else embedded.",
         ),
     ] = None,
     schema: Annotated[

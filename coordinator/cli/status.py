@@ -71,6 +71,8 @@ def status(resource: OneResource = None, as_json: o.Json = False) -> None:
         if len(rows) > TABLE_ROWS:
             print(f"and {len(rows) - TABLE_ROWS:,} more, which --json shows")
     total = totals or resources[0]
+    if total["total_run"] is None:
+        return  # a workspace's token is not told
     print(
         f"\nIn all: ran {duration(total['total_run'])}, waited {duration(total['total_wait'])}, "
         f"avoidably idle {duration(total['avoidable_idle'])}"

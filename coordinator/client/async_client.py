@@ -15,6 +15,7 @@ from coordinator.client import (
     tickets,
     trees,
 )
+from coordinator.client.authority import authority
 from coordinator.client.base import BaseClient, withdraw_all
 from coordinator.client.budgets import AsyncAllowance
 from coordinator.client.core import Core
@@ -52,6 +53,7 @@ class AsyncClient(BaseClient):
 
     enqueue = awaitable(giving(_job, jobs.enqueue))
     enqueue_many = awaitable(giving(_jobs, jobs.enqueue_many))
+    authority = awaitable(authority)
     inspect = awaitable(jobs.inspect)
     why = awaitable(jobs.why)
     cancel = awaitable(jobs.cancel)

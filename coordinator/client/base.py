@@ -7,7 +7,9 @@ from coordinator.client.core import Core
 from coordinator.client.front import Front
 from coordinator.client.options import Duration, seconds
 from coordinator.client.plans import Plan
+from coordinator.db import target
 from coordinator.db.database import Database
+from coordinator.db.transport import Transport
 from coordinator.errors import CoordinatorError, InvalidArgument
 
 
@@ -16,6 +18,7 @@ class BaseClient(Front):
         self,
         dsn: str | None = None,
         *,
+        token: str | None = None,
         schema: str | None = None,
         lease_ttl: Duration = 30,
         listen_dsn: str | None = None,
@@ -27,7 +30,9 @@ class BaseClient(Front):
         """Connects on first use. Make one per process: threads, tasks and forks can share it.
 
         Args:
-            dsn: Else $COORDINATOR_DSN, else the embedded database.
+            dsn: A database, or the URL of `coordinator serve`. Else $COORDINATOR_DSN, else the
+                embedded database.
+            token: The secret for that URL. Else $COORDINATOR_API_TOKEN.
             schema: Else $COORDINATOR_SCHEMA, else `coordinator`.
             lease_ttl: The lease time, where neither a request nor its resource sets one.
             listen_dsn: A direct connection for notifications, if `dsn` names a transaction
@@ -40,24 +45,28 @@ class BaseClient(Front):
         """
         if max_connections < 3:
             raise InvalidArgument(f"max_connections must be at least 3, not {max_connections}")
-        database = Database(
-            dsn,
-            schema,
-            listen_dsn,
-            patience=seconds("reconnect_timeout", reconnect_timeout),
-            silence=_positive("call_timeout", call_timeout),
-        )
+        patience = seconds("reconnect_timeout", reconnect_timeout)
+        silence = _positive("call_timeout", call_timeout)
+        transport: Transport
+        if url := target.service_url(dsn):
+            from coordinator.db.http.transport import Service  # httpx is slow to import
+
+            transport = Service(url, token, patience=patience, silence=silence)
+        elif token is not None:
+            raise InvalidArgument("a token is for the service: give its https:// URL as well")
+        else:
+            transport = Database(dsn, schema, listen_dsn, patience=patience, silence=silence)
         self._core = Core(
-            database,
+            transport,
             lease_ttl=_positive("lease_ttl", lease_ttl),
             host=host,
             call_connections=max_connections - 2,
-            upkeep_silence=database.brief_silence,
+            upkeep_silence=transport.brief_silence,
         )
 
     @property
     def dsn(self) -> str:
-        """The database in use. Starts the embedded one, if that is it."""
+        """The database or service in use. Starts the embedded database, if that is it."""
         return self._core.transport.dsn
 
     @property

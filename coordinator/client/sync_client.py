@@ -15,6 +15,7 @@ from coordinator.client import (
     tickets,
     trees,
 )
+from coordinator.client.authority import authority
 from coordinator.client.base import BaseClient, withdraw_all
 from coordinator.client.budgets import Allowance
 from coordinator.client.core import Core
@@ -51,6 +52,7 @@ class SyncClient(BaseClient):
 
     enqueue = blocking(giving(_job, jobs.enqueue))
     enqueue_many = blocking(giving(_jobs, jobs.enqueue_many))
+    authority = blocking(authority)
     inspect = blocking(jobs.inspect)
     why = blocking(jobs.why)
     cancel = blocking(jobs.cancel)

@@ -31,6 +31,8 @@ _DEFAULTS = {
 class Database:
     """Reads its settings from the environment at first use, and keeps them."""
 
+    token: str | None = None
+
     def __init__(
         self,
         dsn: str | None,

@@ -16,7 +16,7 @@ from coordinator.errors import InvalidArgument
 
 Statement = tuple[bytes, list[bytes]]
 
-_COMPARISONS = {"in": "= any({})", "contains": "@> {}"} | {
+_COMPARISONS = {"in": "= any({})", "contains": "@> {}", "= or null": "= {} is not false"} | {
     sign: sign + " {}" for sign in ("=", "<", "<=", ">", ">=")
 }
 

@@ -40,11 +40,19 @@ def resolve_dsn(dsn: str | None, schema: str) -> str:
     return ensure_current(start_embedded(), schema)
 
 
+def service_url(dsn: str | None) -> str | None:
+    """Return the user's choice if it is not a database, but the URL of `coordinator serve`."""
+    text = (dsn or os.environ.get("COORDINATOR_DSN") or "").strip()
+    return text if text.lower().startswith(("http://", "https://")) else None
+
+
 def configured_dsn(dsn: str | None) -> str | None:
     """Return the DSN that the user chose, checked for form, or None for the embedded database."""
     text = (dsn or os.environ.get("COORDINATOR_DSN") or "").strip()
     if not text:
         return None
+    if service_url(text):
+        raise ConfigurationError("this needs the database's own DSN, and not the service's URL")
     # Applications often have SQLAlchemy's spelling at hand, which libpq does not know.
     text = re.sub(r"^postgresql\+\w+://", "postgresql://", text)
     if not _is_well_formed(text):

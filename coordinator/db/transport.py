@@ -35,6 +35,10 @@ class Listener(Protocol):
 
 
 class Transport(Protocol):
+    token: str | None
+    """The secret that goes with `dsn`, if that is the service's URL."""
+    brief_silence: float
+
     @property
     def dsn(self) -> str: ...
 

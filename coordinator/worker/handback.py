@@ -15,7 +15,7 @@ _TRIES_WHILE_FENCED = 50
 
 
 async def _hand_back(will: dict[str, Any]) -> None:
-    core = BaseClient(will["dsn"], schema=will["schema"])._core
+    core = BaseClient(will["dsn"], token=will["token"], schema=will["schema"])._core
     with contextlib.closing(Link(core, will["registration"])) as link:
         link.seen = will["seen"]
         for start in range(0, len(will["reports"]), _BATCH):

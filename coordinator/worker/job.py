@@ -16,6 +16,7 @@ from coordinator.client.pacing import PacedEitherWay
 from coordinator.client.permits import Holder
 from coordinator.db.operations import Call
 from coordinator.errors import InvalidArgument, JobStopped, NoCurrentJob
+from coordinator.worker.authority import Authorised
 from coordinator.worker.cron import Scheduled
 from coordinator.worker.effects import Effects
 from coordinator.worker.outcomes import CANCELLED, LEASE_LOST, Outcome
@@ -36,7 +37,7 @@ def current_job() -> "RunningJob":
         raise NoCurrentJob("current_job() was called outside a job's handler") from None
 
 
-class RunningJob(Steps, Effects, TreeMethods, Scheduled, PacedEitherWay):
+class RunningJob(Steps, Effects, Authorised, TreeMethods, Scheduled, PacedEitherWay):
     """One attempt of a job, while it runs."""
 
     # Defaults live on the class, because a worker makes tens of thousands of these a second.

@@ -102,6 +102,7 @@ def _end_process(worker: "Worker") -> NoReturn:
             core = worker._coordinator._core
             will = {
                 "dsn": core.transport.dsn,
+                "token": core.transport.token,
                 "schema": core.transport.schema,
                 "registration": link.registration,
                 "seen": link.seen,

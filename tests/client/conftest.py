@@ -39,13 +39,16 @@ def conn(front, dsn, loop):
 
 
 @pytest.fixture
-def client(front, dsn, loop):
+def client(front, dsn, loop, request):
     """Makes clients of the front under test, to `dsn` unless given another."""
+    service = request.getfixturevalue("service") if front == "http" else None
     with contextlib.ExitStack() as stack:
 
         def client(dsn=dsn, **settings):
             if front == "async":
                 made = Awaited(AsyncCoordinator(dsn, **settings), loop)
+            elif service:
+                made = Coordinator(service.url, token=service.token("operator"), **settings)
             else:
                 made = {"sync": Coordinator, "sql": PlainSql}[front](dsn, **settings)
             stack.callback(made.close)

@@ -21,6 +21,7 @@ from coordinator.cli.connection import call, change_batch, read
 from coordinator.cli.output import Row, plural, print_json, print_json_array, print_table, say
 from coordinator.db.jsontext import Json
 from coordinator.db.operations import Call
+from coordinator.db.target import resolve_dsn
 from coordinator.errors import CoordinatorError
 
 _INTERRUPTIONS = 4  # that a line survives, beyond its retries
@@ -188,13 +189,14 @@ def _create(
 ) -> None:
     if file is None and sys.stdin.isatty():
         raise typer.BadParameter("give a FILE of commands, pipe them in, or use - to type them")
+    dsn = resolve_dsn(coordinator.dsn, coordinator.schema)  # refuses the service's URL
     with tempfile.TemporaryFile("w+") as pages:
         spool_lines(file or "-", pages)
         if capacity is not None:
             coordinator.register_resource(new["resource"], capacity, create_only=True)
         call(coordinator, "prune_batches")
         shared = {"batch": new["name"], "settings": settings, "options": options}
-        with psycopg.connect(coordinator.dsn, prepare_threshold=None) as transaction:
+        with psycopg.connect(dsn, prepare_threshold=None) as transaction:
             coordinator._core.run(Call("create_batch", new, conn=transaction))
             for page in pages:
                 lines = shared | {"lines": Json(page)}

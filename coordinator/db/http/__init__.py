@@ -1,0 +1,1 @@
+"""Reaching the database through `coordinator serve`. Only `wire` may be loaded without httpx."""

@@ -1,0 +1,21 @@
+"""The product over HTTP, for hosts that cannot reach the database.
+
+Each route turns its request into an operation, and `gateway.perform` alone decides whether the
+caller may have it done.
+"""
+
+from fastapi import APIRouter
+
+from coordinator.service.bodies import MIB, BodyRule
+from coordinator.service.v1 import attempts, authority, jobs, limits, operations, reports, tickets
+
+router = APIRouter(prefix="/v1")
+for _part in (tickets, jobs, reports, attempts, limits, authority, operations):
+    router.include_router(_part.router)
+
+# A result of 1 MiB must fit with its envelope, and the library's pages with their JSON quoted.
+BODY_RULES = {
+    "/v1/": BodyRule(2 * MIB),
+    "/v1/jobs/batch": BodyRule(8 * MIB),
+    "/v1/sql/functions/": BodyRule(24 * MIB),
+}

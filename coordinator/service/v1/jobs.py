@@ -1,0 +1,130 @@
+"""Enqueueing jobs, and following them to their results."""
+
+from datetime import datetime
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field
+
+from coordinator.db.jsontext import encode
+from coordinator.db.operations import Call, Row
+from coordinator.service.v1.caller import Anybody, Person
+from coordinator.service.v1.gateway import call, perform
+from coordinator.service.v1.shapes import (
+    Admission,
+    CallId,
+    Id,
+    Name,
+    Outcome,
+    PathId,
+    RequestBody,
+    Seconds,
+    WaitSeconds,
+)
+from coordinator.service.v1.tickets import known
+
+router = APIRouter(prefix="/jobs", tags=["jobs"])
+
+
+class JobSettings(RequestBody):
+    task: Name
+    resource: Name = "default"
+    labels: list[str] | None = Field(None, description="Only a runner with all of them may run it.")
+    depends_on: list[Id] | None = Field(None, description="Jobs that must complete first.")
+    max_attempts: int | None = None
+    timeout: Seconds | None = None
+    delay: Seconds | None = None
+    capabilities: list[str] | None = None
+    secrets: list[str] | None = None
+
+
+class JobBody(JobSettings):
+    args: dict[str, Any] = Field({})
+    idempotency_key: Name | None = None
+
+
+class JobsBody(JobSettings):
+    args: list[dict[str, Any]] = Field(max_length=10_000, description="One object for each job.")
+    idempotency_keys: list[Name | None] | None = None
+
+
+class Enqueued(BaseModel):
+    id: int
+
+
+class ManyEnqueued(BaseModel):
+    ids: list[int]
+
+
+class Explanation(Outcome):
+    id: int
+    gate: str | None
+    reason: str | None
+    position: int | None
+    estimated_start: datetime | None
+
+
+@router.post("", status_code=201)
+async def enqueue(caller: Anybody, body: JobBody, call_id: CallId) -> Enqueued:
+    """Add a job."""
+    row = await call(
+        caller,
+        "enqueue",
+        task=body.task,
+        args=body.args,
+        resource=body.resource,
+        idempotency_key=body.idempotency_key,
+        options=body.all_options("task", "args", "resource", "idempotency_key"),
+        call_id=call_id,
+    )
+    return Enqueued(id=row["enqueue"])
+
+
+@router.post("/batch", status_code=201)
+async def enqueue_many(caller: Anybody, body: JobsBody, call_id: CallId) -> ManyEnqueued:
+    """Add jobs of one task: all, or none."""
+    row = await call(
+        caller,
+        "enqueue_many",
+        task=body.task,
+        args=encode(body.args, "the arguments", None),
+        resource=body.resource,
+        idempotency_keys=body.idempotency_keys,
+        options=body.all_options("task", "args", "resource", "idempotency_keys"),
+        call_id=call_id,
+    )
+    return ManyEnqueued(ids=row["enqueue_many"])
+
+
+@router.get("/{id}", response_model=Admission)
+async def job_status(
+    caller: Anybody, id: PathId, request: Request, wait_seconds: WaitSeconds = 0
+) -> Row:
+    """Where a job stands, or its result. With `wait_seconds`, waits for it to end for good."""
+    if wait_seconds:
+        owner = f"job-{id}"
+        watch = Call("watch", {"owner": owner, "ids": [id]})
+        with caller.db.hints.waiting(request, caller.owner(owner), seconds=wait_seconds) as waiter:
+            while not (ended := await perform(caller, watch)) and await waiter.again():
+                pass
+        if ended:
+            return known(ended[0])
+    return known(await call(caller, "inspect", id=id))
+
+
+@router.get("/{id}/why", response_model=Explanation)
+async def why(caller: Anybody, id: PathId) -> Row:
+    """What holds a job or a ticket back, and when it may start."""
+    return await call(caller, "why", id=id)
+
+
+@router.post("/{id}/cancel", response_model=Outcome)
+async def cancel_job(caller: Anybody, id: PathId) -> Row:
+    """`cancelled`; `running`, if it has been asked to stop; or `not_found`."""
+    return await call(caller, "cancel", id=id)
+
+
+@router.post("/{id}/retry", response_model=Outcome)
+async def retry(caller: Person, id: PathId) -> Row:
+    """Run an ended job again: `queued`, `not_ended`, `not_retryable` or `not_found`."""
+    return await call(caller, "retry", id=id)

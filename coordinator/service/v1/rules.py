@@ -1,0 +1,91 @@
+"""Which SQL functions and views /v1 offers, and to whom. What is not listed here is refused."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """An operator of the whole installation may call anything listed. This binds the others."""
+
+    who: Literal["operator", "workspace", "all"] = "all"
+    """The least that it takes: `all` includes attempts."""
+    reads: bool = False
+    ids: Literal["visible", "held", "own", None] = None
+    """What the ids that it names must be. `own` is `held`, or the calling attempt itself."""
+    listed_in: str | None = None
+    """A JSON argument whose elements have an `id`."""
+    tenant_in: Literal["argument", "options", "filter", None] = None
+    makes_jobs: bool = False
+    capability: str | None = None
+    """What an attempt needs, where the function has no lease at which to check that itself."""
+
+
+def _each(names: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+FUNCTIONS: dict[str, Rule] = {
+    "acquire": Rule(tenant_in="options", capability="rate.acquire"),
+    **_each("admission_status poll_tickets", Rule(ids="visible")),
+    **_each("renew renew_many release", Rule(ids="held")),
+    **_each("enqueue enqueue_many", Rule(tenant_in="options", makes_jobs=True)),
+    **_each("inspect why watch tree tree_totals", Rule(reads=True, ids="visible")),
+    "cancel": Rule(ids="visible"),
+    **_each("cancel_where retry_where", Rule("workspace", tenant_in="filter")),
+    "retry": Rule("workspace", ids="visible"),
+    **_each("channel resource_for attempt_authority schema_version", Rule(reads=True)),
+    **_each("cron_times plan_residency explain_residency", Rule(reads=True)),
+    "suggested_parallelism": Rule(reads=True, tenant_in="argument"),
+    # Inside a job.
+    **_each(
+        "record_step recorded_steps report_progress claim_receipt heartbeat_receipt"
+        " complete_receipt fail_receipt skip_receipt await_children child_outcomes sleep"
+        " charge_tree take_permit report_success report_backpressure job_authority"
+        " issue_attempt_token spawned report_runtime_failure",
+        Rule(ids="own"),
+    ),
+    "write_batch_output": Rule(ids="own"),
+    "record_steps": Rule(ids="own", listed_in="steps"),
+    **_each("spawn spawn_many", Rule(ids="own", tenant_in="options")),
+    **_each("reserve settle", Rule(tenant_in="argument", capability="budget.charge")),
+    # Workers.
+    "register_worker": Rule("workspace", tenant_in="options"),
+    "exchange": Rule("workspace", ids="held", listed_in="finished"),
+    **_each("unregister_worker unfinished", Rule("workspace")),
+    # The installation's own affairs.
+    **_each(
+        "register_resource pause resume drain drop_resource set_host set_tenant recover set_rate"
+        " set_tree_budget set_budget drop_budget drain_release set_schedule drop_schedule"
+        " pause_schedule resume_schedule run_schedule open_batch"
+        " batch_outcomes batch_progress batch_summary change_batch"
+        " read_batch_output prune_batches unload_model pin_model extend_model register_model_host"
+        " sync_model_host drop_model_host",
+        Rule("operator"),
+    ),
+    "plan_model": Rule("operator", reads=True),
+}
+
+View = Literal["tenant", "tenant_or_all", "by_id", "shared", "none"]
+"""What a workspace sees: its tenant's rows; those, and the rows that apply to everyone; the rows of
+one of its jobs; the columns below; or no rows."""
+
+VIEWS: dict[str, View] = {
+    **dict.fromkeys(("queue", "leases", "history", "model_calls"), "tenant"),
+    **dict.fromkeys(("tenants", "receipts", "progress", "budgets", "charges"), "tenant"),
+    "rates": "tenant_or_all",
+    "steps": "by_id",
+    **dict.fromkeys(("resources", "totals"), "shared"),
+    **dict.fromkeys(("agents", "hosts", "workers", "batches", "schedules", "releases"), "none"),
+    **dict.fromkeys(("models", "model_hosts", "model_events"), "none"),
+}
+
+# How a resource is set up and how busy it is now, which anyone who waits for it can tell anyway.
+SHARED_COLUMNS = frozenset(
+    {
+        *("name", "state", "capacity", "per_host", "unlimited", "busy", "idle", "queued"),
+        *("resources", "backend", "model", "tenant_limit", "fair_share", "lease_ttl", "aging"),
+        *("strict_priority", "interactive_bonus", "verification_bonus", "unblock_bonus"),
+        *("unblock_cap", "max_depth", "queue_timeout", "key_ttl", "notify", "rate", "burst"),
+    }
+)

@@ -1,0 +1,144 @@
+"""Asking for slots, and holding them."""
+
+import math
+from datetime import datetime
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from coordinator.db.operations import Row
+from coordinator.service.errors import ApiError
+from coordinator.service.v1.caller import Anybody, Caller
+from coordinator.service.v1.gateway import call
+from coordinator.service.v1.shapes import (
+    Admission,
+    Amounts,
+    Body,
+    CallId,
+    Id,
+    Name,
+    Outcome,
+    PathId,
+    RequestBody,
+    WaitSeconds,
+    as_json,
+)
+
+router = APIRouter(prefix="/tickets", tags=["tickets"])
+
+_LEASE_TTL = 30
+
+
+class TicketBody(RequestBody):
+    resource: Name
+    host: Name | None = Field(None, description="Needed by a resource with slots per host.")
+    idempotency_key: Name | None = None
+
+
+class Fence(Body):
+    token: Id
+
+
+class ReleaseBody(Fence):
+    state: Literal["completed", "failed", "cancelled", "interrupted"] = "completed"
+    error: str | None = None
+    result: Any = None
+    usage: Amounts | None = None
+
+
+class Renewal(Outcome):
+    status: Literal["renewed", "lease_lost"]
+    expires_at: datetime | None
+    cancel_requested: bool
+
+
+class Release(Outcome):
+    status: Literal["released", "busy", "lease_lost"] = Field(
+        description="`busy`: a fenced transaction is open, so try again."
+    )
+
+
+@router.post("", response_model=Admission)
+async def acquire(
+    caller: Anybody,
+    body: TicketBody,
+    call_id: CallId,
+    request: Request,
+    wait_seconds: WaitSeconds = 0,
+) -> Row:
+    """Ask for slots. If the answer is `queued`, poll the ticket before it expires."""
+    options = body.all_options("resource", "idempotency_key")
+    ticket = await call(
+        caller,
+        "acquire",
+        resource=body.resource,
+        idempotency_key=body.idempotency_key,
+        owner="tickets",
+        options={"default_lease_ttl": _LEASE_TTL} | options,
+        call_id=call_id,
+    )
+    if ticket["status"] != "queued" or not wait_seconds:
+        return ticket
+    ticket, client_left = await _await_grant(caller, request, ticket["id"], wait_seconds)
+    if client_left and not (body.idempotency_key or "idempotency-key" in request.headers):
+        await _withdraw(caller, ticket["id"])  # nobody will ever learn its id
+    return ticket
+
+
+@router.get("/{id}", response_model=Admission)
+async def ticket_status(
+    caller: Anybody, id: PathId, request: Request, wait_seconds: WaitSeconds = 0
+) -> Row:
+    """Where a ticket stands. Asking keeps it in the queue."""
+    return (await _await_grant(caller, request, id, wait_seconds))[0]
+
+
+@router.post("/{id}/renew", response_model=Renewal)
+async def renew(caller: Anybody, id: PathId, body: Fence) -> Row:
+    """Extend a lease. Do so about three times in each `lease_ttl`."""
+    return await call(caller, "renew", id=id, token=body.token)
+
+
+@router.post("/{id}/release", response_model=Release)
+async def release(caller: Anybody, id: PathId, body: ReleaseBody) -> Row:
+    """Give the slots back. Safe to repeat."""
+    fields = body.model_dump() | {"result": as_json(body.result, "the result")}
+    return await call(caller, "release", id=id, **fields)
+
+
+@router.post("/{id}/cancel", response_model=Outcome)
+async def cancel_ticket(caller: Anybody, id: PathId) -> Row:
+    """`cancelled`; `running`, if it holds slots and has been asked to stop; or `not_found`."""
+    return await call(caller, "cancel", id=id)
+
+
+def known(admission: Row) -> Row:
+    if admission["status"] == "unknown":
+        raise ApiError(404, "unknown-request", f"unknown request {admission['id']}")
+    return admission
+
+
+async def _await_grant(
+    caller: Caller, request: Request, id: int, seconds: float
+) -> tuple[Row, bool]:
+    def concerns_it(hint: Row) -> bool:
+        ended = hint.get("ended") or [id]
+        return bool(hint.get("granted", id) == id and id in ended and "cancel" not in hint)
+
+    topic = caller.owner("tickets")
+    with caller.db.hints.waiting(request, topic, seconds=seconds, wanted=concerns_it) as waiter:
+        while (ticket := known(await call(caller, "admission_status", id=id)))[
+            "status"
+        ] == "queued":
+            details = ticket["details"]
+            soon = min(details.get("lease_ttl", math.inf) / 4, details.get("wake_in", math.inf))
+            if not await waiter.again(soon):
+                break
+        return ticket, waiter.client_left
+
+
+async def _withdraw(caller: Caller, id: int) -> None:
+    outcome = await call(caller, "cancel", id=id)
+    if outcome["status"] == "running":
+        await call(caller, "release", id=id, token=outcome["details"]["token"], state="cancelled")
