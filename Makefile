@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests spend much of their time waiting for other processes, so run more than one per core.
 TEST_PROCESSES ?= 4
 
-.PHONY: setup test test-slow test-install lint format run bench
+.PHONY: setup test test-slow test-install test-inference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -18,6 +18,11 @@ test-slow: $(VENV)/.dev
 # The tests that download: installs from a wheel and a git URL, and PostgreSQL from conda-forge.
 test-install: $(VENV)/.dev
 	$(BIN)/python -m pytest -m network $(ARGS)
+
+# Real Ollama and llama-server from conda-forge, with a small model from Hugging Face.
+test-inference: $(VENV)/.dev
+	$(BIN)/python tests/support/inference_setup.py
+	$(BIN)/python -m pytest -m inference tests/residency $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -100,6 +100,7 @@ begin
     elsif settings ? 'role' and (kind <> 'operator' or workspace is not null) then
         perform _refuse('a role is only for an operator token without a workspace');
     end if;
+    perform _checked_call_priority(key, settings ->> key) from unnest('{priority,max_priority}'::text[]) key;
     if workspace is not null or kind in ('client', 'runner') then
         t.workspace_id := (_ensure_workspace(coalesce(workspace, 'default'))).id;
     end if;

@@ -38,8 +38,7 @@ declare
     m _model;
 begin
     update _model set
-        state = p_state, serial = serial + 1, changed_at = p_now, reason = p_reason,
-        request_id = p_request_id, runner = case when p_state <> 'unloaded' then runner end
+        state = p_state, serial = serial + 1, changed_at = p_now, reason = p_reason, request_id = p_request_id
     where id = p_id returning * into m;
     perform _log_model(m, p_now, p_event, p_reason, p_details);
     if p_state in ('loading', 'checking', 'unloading') then

@@ -35,6 +35,7 @@ begin
     perform _check_name('host', host), _check_name('owner', owner), _check_at_least('max_loaded', max_loaded, 1),
         _check_at_least('max_wait', max_wait, '0'), _check_at_least('min_dwell', min_dwell, '0'),
         _check_at_least('anti_thrash', anti_thrash, '0'), _check_at_least('lease_ttl', lease_ttl, '1 millisecond');
+    perform _inference_resource(null);  -- so that it can be tuned before the first call
     insert into _model_host (host, budget, max_wait, token, ttl, expires_at)
     values (host, v_budget, '0', 0, '0', '-infinity') on conflict do nothing;
     h := _lock_model_host(host);
@@ -54,8 +55,7 @@ begin
     perform _move_model(m.id, 'checking', v_now, 'check_started', 'new_agent', null)
     from _model m where m.host = host and m.state = 'ready';
     update _model m set failures = 0, retry_at = null, down = null where m.host = host;
-    details := jsonb_build_object('runners', array(
-        select m.runner from _model m where m.host = host and m.runner is not null));
+    details := '{}';
 end $$;
 comment on function register_model_host is
     'Makes the caller the one agent of a host, sets the host''s limits, and returns its fencing token.';
@@ -78,7 +78,8 @@ begin
         declared_pinned, pinned, changed_at)
     values (
         p_host, p_runtime ->> 'name', v_name, p_runtime ->> 'kind', p_runtime ->> 'control', p_model ->> 'url',
-        _checked_size(format('the memory of model %s', _quoted(v_name)), p_model -> 'memory'),
+        greatest(_checked_size(format('the memory of model %s', _quoted(v_name)), p_model -> 'memory'),
+            (p_model ->> 'seen_bytes')::bigint),
         coalesce((p_model ->> 'parallel')::integer, 1), coalesce((p_model ->> 'priority')::integer, 10),
         coalesce((p_model ->> 'reserved')::boolean, false),
         _checked_keep_alive(format('the keep_alive of model %s', _quoted(v_name)),
@@ -137,8 +138,7 @@ begin
     delete from _model_name where model_id in (select id from removed);
 end $$;
 
--- A report is {id, serial, is}, where `is` says what the agent found: resident, gone or failed. With
--- `started` it only notes the runner.
+-- A report is {id, serial, is}, where `is` says what the agent found: resident, gone or failed.
 create or replace function _hear_report(p_host text, p_report jsonb, p_now timestamptz) returns void
 language plpgsql as $$
 declare
@@ -151,8 +151,6 @@ begin
     where host = p_host and id = (p_report -> 'id')::bigint and serial = (p_report -> 'serial')::bigint;
     if not found then
         return;
-    elsif v_is = 'started' then
-        update _model set runner = p_report -> 'runner' where id = m.id;
     elsif v_is = 'resident' and m.state = 'checking' then
         perform _move_model(m.id, 'ready', p_now, 'checked', null, m.request_id);
     elsif v_is = 'resident' and m.state in ('loading', 'unloaded') then

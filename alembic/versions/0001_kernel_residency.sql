@@ -41,7 +41,6 @@ create table _model (
     reason text,                             -- why it is leaving
     request_id bigint,                       -- for whom it is coming or leaving
     held_for bigint,                         -- the last request that a `held` event was written for
-    runner jsonb,                            -- the agent's note of its process, for a successor
     ready_at timestamptz,
     load_time interval not null default '0',
     run_time interval not null default '0',  -- the longest of its latest calls

@@ -19,6 +19,8 @@ COMMANDS = {
     "releases": ("coordinator.cli.trees:releases", "Show or drain release lanes."),
     "history": ("coordinator.cli.history:history", "Show ended attempts."),
     "recover": ("coordinator.cli.requests:recover", "Take back expired leases now."),
+    "models": ("coordinator.cli.models:app", "List, load, unload, pin and extend models."),
+    "host": ("coordinator.cli.host:host", "Load and unload this host's models."),
     "serve": ("coordinator.cli.serve:serve", "Serve the HTTP API."),
     "token": ("coordinator.cli.token:app", "Create, list and revoke the service's tokens."),
     "db": ("coordinator.cli.db:app", "Install, upgrade and locate the database."),

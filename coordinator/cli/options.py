@@ -3,40 +3,19 @@
 import json
 import re
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
-_UNITS = {
-    unit: seconds
-    for units, seconds in [
-        ("ms", 0.001),
-        ("s sec secs second seconds", 1),
-        ("m min mins minute minutes", 60),
-        ("h hr hrs hour hours", 3600),
-        ("d day days", 86400),
-        ("w week weeks", 7 * 86400),
-    ]
-    for unit in units.split()
-}
-_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
-_LONGEST = timedelta(days=36_500).total_seconds()
+from coordinator.durations import parse_seconds
 
 
 def parse_duration(text: str | float) -> float:
-    """Seconds, from 90, 1.5s, 250ms, 10m or 1h30m."""
-    spelled = str(text).strip().lower()
-    if re.fullmatch(_NUMBER, spelled):
-        spelled += "s"
-    term = rf"({_NUMBER})\s*([a-z]+)\s*"
-    terms = re.findall(term, spelled)
-    if not terms or re.sub(term, "", spelled) or any(unit not in _UNITS for _, unit in terms):
-        raise typer.BadParameter(f"{text!r} is not a duration such as 30, 500ms, 10m or 1h30m")
-    seconds = float(sum(float(count) * _UNITS[unit] for count, unit in terms))
-    if seconds > _LONGEST:
-        raise typer.BadParameter(f"{text!r} is over 100 years")
-    return seconds
+    try:
+        return parse_seconds(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def parse_time(text: str) -> datetime:

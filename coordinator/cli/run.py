@@ -40,9 +40,15 @@ _EXPLAIN_AFTER = 1.0
 
 
 def run(
-    resource: Annotated[str, typer.Argument(metavar="RESOURCE")],
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    words: Annotated[list[str], typer.Argument(metavar="RESOURCE -- COMMAND...")],
     capacity: o.Capacity = None,
+    memory: Annotated[
+        str | None,
+        o.text_option(metavar="SIZE", help="Also hold this much of the host's memory, as 20GB."),
+    ] = None,
+    model: Annotated[
+        str | None, o.text_option(help="Also hold this model loaded, at $COORDINATOR_MODEL_URL.")
+    ] = None,
     timeout: Annotated[
         float | None, o.duration_option(help="Give up waiting after this; 0 does not wait.")
     ] = None,
@@ -78,8 +84,13 @@ def run(
     COMMAND finds its lease in COORDINATOR_SLOT, COORDINATOR_SLOTS, COORDINATOR_TOKEN and
     COORDINATOR_ID. It and its children are stopped if the lease is lost or cancelled, or if this
     process dies. Status 124 means that no slot came in time, and 125 that coordinator failed or
-    stopped the command.
+    stopped the command. With --memory or --model, RESOURCE may be left out.
     """
+    if (memory or model) and capacity is None and sys.argv[-len(words) - 1 :] == ["--", *words]:
+        words = ["default", *words]
+    resource, *command = words
+    if not command:
+        raise typer.BadParameter("give a resource, then --, then the command")
     if sys.argv[-len(command) :] != command:
         raise typer.BadParameter("put -- before the command, and coordinator's options before that")
     _require_program(command[0])
@@ -92,6 +103,8 @@ def run(
         tenant=tenant,
         weight=weight,
         also=also,
+        memory=memory,
+        model=model,
         cost=cost,
         budget=budget,
         queue_timeout=queue_timeout,
@@ -177,6 +190,15 @@ def _wait(coordinator: Coordinator, ticket: Ticket, deadline: float, quiet: bool
     return ticket.wait(deadline - time.monotonic())
 
 
+def _model_environment(lease: Lease) -> dict[str, str]:
+    if not (placement := lease.placement):
+        return {}
+    return {
+        "COORDINATOR_MODEL": placement.runtime_model,
+        "COORDINATOR_MODEL_URL": placement.get("url") or "",
+    }
+
+
 @dataclass
 class _Supervisor:
     launcher: Launcher
@@ -191,7 +213,7 @@ class _Supervisor:
             contextlib.closing(
                 self.launcher.start(
                     argv,
-                    grant_environment(lease, slots_variable),
+                    grant_environment(lease, slots_variable) | _model_environment(lease),
                     streams=(0, 1, 2),
                     deadline=lease.deadline,
                     grace=self.grace,

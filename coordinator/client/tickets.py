@@ -313,23 +313,29 @@ def acquire(
 def _ask(
     core: Core, kind: type[TicketT], resource: str, options: TicketOptions, deadline: float
 ) -> Plan[TicketT]:
-    runtime = core.runtime
     rest: dict[str, Any] = {**options, "default_lease_ttl": core.lease_ttl}
     key = rest.pop("idempotency_key", None)
+    arguments = {
+        "resource": name_of("resource", resource),
+        "idempotency_key": key,
+        "options": options_json(rest),
+    }
+    return (yield from submit(core, kind, resource, "acquire", arguments, deadline))
+
+
+def submit(
+    core: Core,
+    kind: type[TicketT],
+    resource: str,
+    function: str,
+    arguments: dict[str, Any],
+    deadline: float = math.inf,
+) -> Plan[TicketT]:
+    """Ask for a ticket through `acquire`, or a SQL function that answers as it does."""
+    runtime = core.runtime
     attached, asked_at = runtime.listener.attached, time.monotonic()
-    call = Call(
-        "acquire",
-        {
-            "resource": name_of("resource", resource),
-            "idempotency_key": key,
-            "owner": runtime.owner,
-            "host": core.host,
-            "attached": attached,
-            "options": options_json(rest),
-            "call_id": uuid4(),
-        },
-        patience=time_left(deadline),
-    )
+    caller = {"owner": runtime.owner, "host": core.host, "attached": attached, "call_id": uuid4()}
+    call = Call(function, arguments | caller, patience=time_left(deadline))
     try:
         [row] = yield call
         runtime.start_listening()  # slow the first time, and so where Ctrl-C tends to land
@@ -341,7 +347,8 @@ def _ask(
         elif call.sent and not isinstance(error, CoordinatorError):
             yield from _now_or_later(core, functools.partial(_withdraw_unanswered, call))
         raise
-    return kind(core, resource, row, asked_at, attached, key is not None)
+    keyed = arguments.get("idempotency_key") is not None
+    return kind(core, resource, row, asked_at, attached, keyed)
 
 
 def withdraw(id: int, patience: float | None = None) -> Plan[None]:
@@ -362,7 +369,7 @@ def withdraw(id: int, patience: float | None = None) -> Plan[None]:
 
 def _withdraw_unanswered(call: Call, patience: float | None = None) -> Plan[None]:
     """The call may have made a ticket. Repeating it, with its `call_id`, tells which."""
-    row = yield from one(Call("acquire", call.arguments, patience=patience))
+    row = yield from one(Call(call.function, call.arguments, patience=patience))
     owner = call.arguments["owner"]
     if row["status"] in ("queued", "admitted") and row["details"].get("owner", owner) == owner:
         yield from withdraw(row["id"], patience)

@@ -12,6 +12,7 @@ from coordinator.service import health
 from coordinator.service.backend import DEFAULT_CONNECTIONS, Backend
 from coordinator.service.bodies import BodyRule, CheckedBodies
 from coordinator.service.errors import ErrorBody, handle_errors
+from coordinator.service.inference.front_door import InferenceGateway
 
 ROUTERS: list[APIRouter] = [
     health.router,
@@ -43,6 +44,7 @@ def create_app(
     )
     app.state.backend = Backend(dsn, schema, connections)
     app.add_middleware(CheckedBodies, rules=BODY_RULES)
+    app.add_middleware(InferenceGateway, backend=app.state.backend, dsn=dsn, schema=schema)
     handle_errors(app)
     for router in ROUTERS:
         app.include_router(router)

@@ -34,7 +34,7 @@ class CheckedBodies:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         rule = next((rule for prefix, rule in self._rules if path.startswith(prefix)), BodyRule())
         try:
-            body = await _read(request, rule.limit)
+            body = await read_body(request, rule.limit)
             if rule.json_only:
                 body = _checked_json(body, request.headers.get("content-type", ""))
         except ApiError as fault:
@@ -49,7 +49,7 @@ class CheckedBodies:
         return await self._app(scope, replay, send)
 
 
-async def _read(request: Request, limit: int) -> bytes:
+async def read_body(request: Request, limit: int) -> bytes:
     too_large = ApiError(413, "body-too-large", details={"limit_bytes": limit})
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large

@@ -181,7 +181,7 @@ def test_hopeless_requests_are_refused_at_once_and_leak_nothing(fleet):
     assert "no agent runs" in waiter.poll().details["error"]
     holder.release()
     assert fleet.ask(memory=50).row.details["cause"] == "runtime_unavailable"
-    assert [(r.busy, r.queued) for r in fleet.view("resources")] == [(0, 0)] * 2
+    assert {(r.busy, r.queued) for r in fleet.view("resources")} == {(0, 0)}
     assert [m.running for m in fleet.view("models")] == [0] * 3
 
 

@@ -1,0 +1,50 @@
+"""`coordinator host`."""
+
+import asyncio
+import logging
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli.output import say
+from coordinator.errors import ConfigurationError, InvalidArgument
+from coordinator.residency.agent import Agent
+from coordinator.residency.config import read_settings
+
+
+class _Say(logging.Handler):
+    """Runtimes' output is in these messages, and must not steer the terminal."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for line in record.getMessage().splitlines():
+            say(line)
+
+
+def host(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The host's settings, in TOML.")],
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Also show what managed servers print.")
+    ] = False,
+) -> None:
+    """Load and unload this host's models, as the requests in the database need them.
+
+    Only one agent acts for a host: another stands by. On SIGTERM or Ctrl-C it lets running calls
+    end, and unloads. A second signal does not wait for them.
+    """
+    settings = read_settings(file)
+    logging.getLogger("coordinator").addHandler(_Say())
+    logging.getLogger("coordinator.host").setLevel(logging.DEBUG if verbose else logging.INFO)
+    with Coordinator() as coordinator:
+        try:
+            asyncio.run(_run(Agent(coordinator._core, settings)))
+        except InvalidArgument as error:
+            raise ConfigurationError(f"{file}: {error}") from None
+
+
+async def _run(agent: Agent) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, agent.stop)
+    await agent.run()

@@ -1,0 +1,264 @@
+"""`coordinator models`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.connection import call
+from coordinator.cli.output import (
+    Row,
+    print_json,
+    print_json_array,
+    print_table,
+    printable,
+    shorten,
+)
+
+app = typer.Typer()
+
+Model = Annotated[str, typer.Argument(metavar="MODEL")]
+OnHost = Annotated[str | None, o.text_option(help="Only on this host.")]
+
+_MODEL_COLUMNS = (
+    *("model", "host", "runtime", "state", "size", "running", "parallel", "queued", "kept"),
+    *("expires_at:expires", "error"),
+)
+_HOST_COLUMNS = ("host", "state", "budget", "models", "plain", "free", "loaded", "max_loaded")
+_VERDICTS = {
+    "evict": "evict: the first by priority, then by last use",
+    "spare": "stays, though it could be evicted",
+    "needed": "stays: it is asked for, pinned or reserved",
+    "pinned": "stays: it is pinned",
+    "advisory": "stays: its memory is not ours to free",
+    "dwell": "stays: it was used within min_dwell",
+    "in_use": "stays: it is in use",
+    "wanted": "stays: requests wait for it",
+    "unreachable": "stays: its agent or runtime does not answer",
+}
+_REFUSALS = {
+    "anti-thrash": "it was itself evicted too recently",
+    "insufficient-evictable-memory": "too little can be evicted",
+}
+
+
+def size(count: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(count) >= factor:
+            return f"{round(count / factor, 1):g} {unit}"
+    return f"{count:g} B"
+
+
+@app.callback(invoke_without_command=True)
+def models(context: typer.Context, as_json: o.Json = False) -> None:
+    """List, load, unload, pin and extend models. With no command, list them."""
+    if context.invoked_subcommand is None:
+        list_models(None, as_json)
+    elif as_json:
+        raise typer.BadParameter(
+            f"put it after `{context.invoked_subcommand}`", param_hint="--json"
+        )
+
+
+@app.command("list")
+def list_models(host: OnHost = None, as_json: o.Json = False) -> None:
+    """List each host's models, and its memory."""
+    with Coordinator() as coordinator:
+        rows = coordinator.models(host=host)
+        if as_json:
+            print_json_array(rows)
+            return
+        hosts = [row for row in coordinator.model_hosts() if host in (None, row["host"])]
+    shown = [
+        {
+            **row,
+            "size": size(row["bytes"]),
+            "state": row["state"] if row["available"] else f"{row['state']}, unavailable",
+            "kept": "pinned" if row["pinned"] else "reserved" if row["reserved"] else None,
+            "error": row["error"] and shorten(row["error"], 80),
+        }
+        for row in rows
+    ]
+    print_table(shown, _MODEL_COLUMNS, empty="no models: `coordinator host` declares them")
+    _print_hosts(hosts, "Memory")
+
+
+@app.command("hosts")
+def list_hosts(as_json: o.Json = False) -> None:
+    """List each host's memory, and what takes it."""
+    with Coordinator() as coordinator:
+        (print_json_array if as_json else _print_hosts)(coordinator.model_hosts())
+
+
+def _print_hosts(rows: Sequence[Row], title: str = "") -> None:
+    parts = {"budget": "budget", "models": "model", "plain": "plain", "free": "free"}
+    shown = [
+        {**row, **{name: size(row[f"{part}_bytes"]) for name, part in parts.items()}}
+        for row in rows
+    ]
+    print_table(shown, _HOST_COLUMNS, title=title, empty="" if title else "no hosts")
+
+
+@app.command()
+def load(
+    model: Model,
+    host: OnHost = None,
+    keep_alive: Annotated[
+        str | None, o.text_option(metavar="TIME", help="How long it stays once idle; -1: for ever.")
+    ] = None,
+    timeout: Annotated[float | None, o.duration_option(help="Give up waiting after this.")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Wait in turn until a model is loaded, as a call to it would."""
+    with (
+        Coordinator() as coordinator,
+        coordinator.acquire(
+            "default", model=model, model_host=host, keep_alive=keep_alive, timeout=timeout
+        ) as lease,
+    ):
+        placement = lease.placement
+    assert placement
+    if as_json:
+        print_json(placement)
+    else:
+        print(printable(f"{model} on {placement.host}: loaded"))
+
+
+@app.command()
+def unload(model: Model, host: OnHost = None, as_json: o.Json = False) -> None:
+    """Unload a model once its running calls have ended. A pinned or advisory one stays."""
+    with Coordinator() as coordinator:
+        _report(model, coordinator.unload_model(model, host=host), as_json, "pinned", "advisory")
+
+
+@app.command()
+def pin(model: Model, host: OnHost = None, as_json: o.Json = False) -> None:
+    """Have a model loaded, and never evicted or expired."""
+    with Coordinator() as coordinator:
+        _report(model, coordinator.pin_model(model, host=host), as_json)
+
+
+@app.command()
+def unpin(model: Model, host: OnHost = None, as_json: o.Json = False) -> None:
+    """Let a pinned model go again."""
+    with Coordinator() as coordinator:
+        _report(model, coordinator.pin_model(model, host=host, pinned=False), as_json)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})  # so that -1 is a time
+def extend(
+    model: Model,
+    keep_alive: Annotated[str, typer.Argument(metavar="TIME", help="From now; -1: for ever.")],
+    host: OnHost = None,
+    as_json: o.Json = False,
+) -> None:
+    """Set when a loaded model expires, which may be sooner than before."""
+    with Coordinator() as coordinator:
+        _report(
+            model, coordinator.extend_model(model, keep_alive, host=host), as_json, "not_loaded"
+        )
+
+
+def _report(model: str, copies: Sequence[Row], as_json: bool, *in_vain: str) -> None:
+    """Exits with 1 if the command was in vain on every host."""
+    if as_json:
+        print_json_array(copies)
+    else:
+        for copy in copies:
+            status = copy["status"].replace("_", " ")
+            suffix = ", so nothing changed" if copy["status"] in in_vain else ""
+            print(printable(f"{model} on {copy['on_host']}: {status}{suffix}"))
+    if all(copy["status"] in in_vain for copy in copies):
+        raise typer.Exit(1)
+
+
+@app.command()
+def plan(
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]")] = None,
+    host: OnHost = None,
+    memory: Annotated[str | None, o.text_option(metavar="SIZE", help="Plain bytes.")] = None,
+    file: Annotated[
+        typer.FileBinaryRead | None,
+        typer.Option(
+            "--input", metavar="FILE", help="Plan for this input of plan_residency; - for stdin."
+        ),
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Show what would be evicted for a model or for plain bytes, and why. Changes nothing."""
+    if file and (model or host or memory):
+        raise typer.BadParameter("it describes the host and the request", param_hint="--input")
+    plans: Sequence[Row]
+    with Coordinator() as coordinator:
+        if file:
+            given = o.parse_object(file.read(), "--input")
+            [row] = call(coordinator, "explain_residency", input=given)
+            plans = [{"on_host": None, "plan": row["explain_residency"], "details": {}}]
+        else:
+            plans = coordinator.plan_model(model, host=host, memory=memory)
+    if as_json and file:
+        print_json(plans[0]["plan"])
+    elif as_json:
+        print_json_array(plans)
+    else:
+        for each in plans:
+            _print_plan(each["on_host"], each["plan"], each["details"])
+
+
+def _print_plan(host: str | None, plan: dict[str, Any], details: Row) -> None:
+    if plan["status"] == "refuse":
+        outcome = f"does not fit now: {_REFUSALS[plan['reason']]}"
+    elif plan["evict"]:
+        outcome = f"fits after evicting {', '.join(victim['model'] for victim in plan['evict'])}"
+    else:
+        outcome = "fits"
+    limit = ", and max_loaded is reached" if "limit" in plan else ""
+    sizes = f"{size(plan['required_bytes'])} needed of {size(plan['budget_bytes'])}{limit}"
+    print(printable(f"{host + ': ' if host else ''}{outcome} ({sizes})"))
+    if "fault" in details:
+        print(printable(details["fault"]))
+    residents = [
+        {
+            "resident": resident["model"],
+            "runtime": resident.get("adapter_id"),
+            "size": size(resident["bytes"]),
+            "priority": None if resident.get("standing") == "leaving" else resident.get("priority"),
+            "verdict": _verdict(resident),
+        }
+        for resident in plan["residents"]
+    ]
+    print_table(residents, ("resident", "runtime", "size", "priority", "verdict"))
+
+
+def _verdict(resident: Row) -> str:
+    if resident.get("standing") == "leaving":
+        return "it is being unloaded already"
+    return _VERDICTS.get(resident["verdict"], f"stays: it is {resident['verdict']}")
+
+
+@app.command()
+def events(
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]")] = None,
+    host: OnHost = None,
+    limit: Annotated[
+        int, o.number_option("--limit", "-n", min=1, max=10**9, help="How many.")
+    ] = 50,
+    as_json: o.Json = False,
+) -> None:
+    """Show the latest loads, evictions and failures, oldest first."""
+    with Coordinator() as coordinator:
+        rows = coordinator.model_events(model=model, host=host, limit=limit)[::-1]
+    if as_json:
+        print_json_array(rows)
+        return
+    columns = ("at", "host", "runtime", "model", "event", "reason", "request_id:request", "details")
+    print_table(rows, columns, empty="no events")
+
+
+@app.command()
+def forget(host: Annotated[str, typer.Argument(metavar="HOST")]) -> None:
+    """Forget a host that is gone for good, and its models."""
+    with Coordinator() as coordinator:
+        call(coordinator, "drop_model_host", host=host)

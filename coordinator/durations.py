@@ -1,0 +1,34 @@
+"""Durations as people type them, on the command line and in configuration files."""
+
+import re
+from datetime import timedelta
+
+_UNITS = {
+    unit: seconds
+    for units, seconds in [
+        ("ms", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+        ("w week weeks", 7 * 86400),
+    ]
+    for unit in units.split()
+}
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_LONGEST = timedelta(days=36_500).total_seconds()
+
+
+def parse_seconds(text: object) -> float:
+    """Seconds, from 90, 1.5s, 250ms, 10m or 1h30m. Raises ValueError."""
+    spelled = str(text).strip().lower()
+    if re.fullmatch(_NUMBER, spelled):
+        spelled += "s"
+    term = rf"({_NUMBER})\s*([a-z]+)\s*"
+    terms = re.findall(term, spelled)
+    if not terms or re.sub(term, "", spelled) or any(unit not in _UNITS for _, unit in terms):
+        raise ValueError(f"{text!r} is not a duration such as 30, 500ms, 10m or 1h30m")
+    seconds = float(sum(float(count) * _UNITS[unit] for count, unit in terms))
+    if seconds > _LONGEST:
+        raise ValueError(f"{text!r} is over 100 years")
+    return seconds

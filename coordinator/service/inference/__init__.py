@@ -1,0 +1,1 @@
+"""The inference gateway: admission in front of model runtimes, under /inference."""

@@ -1,0 +1,146 @@
+"""One admitted call: to the runtime, back to the caller, and how it ended."""
+
+import asyncio
+import contextlib
+import os
+import re
+
+import aiohttp
+from starlette.datastructures import Headers
+from starlette.types import Message, Send
+
+from coordinator import AsyncCoordinator, AsyncLease, CoordinatorError
+from coordinator.service.errors import ApiError
+from coordinator.service.inference.dialects import dialect_of, error_event, error_response
+from coordinator.service.inference.meter import Meter
+from coordinator.service.inference.request import ModelCall
+
+# A list of what may pass, so that no credential does, whatever header it came in.
+_REQUEST_HEADERS = ("accept", "user-agent", "traceparent", "tracestate", "x-request-id")
+_NOT_PASSED_BACK = {
+    *(b"connection", b"keep-alive", b"transfer-encoding", b"trailer", b"upgrade"),
+    *(b"date", b"server", b"set-cookie", b"location"),
+}
+_STALLED_CALLER = 60.0
+
+
+def upstream_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        # Admission limits connections. llama-server closes an idle one after 5 s.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        # A whole answer that is not streamed comes after one long silence.
+        timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=900),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+    )
+
+
+class NeverDelivered(ApiError):
+    """The runtime did not get the call, so another copy or a new runner may."""
+
+
+class Reply:
+    """The answer to the caller, who is told of an error in whatever way is still open."""
+
+    def __init__(self, route: str, send: Send) -> None:
+        self.meter: Meter | None = None
+        self.request_id: int | None = None
+        self._dialect = dialect_of(route)
+        self._send = send
+
+    async def start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        if self.request_id:
+            headers.append((b"x-coordinator-request", b"%d" % self.request_id))
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        message: Message = {"type": "http.response.body", "body": data, "more_body": not last}
+        async with asyncio.timeout(_STALLED_CALLER):
+            await self._send(message)
+
+    async def fail(self, error: ApiError) -> None:
+        if not self.meter:
+            response = error_response(self._dialect, error)
+            await self.start(response.status_code, response.raw_headers)
+            await self.write(bytes(response.body), last=True)
+        elif self.meter.streaming:
+            await self.write(error_event(self._dialect, error), last=True)
+        # Half a JSON document can only be cut off, which the server does when we return.
+
+
+class Relay:
+    def __init__(
+        self, coordinator: AsyncCoordinator, lease: AsyncLease, call: ModelCall, reply: Reply
+    ) -> None:
+        assert lease.placement
+        self.failure: str | None = None
+        """Set if the runtime's own error was passed on."""
+        self._coordinator = coordinator
+        self._lease = lease
+        self._placement = lease.placement
+        self._call = call
+        self._reply = reply
+
+    async def run(self, session: aiohttp.ClientSession, given: Headers) -> None:
+        """Passes all but the end of the answer. Raises ApiError if the runtime breaks off."""
+        placement = self._placement
+        if not (url := placement.get("url")):
+            raise ApiError(400, "model_not_served", f"model {placement.model!r} has no url")
+        headers = {name: given[name] for name in _REQUEST_HEADERS if name in given}
+        headers |= {"content-type": "application/json", "accept-encoding": "identity"}
+        variable = "COORDINATOR_UPSTREAM_KEY_" + re.sub("[^A-Z0-9]", "_", placement.runtime.upper())
+        if key := os.environ.get(variable):
+            headers["authorization"] = f"Bearer {key}"
+        try:
+            async with session.post(
+                url + self._call.route,
+                data=self._call.body_for(placement),
+                headers=headers,
+                allow_redirects=False,
+            ) as answer:
+                await self._pass(answer)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            message = await self._suspect("does not answer", error)
+            raise NeverDelivered(503, "runtime_unavailable", message) from None
+        except aiohttp.ClientError as error:
+            if not (self._reply.meter and (self._reply.meter.over or self._reply.meter.error)):
+                raise ApiError(
+                    502, "runtime_failed", await self._suspect("broke off", error)
+                ) from None
+        meter = self._reply.meter
+        assert meter
+        if meter.error:
+            self.failure = meter.error
+            await self._suspect("broke off", meter.error)
+        elif meter.streaming and not meter.finished and not self.failure:
+            message = await self._suspect("broke off", "the stream ended early")
+            raise ApiError(502, "runtime_failed", message)
+
+    async def _pass(self, answer: aiohttp.ClientResponse) -> None:
+        if answer.status >= 300:
+            self.failure = f"the runtime answered {answer.status}"
+        if answer.status in (429, 503):
+            with contextlib.suppress(CoordinatorError):
+                await self._lease.report_backpressure(answer.headers.get("retry-after"))
+        elif answer.status == 500:
+            await self._suspect("failed", self.failure)
+
+        meter = Meter(
+            answer.headers.get("content-type", ""),
+            drop_usage=self._call.adds_usage(self._placement),
+        )
+        dropped = _NOT_PASSED_BACK | {b"content-length"} if meter.streaming else _NOT_PASSED_BACK
+        headers = [(name.lower(), value) for name, value in answer.raw_headers]
+        self._reply.meter = meter
+        await self._reply.start(answer.status, [each for each in headers if each[0] not in dropped])
+        async for chunk in answer.content.iter_any():
+            if data := meter.feed(chunk):
+                await self._reply.write(data)
+        meter.look_at_rest()
+
+    async def _suspect(self, what: str, error: object) -> str:
+        """Keep further calls off the runtime until its agent has looked, and say what happened."""
+        with contextlib.suppress(CoordinatorError):
+            await self._coordinator.report_runtime_failure(self._lease, str(error)[:1000] or None)
+        placement = self._placement
+        return f"the runtime of model {placement.model!r} on host {placement.host!r} {what}"
