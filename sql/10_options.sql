@@ -35,6 +35,7 @@ language sql immutable as $$ select '{
     "notify":                 {"type": "boolean", "default": true},
     "capabilities":           {"type": "names", "only": "job", "min": 1},
     "secrets":                {"type": "names", "only": "job", "default": []},
+    "labels":                 {"type": "array", "only": "job", "lane": true},
     "max_attempts":           {"type": "integer", "only": "job", "min": 1},
     "timeout":                {"type": "seconds", "only": "job", "min": 0.001},
     "backoff":                {"type": "seconds", "only": "job", "min": 0},
@@ -57,6 +58,7 @@ language sql immutable as $$
         'memory',
         'weight',
         'budget',
+        'labels',
         'also'
     ]
 $$;
@@ -143,6 +145,9 @@ begin
             v_value := to_jsonb(v_value::bigint);
         elsif v_spec ->> 'type' = 'names' then
             v_value := to_jsonb(_sorted_names(v_value));
+        elsif v_name = 'labels' then  -- a runner job always belongs to a workspace
+            v_value := _checked_labels(v_value);
+            v_checked := '{"tenant": "default"}' || v_checked;
         end if;
         v_checked := jsonb_set(v_checked, array[v_name], v_value);
     end loop;

@@ -14,6 +14,9 @@ begin
         case when w.parked is null then p_count else 0 end,
         case when w.parked is null then 0 else p_count end,
         p_count * _context(w.options), p_announce, coalesce(p_shape, _shape(w.task, w.options)));
+    if w.options ? 'labels' and p_count > 0 then
+        perform _announce_demand(w.resource_id, w.options);
+    end if;
 end $$;
 
 -- Finds a lane's new head. The search starts at the old one, so it never walks the dead entries
@@ -106,12 +109,15 @@ end $$;
 create or replace function _task_family(p_task text) returns text
 language sql immutable as $$ select left(p_task, strpos(p_task, ':')) || '*' $$;
 
--- Whether a worker could run the jobs of a lane.
+-- Whether a worker could run the jobs of a lane. Labels alone decide for a runner job, and a worker
+-- with a tenant runs only that tenant's.
 create or replace function _serves(p_task_names text[], p_worker_options jsonb, p_shape jsonb)
 returns boolean language sql immutable as $$
-    select (p_shape ->> 'task' = any(p_task_names) or _task_family(p_shape ->> 'task') = any(p_task_names))
-        and coalesce(p_shape -> 'release' = p_worker_options -> 'release',
-            not (p_shape ? 'release' or p_worker_options ? 'pinned_only'))
+    select case when p_shape ? 'labels' then ((p_worker_options -> 'labels') @> (p_shape -> 'labels')) is true
+        else (p_shape ->> 'task' = any(p_task_names) or _task_family(p_shape ->> 'task') = any(p_task_names))
+            and coalesce(p_shape -> 'release' = p_worker_options -> 'release',
+                not (p_shape ? 'release' or p_worker_options ? 'pinned_only')) end
+        and (not p_worker_options ? 'tenant' or (p_shape -> 'tenant' = p_worker_options -> 'tenant') is true)
 $$;
 
 create or replace function _offers(p_resource_id bigint, p_now timestamptz) returns _offer[]

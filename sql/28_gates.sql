@@ -32,6 +32,9 @@ begin
     if _needs_memory(p_options) then
         perform _check_residency(p_kind, p_options);
     end if;
+    if p_options ? 'labels' then
+        perform _announce_demand(r.id, p_options);
+    end if;
 end $$;
 
 -- The first gate that refuses, or null. Narrow scopes go first: a request that its own tenant's
@@ -102,5 +105,8 @@ begin
     end if;
     if _needs_memory(h.options) and r.id = h.resource_id then
         l := _settle_residency(l, h);
+    end if;
+    if h.options ? 'labels' and r.id = h.resource_id then
+        perform _settle_runner(r, h);
     end if;
 end $$;

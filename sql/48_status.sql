@@ -56,6 +56,12 @@ begin
             refusal := row('owner', 'lane', 'its owner''s connection is gone', null);
         end if;
         return;
+    elsif w.options ? 'labels' then
+        -- A runner makes no standing offer. Any gate that refuses is the better explanation.
+        refusal := row('no_runner', 'lane', format('no runner of workspace %s with the labels %s has claimed it',
+            w.options -> 'tenant', w.options -> 'labels'), null);
+        host := '';
+        return;
     end if;
     select k.host, k.granted < k.allowance into host, v_idle from _worker k
     where r.id = any(k.resources) and k.expires_at > p_now and not _is_gone(k.owner, k.attached)
@@ -92,7 +98,7 @@ begin
     select * into l from _ledger where resource_id = r.id;
     l.turn_at := _now();
     v_taker := _taker_refusal(r, w, l.turn_at);
-    if (v_taker.refusal).gate <> 'workers_busy' then
+    if (v_taker.refusal).gate not in ('workers_busy', 'no_runner') then
         return v_taker.refusal;
     end if;
     v_refusal := _refusal(r, l, w, v_taker.host, v_weight, false);

@@ -217,6 +217,7 @@ begin
         _prune_budgets(v_now),
         _prune_rates(v_now),
         _prune_model_events(v_now),
+        _maintain_fleet(v_now),
         _visit_idle_resources(v_now)
     ]);
     update _housekeeping set next_at = v_now + case when v_more then '0' else interval '5 seconds' end;

@@ -48,10 +48,11 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant,
     w.options ->> 'idempotency_key' as idempotency_key, w.options -> 'also' as also,
     w.options -> 'metadata' as metadata, w.args,
     (w.options -> 'parent')::bigint as parent, coalesce((w.options -> 'root')::bigint, w.id) as root,
-    w.options ->> 'release' as release, w.options -> 'depends_on' as depends_on
+    w.options ->> 'release' as release, w.options -> 'depends_on' as depends_on, w.options -> 'labels' as labels
 from _waiting w
 join _resource r on r.id = w.resource_id
 cross join lateral (select _static_priority(r, w.options) as static) p;
+comment on column queue.labels is 'What a runner must have to claim it. Null: not a runner job.';
 comment on column queue.parent is 'The job that spawned it.';
 comment on column queue.root is 'The job at the top of its tree, which may be itself.';
 comment on column queue.release is 'The release that it is pinned to.';
@@ -68,9 +69,10 @@ select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.att
     s.options ->> 'execution' as execution, s.options ->> 'idempotency_key' as idempotency_key,
     s.also_slots as also, s.options -> 'metadata' as metadata, s.args,
     (s.options -> 'parent')::bigint as parent, coalesce((s.options -> 'root')::bigint, s.id) as root,
-    s.options ->> 'release' as release
+    s.options ->> 'release' as release, s.options -> 'labels' as labels
 from _lease s
 join _resource r on r.id = s.resource_id;
+comment on column leases.labels is 'What a runner must have to claim it. Null: not a runner job.';
 comment on column leases.parent is 'The job that spawned it.';
 comment on column leases.root is 'The job at the top of its tree, which may be itself.';
 comment on column leases.release is 'The release that it is pinned to.';
@@ -89,9 +91,10 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     h.options ->> 'idempotency_key' as idempotency_key, h.also_slots as also,
     h.options -> 'metadata' as metadata, h.args, h.result,
     (h.options -> 'parent')::bigint as parent, coalesce((h.options -> 'root')::bigint, h.id) as root,
-    h.options ->> 'release' as release
+    h.options ->> 'release' as release, h.options -> 'labels' as labels
 from _history h
 join _resource r on r.id = h.resource_id;
+comment on column history.labels is 'What a runner must have to claim it. Null: not a runner job.';
 comment on column history.parent is 'The job that spawned it.';
 comment on column history.root is 'The job at the top of its tree, which may be itself.';
 comment on column history.release is 'The release that it is pinned to.';

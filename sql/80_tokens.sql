@@ -36,6 +36,9 @@ begin
     end if;
     id := k.id;
     update _workspace w set state = state where w.id = id and w.state <> state;
+    if found then
+        perform _signal_demand(name);
+    end if;
     details := jsonb_build_object('state', coalesce(state, k.state));
 end $$;
 comment on function set_workspace is
@@ -126,6 +129,8 @@ declare
     t _token;
 begin
     details := '{}';
+    perform _lock_provisioner(k.id), _retire_provisioner(k.id) from _token k
+    where k.id = id and k.kind = 'provisioner' and k.revoked_at is null;
     update _token k set revoked_at = _now(), revoked_by = revoked_by
     where k.id = id and k.subject is null and k.revoked_at is null returning * into t;
     status := case when found then 'revoked'

@@ -64,6 +64,7 @@ class BulkOptions(RequestOptions, total=False):
     max_backoff: Duration | None
     run_at: datetime | str | None
     delay: Duration | None
+    labels: list[str] | tuple[str, ...] | None
     capabilities: list[str] | tuple[str, ...] | None
     secrets: list[str] | tuple[str, ...] | None
     depends_on: int | Handle | Collection[int | Handle] | None

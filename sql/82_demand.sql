@@ -1,0 +1,154 @@
+-- Demand for runners. It is counted from lanes and notes, so its cost does not depend on how many
+-- jobs wait.
+
+-- A unit stops counting once its runner has claimed: a busy runner must not hide a new job.
+create or replace view _reserved as
+select v.workspace_id, v.labels, v.expires_at, greatest(v.units - (
+    select count(*) from _instance i join _session s on s.id = i.session_id
+    where i.reservation_id = v.id and i.released_at is null and s.claims > 0), 0) as units
+from _runner_reservation v
+where v.ended_at is null and v.expires_at > (select _now());
+
+create or replace view _labelled_lanes as
+select workspace, lane, resource_id, shape, sum(queued)::bigint as queued, min(first_at) as oldest_at
+from (
+    select tenant as workspace, id as lane, resource_id, shape, depth as queued, head_at as first_at
+    from _lane where shape ? 'labels'
+    union all
+    select shape ->> 'tenant', lane, resource_id, shape, queued, first_at
+    from _arrival where shape ? 'labels') folded_or_not
+group by workspace, lane, resource_id, shape having sum(queued) > 0;
+
+-- The queue's order, in seconds, so that lanes of different resources can be compared.
+create or replace function _urgency(r _resource, p_shape jsonb, p_oldest_at timestamptz) returns numeric
+language sql immutable
+return _rank(_static_priority(r, p_shape), p_oldest_at, coalesce(r.aging, '1 year'));
+
+-- _estimate for a view, which runs under its reader's path.
+create or replace function _lane_cost(p_options jsonb, p_unit text) returns numeric
+language sql immutable set search_path from current return _estimate(p_options, p_unit);
+
+-- Larger label sets go first, since fewer machines fit them; but a label is worth only five minutes
+-- of waiting, so that small sets cannot starve. Costs differ within a lane: its head's stand for all.
+create or replace view _demand_lanes as
+select n.workspace, labels, n.queued,
+    (select coalesce(sum(v.units), 0)::bigint from _workspace k join _reserved v on v.workspace_id = k.id
+     where k.name = n.workspace and v.labels = named.labels) as reserved,
+    n.oldest_at, _urgency(r, n.shape, n.oldest_at) - 300 * cardinality(labels) as urgency,
+    case when r.capacity is not null or r.state = 'paused' or r.gates <> '{}' or n.shape ?| '{also,budget}'
+    then (
+        with needs as (
+            select r as u, _weight(n.shape) as weight
+            union all
+            select other, weight::integer from jsonb_each(n.shape -> 'also') also (name, weight)
+            join _resource other on other.name = also.name),
+        head as (
+            select options from _waiting w
+            where w.lane = n.lane and w.parked is null and w.queued_at >= n.oldest_at
+            order by w.queued_at, w.id limit 1)
+        select jsonb_agg(jsonb_build_object('pool', pool, 'cost', greatest(cost, 1e-9), 'room', room)) from (
+            select format('slots/%s', (u).id) as pool, weight::numeric as cost,
+                case when (u).state = 'paused' then 0 else (u).capacity - l.busy end::numeric as room
+            from needs join _ledger l on l.resource_id = (u).id
+            union all
+            select format('tenant/%s/%s', (u).id, n.workspace), weight,
+                coalesce(t.slot_limit, (u).tenant_limit) - coalesce(t.running, 0)
+            from needs left join _tenant t on t.resource_id = (u).id and t.tenant = n.workspace
+            union all
+            select format('rate/%s/%s/%s', (u).id, rule.key, bucket),
+                least(_lane_cost((select options from head), rule.unit), rule.burst::numeric),
+                case when b.blocked_until > (select _now()) then -1
+                    else _level(rule, b, (select _now()))::numeric end
+            from needs
+            cross join unnest(_bucket_names(u, n.shape)) bucket
+            cross join lateral (
+                select d from _rate d
+                where d.resource_id = (u).id and d.per_tenant = (bucket <> '') and d.tenant in (bucket, '')
+                order by d.tenant desc limit 1) declared
+            left join _bucket b on b.resource_id = (u).id and b.tenant = bucket
+            cross join unnest(_rules(declared.d, b)) rule
+            union all
+            select format('budget/%s/%s/%s', to_json(name), to_json(kind), case when per_tenant then n.workspace end),
+                _lane_cost((select options from head), kind), "limit" - used
+            from unnest(_budget_names(n.shape)) name, lateral (
+                select distinct on (kind) * from budgets
+                where budget = name and (tenant is null or tenant = n.workspace) order by kind, tenant) account
+        ) limits
+        where room < 0 or (room is not null and cost > 0))
+    end as limits
+from _labelled_lanes n
+join _resource r on r.id = n.resource_id
+cross join lateral (select _label_set(n.shape -> 'labels') as labels offset 0) named;
+
+-- Shares out the room under each limit: first to units that are already reserved, then to the
+-- wanted lanes in order. What a label set gets is how many of its jobs could start now.
+create or replace function _admissible(p_lanes _demand_lane[]) returns table (
+    workspace text, labels text[], queued bigint, admissible bigint, reserved bigint,
+    oldest_at timestamptz, urgency numeric
+) language plpgsql immutable set search_path from current as $$
+declare
+    v_given bigint[] := array_fill(0, array[cardinality(p_lanes)]);
+    v_used jsonb := '{}';  -- of each pool, and of each label set's reserved units
+    v_set text;
+    v_count bigint;
+    v_limit jsonb;
+    n _demand_lane;
+begin
+    for round in 1 .. 2 loop
+        for i in 1 .. cardinality(p_lanes) loop
+            n := p_lanes[i];
+            if n.limits is null and round = 2 then
+                continue;
+            end if;
+            v_set := format('set/%s/%s', n.labels, n.workspace);
+            v_count := case
+                when n.limits is null then n.queued
+                when round = 1 then least(n.queued, n.reserved - coalesce((v_used -> v_set)::bigint, 0))
+                when n.wanted then n.queued - v_given[i] else 0 end;
+            if n.limits is not null and v_count > 0 then
+                select greatest(least(v_count, min(floor(
+                    (room - coalesce((v_used -> pool)::numeric, 0)) / cost))), 0)
+                into v_count from jsonb_to_recordset(n.limits) l (pool text, room numeric, cost numeric);
+                continue when v_count = 0;
+                for v_limit in select jsonb_array_elements(n.limits) loop
+                    v_used := v_used || jsonb_build_object(v_limit ->> 'pool',
+                        coalesce((v_used -> (v_limit ->> 'pool'))::numeric, 0)
+                        + v_count * (v_limit -> 'cost')::numeric);
+                end loop;
+                v_used := v_used || jsonb_build_object(v_set, coalesce((v_used -> v_set)::bigint, 0) + v_count);
+            end if;
+            v_given[i] := v_given[i] + v_count;
+        end loop;
+    end loop;
+    return query
+    select l.workspace, l.labels, sum(l.queued)::bigint, sum(v_given[l.ordinality])::bigint, max(l.reserved),
+        min(l.oldest_at), min(l.urgency)
+    from unnest(p_lanes) with ordinality l group by l.workspace, l.labels;
+end $$;
+
+create or replace view demand as
+select workspace, (select id from _workspace k where k.name = workspace) as workspace_id, labels,
+    sum(queued)::bigint as queued, sum(admissible)::bigint as admissible, sum(reserved)::bigint as reserved,
+    sum(running)::bigint as running, min(oldest_at) as oldest_queued_at
+from (
+    select workspace, labels, queued, admissible, 0 as reserved, 0 as running, oldest_at
+    from _admissible(array(
+        select row(workspace, labels, queued, reserved, oldest_at, urgency, true, limits)::_demand_lane
+        from _demand_lanes order by urgency))
+    union all
+    select k.name, v.labels, 0, 0, v.units, 0, null
+    from _reserved v join _workspace k on k.id = v.workspace_id where v.units > 0
+    union all
+    select options ->> 'tenant', _label_set(options -> 'labels'), 0, 0, 0, 1, null
+    from _lease where options ? 'labels') parts
+group by workspace, labels
+order by workspace, labels;
+comment on view demand is 'Runner jobs, by workspace and label set.';
+comment on column demand.workspace is 'The jobs'' tenant.';
+comment on column demand.workspace_id is 'Null until the workspace has been created.';
+comment on column demand.labels is 'In lower case, sorted.';
+comment on column demand.queued is 'Jobs that are ready and waiting.';
+comment on column demand.admissible is 'Of those, how many the limits would let start now.';
+comment on column demand.reserved is 'Runners that provisioners have promised, and that have not yet claimed.';
+comment on column demand.running is 'Jobs that runners hold.';
+comment on column demand.oldest_queued_at is 'When the first of the waiting jobs was queued.';

@@ -1,0 +1,145 @@
+-- A runner's way from boot to a session that may claim.
+
+-- Spends a single-use token. Only the call that spent it, known by its key, may use it again.
+create or replace function _spend(p_token_id uuid, p_key text) returns boolean
+language plpgsql as $$
+begin
+    update _token t set spent_by = coalesce(p_key, gen_random_uuid()::text)
+    where id = p_token_id and _token_status(t, _now()) = 'active' and (spent_by is null or spent_by = p_key);
+    return found;
+end $$;
+
+create or replace function exchange_bootstrap(hash text, key text default null)
+returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    t _token := (select x from _token x where x.hash = decode(hash, 'hex') and x.kind = 'bootstrap');
+    i _instance := _lock_instance(t.subject);
+    v_now timestamptz := _now();
+begin
+    if i.id is null or (i.booted_at is not null and i.control_until is null) or not _spend(t.id, key) then
+        return _refused('runner-bootstrap-token-invalid');
+    end if;
+    update _instance set
+        booted_at = coalesce(booted_at, v_now), updated_at = v_now,
+        control_until = coalesce(control_until, v_now + interval '1 hour')
+    where id = i.id returning * into i;
+    return jsonb_build_object(
+        'runner_instance_id', i.id, 'expires_at', _wire_time(i.control_until),
+        'control_session_token', _issue('control', i.id, null, i.control_until - v_now));
+end $$;
+comment on function exchange_bootstrap is
+    'Spends a bootstrap token, given by its SHA-256 in hex, and opens the instance''s control session.';
+
+-- A fresh activation token, the only one that works from now on. Null while there is no assignment.
+create or replace function _activation(p_instance_id uuid) returns jsonb
+language plpgsql as $$
+declare
+    v_workspace_id uuid := (
+        select workspace_id from _instance
+        where id = p_instance_id and state = 'running' and session_id is null and released_at is null);
+begin
+    if v_workspace_id is null then
+        return '{"activation_token": null}';
+    end if;
+    perform _revoke_issued(p_instance_id, 'activation');
+    return jsonb_build_object(
+        'activation_token', _issue('activation', p_instance_id, v_workspace_id, '300 seconds'));
+end $$;
+
+create or replace function enroll_instance(
+    instance uuid, labels jsonb, provider_kind text, protocol_version text, capabilities jsonb default null
+) returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    i _instance := _lock_instance(instance);
+    v_now timestamptz := _now();
+    v_labels text[] := _label_set(labels, (select _barred_labels(t) from _token t where t.id = i.provisioner_id));
+begin
+    if (i.control_until > v_now) is not true then
+        return _refused('unauthorized');
+    elsif i.closed_at is not null then
+        return _refused('runner-control-session-invalid');
+    end if;
+    update _instance x set
+        state = 'running', reported_at = v_now, updated_at = v_now, enrolled_at = coalesce(x.enrolled_at, v_now),
+        first_seen = jsonb_build_object('running', v_now) || x.first_seen
+    where x.id = i.id;
+    update _instance x set
+        labels = v_labels, enrolled_labels = v_labels, provider_kind = provider_kind,
+        protocol_version = protocol_version, capabilities = capabilities
+    where x.id = i.id and x.assigned_at is null;
+    if _assign(i.provisioner_id, coalesce(i.intended_reservation_id, i.reservation_id), array[i.id], v_now) is null then
+        return _activation(i.id);
+    end if;
+    perform _signal_provisioner(i.provisioner_id);  -- it can be adopted now
+    return '{"activation_token": null}';
+end $$;
+comment on function enroll_instance is
+    'Records that a runner is up, and assigns it to the reservation that it was started for.';
+
+create or replace function heartbeat_instance(instance uuid)
+returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+begin
+    if ((_lock_instance(instance)).control_until > _now()) is not true then
+        return _refused('unauthorized');
+    end if;
+    update _instance set reported_at = _now(), updated_at = _now() where id = instance and closed_at is null;
+    return '{"ok": true}';
+end $$;
+comment on function heartbeat_instance is 'Records that a runner which waits for an assignment is alive.';
+
+create or replace function poll_assignment(instance uuid)
+returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+begin
+    if ((_lock_instance(instance)).control_until > _now()) is not true then
+        return _refused('unauthorized');
+    end if;
+    return _activation(instance);
+end $$;
+comment on function poll_assignment is 'Returns a new activation token if the instance has been assigned.';
+
+create or replace function register_runner(
+    token uuid, labels jsonb, capabilities jsonb default null, key text default null
+) returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    t _token := (select x from _token x where x.id = token and x.kind in ('runner', 'activation'));
+    i _instance := _lock_instance(t.subject);
+    v_owner _token := coalesce((select x from _token x where x.id = i.provisioner_id), t);
+    v_labels text[] := _label_set(labels, _barred_labels(v_owner));
+    v_now timestamptz := _now();
+    v_id uuid := case when key is null then gen_random_uuid() else _as_uuid(format('%s/%s', token, key)) end;
+begin
+    if t.id is null or _token_status(t, v_now) <> 'active' or (t.kind = 'activation' and (
+        i.workspace_id is null or i.session_id <> v_id or i.closed_at is not null))
+    then
+        return _refused('unauthorized');
+    elsif v_labels = '{}' then
+        return _refused('runner-labels-reserved', jsonb_build_object('labels', _label_set(labels)));
+    elsif t.kind = 'activation' then
+        v_labels := array(select label from unnest(v_labels) label where label = any(i.labels || i.enrolled_labels));
+        if v_labels = '{}' then
+            return _refused('empty-runner-labels');
+        elsif not _spend(t.id, key) then
+            return _refused('unauthorized');
+        end if;
+        update _instance set session_id = v_id, control_until = null, updated_at = v_now where id = i.id;
+        perform _revoke_issued(i.id, 'control');
+    end if;
+    insert into _session (
+        id, workspace_id, token_id, instance_id, labels, capabilities, capabilities_at, created_at, seen_at)
+    values (v_id, t.workspace_id, v_owner.id, i.id, v_labels, capabilities, v_now, v_now, v_now)
+    on conflict do nothing;
+    return jsonb_build_object(
+        'session_id', v_id, 'session_token', _issue('session', v_id, t.workspace_id, '1 hour'),
+        'mode', case when i.id is null then 'manual' else 'activation' end,
+        'max_claims', case when i.id is not null then 1 end);
+end $$;
+comment on function register_runner is
+    'Opens a session with the id of a runner or activation token. The latter allows one claim.';

@@ -1,0 +1,268 @@
+-- What operators see and do: the tokens of provisioners and manual runners, and lists of machines.
+
+-- A token as the protocol shows it. The nil id stands for whoever made it without an operator token.
+create or replace function _token_json(t _token) returns jsonb
+language sql volatile as $$
+    select jsonb_build_object(
+        'id', t.id, 'workspace_id', t.workspace_id, 'prefix', t.prefix, 'name', t.name,
+        'scope', case when t.workspace_id is null then 'installation' else 'workspace' end,
+        'status', _token_status(t, _now()),
+        'created_by_user_id', coalesce(t.created_by, '00000000-0000-0000-0000-000000000000'),
+        'revoked_by_user_id', t.revoked_by, 'created_at', _wire_time(t.created_at),
+        'updated_at', _wire_time(coalesce(t.revoked_at, t.created_at)), 'expires_at', _wire_time(t.expires_at),
+        'revoked_at', _wire_time(t.revoked_at), 'last_seen_at', _wire_time(t.last_seen_at))
+$$;
+
+create or replace function workspace_tokens(workspace uuid, kind text)
+returns jsonb language sql security definer set search_path from current as $$
+    select to_jsonb(array(
+        select _token_json(t) from _token t
+        where t.subject is null and t.kind = workspace_tokens.kind and t.workspace_id = workspace
+            and _token_status(t, (select _now())) = 'active'
+        order by t.created_at desc, t.id desc))
+$$;
+comment on function workspace_tokens is 'A workspace''s usable tokens of one kind, newest first.';
+
+create or replace function create_workspace_token(
+    workspace uuid, kind text, actor uuid, name text default null, ttl interval default null
+) returns jsonb language plpgsql security definer set search_path from current as $$
+#variable_conflict use_variable
+declare
+    v record;
+begin
+    select made.* into strict v
+    from _workspace k, create_token(kind, k.name, name, ttl, created_by => actor) made where k.id = workspace;
+    return (select _token_json(t) from _token t where t.id = v.id) || jsonb_build_object('raw_token', v.secret);
+end $$;
+comment on function create_workspace_token is 'create_token, with the runner protocol''s answer.';
+
+create or replace function revoke_workspace_token(workspace uuid, kind text, id uuid, actor uuid)
+returns jsonb language plpgsql security definer set search_path from current as $$
+#variable_conflict use_variable
+begin
+    perform revoke_token(t.id, actor) from _token t
+    where t.id = id and t.kind = kind and t.workspace_id = workspace;
+    return case when found then (select _token_json(t) from _token t where t.id = id)
+        else _refused('not-found') end;
+end $$;
+comment on function revoke_workspace_token is 'revoke_token, with the runner protocol''s answer.';
+
+create or replace function active_provisioners(workspace uuid)
+returns jsonb language sql security definer set search_path from current as $$
+    select jsonb_build_object('provisioners', array(
+        select _token_json(t) from _token t
+        where t.subject is null and t.kind = 'provisioner' and t.workspace_id = workspace
+            and _token_status(t, (select _now())) = 'active'
+            and t.last_seen_at > (select _now()) - interval '120 seconds'
+        order by t.last_seen_at desc, t.id))
+$$;
+comment on function active_provisioners is 'A workspace''s provisioners that were seen within 120 seconds.';
+
+create or replace function active_runners(workspace uuid)
+returns jsonb language plpgsql security definer set search_path from current as $$
+declare
+    v_since timestamptz := _now() - interval '60 seconds';
+begin
+    return jsonb_build_object('runners', array(
+        select jsonb_build_object(
+            'state', case when e.id is null then i.state else 'busy' end,
+            'labels', coalesce(i.labels, (select labels from _session where id = e.session_id), '{}'),
+            'runner_session_id', coalesce(e.session_id, i.session_id),
+            'provider_runner_id', i.provider_runner_id, 'provisioner_id', i.provisioner_id,
+            'template_key', i.template_key, 'provider_kind', i.provider_kind,
+            'job_id', _as_uuid(e.ids ->> 'jobId'),
+            'workflow_run_attempt_id', _as_uuid(e.ids ->> 'workflowRunAttemptId'), 'project_id', e.project_id,
+            'reported_at', _wire_time(i.reported_at), 'last_heartbeat_at', _wire_time(e.heartbeat_at))
+        from (
+            select * from _instance where workspace_id = workspace and closed_at is null and updated_at > v_since
+            order by updated_at desc limit 1000) i
+        full join (
+            select * from _execution
+            where workspace_id = workspace and ended_at is null and token is not null and heartbeat_at > v_since
+            order by heartbeat_at desc limit 1000) e on e.session_id = i.session_id
+        order by greatest(i.updated_at, e.heartbeat_at) desc, i.number desc, e.token desc));
+end $$;
+comment on function active_runners is 'A workspace''s machines and leases that were heard of within 60 seconds.';
+
+-- The first call under a key, or a refusal. Its token_id is null if this call is the first.
+create or replace function _administer(p_actor uuid, p_key text, p_request jsonb, out c _admin_call, out refusal jsonb)
+language plpgsql as $$
+begin
+    insert into _admin_call (actor, key, request, correlation_id, made_at)
+    values (p_actor, p_key, p_request, gen_random_uuid(), _now()) on conflict do nothing;
+    select * into c from _admin_call where actor = p_actor and key = p_key;
+    refusal := case when c.request <> p_request then _refused('idempotency-key-reused') end;
+end $$;
+
+create or replace function _record_action(c _admin_call, p_token_id uuid) returns void
+language plpgsql as $$
+begin
+    perform _emit('administration.action.performed', null, jsonb_build_object(
+        'actorId', c.actor, 'command', 'runners.provisioner_token.' || (c.request ->> 'action'),
+        'targetType', 'provisioner-token', 'targetId', p_token_id, 'reason', c.request -> 'reason',
+        'correlationId', c.correlation_id, 'occurredAt', _wire_time(c.made_at)));
+end $$;
+
+-- The secret must be shown again on a replay and must not be stored. So the caller derives it from
+-- its own secret and a salt, and a replay is given the first call's salt.
+create or replace function create_installation_token(
+    actor uuid, key text, reason text, hash text, prefix text, salt text, name text default null,
+    ttl interval default null
+) returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
+#variable_conflict use_variable
+declare
+    v record := _administer(actor, key, jsonb_build_object(
+        'action', 'create', 'name', name, 'ttl', _seconds(ttl), 'reason', reason));
+    c _admin_call := v.c;
+begin
+    if v.refusal is not null then
+        return v.refusal;
+    elsif c.made_at < _now() - interval '1 day' then
+        return _refused('idempotency-replay-unavailable');
+    elsif c.token_id is null then
+        c.token_id := (create_token('provisioner', null, name, ttl, created_by => actor)).id;
+        c.salt := salt;
+        update _token t set hash = decode(hash, 'hex'), prefix = prefix where t.id = c.token_id;
+        update _admin_call a set token_id = c.token_id, salt = salt where a.actor = actor and a.key = key;
+        perform _record_action(c, c.token_id);
+    end if;
+    return (select _token_json(t) from _token t where t.id = c.token_id)
+        || jsonb_build_object('correlation_id', c.correlation_id, 'salt', c.salt);
+end $$;
+comment on function create_installation_token is
+    'Makes an installation provisioner''s token from its hash, once for each key, and writes an audit event.';
+
+create or replace function revoke_installation_token(actor uuid, key text, id uuid, reason text)
+returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
+#variable_conflict use_variable
+declare
+    v record;
+begin
+    if not exists (select from _token t where t.id = id and t.kind = 'provisioner' and t.workspace_id is null) then
+        return _refused('not-found');
+    end if;
+    v := _administer(actor, key, jsonb_build_object('action', 'revoke', 'id', id, 'reason', reason));
+    if v.refusal is not null then
+        return v.refusal;
+    elsif (revoke_token(id, actor)).status = 'revoked' then
+        perform _record_action(v.c, id);
+    end if;
+    return (select _token_json(t) from _token t where t.id = id)
+        || jsonb_build_object('correlation_id', (v.c).correlation_id);
+end $$;
+comment on function revoke_installation_token is
+    'Revokes an installation provisioner''s token. The first revocation writes an audit event.';
+
+create or replace function installation_tokens(
+    max_rows integer default 50, cursor text default null, status text default null
+) returns jsonb language plpgsql security definer set search_path from current as $$
+declare
+    v_now timestamptz := _now();
+    v_last _token := (
+        select t from _token t where id = _as_uuid(cursor) and kind = 'provisioner' and workspace_id is null);
+    v_rows _token[] := array(
+        select t from _token t
+        where subject is null and kind = 'provisioner' and workspace_id is null
+            and (cursor is null or (created_at, id) < (v_last.created_at, v_last.id))
+            and (status is null or _token_status(t, v_now) = status)
+        order by created_at desc, id desc limit max_rows + 1);
+begin
+    if cursor is not null and v_last.id is null then
+        return _refused('invalid-cursor');
+    end if;
+    return jsonb_build_object(
+        'tokens', array(select _token_json(t) from unnest(v_rows[:max_rows]) t),
+        'next_cursor', case when cardinality(v_rows) > max_rows then (v_rows[max_rows]).id end);
+end $$;
+comment on function installation_tokens is 'A page of installation provisioners'' tokens, newest first.';
+
+create or replace function _instance_json(i _instance, p_now timestamptz) returns jsonb
+language sql stable as $$
+    select jsonb_build_object(
+        'id', i.id, 'labels', i.labels, 'created_at', _wire_time(i.created_at), 'compute_state', i.state,
+        'lifecycle_state', case when i.workspace_id is null then 'unassigned'
+            when i.closed_at is not null then 'completed' when i.session_id is null then 'assigned'
+            when exists (select from _session where id = i.session_id and claims > 0) then 'claimed'
+            else 'activated' end,
+        'enrollment_state', case when i.session_id is not null then 'activated'
+            when i.control_until > p_now then 'enrolled' else 'pending' end,
+        'assignment_presence', case when i.workspace_id is null then 'unassigned' else 'assigned' end,
+        'assigned_workspace', case when i.workspace_id is not null then jsonb_build_object('id', i.workspace_id) end,
+        'last_heartbeat_at', _wire_time(i.reported_at), 'closure_reason', i.reason,
+        'closed_at', _wire_time(i.closed_at),
+        'provisioner', jsonb_build_object('id', p.id, 'scope', 'installation', 'name', p.name),
+        'reconciliation_status', case when i.closed_at is not null then 'terminal'
+            when p.last_seen_at is null then 'unknown'
+            when least(p.last_seen_at, i.reported_at) <= p_now - interval '300 seconds' then 'stale'
+            else 'current' end)
+    from _token p where p.id = i.provisioner_id
+$$;
+
+create or replace function installation_instances(
+    max_rows integer default 50, cursor text default null, state text default null,
+    assignment text default null, label text default null
+) returns jsonb language plpgsql security definer set search_path from current as $$
+#variable_conflict use_variable
+declare
+    v_now timestamptz := _now();
+    v_rows _instance[];
+begin
+    if cursor !~ '^[0-9]{1,18}$' then
+        return _refused('invalid-cursor');
+    end if;
+    v_rows := array(
+        select i from _instance i join _token p on p.id = i.provisioner_id
+        where p.workspace_id is null and i.number < coalesce(cursor::bigint, 9223372036854775807)
+            and (state is null or i.state = state)
+            and (assignment is null or (i.workspace_id is not null) = (assignment = 'assigned'))
+            and (label is null or lower(label collate "C") = any(i.labels))
+        order by i.number desc limit max_rows + 1);
+    return jsonb_build_object(
+        'runners', array(select _instance_json(i, v_now) from unnest(v_rows[:max_rows]) i),
+        'next_cursor', case when cardinality(v_rows) > max_rows then (v_rows[max_rows]).number::text end);
+end $$;
+comment on function installation_instances is 'A page of installation provisioners'' machines, newest first.';
+
+create or replace view runners as
+select i.id, i.provisioner_id, i.provider_runner_id, k.name as workspace, i.state, i.labels, i.template_key,
+    i.provider_kind, i.launch_kind, coalesce(i.reservation_id, i.intended_reservation_id) as reservation_id,
+    i.session_id,
+    (select request_id from _execution where session_id = i.session_id order by token desc limit 1) as job,
+    i.created_at, i.enrolled_at, i.assigned_at, i.reported_at, i.closed_at, i.reason
+from _instance i left join _workspace k on k.id = i.workspace_id;
+comment on view runners is 'Machines that provisioners have started or reported.';
+comment on column runners.id is 'The runner instance''s id.';
+comment on column runners.provisioner_id is 'The id of its provisioner''s token.';
+comment on column runners.provider_runner_id is 'The provisioner''s name for it.';
+comment on column runners.workspace is 'Null until it is assigned.';
+comment on column runners.state is 'starting, running, stopping, stopped, failed or terminated.';
+comment on column runners.labels is 'As last enrolled or reported.';
+comment on column runners.template_key is 'The template that it was started from.';
+comment on column runners.provider_kind is 'What started it, such as docker.';
+comment on column runners.launch_kind is 'demand: for a reservation; warm: ahead of demand; manual: only reported.';
+comment on column runners.reservation_id is 'The reservation that it serves, or was started for.';
+comment on column runners.session_id is 'Null until it has registered.';
+comment on column runners.job is 'The id of the last job that it claimed.';
+comment on column runners.created_at is 'When it was recorded.';
+comment on column runners.enrolled_at is 'When it first enrolled.';
+comment on column runners.assigned_at is 'When it got its workspace.';
+comment on column runners.reported_at is 'The time of its last report or control heartbeat.';
+comment on column runners.closed_at is 'When it stopped, failed or was terminated.';
+comment on column runners.reason is 'The last reason that was reported, or the server''s own.';
+
+create or replace view runner_reservations as
+select v.id, v.provisioner_id, k.name as workspace, v.labels, v.kind, v.granted, v.units,
+    coalesce(v.ended_as, case when v.expires_at > (select _now()) then 'live' else 'expired' end) as state,
+    v.created_at, v.expires_at
+from _runner_reservation v join _workspace k on k.id = v.workspace_id;
+comment on view runner_reservations is 'Provisioners'' promises to supply runners.';
+comment on column runner_reservations.id is 'Its id.';
+comment on column runner_reservations.provisioner_id is 'The id of its provisioner''s token.';
+comment on column runner_reservations.workspace is 'The workspace that the runners are for.';
+comment on column runner_reservations.labels is 'The label set of the jobs.';
+comment on column runner_reservations.kind is 'launch: machines are to be started; bound: idle runners were adopted.';
+comment on column runner_reservations.granted is 'How many runners were promised.';
+comment on column runner_reservations.units is 'Of those, how many were not given back while it was live.';
+comment on column runner_reservations.state is 'live, expired, released or withdrawn.';
+comment on column runner_reservations.created_at is 'When it was made.';
+comment on column runner_reservations.expires_at is 'When it stops counting.';
