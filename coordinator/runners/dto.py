@@ -247,6 +247,10 @@ class HeartbeatResponse(Open):
 # The rest is for runners that execute our jobs. Stock runners know none of it.
 
 
+class ClaimQuery(Open):
+    wait_seconds: Annotated[int, whole_number(0), FROM_TEXT] = 0
+
+
 class RunnerJobResponse(Open):
     id: int
     token: int
@@ -275,7 +279,7 @@ class JobOutputResponse(Open):
 
 
 class JobResultBody(Closed):
-    state: Literal["completed", "failed", "cancelled", "interrupted"]
+    state: Literal["completed", "failed", "cancelled", "interrupted", "suspended"]
     result: Any = None
     error: str | None = None
     cause: str | None = None

@@ -9,6 +9,7 @@ from coordinator.runners.dto import Capabilities
 from coordinator.runners.wire import (
     FROM_TEXT,
     WHOLE,
+    Closed,
     Count,
     InstanceState,
     Label,
@@ -290,3 +291,20 @@ class OutputResponse(Open):
     chunks: list[OutputChunk]
     truncated: bool
     ended: bool
+
+
+class WorkspaceEntry(Open):
+    id: Uuid
+    name: str
+    state: Literal["active", "suspended", "deleted"]
+
+
+class WorkspacesResponse(Open):
+    workspaces: list[WorkspaceEntry]
+
+
+class RunnerSettings(Closed):
+    installation_workspaces: Omittable[list[str]] = None
+    """Those that installation provisioners may serve, by name. `*` stands for all."""
+    reserved_labels: Omittable[list[Label]] = None
+    """Labels that only installation provisioners' runners may have."""

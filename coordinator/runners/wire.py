@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 MAX_SAFE_INTEGER = 2**53 - 1
 
-_UUID = (
+UUID_PATTERN = (
     "^([0-9a-fA-F]{8}-[0-9a-fA-F]{4}-[1-8][0-9a-fA-F]{3}-[89abAB][0-9a-fA-F]{3}-[0-9a-fA-F]{12}"
     "|00000000-0000-0000-0000-000000000000|ffffffff-ffff-ffff-ffff-ffffffffffff)$"
 )
@@ -136,7 +136,7 @@ Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Length(255)]
 ShortName = Annotated[str, Length(64)]
 Reason = Annotated[str, Length(512), AfterValidator(_readable)]
-Uuid = Annotated[str, Field(pattern=_UUID)]
+Uuid = Annotated[str, Field(pattern=UUID_PATTERN)]
 Time = Annotated[str, Field(pattern=_TIME), AfterValidator(_real_time)]
 Label = Annotated[str, Field(pattern="^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
 Labels = Annotated[list[Label], Field(min_length=1, max_length=20)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI
 
-from coordinator.service import health
+from coordinator.service import administration, events, health, provisioners, runners, workspaces
 from coordinator.service.backend import DEFAULT_CONNECTIONS, Backend
 from coordinator.service.bodies import BodyRule, CheckedBodies
 from coordinator.service.errors import ErrorBody, handle_errors
@@ -16,12 +16,18 @@ from coordinator.service.inference.front_door import InferenceGateway
 
 ROUTERS: list[APIRouter] = [
     health.router,
+    provisioners.router,
+    runners.router,
+    workspaces.router,
+    administration.router,
+    events.router,
 ]
 
 # Each runs for as long as the server does.
 DUTIES: list[Callable[[Backend], Coroutine[Any, Any, None]]] = [
     Backend.listen,
     Backend.maintain,
+    provisioners.keep_time,
 ]
 
 # By path prefix. Any other path takes JSON of at most 1 MiB.

@@ -13,6 +13,8 @@ from coordinator.db.operations import Row
 from coordinator.service.backend import Backend, backend_of
 from coordinator.service.errors import ApiError
 
+_ROLES = ("admin-observer", "admin-operator", "admin-owner")
+
 
 @dataclass(frozen=True, slots=True)
 class Principal:
@@ -27,6 +29,11 @@ class Principal:
     name: str | None
     suspended: bool
     secret: str = field(repr=False)
+
+    def require(self, role: str) -> None:
+        """Refuse an operator whose token was given a lower role."""
+        if _ROLES.index(self.settings.get("role", _ROLES[-1])) < _ROLES.index(role):
+            raise ApiError(403, "forbidden", details={"required_role": role})
 
 
 def hash_of(secret: str) -> str:

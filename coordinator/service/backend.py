@@ -25,6 +25,8 @@ class Backend:
     def __init__(self, dsn: str | None, schema: str | None, connections: int) -> None:
         self.database = Database(dsn, schema, None, patience=_PATIENCE, silence=30.0)
         self.lane = self.database.lane(connections)
+        self.second_looks = asyncio.Semaphore(max(connections // 2, 1))
+        """Held by a woken long poll, so that a thousand of them leave connections for others."""
         self.hints = Hints(lambda: self.listener.listening)
         self.listener = self.database.listener(OWNER, self.hints.deliver, self.lane)
 

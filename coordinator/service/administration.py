@@ -1,0 +1,137 @@
+"""Administering the installation's own provisioners."""
+
+import base64
+import hmac
+import secrets
+from datetime import timedelta
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Query
+
+from coordinator.runners import management_dto as dto
+from coordinator.service.auth import Operator, Principal, hash_of
+from coordinator.service.backend import Backend, Db
+from coordinator.service.errors import ApiError
+from coordinator.service.protocol import PathId, ProtocolRoute, accepted
+
+router = APIRouter(prefix="/admin/runners", tags=["administration"], route_class=ProtocolRoute)
+
+
+def _role(least: str) -> Any:
+    async def check(caller: Operator) -> Principal:
+        if caller.workspace_id:
+            raise ApiError(403, "forbidden", details={"required_role": least})
+        caller.require(least)
+        return caller
+
+    return Depends(check)
+
+
+async def _required_key(key: Annotated[str, Header(alias="Idempotency-Key")] = "") -> str:
+    if not 0 < len(key.strip()) <= 256:
+        raise ApiError(400, "idempotency-key-required")
+    return key.strip()
+
+
+Key = Annotated[str, Depends(_required_key)]
+
+
+def _derive_secret(caller: Principal, salt: str) -> str:
+    """It takes both the operator's secret, which is never stored, and the salt, never shown."""
+    digest = hmac.digest(caller.secret.encode(), salt.encode(), "sha256")
+    return "co_pt_" + base64.urlsafe_b64encode(digest).decode().rstrip("=")
+
+
+@router.get(
+    "/provisioner-tokens",
+    response_model=dto.ListAdministratorProvisionerTokensResponse,
+    dependencies=[_role("admin-observer")],
+)
+async def list_installation_tokens(
+    query: Annotated[dto.ListAdministratorProvisionerTokensQuery, Query()], db: Db
+) -> Any:
+    return accepted(
+        await db.value(
+            "installation_tokens", max_rows=query.limit, cursor=query.cursor, status=query.status
+        )
+    )
+
+
+@router.post(
+    "/provisioner-tokens",
+    response_model=dto.CreateAdministratorProvisionerTokenResponse,
+    status_code=201,
+)
+async def create_installation_token(
+    caller: Annotated[Principal, _role("admin-owner")],
+    key: Key,
+    body: dto.CreateAdministratorProvisionerTokenBody,
+    db: Db,
+) -> Any:
+    """For a day, the same key and body give the same token and secret."""
+    salt = secrets.token_hex()
+    secret = _derive_secret(caller, salt)
+    token = accepted(
+        await db.value(
+            "create_installation_token",
+            actor=caller.token_id,
+            key=key,
+            reason=body.reason,
+            hash=hash_of(secret),
+            prefix=secret[:12],
+            salt=salt,
+            name=body.name,
+            ttl=body.ttl_seconds and timedelta(seconds=body.ttl_seconds),
+        )
+    )
+    return token | {"raw_token": _derive_secret(caller, token["salt"])}
+
+
+@router.post(
+    "/provisioner-tokens/{token_id}/revoke",
+    response_model=dto.RevokeAdministratorProvisionerTokenResponse,
+)
+async def revoke_installation_token(
+    caller: Annotated[Principal, _role("admin-operator")],
+    key: Key,
+    token_id: PathId,
+    body: dto.RevokeAdministratorProvisionerTokenBody,
+    db: Db,
+) -> Any:
+    return accepted(
+        await db.value(
+            "revoke_installation_token",
+            actor=caller.token_id,
+            key=key,
+            id=token_id,
+            reason=body.reason,
+        )
+    )
+
+
+@router.get(
+    "/instances",
+    response_model=dto.ListRunnerAdministratorInstancesResponse,
+    dependencies=[_role("admin-observer")],
+)
+async def list_installation_instances(
+    query: Annotated[dto.ListRunnerAdministratorInstancesQuery, Query()], db: Db
+) -> Any:
+    filters = query.model_dump(exclude={"limit"})
+    return accepted(await db.value("installation_instances", max_rows=query.limit, **filters))
+
+
+@router.get("/settings", response_model=dto.RunnerSettings, dependencies=[_role("admin-observer")])
+async def read_runner_settings(db: Db) -> Any:
+    return await _configure(db)
+
+
+@router.patch("/settings", response_model=dto.RunnerSettings, dependencies=[_role("admin-owner")])
+async def change_runner_settings(body: dto.RunnerSettings, db: Db) -> Any:
+    """A setting that is left out stays as it is."""
+    return await _configure(db, **body.model_dump())
+
+
+async def _configure(db: Backend, **changes: Any) -> Any:
+    settings = await db.row("configure_runners", **changes)
+    return {name: settings[name] for name in dto.RunnerSettings.model_fields}

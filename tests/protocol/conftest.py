@@ -1,0 +1,36 @@
+"""One database and one server for all of these tests. Each test has a workspace of its own."""
+
+import psycopg
+import pytest
+from psycopg.rows import namedtuple_row
+
+from tests.protocol.world import World
+from tests.support import wait_until
+from tests.support.clock import Clock
+from tests.support.server import database
+
+
+@pytest.fixture(scope="package")
+def shared(server_dsn, template):
+    from coordinator.service import app
+    from coordinator.service.backend import Backend
+    from tests.support.service import run_service
+
+    with (
+        database(server_dsn, template) as dsn,
+        psycopg.connect(dsn, autocommit=True, row_factory=namedtuple_row) as sql,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        clock = Clock(sql)
+        sql.execute("set search_path = coordinator")
+        patch.setattr(app, "DUTIES", [Backend.listen])  # the tests say when sweeps happen
+        with run_service(dsn) as service:
+            patch.undo()
+            wait_until(lambda: service.backend.listener.listening)
+            yield service, sql, clock
+
+
+@pytest.fixture
+def world(shared):
+    with World(*shared) as world:
+        yield world
