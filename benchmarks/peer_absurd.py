@@ -13,7 +13,7 @@ from benchmarks.common import STEPS, Tuning, handle, serve, settings, step
 # local = concurrency and claim batch; poll = poll_interval (the library's default is 0.25 s).
 TUNING: Tuning = {
     "drain": {"local": 200, "poll": 0.01},
-    "steps": {"local": 200, "poll": 0.01},
+    "steps": {"local": 1000, "poll": 0.01},
     "latency": {"local": 4, "poll": 0.01},
     "slots": {"local": 1, "poll": 0.01},
 }

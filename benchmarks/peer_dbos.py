@@ -57,6 +57,7 @@ class DbosPeer:
             worker_concurrency=int(self.options["local"]),
             polling_interval_sec=self.options["poll"],
         )
+        await asyncio.to_thread(DBOS.destroy)  # or this process would run the jobs
 
     async def connect(self) -> None:
         url = sqlalchemy.make_url(settings().dsn).set(drivername="postgresql+psycopg")
