@@ -121,27 +121,24 @@ language plpgsql stable as $$
 declare
     v_bytes bigint := 0;
     p _spawn;
-    h _history;
 begin
     select * into p from _spawn where path = p_path and key = p_key and first_index <= p_first_index
     order by first_index desc limit 1;
     index := p_first_index;
     details := '{}';
-    foreach child in array coalesce(
-        p.ids[least(index - p.first_index, 10000) + 1 : least(index - p.first_index, 10000) + 1000], '{}')
+    for child, state, cause, error, result in
+        select asked, coalesce(h.state, 'unknown'), h.cause, h.error, h.result
+        from unnest(p.ids[least(index - p.first_index, 10000) + 1 : least(index - p.first_index, 10000) + 1000]) asked
+        left join lateral (select * from _history where id = asked order by attempt desc limit 1) h on true
     loop
-        h := null;
-        if _live_resource(child) is null then
-            select * into h from _history where id = child order by attempt desc limit 1;
-            h.state := coalesce(h.state, 'unknown');
+        if state <> 'completed' then  -- a completed job never runs again
+            if _live_resource(child) is not null then
+                select null, null, null, null into state, cause, error, result;
+            end if;
         end if;
-        state := h.state;
-        cause := h.cause;
-        error := h.error;
-        result := h.result;
         return next;
         index := index + 1;
-        v_bytes := v_bytes + coalesce(octet_length(h.result::text), 0) + coalesce(octet_length(h.error), 0);
+        v_bytes := v_bytes + coalesce(octet_length(result::text), 0) + coalesce(octet_length(error), 0);
         exit when v_bytes > 4194304;
     end loop;
 end $$;

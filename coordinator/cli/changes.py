@@ -9,6 +9,7 @@ import typer
 from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.connection import change_batch
+from coordinator.cli.history import moment_option
 from coordinator.cli.output import plural, print_json, print_json_array, say
 from coordinator.models import CallOutcome
 
@@ -29,10 +30,6 @@ _DONE = {
 _VERBS = {"cancel": "Cancelled", "retry": "Queued again"}
 
 
-def _time(help: str) -> Any:  # noqa: A002 (as Typer names it)
-    return typer.Option(parser=o.parse_time, metavar="WHEN", help=help)
-
-
 def cancel(
     ids: o.Ids = None,
     batch: Batch = None,
@@ -47,8 +44,8 @@ def cancel(
     state: Annotated[
         list[str] | None, o.text_option(metavar="waiting|running", help="Default: both.")
     ] = None,
-    since: Annotated[datetime | None, _time("Only if enqueued from then on.")] = None,
-    until: Annotated[datetime | None, _time("Only if enqueued before then.")] = None,
+    since: Annotated[datetime | None, moment_option("Only if enqueued from then on.")] = None,
+    until: Annotated[datetime | None, moment_option("Only if enqueued before then.")] = None,
     everything: Everything = False,
     dry_run: DryRun = False,
     as_json: o.Json = False,
@@ -76,8 +73,8 @@ def retry(
         o.text_option(metavar="STATE", help="Default: failed and interrupted, and not cancelled."),
     ] = None,
     cause: o.Filter = None,
-    since: Annotated[datetime | None, _time("Only if it ended from then on.")] = None,
-    until: Annotated[datetime | None, _time("Only if it ended before then.")] = None,
+    since: Annotated[datetime | None, moment_option("Only if it ended from then on.")] = None,
+    until: Annotated[datetime | None, moment_option("Only if it ended before then.")] = None,
     everything: Everything = False,
     dry_run: DryRun = False,
     as_json: o.Json = False,

@@ -52,7 +52,7 @@ def _parse_moment(text: str) -> datetime:
             raise typer.BadParameter(f"{text!r} is neither a time nor an age such as 2h") from None
 
 
-def _moment_option(description: str) -> Any:
+def moment_option(description: str) -> Any:
     return typer.Option(parser=_parse_moment, metavar="WHEN", help=description)
 
 
@@ -71,9 +71,9 @@ def history(
     assignment: o.Filter = None,
     execution: o.Filter = None,
     since: Annotated[
-        datetime | None, _moment_option("An age such as 2h, or a time such as 2031-05-17T09:30.")
+        datetime | None, moment_option("An age such as 2h, or a time such as 2031-05-17T09:30.")
     ] = None,
-    until: Annotated[datetime | None, _moment_option("Likewise.")] = None,
+    until: Annotated[datetime | None, moment_option("Likewise.")] = None,
     final: Annotated[
         bool, typer.Option("--final", help="Leave out attempts that were retried by themselves.")
     ] = False,

@@ -44,7 +44,8 @@ def test_dependencies_and_changes_by_filter(cli, co):
     second = cli.json("enqueue", "b", "--depends-on", first)["id"]
     assert f"blocked (depends on {first})" in cli("tree", second).stdout
     assert cli("cancel", "--all", "--dry-run").stdout == "Would cancel: 2 requests.\n"
-    assert cli("cancel", "--tenant", "acme").stdout == "Cancelled: 1 request.\n"
+    assert cli.json("cancel", "--until", "2h")["changed"] == 0
+    assert cli("cancel", "--since", "2h", "--tenant", "acme").stdout == "Cancelled: 1 request.\n"
     assert co.inspect(second).cause == "dependency"
     assert cli.json("retry", "--all")["changed"] == 0
     assert cli.json("retry", "--state", "cancelled")["changed"] == 2

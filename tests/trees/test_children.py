@@ -62,6 +62,12 @@ def test_a_waiting_parent_holds_nothing_and_spends_no_attempt(kernel, resource):
     assert kernel.call("why", id=root.id).gate == "children"
 
     kernel.end(kernel.run("part"), "failed")  # it will be tried again
+    watcher = kernel.start("watcher")
+    kernel.spawn(watcher, "a", "flaky")
+    kernel.end(kernel.run("flaky"), "failed", error="for now")
+    pending = kernel.as_job(watcher, "child_outcomes", key="a")
+    assert (pending.state, pending.error) == (None, None)
+    kernel.end(watcher, "cancelled")
     for n in range(3):
         assert kernel.state(root.id) == "suspended"
         kernel.end(kernel.run("part"), result={"n": n})
