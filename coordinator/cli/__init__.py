@@ -22,6 +22,8 @@ COMMANDS = {
     "models": ("coordinator.cli.models:app", "List, load, unload, pin and extend models."),
     "host": ("coordinator.cli.host:host", "Load and unload this host's models."),
     "serve": ("coordinator.cli.serve:serve", "Serve the HTTP API."),
+    "provisioner": ("coordinator.cli.provisioner:provisioner", "Start runners as demand comes."),
+    "runner": ("coordinator.cli.runner:runner", "Run labelled jobs, over HTTP alone."),
     "token": ("coordinator.cli.token:app", "Create, list and revoke the service's tokens."),
     "db": ("coordinator.cli.db:app", "Install, upgrade and locate the database."),
 }

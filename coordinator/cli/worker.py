@@ -6,7 +6,7 @@ import importlib
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
@@ -67,12 +67,8 @@ def worker(
     """
     if target is None and not shell:
         raise typer.BadParameter("name a Coordinator as MODULE:ATTR, or give --shell")
-    coordinator = _import_coordinator(target) if target else Coordinator()
-    # After the import, so that an application's own set-up of logging wins.
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("coordinator").setLevel(log_level.name)
+    coordinator = import_coordinator(target) if target else Coordinator()
+    start_logging(log_level)
 
     with contextlib.ExitStack() as stack:
         if shell:
@@ -90,6 +86,14 @@ def worker(
         ).run()
 
 
+def start_logging(level: LogLevel, stream: TextIO | None = None) -> None:
+    """Call it after importing an application, so that its own set-up of logging wins."""
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("coordinator").setLevel(level.name)
+
+
 class _Formatter(logging.Formatter):
     """Errors quote jobs' arguments, which must not steer the terminal or pass for log lines."""
 
@@ -97,7 +101,7 @@ class _Formatter(logging.Formatter):
         return "\n    ".join(map(printable, super().format(record).split("\n")))
 
 
-def _import_coordinator(target: str) -> TaskHost:
+def import_coordinator(target: str) -> TaskHost:
     name, _, attribute = target.partition(":")
     directory = Path.cwd()
     if name.endswith(".py"):

@@ -35,9 +35,13 @@ class Listener(Protocol):
 
 
 class Transport(Protocol):
-    token: str | None
-    """The secret that goes with `dsn`, if that is the service's URL."""
+    patience: float
+    silence: float
     brief_silence: float
+
+    @property
+    def token(self) -> str | None:
+        """The secret that goes with `dsn`, if that is the service's URL."""
 
     @property
     def dsn(self) -> str: ...

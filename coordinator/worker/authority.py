@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, cast
 
 from coordinator.client import authority
 from coordinator.client.authority import Authority
+from coordinator.client.core import Core
 from coordinator.client.plans import Plan
 
 if TYPE_CHECKING:
@@ -28,6 +29,15 @@ class Authorised:
     async def aattempt_token(self) -> str:
         job = cast("RunningJob", self)
         return await job._core.adrive(authority.issue(job.id, job.token))
+
+
+def act_through_service(core: Core, url: str) -> None:
+    """On a runner, a job has only its attempt's token, whatever DSN its application gave."""
+    from coordinator.db.http.transport import Service  # httpx is slow to import
+
+    before = core.transport
+    core.transport = Service(url, None, patience=before.patience, silence=before.silence)
+    core.close()
 
 
 def _of(job: "RunningJob") -> Plan[Authority]:

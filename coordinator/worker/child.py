@@ -14,6 +14,7 @@ import sys
 import threading
 from typing import Any
 
+from coordinator.worker.authority import act_through_service
 from coordinator.worker.children import LENGTH, Location, frame, importing
 from coordinator.worker.handlers import call_async, call_plain
 from coordinator.worker.hooks import call_hook
@@ -48,6 +49,8 @@ class Server:
 
     def run(self, location: Location, grant: dict[str, Any]) -> Outcome:
         job = RunningJob(self._tasks[location], grant, None)
+        if url := grant.get("service"):  # the worker is a runner
+            act_through_service(job._core, url)
         context = contextvars.copy_context()
         context.run(running.set, job)
         if job._task._is_async:

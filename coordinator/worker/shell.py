@@ -1,4 +1,4 @@
-"""The task that runs a batch's shell lines. A worker has it only when asked: `worker --shell`."""
+"""The tasks that run shell commands. A worker or runner has them only when asked, by `--shell`."""
 
 import asyncio
 import contextlib
@@ -47,6 +47,23 @@ def serving_shell_lines(coordinator: TaskHost, batch: str = "*") -> Iterator[str
         yield run_line.name
 
 
+@contextlib.contextmanager
+def serving_shell_commands(coordinator: TaskHost) -> Iterator[None]:
+    """Declare a runner's tasks: batches' lines, and `shell`, which prints where the runner does."""
+    with serving_shell_lines(coordinator), contextlib.closing(Launcher()) as launcher:
+
+        @coordinator.task(name="shell", process=False)
+        async def run_command(command: str, slots_variable: str | None = None) -> dict[str, Any]:
+            with contextlib.closing(_Line(current_job(), captured=())) as line:
+                result = await line.run(launcher, command, None, slots_variable)
+            if line.failure is None:
+                return result
+            error, cause = line.failure
+            raise JobError(error, result=result, cause=cause)
+
+        yield
+
+
 class _Interrupted(Exception):
     """The line was stopped through no fault of its own."""
 
@@ -59,7 +76,8 @@ def _interrupted(error: _Interrupted) -> Outcome:
 class _Line:
     """One attempt at a shell line."""
 
-    def __init__(self, job: RunningJob) -> None:
+    def __init__(self, job: RunningJob, captured: tuple[str, ...] = STREAMS) -> None:
+        self._captured = captured
         self.failure: tuple[str, str] | None = None  # the error and its cause
         self._job = job
         self._captures: list[_Capture] = []
@@ -75,7 +93,10 @@ class _Line:
         with contextlib.ExitStack() as theirs:
             streams = [os.open(os.devnull, os.O_RDONLY)]
             theirs.callback(os.close, streams[0])
-            for name in STREAMS:
+            for number, name in enumerate(STREAMS, 1):
+                if name not in self._captured:
+                    streams.append(number)
+                    continue
                 # Pipes, because `> /dev/stderr` would empty a file.
                 reader, writer = os.pipe()
                 theirs.callback(os.close, writer)

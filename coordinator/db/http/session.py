@@ -66,14 +66,18 @@ def checked_url(url: str) -> str:
     return str(parts).rstrip("/")
 
 
+def checked_token(token: str) -> str:
+    if not ((token := token.strip()).isascii() and token.isprintable()):
+        raise errors.ConfigurationError("the token has characters that no token has")
+    return token
+
+
 class Session:
     """Safe to share between threads and event loops. Raises only CoordinatorError."""
 
     def __init__(self, url: str, token: str | None, connections: int = 8) -> None:
         self.url = checked_url(url)
-        self.token = token and token.strip()
-        if self.token and not (self.token.isascii() and self.token.isprintable()):
-            raise errors.ConfigurationError("the token has characters that no token has")
+        self.token = token and checked_token(token)
         self._connections = connections
         # Below the five seconds after which the server closes an idle connection.
         limits = httpx.Limits(max_connections=connections, keepalive_expiry=4)

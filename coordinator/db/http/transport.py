@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from coordinator.db import target
 from coordinator.db.http import wire
-from coordinator.db.http.session import Request, Session, checked_url
+from coordinator.db.http.session import Request, Session, checked_token, checked_url
 from coordinator.db.operations import Call, Operation, Row
 from coordinator.db.transport import Lane, Message
 from coordinator.errors import ConfigurationError, CoordinatorError
@@ -23,12 +23,17 @@ _STREAM_SILENCE = 15.0  # the service sends a line every five seconds
 class Service:
     def __init__(self, url: str, token: str | None, *, patience: float, silence: float) -> None:
         self.dsn = checked_url(url)
-        self.token = token or os.environ.get("COORDINATOR_API_TOKEN")
+        self._token = token
         self.patience = patience
         self.silence = silence
         self.brief_silence = min(silence, 5.0)
         self.reached = False
         self._lanes: weakref.WeakSet[ServiceLane] = weakref.WeakSet()
+
+    @property
+    def token(self) -> str | None:
+        """Read anew each time, since a runner has another for each job."""
+        return self._token or os.environ.get("COORDINATOR_API_TOKEN")
 
     @property
     def schema(self) -> str:
@@ -57,12 +62,12 @@ class Service:
     async def arun_in_transaction(self, call: Call) -> list[Row]:
         return self.run_in_transaction(call)
 
-    def session(self, connections: int) -> Session:
-        if not self.token:
+    def checked_token(self) -> str:
+        if not (token := self.token):
             raise ConfigurationError(
                 f"{self.dsn} needs a token: give token=, or set COORDINATOR_API_TOKEN"
             )
-        return Session(self.dsn, self.token, connections)
+        return checked_token(token)
 
 
 class ServiceLane:
@@ -98,7 +103,9 @@ class ServiceLane:
 
     def _open(self) -> Session:
         with self._lock:
-            self._session = self._session or self._service.session(self._size)
+            token = self._service.checked_token()
+            self._session = self._session or Session(self._service.dsn, token, self._size)
+            self._session.token = token
             return self._session
 
     def _request(self, operation: Operation) -> Request:
@@ -141,10 +148,11 @@ class ServiceListener:
         return self._past_gaps + ongoing
 
     async def run(self) -> None:
-        session, delay = self._service.session(1), 0.0
+        session, delay = Session(self._service.dsn, None, 1), 0.0
         try:
             while True:
                 try:
+                    session.token = self._service.checked_token()
                     await self._follow(session)
                     delay = 0.02
                 except (CoordinatorError, ValueError) as error:

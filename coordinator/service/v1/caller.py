@@ -69,10 +69,10 @@ class AllowAttempts(Allow):
 async def _caller_of(db: Backend, who: Principal) -> Caller:
     realm = who.workspace_id.hex if who.workspace_id else "installation"
     if who.kind == "lease":
-        leases = await db.run(Call("execution_lease", {"execution": who.subject}))
+        leases = await db.run(Call("attempt_authority", {"hash": digest(who.secret)}))
         if not leases:
             raise ApiError(401, "unauthorized")
-        return Caller(db, realm, who.workspace, leases[0] | {"capabilities": []})
+        return Caller(db, realm, who.workspace, leases[0])
     observer = who.settings.get("role") == "admin-observer"
     return Caller(db, realm, who.workspace, read_only=observer)
 

@@ -1,0 +1,42 @@
+"""What `coordinator runner` and `coordinator provisioner` share: where the service is, and a secret.
+
+A secret never comes as an argument, which any user of the machine could read.
+"""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coordinator.cli import options as o
+from coordinator.db.http.session import checked_url
+from coordinator.db.target import service_url
+from coordinator.errors import ConfigurationError
+
+Url = Annotated[
+    str | None, o.text_option("--url", metavar="URL", help="The service. Default: $COORDINATOR_URL.")
+]
+TokenFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Holds the token. Default: $COORDINATOR_API_TOKEN."),
+]
+
+
+def find_url(given: str | None) -> str:
+    if not (url := given or os.environ.get("COORDINATOR_URL") or service_url(None)):
+        raise ConfigurationError("say where the service is, with --url or COORDINATOR_URL")
+    return checked_url(url)
+
+
+def take_token(file: Path | None) -> str:
+    """Removes it from the environment, which jobs and machines inherit. Empty if there is none."""
+    inherited = os.environ.pop("COORDINATOR_API_TOKEN", "")
+    return (file.read_text("utf-8-sig") if file else inherited).strip()
+
+
+def missing_token(kind: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"set COORDINATOR_API_TOKEN or give --token-file; `coordinator token create --kind {kind}"
+        " --workspace NAME` makes one"
+    )

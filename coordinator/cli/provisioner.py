@@ -1,0 +1,41 @@
+"""`coordinator provisioner`."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coordinator.cli import fleet
+from coordinator.cli.output import print_table
+from coordinator.cli.worker import LogLevel, start_logging
+from coordinator.db.http.session import Session
+from coordinator.runners.provisioner.config import load
+from coordinator.runners.provisioner.main import provision
+
+
+def provisioner(
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
+    url: fleet.Url = None,
+    token_file: fleet.TokenFile = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only read the file, and show its templates.")
+    ] = False,
+    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
+) -> None:
+    """Start runners when labelled jobs wait, from the templates in a TOML file.
+
+    SIGTERM or Ctrl-C stops the idle machines, and leaves the busy ones to finish.
+    """
+    config = load(file)
+    if check:
+        rows = [{"template": key, **dict(each)} for key, each in config.templates.items()]
+        print_table(rows, ("template", "labels", "maximum", "warm", "cost"))
+        return
+    url = fleet.find_url(url or config.url)
+    if not (token := fleet.take_token(token_file)):
+        raise fleet.missing_token("provisioner")
+    start_logging(log_level)
+    with contextlib.closing(Session(url, token)) as session:
+        asyncio.run(provision(config, session))

@@ -1,0 +1,95 @@
+"""`coordinator runner`."""
+
+import asyncio
+import contextlib
+import io
+import math
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli import fleet
+from coordinator.cli import options as o
+from coordinator.cli.worker import LogLevel, import_coordinator, start_logging
+from coordinator.runners.runner.attempt import Terms
+from coordinator.runners.runner.main import Runner
+from coordinator.runners.runner.membership import Membership
+from coordinator.worker.authority import act_through_service
+from coordinator.worker.shell import serving_shell_commands
+
+_MANAGED_IDLE_SECONDS = 30.0
+
+
+def runner(
+    target: Annotated[str | None, typer.Argument(metavar="[MODULE:ATTR]")] = None,
+    labels: Annotated[
+        list[str] | None,
+        o.text_option(
+            "--labels",
+            "--label",
+            "-l",
+            metavar="A,B",
+            envvar="COORDINATOR_LABELS",
+            help="What this machine has. It gets the jobs that ask for no more.",
+        ),
+    ] = None,
+    shell: Annotated[
+        bool,
+        typer.Option(
+            "--shell", help="Run shell jobs. Whoever can enqueue can then run any command here."
+        ),
+    ] = False,
+    url: fleet.Url = None,
+    token_file: fleet.TokenFile = None,
+    processes: Annotated[
+        bool, typer.Option("--processes", help="Run every handler in a child process.")
+    ] = False,
+    idle_timeout: Annotated[
+        float | None,
+        o.duration_option(
+            envvar="COORDINATOR_IDLE_TIMEOUT",
+            help="Exit after this long without a job. Default: never, or 30s if managed.",
+        ),
+    ] = None,
+    max_jobs: Annotated[int | None, o.number_option(min=1, help="Exit after this many.")] = None,
+    grace: Annotated[
+        float, o.duration_option(help="How long the running job has to finish after SIGTERM.")
+    ] = 25,
+    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
+) -> None:
+    """Run labelled jobs, one at a time and over HTTP alone, with the tasks of MODULE:ATTR.
+
+    With a runner token it registers itself and stays. Started by a provisioner, which sets
+    COORDINATOR_BOOTSTRAP_TOKEN, it is managed: it runs one job and exits.
+    """
+    if target is None and not shell:
+        raise typer.BadParameter("name a Coordinator as MODULE:ATTR, or give --shell")
+    if not (names := " ".join(labels or ()).replace(",", " ").lower().split()):
+        raise typer.BadParameter("say what this machine has, such as --labels linux,gpu")
+    url = fleet.find_url(url)
+    token = fleet.take_token(token_file)
+    bootstrap = os.environ.pop("COORDINATOR_BOOTSTRAP_TOKEN", "").strip()
+    if not (token or bootstrap):
+        raise fleet.missing_token("runner")
+    if idle_timeout is None:
+        idle_timeout = _MANAGED_IDLE_SECONDS if bootstrap else math.inf
+    provider_kind = os.environ.get("COORDINATOR_PROVIDER", "unknown") if bootstrap else None
+    membership = Membership(url, bootstrap or token, names, provider_kind=provider_kind)
+
+    os.environ["COORDINATOR_DSN"] = url  # for any client that a job makes
+    host = import_coordinator(target) if target else Coordinator()
+    act_through_service(host._core, url)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # so that output is seen as it comes
+    # A copy, so that this log stays out of the output of jobs.
+    start_logging(log_level, os.fdopen(os.dup(2), "w", errors="backslashreplace"))
+
+    terms = Terms(url, host, processes, single_use=membership.managed)
+    life = Runner(
+        terms, membership, idle_timeout=idle_timeout, max_jobs=max_jobs or math.inf, grace=grace
+    )
+    with serving_shell_commands(host) if shell else contextlib.nullcontext():
+        asyncio.run(life.run())

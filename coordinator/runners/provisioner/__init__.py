@@ -1,0 +1,1 @@
+"""`coordinator provisioner`: starts runners where there is demand, and stops what is left over."""

@@ -1,0 +1,50 @@
+"""Putting a provisioner together from its file."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from coordinator.db.http.session import Request, Session
+from coordinator.errors import ConfigurationError
+from coordinator.runners.provisioner.commands import CommandProvider
+from coordinator.runners.provisioner.config import Config
+from coordinator.runners.provisioner.fleet import Fleet
+from coordinator.runners.provisioner.local import LocalProvider
+from coordinator.runners.provisioner.loop import Provisioner
+from coordinator.runners.provisioner.providers import Provider
+
+log = logging.getLogger("coordinator.provisioner")
+
+
+async def provision(config: Config, session: Session) -> None:
+    """Run until SIGTERM or SIGINT."""
+    identity = await session.asend(Request("GET", "provisioners/me", patience=30))
+    prefix = config.name or f"co-{identity['id'][-8:]}"
+    home = config.state_dir or platformdirs.user_state_path("coordinator") / "provisioners"
+    folder = Path(home).expanduser().absolute() / prefix  # noqa: ASYNC240 (nothing else runs yet)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(folder / "lock", timeout=2))
+        except filelock.Timeout:
+            raise ConfigurationError(
+                f"a provisioner named {prefix} already runs here: each needs its own token and name"
+            ) from None
+        provider: Provider = (
+            LocalProvider(config.provider, folder)
+            if config.provider.kind == "local"
+            else CommandProvider(config.provider, prefix)
+        )
+        stack.callback(provider.close)
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop.set)
+        log.info("%s offers %s; its files are in %s", prefix, ", ".join(config.templates), folder)
+        fleet = Fleet(config.templates, prefix, folder)
+        await Provisioner(config, session, provider, fleet, prefix).run(stop)

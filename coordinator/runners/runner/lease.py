@@ -1,0 +1,129 @@
+"""A claimed job's calls to the service, and the thread that keeps its lease."""
+
+import json
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from coordinator.client.keeper import Held
+from coordinator.db.http.session import Refused, Request, Session
+from coordinator.errors import (
+    CoordinatorError,
+    DatabaseUnavailable,
+    InvalidArgument,
+    LeaseLost,
+    Unauthenticated,
+)
+from coordinator.runners.runner.membership import Claim
+from coordinator.worker.outcomes import Outcome, failed_for_good, report
+
+log = logging.getLogger("coordinator.runner")
+
+_FIRST_LEASE_SECONDS = 60.0  # all that the service promises until the first heartbeat
+_BEAT_SECONDS = 3.0  # also how long a cancellation takes to arrive
+_PATIENCE = 180.0
+
+GONE = (Refused, Unauthenticated, LeaseLost)
+"""How the service says that the lease has ended."""
+
+
+class JobLink:
+    def __init__(self, url: str, claim: Claim) -> None:
+        self.claim = claim
+        self.session = Session(url, claim.lease_token, 3)
+        self._path = f"runners/jobs/{claim.job_id}"
+
+    def read(self) -> dict[str, Any]:
+        grant: dict[str, Any] = self.session.send(Request("GET", self._path, patience=_PATIENCE))
+        return grant
+
+    def attempt_token(self) -> str:
+        """For the job's own code, which the lease token would let keep the lease alive."""
+        answer = self.session.send(Request("POST", "v1/attempt-tokens", {}, patience=_PATIENCE))
+        return str(answer["secret"])
+
+    def post(self, action: str, body: Any = None, **settings: Any) -> Any:
+        return self.session.send(Request("POST", f"{self._path}/{action}", body, **settings))
+
+    def finish(self, outcome: Outcome) -> None:
+        try:
+            self.store(result_body(outcome))
+        except InvalidArgument as error:
+            self.store(result_body(failed_for_good(f"the outcome cannot be stored: {error}")))
+
+    def store(self, body: dict[str, Any]) -> None:
+        while self.post("result", body, patience=_PATIENCE)["status"] == "busy":
+            time.sleep(0.1)
+
+
+def result_body(outcome: Outcome) -> dict[str, Any]:
+    fields = json.loads(report(0, 0, outcome))
+    del fields["id"], fields["token"]
+    return {"state": "completed", **fields}
+
+
+class RunnerLease(Held):
+    """Renewed from a thread of its own, which no handler can block."""
+
+    def __init__(self, link: JobLink, grant: dict[str, Any]) -> None:
+        first_ttl = min(grant["lease_ttl"], _FIRST_LEASE_SECONDS)
+        super().__init__(grant["id"], grant["token"], first_ttl, link.claim.asked_at)
+        self.cancel_requested = grant["cancel"]
+        self._link = link
+        self._renewal = {"details": {"lease_ttl": grant["lease_ttl"]}}
+        self._woken = threading.Event()
+        self._closed = False
+
+    def keep(self, on_news: Callable[[], None]) -> None:
+        """Start renewing. If the claim was long in coming, first learn how long the lease holds."""
+        while time.monotonic() >= self.renew_at and not self._lost:
+            try:
+                self._beat(_PATIENCE, _BEAT_SECONDS)
+            except GONE:
+                self._lost = True
+        threading.Thread(target=self._renew, args=[on_news], daemon=True).start()
+
+    def renew_now(self) -> None:
+        self._woken.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._woken.set()
+
+    def _renew(self, on_news: Callable[[], None]) -> None:
+        pause = min(self.renew_at - time.monotonic(), _BEAT_SECONDS)
+        while not self.lost:
+            self._woken.wait(max(pause, 0))
+            self._woken.clear()
+            if self._closed:
+                return
+            try:
+                self._beat(0, max(min(self.ttl / 4, 15), 0.5))
+                pause = min(self.renew_at - time.monotonic(), _BEAT_SECONDS)
+            except GONE:
+                self._lost = True
+            except CoordinatorError as error:
+                log.debug("job %d: cannot renew its lease: %s", self.id, error)
+                pause = min(self.ttl / 20, 0.5)
+            on_news()
+
+    def _beat(self, patience: float, timeout: float) -> None:
+        since = time.monotonic()
+        answer = self._link.post("heartbeat", patience=patience, timeout=timeout)
+        self._link.session.token = answer["lease_token"]
+        self.extend(since, self._renewal)
+        self.cancel_requested |= answer["cancel"]
+
+
+def hand_back() -> None:
+    """What a runner's process turns into when it had to end its handler by force."""
+    will = json.load(sys.stdin)
+    try:
+        JobLink(will["url"], Claim(will["job_id"], will["lease_token"], 0)).store(will["outcome"])
+    except GONE:
+        pass
+    except DatabaseUnavailable as error:
+        sys.exit(f"coordinator: the job could not be given back, and will be recovered: {error}")
