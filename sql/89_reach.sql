@@ -43,11 +43,3 @@ begin
 end $$;
 comment on function delegated_options is
     'For the HTTP service: the options of a job that a running attempt enqueues, with no more authority than its own.';
-
-create or replace function execution_lease(execution uuid) returns table (id bigint, token bigint, details jsonb)
-language plpgsql stable security definer set search_path from current as $$
-begin
-    return query select s.id, s.token, '{}'::jsonb
-    from _execution x join _lease s on s.id = x.request_id and s.token = x.token where x.id = execution;
-end $$;
-comment on function execution_lease is 'The job and the fencing token behind a runner''s job execution, while its lease is held.';

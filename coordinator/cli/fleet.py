@@ -1,4 +1,4 @@
-"""What `coordinator runner` and `coordinator provisioner` share: where the service is, and a secret.
+"""What `coordinator runner` and `coordinator provisioner` share: the service's URL and a secret.
 
 A secret never comes as an argument, which any user of the machine could read.
 """
@@ -15,7 +15,8 @@ from coordinator.db.target import service_url
 from coordinator.errors import ConfigurationError
 
 Url = Annotated[
-    str | None, o.text_option("--url", metavar="URL", help="The service. Default: $COORDINATOR_URL.")
+    str | None,
+    o.text_option("--url", metavar="URL", help="The service. Default: $COORDINATOR_URL."),
 ]
 TokenFile = Annotated[
     Path | None,

@@ -8,7 +8,15 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI
 
-from coordinator.service import administration, events, health, provisioners, runners, workspaces
+from coordinator.service import (
+    administration,
+    events,
+    health,
+    provisioners,
+    runners,
+    v1,
+    workspaces,
+)
 from coordinator.service.backend import DEFAULT_CONNECTIONS, Backend
 from coordinator.service.bodies import BodyRule, CheckedBodies
 from coordinator.service.errors import ErrorBody, handle_errors
@@ -16,6 +24,7 @@ from coordinator.service.inference.front_door import InferenceGateway
 
 ROUTERS: list[APIRouter] = [
     health.router,
+    v1.router,
     provisioners.router,
     runners.router,
     workspaces.router,
@@ -31,7 +40,9 @@ DUTIES: list[Callable[[Backend], Coroutine[Any, Any, None]]] = [
 ]
 
 # By path prefix. Any other path takes JSON of at most 1 MiB.
-BODY_RULES: dict[str, BodyRule] = {}
+BODY_RULES: dict[str, BodyRule] = {
+    **v1.BODY_RULES,
+}
 
 
 def create_app(

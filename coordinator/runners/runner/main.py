@@ -65,11 +65,11 @@ class Runner:
         return self._terms.stop_by < math.inf
 
     async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
-        self._waiting = asyncio.create_task(work)
+        self._waiting = task = asyncio.create_task(work)
         if self._stopping:
-            self._waiting.cancel()
+            task.cancel()
         with contextlib.suppress(asyncio.CancelledError):
-            return await self._waiting
+            return await task
         return None
 
     def _stop(self, *_: object) -> None:

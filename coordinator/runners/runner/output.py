@@ -72,7 +72,10 @@ class Output:
 
     def _read(self, reader: int, size: int) -> bool:
         number, data = self._readers[reader], os.read(reader, size)
-        with contextlib.suppress(OSError), open(self._originals[number], "wb", closefd=False) as echo:
+        with (
+            contextlib.suppress(OSError),
+            open(self._originals[number], "wb", closefd=False) as echo,
+        ):
             echo.write(data)
         if self._room > 0:
             self._room -= len(data)

@@ -1,0 +1,68 @@
+"""What the runners of these tests run. Its DSN leads nowhere: a runner needs only HTTP."""
+
+import asyncio
+import os
+import sys
+import time
+from pathlib import Path
+
+from coordinator import Coordinator, current_job
+
+co = Coordinator("host=/nonexistent")
+
+
+@co.task
+def square(n: int, seconds: float = 0):
+    time.sleep(seconds)
+    return n * n
+
+
+@co.task
+def chatter(size: int = 0):
+    print("héllo")
+    print("oh\0no", file=sys.stderr)
+    sys.stdout.write("x" * size)
+
+
+@co.task
+def environment():
+    return {name: value for name, value in os.environ.items() if name.startswith("COORDINATOR_")}
+
+
+@co.task
+def second_time_lucky():
+    job = current_job()
+    first = job.step("note", lambda: job.attempt)
+    if job.attempt == 1:
+        raise ValueError("not yet")
+    return first
+
+
+@co.task
+def parent(labels: list[str]):
+    return current_job().spawn("part", square, {"n": 7}, labels=labels).result()
+
+
+@co.task(process=True)
+def apart():
+    print("from a child")
+    return current_job().step("who", lambda: current_job().authority().id)
+
+
+@co.task
+async def hold(path: str):
+    """Says which process runs it, and ends once the file is removed."""
+    announce(path)
+    while Path(path).exists():
+        await asyncio.sleep(0.01)
+
+
+@co.task
+def deaf(path: str):
+    announce(path)
+    time.sleep(600)
+
+
+def announce(path):
+    Path(f"{path}.new").write_text(str(os.getpid()))
+    Path(f"{path}.new").rename(path)
