@@ -78,6 +78,7 @@ class Agent:
         self._models: list[Row] = []
         self._declared: list[Row] | None = None
         self._faults: dict[str, str] = {}
+        self._last_fault: RuntimeFault | None = None
         self._reports: list[Row] = []
         self._errands: dict[int, tuple[int, asyncio.Task[None]]] = {}
         self._stop_by: float | None = None
@@ -323,7 +324,8 @@ class Agent:
             report |= {"error": clean_text(str(fault)), "exit_code": fault.exit_code}
             report["reason"] = reason
         if report not in self._reports:
-            if fault:
+            if fault and fault is not self._last_fault:
                 log.warning("%s: %s", model["model"], fault)
+                self._last_fault = fault
             self._reports.append(report)
             self._news.set()

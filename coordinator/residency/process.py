@@ -28,7 +28,7 @@ from coordinator.worker.supervision import Command, Launcher
 
 log = logging.getLogger("coordinator.host")
 
-_KEPT_OUTPUT = 2000
+_KEPT_OUTPUT, _KEPT_LINES = 2000, 5
 _CHECKS, _BETWEEN_CHECKS = 3, 0.1
 
 
@@ -61,7 +61,8 @@ class _Runner:
         ending = self.command.wait()
         self.command.close()
         os.close(self._output)
-        story = f"{ending.interruption or ending}: {self._last_output.strip()}".removesuffix(": ")
+        last_lines = "\n".join(self._last_output.strip().splitlines()[-_KEPT_LINES:])
+        story = f"{ending.interruption or ending}: {last_lines}".removesuffix(": ")
         self.ended.set_result(RuntimeFault(story, ending.status))
 
 

@@ -59,7 +59,7 @@ class Agent:
 
 
 @contextmanager
-def run_agent(dsn, folder, *, until="acting for host", **settings):
+def run_agent(dsn, folder, *, until="acting for host", quiet=False, **settings):
     file = folder / f"host-{len(list(folder.glob('host-*.toml')))}.toml"
     settings = {"name": "a", "memory": 100, "shutdown_grace": 5} | settings
     file.write_text("".join(f"{name} = {toml(value)}\n" for name, value in settings.items()))
@@ -69,7 +69,8 @@ def run_agent(dsn, folder, *, until="acting for host", **settings):
         yield agent
     finally:
         agent.stop()
-        print(agent.output, file=sys.stderr)
+        if not quiet:
+            print(agent.output, file=sys.stderr)
 
 
 def is_dead(process):

@@ -100,7 +100,7 @@ def stack(setup, daemon, service, tmp_path):
         "ollama": {"kind": "ollama", "url": daemon.url},
         "cpp": {
             "kind": "llama-server",
-            "program": str(setup.PROGRAMS / "bin/llama-server"),
+            "program": str(setup.LLAMA_SERVER),
             "models": {"cpp": {"file": str(setup.GGUF), "memory": "300MB", "context": 1024}},
         },
     }
@@ -179,7 +179,7 @@ def test_the_agent_follows_what_ollama_really_holds(setup, stack, daemon):
         list(stack.stream("ollama", "a-copy", keep_alive="300"))
         assert stack.states() == {"smol-q8": "ready"}
     finally:
-        remove = [setup.PROGRAMS / "bin/ollama", "rm", "a-copy"]
+        remove = [setup.OLLAMA, "rm", "a-copy"]
         subprocess.run(remove, env=setup.ollama_environment(daemon.port), check=True)
 
     daemon.kill()

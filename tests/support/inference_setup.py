@@ -16,7 +16,9 @@ import platformdirs
 CACHE = Path(
     os.environ.get("COORDINATOR_TEST_INFERENCE") or platformdirs.user_cache_dir("coordinator-tests")
 )
-PROGRAMS = CACHE / "programs"
+# Each in its own prefix: Ollama crashes if it finds llama.cpp's build of their common library.
+OLLAMA = CACHE / "ollama/bin/ollama"
+LLAMA_SERVER = CACHE / "llama.cpp/bin/llama-server"
 OLLAMA_MODELS = CACHE / "ollama-models"
 GGUF = CACHE / "smol-q8.gguf"
 DONE = CACHE / "ready"
@@ -30,12 +32,12 @@ CHAT_TEMPLATE = (
 async def install_programs():
     from rattler import VirtualPackage, install, solve
 
-    records = await solve(
-        ["conda-forge"],
-        ["ollama 0.24.* cpu*", "llama.cpp 9222.* cpu*"],
-        virtual_packages=VirtualPackage.detect(),
-    )
-    await install(records, PROGRAMS, show_progress=False)
+    for spec, program in {
+        "ollama 0.24.* cpu*": OLLAMA,
+        "llama.cpp 9222.* cpu*": LLAMA_SERVER,
+    }.items():
+        records = await solve(["conda-forge"], [spec], virtual_packages=VirtualPackage.detect())
+        await install(records, program.parents[1], show_progress=False)
 
 
 def free_port():
@@ -55,7 +57,7 @@ def ollama_environment(port):
 
 def start_ollama(port):
     server = subprocess.Popen(
-        [PROGRAMS / "bin/ollama", "serve"],
+        [OLLAMA, "serve"],
         env=ollama_environment(port),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -80,7 +82,7 @@ def import_models(weights):
     try:
         for arguments in (["smol"], ["smol-q8", "-q", "q8_0"]):
             subprocess.run(
-                [PROGRAMS / "bin/ollama", "create", *arguments, "-f", modelfile],
+                [OLLAMA, "create", *arguments, "-f", modelfile],
                 env=ollama_environment(port),
                 check=True,
                 capture_output=True,

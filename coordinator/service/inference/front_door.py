@@ -14,7 +14,7 @@ import aiohttp
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coordinator import AsyncCoordinator, AsyncLease, AsyncTicket, CoordinatorError, NotAuthorized
+from coordinator import AsyncCoordinator, AsyncTicket, CoordinatorError, NotAuthorized
 from coordinator.client import tickets
 from coordinator.client.leases import EndState
 from coordinator.client.options import options_json
@@ -117,28 +117,28 @@ class InferenceGateway:
     async def _attempt(self, request: Request, call: ModelCall, secret: str, reply: Reply) -> None:
         ticket = await self._ask(call, secret, request.headers.get("x-priority"))
         reply.request_id = ticket.id
-        lease: AsyncLease | None = None
+        relay: Relay | None = None
         ending: tuple[EndState, str | None] = "interrupted", "the gateway stopped"
         try:
-            async with _while_wanted(request) as stop:
-                lease = await ticket.wait()
-                assert lease
-                lease.on_lost(lambda: stop(_lost()))
-                lease.on_cancel(lambda: stop(_cancelled()))
-                relay = Relay(self._coordinator, lease, call, reply)
-                await relay.run(self._session, request.headers)
+            try:
+                async with _while_wanted(request) as stop:
+                    lease = await ticket.wait()
+                    assert lease
+                    lease.on_lost(lambda: stop(_lost()))
+                    lease.on_cancel(lambda: stop(_cancelled()))
+                    relay = Relay(self._coordinator, lease, call, reply)
+                    await relay.run(self._session, request.headers)
+            except _Stopped as stopped:
+                # Clients hang up as soon as they have read a stream's last event.
+                if not (relay and relay.is_answered):
+                    ending = stopped.state, str(stopped)
+                    raise
             ending = ("failed", relay.failure) if relay.failure else ("completed", None)
-        except _Stopped as stopped:
-            # OpenAI's clients hang up as soon as they have read the last event.
-            is_over = reply.meter and reply.meter.over and not reply.meter.error
-            ending = ("completed", None) if is_over else (stopped.state, str(stopped))
-            if not is_over:
-                raise
         except ApiError as error:
             ending = "failed", str(error)
             raise
         finally:
-            await _end(ticket, lease, reply, *ending)
+            await _end(ticket, reply, *ending)
         assert reply.meter
         await reply.write(reply.meter.rest, last=True)
 
@@ -203,12 +203,10 @@ async def _while_wanted(request: Request) -> AsyncIterator[Callable[[_Stopped], 
         watcher.cancel()
 
 
-async def _end(
-    ticket: AsyncTicket, lease: AsyncLease | None, reply: Reply, state: EndState, error: str | None
-) -> None:
+async def _end(ticket: AsyncTicket, reply: Reply, state: EndState, error: str | None) -> None:
     """The caller gets its answer even if this fails: the client library goes on trying."""
     try:
-        if not (lease := lease or ticket._lease):
+        if not (lease := ticket._lease):
             return await ticket.cancel()
         if reply.meter:
             lease.record_usage(**reply.meter.usage())

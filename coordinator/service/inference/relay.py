@@ -103,18 +103,14 @@ class Relay:
             message = await self._suspect("does not answer", error)
             raise NeverDelivered(503, "runtime_unavailable", message) from None
         except aiohttp.ClientError as error:
-            if not (self._reply.meter and (self._reply.meter.over or self._reply.meter.error)):
-                raise ApiError(
-                    502, "runtime_failed", await self._suspect("broke off", error)
-                ) from None
+            if not self.is_answered:
+                raise await self._broke_off(error) from None
+
+    @property
+    def is_answered(self) -> bool:
+        """The caller has all that the runtime had to say, and may hang up."""
         meter = self._reply.meter
-        assert meter
-        if meter.error:
-            self.failure = meter.error
-            await self._suspect("broke off", meter.error)
-        elif meter.streaming and not meter.finished and not self.failure:
-            message = await self._suspect("broke off", "the stream ended early")
-            raise ApiError(502, "runtime_failed", message)
+        return meter is not None and (meter.over or meter.error is not None)
 
     async def _pass(self, answer: aiohttp.ClientResponse) -> None:
         if answer.status >= 300:
@@ -134,9 +130,22 @@ class Relay:
         self._reply.meter = meter
         await self._reply.start(answer.status, [each for each in headers if each[0] not in dropped])
         async for chunk in answer.content.iter_any():
-            if data := meter.feed(chunk):
+            data = meter.feed(chunk)
+            await self._hear_error(meter)
+            if data:
                 await self._reply.write(data)
         meter.look_at_rest()
+        await self._hear_error(meter)
+        if meter.streaming and not (meter.finished or self.failure):
+            raise await self._broke_off("the stream ended early")
+
+    async def _hear_error(self, meter: Meter) -> None:
+        if meter.error and not self.failure:
+            self.failure = meter.error
+            await self._suspect("broke off", meter.error)
+
+    async def _broke_off(self, error: object) -> ApiError:
+        return ApiError(502, "runtime_failed", await self._suspect("broke off", error))
 
     async def _suspect(self, what: str, error: object) -> str:
         """Keep further calls off the runtime until its agent has looked, and say what happened."""
