@@ -117,7 +117,7 @@ begin
         perform _notify(owner, '{"work": true}') from (
             select owner from _worker
             where new.resource_id = any(resources) and granted < allowance and expires_at > _now()
-                and _serves(task_names, options, new.shape) and not _is_gone(owner, attached)
+                and (new.lane = 0 or _serves(task_names, options, new.shape)) and not _is_gone(owner, attached)
             order by hashtextextended(owner, new.xid::text::bigint) limit 1) idle;
     end if;
     return null;

@@ -141,6 +141,8 @@ def _detail(row: Row) -> str:
     detail = _CAUSES.get(row["cause"]) or shorten(error, 60) or row["cause"] or ""
     if detail == row["state"]:
         detail = ""
+    if row["state"] == "suspended":
+        return "to be replayed"
     return detail if row["final"] else f"{detail}; retried".removeprefix("; ")
 
 

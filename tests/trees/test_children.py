@@ -103,6 +103,25 @@ def test_no_order_of_a_childs_end_and_its_parents_suspension_loses_the_wake_up(k
     assert kernel.left_over() == {}
 
 
+def test_a_letter_left_undelivered_wakes_a_worker_that_went_idle_meanwhile(kernel, connect):
+    slow, worker = Kernel(connect(autocommit=False)), Kernel(connect())
+    root = kernel.start("root", "one")
+    kernel.spawn(root, "a", "part", resource="other")
+    child = kernel.run("part")
+    kernel.suspend(root)
+    with kernel.conn.transaction():
+        kernel.call("recover", resource="one")
+        slow.end(child)  # it finds the parent's ledger taken, and no idle worker
+    worker.call("register_worker", owner="w", resources=["one"], tasks={"root": {}})
+    worker.call("listen", owner="w")
+    reply = worker.call("exchange", owner="w", want=1)
+    assert (reply.jobs, reply.wake_in is None or reply.wake_in > 60) == ([], True)
+    slow.conn.commit()
+    kernel.call("ping", owner="w", payload="the last")
+    (first, *_) = worker.conn.notifies(timeout=60, stop_after=1)
+    assert first.payload == '{"work": true}'
+
+
 def test_a_sleep_is_counted_from_its_first_call(kernel, clock):
     job = kernel.start("nap", "one", max_attempts=1)
     first = kernel.as_job(job, "sleep", key="z", duration="1 hour")
