@@ -49,13 +49,25 @@ class Provisioner:
             for loop in loops:
                 loop.cancel()
         await asyncio.gather(*self._errands)
+        await self._stop_spares()
+        await asyncio.gather(*self._errands)
+
+    async def _stop_spares(self) -> None:
+        """Stop the machines that have no work, and see them off, so that the server knows."""
         with contextlib.suppress(CoordinatorError):
             await self._reconcile()
-        for machine in self._fleet.machines.values():
-            if machine.spare:
-                machine.stop_reason = "the provisioner is stopping"
+        spares = [machine for machine in self._fleet.machines.values() if machine.spare]
+        for machine in spares:
+            machine.stop_reason = "the provisioner is stopping"
         self._stop_marked()
-        await asyncio.gather(*self._errands)
+        try:
+            async with asyncio.timeout(self._config.provider.stop_grace + 2 * _STOP_AGAIN_SECONDS):
+                await self._look()
+                while any(machine.name in self._fleet.machines for machine in spares):
+                    await asyncio.sleep(min(self._provider.interval, 1))
+                    await self._look()
+        except (CoordinatorError, TimeoutError) as error:
+            log.warning("some machines are left to the next run: %s", str(error) or "still up")
 
     async def _supply(self) -> None:
         await self._in_sight.wait()
@@ -144,6 +156,10 @@ class Provisioner:
             machine.launching, machine.since = False, time.monotonic()
 
     async def _watch(self) -> None:
+        await self._look()
+        await asyncio.sleep(self._provider.interval)
+
+    async def _look(self) -> None:
         asked_at = time.monotonic()
         launched = [each for each in self._fleet.machines.values() if not each.launching]
         try:
@@ -163,7 +179,6 @@ class Provisioner:
             await self._bury(gone)
         self._stop_marked()
         self._in_sight.set()
-        await asyncio.sleep(self._provider.interval)
 
     async def _reconcile(self) -> None:
         """Tell the server which machines exist, and learn what it makes of each."""
