@@ -29,6 +29,8 @@ def loop():
 @pytest.fixture
 def conn(front, dsn, loop):
     """The caller's own connection, of the front's kind, and not in autocommit."""
+    if front == "http":
+        pytest.skip("over HTTP there is no transaction to join")
     if front == "async":
         opening = asyncio.run_coroutine_threadsafe(psycopg.AsyncConnection.connect(dsn), loop)
         conn = Awaited(opening.result(), loop)

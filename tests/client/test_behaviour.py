@@ -18,7 +18,7 @@ from coordinator import (
 from tests.support import wait_until
 
 
-@pytest.fixture(params=["sql", "sync", "async"])
+@pytest.fixture(params=["sql", "sync", "async", pytest.param("http", marks=pytest.mark.slow)])
 def front(request):
     return request.param
 

@@ -8,7 +8,7 @@ import pytest
 from coordinator import InvalidArgument, QueueFull, ResourceDraining
 
 
-@pytest.fixture(params=["sql", "sync", "async"])
+@pytest.fixture(params=["sql", "sync", "async", pytest.param("http", marks=pytest.mark.slow)])
 def front(request):
     return request.param
 

@@ -47,6 +47,8 @@ def test_it_starts_the_cheapest_machines_that_fit_up_to_their_maximum(yard):
         held.job.result(60)
     wait_until(lambda: not yard.machines())
     assert "co_" not in provisioner.log()
+    reserved = "select sum(granted) from coordinator.runner_reservations where workspace = %s"
+    assert yard.sql.execute(reserved, [yard.workspace]).fetchone() == (6,)
 
 
 @pytest.mark.slow

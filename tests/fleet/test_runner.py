@@ -61,7 +61,7 @@ def test_it_runs_tasks_with_all_that_a_worker_offers(yard):
 
 
 def test_it_runs_shell_commands_and_shows_their_output_as_it_comes(yard):
-    runner = yard.runner("--shell", "--max-jobs=2")
+    runner = yard.runner("--shell", "--max-jobs=3")
     script = (
         "echo $COORDINATOR_ID; until [ -e go ]; do sleep 0.01; done; echo bad >/dev/stderr; exit 3"
     )
@@ -71,6 +71,8 @@ def test_it_runs_shell_commands_and_shows_their_output_as_it_comes(yard):
     with pytest.raises(JobFailed, match="exit status 3"):
         job.result(60)
     assert output(yard, job)["stderr"] == "bad\n"
+    line = yard.enqueue("shell:nightly", command="echo kept")
+    assert line.result(60)["stdout"] == "kept\n"
     assert yard.enqueue("shell", command="true").result(60) == {"status": 0}
     assert runner.wait(30) == 0
 
