@@ -136,10 +136,9 @@ begin
             and (static < n.static or head_at >= n.head_at));
 end $$;
 
-create or replace function _charge_residency(r _resource, l _ledger, w _waiting, p_host text)
+create or replace function _use_memory(r _resource, l _ledger, w _waiting, p_host text, m _model)
 returns void language plpgsql as $$
 declare
-    m _model := case when w.options ? 'model' then _ready_copy(r, w, p_host, l.turn_at) end;
     v_keep_alive double precision := m.default_keep_alive;
 begin
     -- Writing the host's row makes a plan on an older snapshot fail instead of missing this use.
@@ -153,6 +152,12 @@ begin
     elsif m.keep_alive <> v_keep_alive then
         update _model set keep_alive = v_keep_alive where id = m.id;
     end if;
+end $$;
+
+create or replace function _charge_residency(r _resource, l _ledger, w _waiting, p_host text)
+returns void language plpgsql as $$
+begin
+    perform _use_memory(r, l, w, p_host, case when w.options ? 'model' then _ready_copy(r, w, p_host, l.turn_at) end);
 end $$;
 
 -- What a lease adds to its options: where its model is.

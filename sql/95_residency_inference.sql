@@ -20,21 +20,77 @@ begin
 end $$;
 
 -- The queue for a model's calls: `inference:MODEL` if there is one, else `inference`, made if need be.
-create or replace function _inference_resource(p_name text) returns text
+create or replace function _inference_resource(p_name text) returns _resource
 language plpgsql as $$
 declare
-    v_own text;
+    r _resource;
 begin
-    select r.name into v_own from _model_name n
-    join _model m on m.id = n.model_id
-    join _resource r on r.name = 'inference:' || m.model
-    where n.name = p_name and not r.dropped order by r.name limit 1;
-    if not found and not exists (select from _resource where name = 'inference' and not dropped) then
-        perform register_resource(
-            'inference', unlimited => true, strict_priority => true, max_depth => 512, create_only => true);
-        perform set_rate('inference', adaptive => true, initial_rate => 100, min_rate => 1, max_rate => 10000);
+    select * into r from _resource
+    where not dropped and name = any('inference'::text || array(
+        select 'inference:' || m.model from _model_name n join _model m on m.id = n.model_id where n.name = p_name))
+    order by name = 'inference', name limit 1;
+    if found then
+        return r;
     end if;
-    return coalesce(v_own, 'inference');
+    perform register_resource(
+        'inference', unlimited => true, strict_priority => true, max_depth => 512, create_only => true);
+    return _find_resource('inference');
+end $$;
+
+-- The commonest call, without the queue: nothing waits, and a loaded copy has room. It makes the
+-- grant that _promote would, or returns null and leaves the call to `acquire`.
+create or replace function _admit_call_at_once(r _resource, p_options jsonb, p_call_id uuid) returns admission
+language plpgsql as $$
+declare
+    v_host text := p_options ->> 'host';
+    v_caller _caller;
+    l _ledger;
+    w _waiting;
+    m _model;
+begin
+    w.id := nextval('_request_id');
+    if p_call_id is not null then
+        insert into _call values (p_call_id, _now(), array[w.id]) on conflict do nothing;
+        if not found then
+            return null;
+        end if;
+    end if;
+    select * into l from _ledger t
+    where resource_id = r.id and depth = 0 and not linked
+        and not exists (select from _arrival a where a.resource_id = r.id and a.xid >= t.fold_from)
+    for no key update skip locked;
+    select * into r from _resource where id = r.id;
+    l.turn_at := _now();
+    w.resource_id := r.id;
+    w.options := p_options;
+    w.attempt := 1;
+    w.spent := 0;
+    w.enqueued_at := l.turn_at;
+    w.queued_at := l.turn_at;
+    w.ready_at := l.turn_at;
+    if l.resource_id is not null and r.state = 'available' and not r.dropped and r.gates <@ '{rate,adaptive}'
+        and _has_room(r, l.busy) and (l.due_at <= l.turn_at) is not true
+    then
+        if (r.gates = '{}' or (_bucket_refusal(r, '', p_options, l.turn_at)).gate is null)
+            and _try_model_hosts(p_options, v_host) is not null
+        then
+            m := _ready_copy(r, w, v_host, l.turn_at);
+        end if;
+    end if;
+    if m.id is null then
+        delete from _call where id = p_call_id;
+        return null;
+    end if;
+
+    if r.gates <> '{}' then
+        perform _charge_rates(r, w, l.turn_at);
+    end if;
+    perform _use_memory(r, l, w, v_host, m);
+    l.depth := 1;
+    l.tickets := l.tickets + 1;
+    v_caller := row(null, array[w.id], array[p_options ->> 'owner']);
+    l := _advance(r, _grant(r, l, v_caller, w, null, null), v_caller);
+    return _describe(w.id, false);
 end $$;
 
 create or replace function acquire_inference(
@@ -47,6 +103,8 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     t record := authenticate(hash);
     v_priority integer;
+    r _resource;
+    a admission;
 begin
     if t.status <> 'active' or t.kind not in ('client', 'operator')
         or t.details ->> 'workspace_state' = 'deleted' or t.settings ->> 'role' = 'admin-observer'
@@ -62,12 +120,32 @@ begin
     v_priority := least(
         coalesce(_checked_call_priority('the priority', priority), _call_priority(t.settings ->> 'priority'), 0),
         _call_priority(t.settings ->> 'max_priority'));
-    return acquire(
-        _inference_resource(model), owner => owner, host => host, attached => attached, call_id => call_id,
-        options => coalesce(options, '{}') || jsonb_build_object(
-            'model', model, 'tenant', t.workspace, 'interactive', v_priority = 100,
-            'priority', nullif(v_priority, 100)));
+    r := _inference_resource(model);
+    options := _checked_options('ticket', coalesce(options, '{}') || jsonb_build_object(
+        'model', model, 'tenant', t.workspace, 'interactive', v_priority = 100,
+        'priority', nullif(v_priority, 100), 'owner', owner, 'host', host, 'attached', attached));
+    if options - '{model,tenant,interactive,priority,owner,host,attached}'::text[]
+        - '{keep_alive,metadata,default_lease_ttl}'::text[] = '{}'
+    then
+        a := _admit_call_at_once(r, options, call_id);
+    end if;
+    return case when a.id is not null then a else acquire(r.name, options => options, call_id => call_id) end;
 end $$;
 comment on function acquire_inference is
     'acquire, for a call to a model by the token with this SHA-256. The tenant is the token''s workspace, '
     'and the priority (interactive, batch or -99 to 99) is cut to the token''s max_priority.';
+
+-- A queue gets its rate at the first refusal, so that calls to runtimes that never refuse pay for none.
+create or replace function report_inference_backpressure(
+    id bigint, token bigint, retry_after text default null, out status text, out details jsonb
+) language plpgsql security definer set search_path from current as $$
+#variable_conflict use_variable
+begin
+    perform set_rate(r.name, adaptive => true, initial_rate => 100, min_rate => 1, max_rate => 10000)
+    from _lease s join _resource r on r.id = s.resource_id
+    where s.id = id and s.token = token and not 'rate' = any(r.gates)
+        and (r.name = 'inference' or starts_with(r.name, 'inference:'));
+    select b.status, b.details into status, details from report_backpressure(id, token, retry_after) b;
+end $$;
+comment on function report_inference_backpressure is
+    'report_backpressure, for a lease from acquire_inference. A queue without a rate gets an adaptive one.';

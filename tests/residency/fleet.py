@@ -1,5 +1,6 @@
 """Hosts and tickets driven through the public SQL, one step at a time."""
 
+import hashlib
 from datetime import timedelta
 
 from psycopg.types.json import Jsonb
@@ -9,6 +10,11 @@ def call(conn, function, **arguments):
     named = ", ".join(f"{name} => %({name})s" for name in arguments)
     values = {k: Jsonb(v) if isinstance(v, dict | list) else v for k, v in arguments.items()}
     return conn.execute(f"select * from coordinator.{function}({named})", values).fetchall()
+
+
+def new_key(conn):
+    """The hash of a new client token."""
+    return hashlib.sha256(call(conn, "create_token", kind="client")[0].secret.encode()).hexdigest()
 
 
 class Host:
@@ -57,6 +63,13 @@ class Ticket:
         self.conn = conn
         options = {"host": "a", "lease_ttl": 10**6} | options
         self.id = call(conn, "acquire", resource=resource, options=options)[0].id
+
+    @classmethod
+    def through_gateway(cls, conn, key, model, **arguments):
+        self = cls.__new__(cls)
+        self.conn = conn
+        self.id = call(conn, "acquire_inference", hash=key, model=model, **arguments)[0].id
+        return self
 
     @property
     def row(self):

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
@@ -248,3 +249,9 @@ def test_settings_that_cannot_work_stop_the_agent_at_once(co, tmp_path):
         runtimes = {"toys": toys(x=model)}
         with run_agent(co.dsn, tmp_path, name="b", until=message, runtimes=runtimes) as agent:
             assert agent.process.wait(30) == 1
+
+
+def test_the_example_is_valid():
+    settings = read_settings(Path(__file__).parents[2] / "examples/host.toml")
+    kinds = {runtime.kind for runtime in settings.runtimes.values()}
+    assert kinds == {"ollama", "llama-server", "process", "advisory"}

@@ -249,14 +249,14 @@ def test_a_runtime_that_dies_mid_answer_fails_that_call_alone(rig, tmp_path):
 
 
 def test_backpressure_feeds_the_adaptive_rate(rig):
-    def rate():
-        return next(r for r in rig.co.rates() if r["resource"] == "inference")
-
-    for status in (429, 503):
-        before = rate()["amount"]
+    for status, learned in [(429, 50), (503, 25)]:
         answer = rig.post(toy={"status": status, "headers": {"retry-after": "0.2"}})
         assert (answer.status_code, answer.headers["retry-after"]) == (status, "0.2")
-        assert (answer.content, rate()["amount"]) == (toy_runtime.WHOLE, before / 2)
+        assert answer.content == toy_runtime.WHOLE
+        assert [(r["resource"], r["amount"]) for r in rig.co.rates()] == [("inference", learned)]
+    assert (
+        rig.record(rig.post()).admitted_at - rig.record(answer).admitted_at
+    ).total_seconds() >= 0.2
 
 
 def test_a_model_can_have_its_own_queue_and_that_can_be_full(rig):

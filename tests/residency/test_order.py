@@ -1,6 +1,10 @@
 """Who goes next when models compete, and on which host."""
 
+from uuid import uuid4
+
 import pytest
+
+from tests.residency.fleet import Ticket, new_key
 
 
 def serve(fleet, tickets, count):
@@ -146,3 +150,31 @@ def test_jobs_wait_out_a_failed_load_and_go_where_there_is_memory(fleet):
     fleet.call("exchange", owner="on a", want=1, seen=1)
     assert len(exchange("on b")) == 1
     assert (a.settle(), b.settle()) == (["x"], [])
+
+
+def test_a_gateway_call_that_skips_the_queue_skips_no_gate(fleet):
+    def ask(**arguments):
+        return Ticket.through_gateway(fleet.conn, key, "x", **arguments)
+
+    key, once = new_key(fleet.conn), uuid4()
+    fleet.host(100, {"x": {"memory": 60, "parallel": 2}})
+    fleet.use("x")
+    first = ask(call_id=once)
+    assert first.admitted and ask(call_id=once).id == first.id
+
+    for closed, opened, gate in [
+        ({"state": "paused"}, {"state": "available"}, "paused"),
+        ({"capacity": 1}, {"unlimited": True}, "slots"),
+    ]:
+        fleet.call("register_resource", name="inference", **closed)
+        ticket = ask(call_id=(again := uuid4()))
+        assert ticket.gate == gate and ask(call_id=again).id == ticket.id
+        fleet.call("register_resource", name="inference", **opened)
+        ticket.release()
+
+    fleet.call("set_rate", resource="inference", rate="1/min")
+    ask().release()
+    assert ask().gate == "rate"
+    first.release()
+    counts = {r.name: (r.busy, r.queued, r.completed) for r in fleet.view("resources")}
+    assert counts["inference"] == (0, 1, 4)

@@ -14,10 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from tests.residency.fleet import Host, Ticket, call
+from tests.residency.fleet import Host, Ticket, call, new_key
 
 BUDGET, MAX_LOADED, CLIENTS = 100, 3, 6
-RESOURCES = ("one", "two", "three")
+RESOURCES = ("one", "two")
 
 
 class Referee:
@@ -76,6 +76,7 @@ def act_as_agent(host, referee, rng, done):
 
 
 def act_as_client(conn, referee, rng, rounds):
+    key = new_key(conn)
     for _ in range(rounds):
         memory = rng.choice([0, 0, 0, rng.randint(1, 70)])
         model = rng.choice([*referee.models, *[None] * (4 if memory else 0)])
@@ -89,7 +90,10 @@ def act_as_client(conn, referee, rng, rounds):
         try:
             if model and rng.random() < 0.1:
                 call(conn, "unload_model", model=model)
-            ticket = Ticket(conn, rng.choice(RESOURCES), options)
+            if model and not memory and rng.random() < 0.5:
+                ticket = Ticket.through_gateway(conn, key, model)
+            else:
+                ticket = Ticket(conn, rng.choice(RESOURCES), options)
         except psycopg.Error as refusal:
             if refusal.sqlstate not in ("CO061", "CO063"):
                 raise

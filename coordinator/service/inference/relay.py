@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Send
 
 from coordinator import AsyncCoordinator, AsyncLease, CoordinatorError
+from coordinator.db.operations import Call
 from coordinator.service.errors import ApiError
 from coordinator.service.inference.dialects import dialect_of, error_event, error_response
 from coordinator.service.inference.meter import Meter
@@ -25,6 +26,7 @@ _STALLED_CALLER = 60.0
 
 
 def upstream_session() -> aiohttp.ClientSession:
+    """It reads no proxy from the environment and keeps no cookies, which callers would share."""
     return aiohttp.ClientSession(
         # Admission limits connections. llama-server closes an idle one after 5 s.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
@@ -116,8 +118,7 @@ class Relay:
         if answer.status >= 300:
             self.failure = f"the runtime answered {answer.status}"
         if answer.status in (429, 503):
-            with contextlib.suppress(CoordinatorError):
-                await self._lease.report_backpressure(answer.headers.get("retry-after"))
+            await self._slow_down(answer.headers.get("retry-after"))
         elif answer.status == 500:
             await self._suspect("failed", self.failure)
 
@@ -138,6 +139,11 @@ class Relay:
         await self._hear_error(meter)
         if meter.streaming and not (meter.finished or self.failure):
             raise await self._broke_off("the stream ended early")
+
+    async def _slow_down(self, retry_after: str | None) -> None:
+        arguments = {"id": self._lease.id, "token": self._lease.token, "retry_after": retry_after}
+        with contextlib.suppress(CoordinatorError):
+            await self._coordinator._core.arun(Call("report_inference_backpressure", arguments))
 
     async def _hear_error(self, meter: Meter) -> None:
         if meter.error and not self.failure:
