@@ -6,12 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, timedelta
 from types import SimpleNamespace
+from hashlib import sha256
+from unittest import mock
 from uuid import uuid4
 
 import psycopg
 from psycopg.rows import namedtuple_row
 from psycopg.types.json import Jsonb
 
+from coordinator.client.authority import new_secret
 from coordinator.runners import dto
 from coordinator.runners import management_dto as management
 from tests.support import wait_until
@@ -279,6 +282,31 @@ class World(ExitStack):
 
     def manual(self, labels=LINUX):
         return self.register(self.service.token("runner", self.name), labels)
+
+    def token_of_each_kind(self):
+        """Pairs of kind and secret. Those of the installation are there too."""
+        provisioner = self.provisioner()
+        booted, assigned = provisioner.start(), provisioner.start(provisioner.reserve())
+        booted.exchange()
+        self.enqueue(3)
+        self.lease, other = self.manual().claim(), self.manual().claim().job
+        attempt = new_secret()
+        self.rows("select issue_attempt_token(%s, %s, %s)", other["id"], other["token"], sha256(attempt.encode()).digest())
+        return [
+            *((kind, self.service.token(kind)) for kind in ("operator", "provisioner")),
+            *((kind, self.service.token(kind, self.name)) for kind in ("operator", "client", "runner")),
+            ("provisioner", provisioner.secret),
+            ("bootstrap", provisioner.start().bootstrap_token),
+            ("control", booted.control.secret),
+            ("activation", assigned.enroll()),
+            ("session", self.manual().secret),
+            ("lease", self.lease.secret),
+            ("attempt", attempt),
+        ]
+
+    def without_waiting(self):
+        """Has every long poll answer at once, as it does when the server is stopping."""
+        return mock.patch.object(self.service.backend.hints, "closed", True)
 
     def resource(self, **settings):
         """Register a resource of this test's own, and return its name."""
