@@ -32,8 +32,8 @@ language sql immutable set search_path from current return _estimate(p_options, 
 -- of waiting, so that small sets cannot starve. Costs differ within a lane: its head's stand for all.
 create or replace view _demand_lanes as
 select n.workspace, labels, n.queued,
-    (select coalesce(sum(v.units), 0)::bigint from _workspace k join _reserved v on v.workspace_id = k.id
-     where k.name = n.workspace and v.labels = named.labels) as reserved,
+    (select coalesce(sum(v.units), 0)::bigint from _reserved v
+     where v.workspace_id = (select id from _workspace where name = n.workspace) and v.labels = named.labels) as reserved,
     n.oldest_at, _urgency(r, n.shape, n.oldest_at) - 300 * cardinality(labels) as urgency,
     case when r.capacity is not null or r.state = 'paused' or r.gates <> '{}' or n.shape ?| '{also,budget}'
     then (
@@ -70,7 +70,7 @@ select n.workspace, labels, n.queued,
             union all
             select format('budget/%s/%s/%s', to_json(name), to_json(kind), case when per_tenant then n.workspace end),
                 _lane_cost((select options from head), kind), "limit" - used
-            from unnest(_budget_names(n.shape)) name, lateral (
+            from unnest(case when n.shape ? 'budget' then _budget_names(n.shape) end) name, lateral (
                 select distinct on (kind) * from budgets
                 where budget = name and (tenant is null or tenant = n.workspace) order by kind, tenant) account
         ) limits
@@ -78,13 +78,13 @@ select n.workspace, labels, n.queued,
     end as limits
 from _labelled_lanes n
 join _resource r on r.id = n.resource_id
-cross join lateral (select _label_set(n.shape -> 'labels') as labels offset 0) named;
+cross join lateral (select array(select jsonb_array_elements_text(n.shape -> 'labels')) as labels offset 0) named;
 
 -- Shares out the room under each limit: first to units that are already reserved, then to the
 -- wanted lanes in order. What a label set gets is how many of its jobs could start now.
 create or replace function _admissible(p_lanes _demand_lane[]) returns table (
     workspace text, labels text[], queued bigint, admissible bigint, reserved bigint,
-    oldest_at timestamptz, urgency numeric
+    oldest_at timestamptz, urgency numeric, matched boolean
 ) language plpgsql immutable set search_path from current as $$
 declare
     v_given bigint[] := array_fill(0, array[cardinality(p_lanes)]);
@@ -122,7 +122,7 @@ begin
     end loop;
     return query
     select l.workspace, l.labels, sum(l.queued)::bigint, sum(v_given[l.ordinality])::bigint, max(l.reserved),
-        min(l.oldest_at), min(l.urgency)
+        min(l.oldest_at), min(l.urgency), count(l.wanted) > 0
     from unnest(p_lanes) with ordinality l group by l.workspace, l.labels;
 end $$;
 

@@ -84,86 +84,98 @@ begin
     perform _revoke_issued(id, 'activation'), _signal_instance(id) from unnest(p_instance_ids) id;
 end $$;
 
--- What a provisioner can do something about, in one workspace. Room under a limit is not set aside
--- for label sets that it cannot serve, or jobs that nobody serves would starve the rest.
-create or replace function _servable_demand(p _token, k _workspace, p_templates _template[], p_now timestamptz)
-returns table (labels text[], queued bigint, admissible bigint, reserved bigint, oldest_at timestamptz)
+-- What the workspace's own provisioners offer. They go before the installation's.
+create or replace function _own_templates(p_workspace_id uuid, p_now timestamptz) returns _template[]
 language plpgsql stable as $$
-#variable_conflict use_column
-declare
-    v_idle _template[] := array(
-        select row(labels, count(*))::_template from _idle_instances(p.id, p_now) group by labels);
-    v_taken _template[] := '{}';  -- the workspace's own provisioners go before the installation's
-    v_lanes _demand_lane[];
 begin
-    if p.workspace_id is null then
-        v_taken := array(
-            select offered from _advertisement a join _token t on t.id = a.provisioner_id,
-                unnest(_templates(a.templates, _barred_labels(t))) offered
-            where a.workspace_id = k.id and a.advertised_at > p_now - interval '120 seconds'
-                and _token_status(t, p_now) = 'active');
-    end if;
-    v_lanes := array(
+    return array(
+        select offered from _advertisement a join _token t on t.id = a.provisioner_id,
+            unnest(_templates(a.templates, _barred_labels(t))) offered
+        where a.workspace_id = p_workspace_id and a.advertised_at > p_now - interval '120 seconds'
+            and _token_status(t, p_now) = 'active');
+end $$;
+
+-- What a provisioner can do something about, workspace by workspace. Room under a limit is not set
+-- aside for label sets that it cannot serve, or jobs that nobody serves would starve the rest.
+create or replace function _servable_demand(
+    p _token, p_workspaces _workspace[], p_templates _template[], p_now timestamptz
+) returns _need[] language plpgsql stable as $$
+declare
+    v_supply _template[] := p_templates || array(
+        select row(labels, count(*))::_template from _idle_instances(p.id, p_now) group by labels);
+    v_names text[] := array(select name from unnest(p_workspaces));
+    v_lanes _demand_lane[] := array(
         select row(workspace, labels, queued, reserved, oldest_at, urgency,
-            _free_slots(v_taken, labels) is null and _free_slots(p_templates || v_idle, labels) > 0,
+            case when taken = '{}' or _free_slots(taken, labels) is null then _free_slots(v_supply, labels) > 0 end,
             limits)::_demand_lane
-        from _demand_lanes where workspace = k.name order by urgency);
+        from (
+            select name, case when p.workspace_id is null then _own_templates(id, p_now) else '{}' end as taken
+            from unnest(p_workspaces) offset 0) k,
+            lateral (select * from _demand_lanes where workspace = k.name offset 0) n
+        order by urgency);
+begin
     if exists (select from unnest(v_lanes) where limits is not null) then
         -- Other workspaces' runners are on their way to the same slots.
         v_lanes := array(
-            select row(n.workspace, n.labels, n.queued, n.reserved, n.oldest_at, n.urgency, false, n.limits)
+            select row(n.workspace, n.labels, n.queued, n.reserved, n.oldest_at, n.urgency, null, n.limits)
                 ::_demand_lane
-            from (select distinct workspace_id from _reserved where workspace_id <> k.id) v
-            join _workspace other on other.id = v.workspace_id,
-            lateral (select * from _demand_lanes where workspace = other.name offset 0) n
+            from (
+                select name from (select distinct workspace_id from _reserved) v
+                join _workspace on id = v.workspace_id where name <> all(v_names) offset 0) other,
+                lateral (select * from _demand_lanes where workspace = other.name offset 0) n
             where n.reserved > 0) || v_lanes;
     end if;
-    return query
-    select labels, queued, admissible, reserved, oldest_at from _admissible(v_lanes)
-    where workspace = k.name and _free_slots(p_templates, labels) is not null
-        and _free_slots(v_taken, labels) is null
-    order by urgency, labels;
+    return array(
+        select row(p_workspaces[place].id, labels, queued, admissible, reserved, oldest_at)::_need
+        from _admissible(v_lanes), array_position(v_names, workspace) place
+        where matched order by place, urgency, labels);
 end $$;
 
--- Reserves for one workspace, spending at most p_share of the budget.
+-- Goes once through the needs, and spends at most p_share of the budget on each workspace.
 create or replace function _allocate(
-    p _token, k _workspace, inout s _sweep, p_share bigint, p_ttl interval, p_now timestamptz
+    p_provisioner_id uuid, inout s _sweep, p_share bigint, p_ttl interval, p_now timestamptz
 ) language plpgsql as $$
 declare
-    v_any_idle boolean := exists (select from _idle_instances(p.id, p_now));
-    v_stats jsonb[] := '{}';
+    v_any_idle boolean := exists (select from _idle_instances(p_provisioner_id, p_now));
+    v_needs _need[] := s.needs;
+    v_share bigint;
     v_slots bigint;
     v_adopted bigint;
     v_launched bigint;
-    d record;
+    d _need;
 begin
-    for d in select * from _servable_demand(p, k, s.templates, p_now) loop
-        v_slots := _free_slots(s.templates, d.labels);
+    for i in 1 .. cardinality(v_needs) loop
+        if d.workspace_id is distinct from v_needs[i].workspace_id then
+            v_share := least(p_share, s.budget);
+        end if;
+        d := v_needs[i];
         v_adopted := 0;
         if v_any_idle and d.admissible > d.reserved then
             -- Whatever the slots and the budget: a pool warmed to its limit has none of either.
-            v_adopted := _adopt(p.id, k.id, d.labels, d.admissible - d.reserved, p_now);
+            v_adopted := _adopt(p_provisioner_id, d.workspace_id, d.labels, d.admissible - d.reserved, p_now);
         end if;
-        v_launched := greatest(least(d.admissible - d.reserved, v_slots, p_share) - v_adopted, 0);
+        v_slots := case when v_share > 0 then coalesce(_free_slots(s.templates, d.labels), 0) else 0 end;
+        v_launched := greatest(least(d.admissible - d.reserved, v_slots, v_share) - v_adopted, 0);
         if v_launched > 0 then
             update _runner_reservation set granted = granted + v_launched, units = units + v_launched
-            where id = any(s.launched) and workspace_id = k.id and labels = d.labels;
+            where id = (
+                select id from _runner_reservation
+                where workspace_id = d.workspace_id and ended_at is null and expires_at = p_now + p_ttl
+                    and labels = d.labels and id = any(s.launched));
             if not found then
-                s.launched := s.launched
-                    || _new_reservation(p.id, k.id, d.labels, 'launch', v_launched, p_now, p_ttl);
+                s.launched := s.launched || _new_reservation(
+                    p_provisioner_id, d.workspace_id, d.labels, 'launch', v_launched, p_now, p_ttl);
             end if;
             s.templates := _draw_slots(s.templates, d.labels, v_launched);
         end if;
-        p_share := greatest(p_share - v_adopted - v_launched, 0);
+        v_share := greatest(v_share - v_adopted - v_launched, 0);
         s.budget := greatest(s.budget - v_adopted - v_launched, 0);
         s.units := s.units + v_adopted + v_launched;
         s.held_back := s.held_back or (d.admissible < d.queued and v_slots > 0);
-        v_stats := v_stats || jsonb_strip_nulls(jsonb_build_object(
-            'workspace_id', case when p.workspace_id is null then k.id end, 'labels', d.labels,
-            'queued', d.queued, 'reserved', d.reserved + v_adopted + v_launched,
-            'oldest_queued_at', _wire_time(coalesce(d.oldest_at, p_now))));
+        d.reserved := d.reserved + v_adopted + v_launched;
+        v_needs[i] := d;
     end loop;
-    s.stats := s.stats || jsonb_build_object(k.id, v_stats);
+    s.needs := v_needs;
 end $$;
 
 -- Those that the provisioner may serve and that have jobs waiting, the longest waiting first.
@@ -230,9 +242,8 @@ declare
     v_can_launch boolean := max_reservations > 0 and coalesce(_free_slots(s.templates, '{}'), 0) > 0;
     v_workspaces _workspace[];
     v_wake_at timestamptz;
-    v_share bigint;
+    v_rivals bigint;
     v record;
-    k _workspace;
 begin
     if _token_status(p, v_now) <> 'active' then
         return _refused('provisioner-token-' || _token_status(p, v_now));
@@ -259,17 +270,14 @@ begin
         loop
             s.templates := _draw_slots(s.templates, v.labels, v.unfilled);
         end loop;
+        s.needs := _servable_demand(p, v_workspaces, s.templates, v_now);
         -- Each workspace is offered an equal share before any may take what is left.
-        v_share := ceil(least(s.budget, _free_slots(s.templates, '{}'))::numeric / cardinality(v_workspaces));
-        for round in 1 .. least(cardinality(v_workspaces), 2) loop
-            foreach k in array v_workspaces loop
-                exit when p.workspace_id is null and s.budget = 0
-                    and (round = 2 or not exists (select from _idle_instances(p.id, v_now)));
-                s := _allocate(p, k, s, least(s.budget, case
-                    when round = 1 and cardinality(v_workspaces) > 1 then v_share end), v_ttl, v_now);
-            end loop;
-            exit when s.units = 0;
-        end loop;
+        select count(distinct workspace_id) into v_rivals from unnest(s.needs) where admissible > reserved;
+        if v_rivals > 1 then
+            s := _allocate(p.id, s, ceil(
+                least(s.budget, _free_slots(s.templates, '{}'))::numeric / v_rivals)::bigint, v_ttl, v_now);
+        end if;
+        s := _allocate(p.id, s, s.budget, v_ttl, v_now);
         v_wake_at := least(case when s.held_back then v_now + interval '1 second' end, (
             select min(x.expires_at) from unnest(v_workspaces) w join _runner_reservation x on x.workspace_id = w.id
             where x.ended_at is null and x.expires_at > v_now));
@@ -278,7 +286,10 @@ begin
     v := _terminations(p.id, v_now);
     return jsonb_strip_nulls(jsonb_build_object(
         'stats', array(
-            select stat from unnest(v_workspaces) w, jsonb_array_elements(s.stats -> w.id::text) stat),
+            select jsonb_build_object(
+                'workspace_id', case when p.workspace_id is null then workspace_id end, 'labels', labels,
+                'queued', queued, 'reserved', reserved, 'oldest_queued_at', _wire_time(coalesce(oldest_at, v_now)))
+            from unnest(s.needs) where p.workspace_id is not null or max_reservations > 0),
         'reservations', array(
             select jsonb_build_object(
                 'reservation_id', x.id, 'workspace_id', case when p.workspace_id is null then x.workspace_id end,

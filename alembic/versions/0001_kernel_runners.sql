@@ -173,8 +173,17 @@ create type _demand_lane as (
     reserved bigint,  -- for its whole label set
     oldest_at timestamptz,
     urgency numeric,  -- lower goes first
-    wanted boolean,
+    wanted boolean,   -- whether the poll has a machine for it; null: it has no such template
     limits jsonb
+);
+
+create type _need as (
+    workspace_id uuid,
+    labels text[],
+    queued bigint,
+    admissible bigint,
+    reserved bigint,
+    oldest_at timestamptz
 );
 
 -- A demand poll's progress through the workspaces that it serves.
@@ -183,6 +192,6 @@ create type _sweep as (
     budget bigint,
     launched uuid[],
     units bigint,
-    stats jsonb,  -- by workspace id
+    needs _need[],
     held_back boolean
 );
