@@ -41,6 +41,9 @@ def enqueue(
         o.text_option(metavar="cancel|fail|run", help="If one does not complete. Default: cancel."),
     ] = None,
     release: Annotated[str | None, o.text_option(help="Only on workers of this release.")] = None,
+    label: Annotated[
+        list[str] | None, o.text_option(help="Only on a runner with this label. Repeatable.")
+    ] = None,
     lease: o.Lease = None,
     priority: o.Priority = None,
     interactive: o.Interactive = False,
@@ -73,6 +76,7 @@ def enqueue(
         depends_on=depends_on,
         on_dependency_failure=on_dependency_failure,
         release=release,
+        labels=label or None,
         lease_ttl=lease,
         priority=priority,
         interactive=interactive,

@@ -81,8 +81,12 @@ def test_the_header_must_be_well_formed(world):
 def test_no_secret_is_stored(world):
     secrets = [secret for _, secret in world.token_of_each_kind()]
     admin = world.caller("operator")
-    secrets.append(admin.post("/admin/runners/provisioner-tokens", {"reason": "r"}, "k")["raw_token"])
+    secrets.append(
+        admin.post("/admin/runners/provisioner-tokens", {"reason": "r"}, "k")["raw_token"]
+    )
     tables = world.rows("select tablename from pg_tables where schemaname = 'coordinator'")
-    stored = "".join(row[0] for (name,) in tables for row in world.rows(f"select t::text from {name} t"))
+    stored = "".join(
+        row[0] for (name,) in tables for row in world.rows(f"select t::text from {name} t")
+    )
     assert secrets[0][:12] in stored
     assert [secret for secret in secrets if secret in stored] == []

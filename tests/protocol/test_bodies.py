@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.protocol.world import INSTANCES, template
 
 POLL = "/provisioners/demand/poll"
@@ -55,6 +57,7 @@ def test_a_heartbeat_may_have_no_body_or_null(world):
     assert lease.heartbeat({"more": 1}) == "400 validation-error"
 
 
+@pytest.mark.slow
 def test_the_largest_requests_are_served(world):
     provisioner = world.provisioner()
     world.enqueue(1000)

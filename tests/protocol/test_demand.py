@@ -150,7 +150,8 @@ def test_workspaces_share_a_resources_slots(world):
     world.manual().claim()
     world.clock.advance(1)
     world.rows(
-        "select withdraw_reservations(provisioner_id, array[id]) from runner_reservations where workspace = %s",
+        "select withdraw_reservations(provisioner_id, array[id]) from runner_reservations"
+        " where workspace = %s",
         world.name,
     )
     poll = world.waiting(provisioner.poll, wait=30)

@@ -59,7 +59,9 @@ def test_schemathesis_finds_nothing(world):
     tokens = world.token_of_each_kind()
     real_ids = {"workspace_id": world.id, "job_id": world.lease.claimed["job_id"]}
     succeeded, failures = 0, []
-    routes = [each for each in iter_route_contexts(world.service.app.routes) if each.include_in_schema]
+    routes = [
+        each for each in iter_route_contexts(world.service.app.routes) if each.include_in_schema
+    ]
     with world.without_waiting():
         for route in routes:
             [kinds, *_] = declared_kinds(route.dependant) or [{"client"}]

@@ -5,8 +5,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, timedelta
-from types import SimpleNamespace
 from hashlib import sha256
+from types import SimpleNamespace
 from unittest import mock
 from uuid import uuid4
 
@@ -291,10 +291,18 @@ class World(ExitStack):
         self.enqueue(3)
         self.lease, other = self.manual().claim(), self.manual().claim().job
         attempt = new_secret()
-        self.rows("select issue_attempt_token(%s, %s, %s)", other["id"], other["token"], sha256(attempt.encode()).digest())
+        self.rows(
+            "select issue_attempt_token(%s, %s, %s)",
+            other["id"],
+            other["token"],
+            sha256(attempt.encode()).digest(),
+        )
         return [
             *((kind, self.service.token(kind)) for kind in ("operator", "provisioner")),
-            *((kind, self.service.token(kind, self.name)) for kind in ("operator", "client", "runner")),
+            *(
+                (kind, self.service.token(kind, self.name))
+                for kind in ("operator", "client", "runner")
+            ),
             ("provisioner", provisioner.secret),
             ("bootstrap", provisioner.start().bootstrap_token),
             ("control", booted.control.secret),
