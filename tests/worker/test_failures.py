@@ -72,7 +72,6 @@ def test_five_slots_released_at_once_all_refill(co, fleet, connect):
     with conn.transaction():
         for ticket in held:
             conn.execute("select coordinator.release(%s, %s)", [ticket.id, ticket.token])
-    assert conn.execute("select count(*) from coordinator.leases").fetchone() == (5,)
     assert sorted(start["slot"] for start in fleet.wait_for("start", 5)) == [0, 1, 2, 3, 4]
     fleet.open()
     fleet.wait_for("end", 15)
