@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests spend much of their time waiting for other processes, so run more than one per core.
 TEST_PROCESSES ?= 4
 
-.PHONY: setup test test-slow test-install test-inference lint format run bench
+.PHONY: setup test test-slow test-install test-inference reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -23,6 +23,10 @@ test-install: $(VENV)/.dev
 test-inference: $(VENV)/.dev
 	$(BIN)/python tests/support/inference_setup.py
 	$(BIN)/python -m pytest -m inference tests/residency $(ARGS)
+
+# Writes the SQL reference and the list of views from the schema's comments.
+reference: $(VENV)/.dev
+	WRITE_REFERENCE=1 $(BIN)/python -m pytest -q tests/docs/test_reference.py -k current
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -118,3 +118,14 @@ begin
     end if;
     return r;
 end $$;
+
+-- Comments on those of a view's columns that p_comments names, so that views can share them.
+create or replace function _describe_columns(p_view text, p_comments jsonb) returns void
+language plpgsql as $$
+declare
+    v_column text;
+begin
+    for v_column in select attname from pg_attribute where attrelid = p_view::regclass and p_comments ? attname loop
+        execute format('comment on column %I.%I is %L', p_view, v_column, p_comments ->> v_column);
+    end loop;
+end $$;

@@ -22,12 +22,11 @@ begin
     return p_day;
 end $$;
 
-create or replace function _expired_partitions() returns setof regclass
-language sql volatile as $$
+create or replace function _partitions_before(p_before timestamptz) returns setof regclass
+language sql stable as $$
     select c.oid::regclass from pg_inherits i join pg_class c on c.oid = i.inhrelid
     where i.inhparent = '_history'::regclass
-        and right(c.relname, 8) < to_char(
-            _day(_now() - (select retention from _housekeeping))::timestamp, 'YYYYMMDD')
+        and right(c.relname, 8) < to_char(_day(p_before)::timestamp, 'YYYYMMDD')
     order by c.relname
 $$;
 
@@ -36,17 +35,24 @@ $$;
 create or replace function prune_history() returns integer
 language plpgsql security definer set search_path from current set lock_timeout = '50ms' as $$
 declare
+    v_before timestamptz := _now() - (select retention from _housekeeping);
     v_partition regclass;
     v_dropped integer := 0;
 begin
-    if exists (select from _expired_partitions()) then
-        lock table only _history in access exclusive mode;
-        for v_partition in select * from _expired_partitions() limit 100 loop
+    perform from _housekeeping where exists (select from _partitions_before(v_before)) for no key update skip locked;
+    if not found then
+        return 0;
+    end if;
+    perform _total_up_to(v_before);  -- nothing goes before it is in the totals
+    v_before := least(v_before, (select totalled_to from _housekeeping));
+    begin
+        for v_partition in select * from _partitions_before(v_before) limit 100 loop
+            lock table only _history in access exclusive mode;
             execute format('drop table %s', v_partition);
             v_dropped := v_dropped + 1;
         end loop;
-    end if;
+    exception when lock_not_available then
+        return 0;
+    end;
     return v_dropped;
-exception when lock_not_available then
-    return 0;
 end $$;

@@ -204,8 +204,10 @@ begin
     exception when lock_not_available then
         null;  -- the next round tries again, and a turn that needs one makes it
     end;
-    details := details || jsonb_build_object('prune_history', exists (select from _expired_partitions()));
+    details := details || jsonb_build_object('prune_history', exists (
+        select from _partitions_before(v_now - (select retention from _housekeeping))));
     v_more := true = any(array[
+        _keep_totals(v_now),
         _prune_keys(v_now),
         _prune_calls(v_now),
         _prune_workers(v_now),

@@ -1,5 +1,17 @@
 -- The public views of the kernel. A view only ever gains columns, at its end.
 
+create or replace view payloads as
+select id, attempt, args, null::jsonb as result from _waiting
+union all
+select id, attempt, args, null from _lease
+union all
+select id, attempt, args, result from _history;
+
+-- Other views hide their payload columns from a reader who may not select from that one. Grants on
+-- columns would do too, but would refuse that reader every `select *`.
+create or replace view _payloads_shown as
+select has_table_privilege('payloads'::regclass, 'select') as shown;
+
 create or replace view resources as
 select r.name, r.state, r.capacity, r.per_host, l.busy,
     case when r.per_host is null and r.capacity is not null then greatest(r.capacity - l.busy, 0) end as idle,
@@ -46,17 +58,13 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant,
     w.deadline, w.parked as waits_for, w.options ->> 'agent' as agent, w.options ->> 'mission' as mission,
     w.options ->> 'assignment' as assignment, w.options ->> 'execution' as execution,
     w.options ->> 'idempotency_key' as idempotency_key, w.options -> 'also' as also,
-    w.options -> 'metadata' as metadata, w.args,
+    w.options -> 'metadata' as metadata, case when (table _payloads_shown) then w.args end as args,
     (w.options -> 'parent')::bigint as parent, coalesce((w.options -> 'root')::bigint, w.id) as root,
     w.options ->> 'release' as release, w.options -> 'depends_on' as depends_on, w.options -> 'labels' as labels
 from _waiting w
 join _resource r on r.id = w.resource_id
 cross join lateral (select _static_priority(r, w.options) as static) p;
 comment on column queue.labels is 'What a runner must have to claim it. Null: not a runner job.';
-comment on column queue.parent is 'The job that spawned it.';
-comment on column queue.root is 'The job at the top of its tree, which may be itself.';
-comment on column queue.release is 'The release that it is pinned to.';
-comment on column queue.depends_on is 'The ids of the requests that must end before it runs.';
 
 create or replace view leases as
 select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.attempt, s.token,
@@ -67,15 +75,12 @@ select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.att
     coalesce((s.options -> 'priority')::integer, 0) as priority, s.options ->> 'agent' as agent,
     s.options ->> 'mission' as mission, s.options ->> 'assignment' as assignment,
     s.options ->> 'execution' as execution, s.options ->> 'idempotency_key' as idempotency_key,
-    s.also_slots as also, s.options -> 'metadata' as metadata, s.args,
+    s.also_slots as also, s.options -> 'metadata' as metadata, case when (table _payloads_shown) then s.args end as args,
     (s.options -> 'parent')::bigint as parent, coalesce((s.options -> 'root')::bigint, s.id) as root,
     s.options ->> 'release' as release, s.options -> 'labels' as labels
 from _lease s
 join _resource r on r.id = s.resource_id;
 comment on column leases.labels is 'What a runner must have to claim it. Null: not a runner job.';
-comment on column leases.parent is 'The job that spawned it.';
-comment on column leases.root is 'The job at the top of its tree, which may be itself.';
-comment on column leases.release is 'The release that it is pinned to.';
 
 create or replace view history as
 select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.state, h.attempt, h.token,
@@ -89,15 +94,13 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     h.options ->> 'assignment' as assignment, h.options ->> 'execution' as execution,
     coalesce((h.options -> 'priority')::integer, 0) as priority,
     h.options ->> 'idempotency_key' as idempotency_key, h.also_slots as also,
-    h.options -> 'metadata' as metadata, h.args, h.result,
+    h.options -> 'metadata' as metadata, case when (table _payloads_shown) then h.args end as args,
+    case when (table _payloads_shown) then h.result end as result,
     (h.options -> 'parent')::bigint as parent, coalesce((h.options -> 'root')::bigint, h.id) as root,
     h.options ->> 'release' as release, h.options -> 'labels' as labels
 from _history h
 join _resource r on r.id = h.resource_id;
 comment on column history.labels is 'What a runner must have to claim it. Null: not a runner job.';
-comment on column history.parent is 'The job that spawned it.';
-comment on column history.root is 'The job at the top of its tree, which may be itself.';
-comment on column history.release is 'The release that it is pinned to.';
 
 create or replace view agents as
 select agent, count(*) filter (where is_running) as running, count(*) filter (where not is_running) as waiting
@@ -143,4 +146,3 @@ select k.owner, k.host, array(select name from _resource where id = any(k.resour
     k.expires_at, k.attached, k.options ->> 'release' as release
 from _worker k
 where k.expires_at > (select _now());
-comment on column workers.release is 'The release that it declares.';

@@ -274,3 +274,18 @@ language sql security definer set search_path from current as $$
                     and (_is_live(job_id) or exists (select from _history h where h.id = job_id)))
         limit 4 for update skip locked)
 $$;
+
+comment on function create_batch is 'Starts a batch of shell lines. Call add_batch_lines in the same transaction.';
+comment on function add_batch_lines is 'Enqueues a job for each {"line", "command"} of a JSON array.';
+comment on function open_batch is 'Begins or resumes following a batch, and says how it stands.';
+comment on function batch_outcomes is 'The next lines that have ended and are still to be printed.';
+comment on function batch_progress is 'Records that lines were printed, and says what is left.';
+comment on function batch_summary is 'A batch''s outcomes, slot use and waits.';
+comment on function change_batch is 'Cancels or retries up to 200 lines. Call it again from next_line until that is null.';
+comment on function write_batch_output is 'Stores a part of a running line''s output.';
+comment on function read_batch_output is 'A stored part of a line''s output.';
+comment on function prune_batches is 'Forgets a few batches whose lines history has forgotten.';
+comment on view batches is 'Each batch of shell lines.';
+select _describe_columns('batches', '{
+    "name": "Its name.", "resource": "The resource of its jobs.", "directory": "Where it was started.",
+    "created_at": "When.", "lines": "How many lines it has.", "unfinished": "How many wait or run."}');

@@ -216,7 +216,9 @@ begin
 end $$;
 
 create or replace view steps as
-select id, name, nullif(receipt, '') as receipt, attempt, recorded_at, result::jsonb as result from _step;
+select id, name, nullif(receipt, '') as receipt, attempt, recorded_at,
+    case when (table _payloads_shown) then result::jsonb end as result
+from _step;
 comment on view steps is 'The recorded steps of jobs that are live or in history.';
 comment on column steps.id is 'The job.';
 comment on column steps.name is 'The step''s name.';

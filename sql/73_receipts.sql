@@ -219,9 +219,9 @@ begin
 end $$;
 
 create or replace view receipts as
-select receipt, tenant, operation, key, state, id, attempt, claimed_at,
-    case when state = 'running' then expires_at end as expires_at, finished_at, output::jsonb as output,
-    error, kind, retryable
+select receipt, tenant, operation, case when (table _payloads_shown) then key end as key, state, id, attempt, claimed_at,
+    case when state = 'running' then expires_at end as expires_at, finished_at,
+    case when (table _payloads_shown) then output::jsonb end as output, error, kind, retryable
 from _receipt;
 comment on view receipts is 'Work that jobs share under a key.';
 comment on column receipts.receipt is 'A hash of tenant, credential scope, operation and key.';

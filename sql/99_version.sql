@@ -5,3 +5,5 @@ set search_path from current
 as $$
     select version_num::integer from _revision
 $$;
+
+comment on function schema_version is 'The version of the installed schema.';

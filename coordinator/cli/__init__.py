@@ -18,6 +18,8 @@ COMMANDS = {
     "tree": ("coordinator.cli.trees:tree", "Show a job and its descendants."),
     "releases": ("coordinator.cli.trees:releases", "Show or drain release lanes."),
     "history": ("coordinator.cli.history:history", "Show ended attempts."),
+    "apply": ("coordinator.cli.apply:apply", "Make settings as a TOML file declares them."),
+    "doctor": ("coordinator.cli.doctor:doctor", "Say what is wrong, and how to cure it."),
     "recover": ("coordinator.cli.requests:recover", "Take back expired leases now."),
     "models": ("coordinator.cli.models:app", "List, load, unload, pin and extend models."),
     "host": ("coordinator.cli.host:host", "Load and unload this host's models."),

@@ -4,11 +4,16 @@ The loader gives each command --dsn and --schema, which arrive through the envir
 """
 
 import sys
+from datetime import timedelta
 from typing import Annotated
 
 import typer
 from psycopg.conninfo import conninfo_to_dict
 
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.connection import call, read
+from coordinator.cli.output import plural, print_json, print_record
 from coordinator.db.embedded import Cluster, default_home
 from coordinator.db.sources import BUNDLED
 from coordinator.db.target import configured_dsn, resolve_dsn, resolve_schema, start_embedded
@@ -29,9 +34,13 @@ def upgrade() -> None:
     from coordinator.db import migration
 
     schema = resolve_schema(None)
-    before, after, changed = migration.upgrade(_unmigrated_dsn(), schema)
+    dsn = _unmigrated_dsn()
+    before, after, changed = migration.upgrade(dsn, schema)
     if before == 0:
         print(f"Installed version {after} in schema {schema!r}.")
+        if statements := _missing_roles(dsn):
+            print("This role may not create roles. To have the standard ones, ask a DBA to run:")
+            print(*statements, sep="\n")
     elif before < after:
         print(f"Upgraded schema {schema!r} from version {before} to {after}.")
     elif changed:
@@ -62,6 +71,38 @@ def sql(
 
 
 @app.command()
+def roles() -> None:
+    """Print the SQL with which a DBA can set up any standard role that is missing."""
+    print(*_missing_roles(None) or ["-- The standard roles are set up."], sep="\n")
+
+
+@app.command()
+def retention(
+    history: Annotated[float | None, o.duration_option(help="Default: 30d.")] = None,
+    totals: Annotated[float | None, o.duration_option(help="Default: 5 years.")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Show or set how long history is kept, and how long hourly totals and changes are."""
+    given = {"history": history, "totals": totals}
+    spans = {name: timedelta(seconds=value) for name, value in given.items() if value is not None}
+    with Coordinator() as coordinator:
+        if spans:
+            call(coordinator, "set_retention", **spans)
+        [row] = read(coordinator, "retention")
+    (print_json if as_json else print_record)(row)
+
+
+@app.command()
+def maintain() -> None:
+    """Do the housekeeping that is due. Live clients do it by themselves."""
+    with Coordinator() as coordinator:
+        while call(coordinator, "maintain")[0]["wake_in"] < 1:
+            pass
+        [dropped] = call(coordinator, "prune_history")
+    print(f"Dropped {plural(dropped['prune_history'], 'day')} of history.")
+
+
+@app.command()
 def stop() -> None:
     """Stop the embedded server. Its data stays."""
     cluster = Cluster(default_home())
@@ -88,6 +129,11 @@ def uninstall(
         print(f"Dropped schema {schema!r}.")
     else:
         print(f"coordinator is not installed in schema {schema!r}: nothing was dropped.")
+
+
+def _missing_roles(dsn: str | None) -> list[str]:
+    with Coordinator(dsn) as coordinator:
+        return [row["missing_roles"] for row in call(coordinator, "missing_roles")]
 
 
 def _unmigrated_dsn() -> str:

@@ -10,6 +10,7 @@ import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
+from coordinator.cli.export import write_csv, write_json_lines
 from coordinator.cli.output import (
     Row,
     print_json_array,
@@ -20,6 +21,7 @@ from coordinator.cli.output import (
     shorten,
 )
 from coordinator.cli.status import TABLE_ROWS, describe_work
+from coordinator.db.views import view_columns
 
 _COLUMNS = (
     *("id", "attempt:try", "state", "resource", "slots", "tenant", "finished_at:finished"),
@@ -32,6 +34,13 @@ _CAUSES = {
     "deadline": "queue deadline passed",
     "shutdown": "worker shut down",
 }
+
+
+class Format(enum.StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    JSONL = "jsonl"
+    CSV = "csv"
 
 
 class State(enum.StrEnum):
@@ -82,6 +91,12 @@ def history(
         bool, typer.Option("--full", help="Show every field, with whole errors and results.")
     ] = False,
     as_json: o.Json = False,
+    form: Annotated[
+        Format,
+        typer.Option("--format", case_sensitive=False, help="All but table stream every match."),
+    ] = Format.TABLE,
+    as_csv: Annotated[bool, typer.Option("--csv", help="The same as --format csv.")] = False,
+    as_lines: Annotated[bool, typer.Option("--jsonl", help="The same as --format jsonl.")] = False,
 ) -> None:
     """Show ended attempts, the latest last. A job that was retried has a row for each attempt."""
     filters: dict[str, Any] = {
@@ -100,7 +115,11 @@ def history(
         "since": since,
         "until": until,
     }
-    if limit is None and not as_json:
+    asked = {Format.JSON: as_json, Format.JSONL: as_lines, Format.CSV: as_csv}
+    forms = {each for each, given in asked.items() if given} | {form} - {Format.TABLE}
+    if len(forms) > 1:
+        raise typer.BadParameter(f"choose one of {' and '.join(sorted(forms))}")
+    if limit is None and not forms:
         limit = TABLE_ROWS
     with Coordinator() as coordinator:
         rows: Iterator[Row] = coordinator.history(**filters)
@@ -108,8 +127,8 @@ def history(
         if limit:
             latest = [*coordinator.history(**filters, newest_first=True, limit=limit + 1)]
             rows, older = reversed(latest[:limit]), [*latest[limit:]]
-        if as_json:
-            print_json_array(rows)
+        if forms:
+            _export(rows, *forms)
             return
         first = next(rows, None)
         if first is None:
@@ -118,6 +137,13 @@ def history(
         (_print_in_full if full else _print_briefly)(itertools.chain([first], rows))
         if older:
             say(f"these are the latest {limit}; --limit 0 shows all, and --state fewer")
+
+
+def _export(rows: Iterator[Row], form: Format) -> None:
+    if form is Format.CSV:
+        write_csv(rows, [*view_columns()["history"]])
+    else:
+        (print_json_array if form is Format.JSON else write_json_lines)(rows)
 
 
 def _explain_emptiness(coordinator: Coordinator, resources: list[str] | None) -> None:

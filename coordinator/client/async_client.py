@@ -38,6 +38,7 @@ class AsyncClient(BaseClient):
     drop_resource = awaitable(resources.drop_resource)
     set_host = awaitable(resources.set_host)
     set_tenant = awaitable(resources.set_tenant)
+    apply = awaitable(resources.apply)
     resource_for = awaitable(resources.resource_for)
     resource = awaitable(resources.resource)
     resources = awaitable(resources.resources)

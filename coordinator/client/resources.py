@@ -1,14 +1,14 @@
 """Declaring and steering resources."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from coordinator.client.core import Core
 from coordinator.client.options import ResourceSettings, seconds
-from coordinator.client.plans import Plan, scalar
+from coordinator.client.plans import Plan, records, scalar
 from coordinator.db.operations import Call, Read
 from coordinator.errors import InvalidArgument, UnknownResource
-from coordinator.models import Resource
+from coordinator.models import Record, Resource
 
 _DURATIONS = [
     name for name, kind in ResourceSettings.__annotations__.items() if "timedelta" in str(kind)
@@ -97,3 +97,8 @@ def resource(core: Core, name: str) -> Plan[Resource]:
     if not rows:
         raise UnknownResource(f"there is no resource {name!r}")
     return Resource(rows[0])
+
+
+def apply(core: Core, settings: Mapping[str, Any], *, dry_run: bool = False) -> Plan[list[Record]]:
+    """Make things as declared, in the shape of `coordinator apply`'s file. Gives the changes."""
+    return records(Call("apply", {"settings": settings, "dry_run": dry_run}, silence=600))

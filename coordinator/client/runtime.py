@@ -78,7 +78,7 @@ class Runtime:
             except CoordinatorError as error:
                 log.debug("maintenance failed: %s", error)
                 wake_in = 5.0
-            pause = min(max(wake_in, 2.0), 60.0) * random.uniform(1, 1.1)
+            pause = min(max(wake_in, 0.25), 60.0) * random.uniform(1, 1.1)
             if await self.schedules_changed.await_set(
                 pause if schedule_in is None else min(pause, schedule_in)
             ):

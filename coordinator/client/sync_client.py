@@ -37,6 +37,7 @@ class SyncClient(BaseClient):
     drop_resource = blocking(resources.drop_resource)
     set_host = blocking(resources.set_host)
     set_tenant = blocking(resources.set_tenant)
+    apply = blocking(resources.apply)
     resource_for = blocking(resources.resource_for)
     resource = blocking(resources.resource)
     resources = blocking(resources.resources)

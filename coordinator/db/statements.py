@@ -5,6 +5,7 @@ column requires. So nothing here knows a signature.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any
@@ -16,6 +17,9 @@ from coordinator.errors import InvalidArgument
 
 Statement = tuple[bytes, list[bytes]]
 
+acting_for: ContextVar[str | None] = ContextVar("coordinator_actor", default=None)
+"""Whom the view `changes` names for calls made in this context."""
+
 _COMPARISONS = {"in": "= any({})", "contains": "@> {}", "= or null": "= {} is not false"} | {
     sign: sign + " {}" for sign in ("=", "<", "<=", ">", ">=")
 }
@@ -25,10 +29,14 @@ def render(schema: str, operation: Operation) -> Statement:
     if isinstance(operation, Read):
         return _render_read(schema, operation)
     given = given_arguments(operation)
-    return (
-        _call_text(schema, operation.function, tuple(given)),
-        [as_text(name, value) for name, value in given.items()],
-    )
+    text = _call_text(schema, operation.function, tuple(given))
+    parameters = [as_text(name, value) for name, value in given.items()]
+    if (actor := acting_for.get()) is not None:
+        parameters.append(as_text("the actor", actor))
+        # A condition that depends on no row is evaluated once, before the function.
+        setting = b"pg_catalog.set_config('coordinator.actor', $%d, true)" % len(parameters)
+        text += b" where (select %s) is not null" % setting
+    return text, parameters
 
 
 def render_with_casts(

@@ -95,6 +95,6 @@ def _explain_refusal(role: str, schema: str) -> Iterator[None]:
         yield
     except errors.InsufficientPrivilege as error:
         raise SchemaError(
-            f"role {role!r} may not use schema {schema!r}: its owner must grant usage on the "
-            "schema, and execute on schema_version() and the other functions that the role calls"
+            f"role {role!r} may not use schema {schema!r}: a DBA must make it a member of "
+            "one of coordinator's roles, or name it in a call of grant_access(role, level)"
         ) from error

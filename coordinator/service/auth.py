@@ -10,6 +10,7 @@ from fastapi.openapi.models import HTTPBearer
 from fastapi.security.base import SecurityBase
 
 from coordinator.db.operations import Row
+from coordinator.db.statements import acting_for
 from coordinator.service.backend import Backend, backend_of
 from coordinator.service.errors import ApiError
 
@@ -49,6 +50,8 @@ async def authenticate(backend: Backend, secret: str, kinds: frozenset[str]) -> 
     state = token["details"]["workspace_state"]
     if state == "deleted":
         raise ApiError(403, "workspace-inactive")
+    if token["kind"] == "operator":  # the only kind that changes settings
+        acting_for.set(f"token {token['details']['name'] or token['id']}")
     return Principal(
         kind=token["kind"],
         token_id=token["id"],

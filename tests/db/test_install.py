@@ -98,28 +98,9 @@ def test_functions_are_closed_to_public_and_pin_their_search_path(sql):
         from pg_proc where pronamespace = 'coordinator'::regnamespace
     """).fetchall()
     assert len(functions) > 1
-    # The views' helpers are open, so they must be private and have no rights of their own.
-    assert [f.proname for f in functions if f.open and (f.prosecdef or f.proname[0] != "_")] == []
-    assert [f.open for f in functions if f.proname == "_stop_requested"] == [False]
+    assert [f.proname for f in functions if f.open] == []
     pinned = "search_path=coordinator, pg_temp"
     assert [f.proname for f in functions if f.prosecdef and pinned not in f.proconfig] == []
-
-
-def test_a_grant_on_a_view_is_enough_to_read_it(empty_dsn, new_role, connect):
-    migration.upgrade(empty_dsn)
-    role, role_dsn = new_role()
-    admin, reader = connect(empty_dsn), connect(role_dsn)
-    acquire_a_slot(admin)
-    admin.execute("select coordinator.acquire('gpu')")  # one waits
-    admin.execute("select coordinator.cancel(id) from coordinator.acquire('gpu')")  # one has ended
-    admin.execute(f"grant usage on schema coordinator to {role}")
-    views = admin.execute("select viewname from pg_views where schemaname = 'coordinator'")
-    names = [view for (view,) in views if not view.startswith("_")]
-    assert "history" in names
-    for view in names:
-        admin.execute(f"grant select on coordinator.{view} to {role}")
-        count = f"select count(to_jsonb(v)) from coordinator.{view} v"
-        assert reader.execute(count).fetchone() == admin.execute(count).fetchone()
 
 
 def test_an_applications_alembic_history_is_untouched(empty_dsn, install, connect):

@@ -45,7 +45,7 @@ def test_a_newer_schema_is_fine_and_an_older_is_not(empty_dsn, release, check, m
 def test_a_role_without_grants_is_told_which_it_needs(empty_dsn, new_role, connect, check):
     migration.upgrade(empty_dsn)
     role, role_dsn = new_role()
-    with pytest.raises(SchemaError, match=r"grant usage .* execute on schema_version\(\)"):
+    with pytest.raises(SchemaError, match="grant_access"):
         check(role_dsn)
     connect(empty_dsn).execute(f"""
         grant usage on schema coordinator to {role};

@@ -6,14 +6,22 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from coordinator import Coordinator
 from tests.support import wait_until
 
 
+def as_worker(dsn):
+    return make_conninfo(dsn, options="-c role=coordinator_worker")
+
+
 @pytest.fixture
 def co(dsn):
-    with Coordinator(dsn) as co:
+    """Connects as `coordinator_worker`, like the fleet. Settings go through another client."""
+    with Coordinator(as_worker(dsn)) as co, Coordinator(dsn) as admin:
+        for setter in ("register_resource", "set_host", "set_rate", "set_budget"):
+            setattr(co, setter, getattr(admin, setter))
         co.register_resource("one", capacity=1)
         yield co
 
@@ -60,7 +68,7 @@ class Fleet:
     def start(self, dsn=None, *, lease_ttl=30, env=None, **options):
         options.setdefault("resources", ["default", "one"])
         environment = os.environ | {
-            "COORDINATOR_DSN": dsn or self._request.getfixturevalue("dsn"),
+            "COORDINATOR_DSN": dsn or as_worker(self._request.getfixturevalue("dsn")),
             "FOLDER": str(self.folder),
             "LEASE_TTL": str(lease_ttl),
         }

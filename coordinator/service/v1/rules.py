@@ -59,7 +59,8 @@ FUNCTIONS: dict[str, Rule] = {
         " set_tree_budget set_budget drop_budget drain_release set_schedule drop_schedule"
         " pause_schedule resume_schedule run_schedule open_batch"
         " batch_outcomes batch_progress batch_summary change_batch"
-        " read_batch_output prune_batches unload_model pin_model extend_model register_model_host"
+        " read_batch_output prune_batches apply set_retention"
+        " unload_model pin_model extend_model register_model_host"
         " sync_model_host drop_model_host",
         Rule("operator"),
     ),
@@ -73,6 +74,10 @@ one of its jobs; the columns below; or no rows."""
 VIEWS: dict[str, View] = {
     **dict.fromkeys(("queue", "leases", "history", "model_calls"), "tenant"),
     **dict.fromkeys(("tenants", "receipts", "progress", "budgets", "charges"), "tenant"),
+    **dict.fromkeys(("hourly_use", "daily_use", "hourly_failures"), "tenant"),
+    **dict.fromkeys(
+        ("hourly_idle", "hourly_percentiles", "changes", "diagnoses", "retention"), "none"
+    ),
     "rates": "tenant_or_all",
     "steps": "by_id",
     **dict.fromkeys(("resources", "totals"), "shared"),

@@ -1,0 +1,74 @@
+"""`coordinator apply`."""
+
+import sys
+import tomllib
+from datetime import date, time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.output import Row, plural, print_json_array, printable, to_json
+from coordinator.errors import InvalidArgument, TooLarge
+
+_MAX_BYTES = 4 << 20
+
+
+def apply(
+    file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="Or - for standard input.")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", "-n", help="Show the difference, and change nothing.")
+    ] = False,
+    as_json: o.Json = False,
+) -> None:
+    """Make resources, limits, budgets and schedules as a file declares them: all, or none.
+
+    What the file does not name is left alone. In what it names, settings that it leaves out go
+    back to their defaults.
+    """
+    settings = _read(file)
+    with Coordinator() as coordinator:
+        changes = coordinator.apply(settings, dry_run=dry_run)
+    if as_json:
+        print_json_array(changes)
+        return
+    for change in changes:
+        print(printable(_describe(change)))
+    outcome = "would be made" if dry_run else "made"
+    print(f"{plural(len(changes), 'change')} {outcome}." if changes else "Nothing to change.")
+
+
+def _read(file: Path) -> dict[str, Any]:
+    with sys.stdin.buffer if str(file) == "-" else file.open("rb") as stream:
+        data = stream.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise TooLarge(f"{file} is over the limit of {_MAX_BYTES:,} bytes")
+    try:
+        settings: dict[str, Any] = _with_times_as_text(tomllib.loads(data.decode("utf-8-sig")))
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{file} is not UTF-8: save it in that encoding") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidArgument(f"{file} is not TOML: {error}") from None
+    except RecursionError:
+        raise TooLarge(f"{file} is nested too deeply") from None
+    return settings
+
+
+def _with_times_as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_times_as_text(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_times_as_text(each) for each in value]
+    return value.isoformat() if isinstance(value, date | time) else value
+
+
+def _describe(change: Row) -> str:
+    thing = " ".join(filter(None, [change["kind"], change["name"], change["part"]]))
+    old, new = (to_json(change[side], ensure_ascii=False) for side in ("old", "new"))
+    if change["old"] is None:
+        return f"+ {thing}: {change['setting']} = {new}"
+    if change["new"] is None:
+        return f"- {thing}: {change['setting']} = {old}"
+    return f"~ {thing}: {change['setting']} = {old} -> {new}"

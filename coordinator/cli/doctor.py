@@ -1,0 +1,75 @@
+"""`coordinator doctor`. The database's own checks are the view `diagnoses`."""
+
+import time
+from collections.abc import Iterator
+
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.connection import call, read
+from coordinator.cli.output import Row, print_json_array, printable
+from coordinator.db.sources import BUNDLED
+from coordinator.errors import DatabaseUnavailable, PermissionDenied, SchemaError
+
+_LISTEN_SECONDS = 15  # the listener gives its own verdict sooner
+_CHECKED = "schema, notifications, snapshots, bloat, durability, workers, ledgers, locks and grants"
+
+
+def doctor(as_json: o.Json = False) -> None:
+    """Say what is wrong with the installation, and how to cure it.
+
+    The status is 1 if there is an error or a warning.
+    """
+    with Coordinator() as coordinator:
+        try:
+            found = [*_diagnose(coordinator)]
+        except SchemaError as error:
+            problem, _, cure = str(error).rpartition(": ")
+            found = [_finding("schema", "error", problem, cure)]
+        except DatabaseUnavailable as error:
+            found = [_finding("connection", "error", str(error), "check the DSN and the server")]
+    if as_json:
+        print_json_array(found)
+    else:
+        for each in found:
+            print(f"{each['severity']}: {printable(each['problem'])}")
+            print(f"  cure: {printable(each['cure'])}")
+    unwell = any(each["severity"] != "note" for each in found)
+    if not (unwell or as_json):
+        print(f"All is well: {_CHECKED}.")
+    raise typer.Exit(int(unwell))
+
+
+def _diagnose(coordinator: Coordinator) -> Iterator[Row]:
+    [answer] = call(coordinator, "schema_version")
+    if (version := answer["schema_version"]) > BUNDLED.version:
+        problem = f"the schema is at version {version}, and this client knows {BUNDLED.version}"
+        yield _finding("schema", "note", problem, "upgrade the client to use what is new")
+    yield from read(coordinator, "diagnoses", "severity", "code", "subject")
+    try:
+        call(coordinator, "channel", owner="doctor")
+    except PermissionDenied:
+        problem = "notifications were not tested, since this role may not listen"
+        yield _finding("listen", "note", problem, "run doctor as the workers' role, with their DSN")
+    else:
+        yield from _test_notifications(coordinator)
+
+
+def _test_notifications(coordinator: Coordinator) -> Iterator[Row]:
+    runtime = coordinator._core.runtime
+    runtime.start_listening()
+    listener, deadline = runtime.listener, time.monotonic() + _LISTEN_SECONDS
+    while not (listener.listening or listener.problem) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    if not listener.listening:
+        yield _finding(
+            "listen",
+            "warning",
+            f"LISTEN does not deliver, so waiters poll: {listener.problem or 'no answer'}",
+            "set COORDINATOR_LISTEN_DSN to a direct connection to the primary",
+        )
+
+
+def _finding(code: str, severity: str, problem: str, cure: str) -> Row:
+    return {"code": code, "severity": severity, "subject": None, "problem": problem, "cure": cure}

@@ -1,0 +1,106 @@
+-- What is wrong, and what to do about it. Views, so that a standby can answer and each reader sees
+-- as much of other sessions as PostgreSQL lets it.
+
+create or replace view _server_diagnoses (code, severity, subject, problem, cure) as
+select 'old_snapshot', 'warning', 'backend ' || pid,
+    format('backend %s (role %s, application %s, %s) holds back vacuum by %s transactions%s', pid, usename,
+        to_json(application_name), coalesce(state, 'state hidden'), greatest(age(backend_xmin), age(backend_xid)),
+        ', since ' || date_trunc('second', xact_start)),
+    format('end that transaction, or run: select pg_terminate_backend(%s)', pid)
+from pg_stat_activity
+where pid <> pg_backend_pid() and (datname = current_database() or datname is null) and usename is not null
+    and greatest(age(backend_xmin), age(backend_xid)) > 0
+    and (xact_start < (select _now()) - interval '1 minute' or greatest(age(backend_xmin), age(backend_xid)) > 100000)
+union all
+select 'old_snapshot', 'warning', 'slot ' || slot_name,
+    format('replication slot %s holds back vacuum by %s transactions', slot_name, age(xmin)),
+    'end the long query on that standby, turn hot_standby_feedback off there, or drop the slot if it is unused'
+from pg_replication_slots where age(xmin) > 100000
+union all
+select 'old_snapshot', 'warning', 'prepared transaction ' || gid,
+    format('prepared transaction %L has held back vacuum since %s', gid, date_trunc('second', prepared)),
+    format('commit prepared %1$L, or rollback prepared %1$L', gid)
+from pg_prepared_xacts where database = current_database() and prepared < (select _now()) - interval '1 minute'
+union all
+select 'bloat', 'warning', relname,
+    format('table %s takes %s for %s rows, with %s dead ones', relname, pg_size_pretty(bytes), n_live_tup, n_dead_tup),
+    format('end any old snapshot, then run: vacuum %I.%I', schemaname, relname)
+from (
+    select *, pg_relation_size(relid) as bytes from pg_stat_all_tables
+    where schemaname = (
+        select nspname from pg_namespace n join pg_class c on c.relnamespace = n.oid where c.oid = '_ledger'::regclass)
+        and n_dead_tup > 100000 and n_dead_tup > 5 * n_live_tup) swollen
+union all
+select code, severity, name, format('%s is %s: %s', name, setting, danger),
+    format('turn it on; it is set by: %s', source)
+from pg_settings join (values
+    ('fsync', 'durability', 'error', 'a power cut can corrupt the database'),
+    ('full_page_writes', 'durability', 'error', 'a power cut can corrupt the database'),
+    ('synchronous_commit', 'durability', 'error', 'a crash can lose acknowledged jobs, and grant a held slot again'),
+    ('autovacuum', 'bloat', 'error', 'the queue''s tables grow for ever')) unsafe (name, code, severity, danger) using (name)
+where setting = 'off';
+
+create or replace view _queue_diagnoses (code, severity, subject, problem, cure) as
+select 'no_worker', 'warning', r.name,
+    format('%s waiting on %s for task %s%s, which no live worker runs there', sum(depth), to_json(r.name),
+        shape -> 'task', ' of release ' || (shape -> 'release')::text),
+    'start a worker that declares the task and serves the resource, or cancel the jobs'
+from (select resource_id, shape, depth from _lane union all select resource_id, shape, queued from _arrival) n
+join _resource r on r.id = n.resource_id
+where shape ? 'task' and not shape ? 'labels' and not exists (
+    select from _worker k
+    where r.id = any(k.resources) and k.expires_at > (select _now()) and _serves(k.task_names, k.options, shape))
+group by r.name, shape -> 'task', shape -> 'release' having sum(depth) > 0
+union all
+select 'ledger', 'error', r.name,
+    format('the ledger of %s has %s slots in use, and its leases hold %s', to_json(r.name), l.busy, coalesce(held.weight, 0)),
+    'run: coordinator recover'
+from _ledger l
+join _resource r on r.id = l.resource_id
+left join (
+    select resource_id, sum(weight) as weight
+    from (select resource_id, weight from _lease union all select resource_id, weight from _hold) holdings
+    group by resource_id) held using (resource_id)
+where l.busy <> coalesce(held.weight, 0)
+union all
+select 'locked', 'error', r.name,
+    format('backend %s keeps %s locked in an open transaction, so nothing is admitted', a.pid, to_json(r.name)),
+    format('make calls other than enqueue and assert_fence in autocommit; now: select pg_terminate_backend(%s)', a.pid)
+from pg_stat_activity a
+join _ledger l on l.xmax = a.backend_xid
+join _resource r on r.id = l.resource_id
+where a.pid <> pg_backend_pid() and a.xact_start < (select _now()) - interval '5 seconds'
+union all
+select 'maintenance', 'warning', r.name,
+    format('%s leases on %s expired over a minute ago and have not been recovered', count(*), to_json(r.name)),
+    'no client is running, or a fenced transaction is open; run: coordinator recover'
+from _lease s join _resource r on r.id = s.resource_id
+where s.expires_at < (select _now()) - interval '1 minute'
+group by r.name
+union all
+select 'maintenance', 'warning', 'history',
+    format('history goes back to %s, past its retention of %s', oldest_at::date, history),
+    'end any long query on history, then run: coordinator db maintain'
+from retention where oldest_at < (select _now()) - history - interval '3 days'
+union all
+select 'open_to_public', 'error', 'functions',
+    format('every role may call %s functions that run with their owner''s rights', count(*)),
+    format('run: revoke all on all routines in schema %s from public', pronamespace::regnamespace)
+from pg_proc
+where pronamespace = (select relnamespace from pg_class where oid = '_ledger'::regclass) and prosecdef
+    and has_function_privilege('public', oid, 'execute')
+group by pronamespace;
+
+create or replace view diagnoses as
+select code, severity, subject::text collate "default", problem collate "default", cure collate "default"
+from _server_diagnoses
+union all
+select code, severity, subject, problem collate "default", cure collate "default" from _queue_diagnoses;
+
+comment on view diagnoses is 'What is wrong now, with the cure. It is empty when all is well.';
+comment on column diagnoses.code is
+    'old_snapshot, bloat, durability, no_worker, ledger, locked, maintenance or open_to_public.';
+comment on column diagnoses.severity is 'error or warning.';
+comment on column diagnoses.subject is 'The backend, table, setting or resource concerned.';
+comment on column diagnoses.problem is 'The cause, in a sentence.';
+comment on column diagnoses.cure is 'What to do.';

@@ -1,0 +1,197 @@
+-- Declared settings. This calls the functions that set them, so it adds no rule of its own, and the
+-- difference that it reports is what those calls recorded as changes.
+
+create or replace function _key_path(p_path text, p_key text) returns text
+language sql stable as $$
+    select concat_ws('.', p_path, case when p_key ~ '^[A-Za-z0-9_-]{1,80}$' then p_key else _quoted(p_key) end)
+$$;
+
+-- The entries of a table whose keys are names.
+create or replace function _named(p_path text, p_value jsonb) returns table (name text, path text, value jsonb)
+language plpgsql as $$
+begin
+    if jsonb_typeof(p_value) <> 'object' then
+        perform _refuse(format('%s must be a table, not %s', coalesce(p_path, 'the settings'), left(p_value::text, 80)));
+    end if;
+    return query select key, _key_path(p_path, key), e.value from jsonb_each(p_value) e;
+end $$;
+
+-- A table whose keys are settings, in whatever case they were typed.
+create or replace function _settings(p_path text, p_value jsonb, p_allowed text[]) returns jsonb
+language plpgsql as $$
+declare
+    v_settings jsonb := '{}';
+    v_key text;
+    v record;
+begin
+    for v in select * from _named(p_path, p_value) loop
+        v_key := replace(lower(v.name collate "C"), '-', '_');
+        if v_key <> all(p_allowed) then
+            perform _refuse(format('%s is not a setting; these are: %s', v.path, array_to_string(p_allowed, ', ')));
+        elsif v_settings ? v_key then
+            perform _refuse(format('%s is given twice', v.path));
+        end if;
+        v_settings := v_settings || jsonb_build_object(v_key, v.value);
+    end loop;
+    return v_settings;
+end $$;
+
+-- Calls a function with arguments by name. An error says where in the settings it arose.
+create or replace function _apply_call(p_path text, p_function regproc, p_arguments jsonb) returns void
+language plpgsql as $$
+declare
+    v_arguments text[] := '{}';
+    v_where text;
+    v_text text;
+    v record;
+begin
+    for v in
+        select key, value, p.proargtypes[array_position(p.proargnames, key) - 1]::regtype as type
+        from jsonb_each(p_arguments), pg_proc p where p.oid = p_function and value <> 'null'
+    loop
+        v_where := _key_path(p_path, v.key);
+        v_text := case when v.type = 'jsonb'::regtype then v.value::text
+            when v.type = 'text[]'::regtype then array(select jsonb_array_elements_text(v.value))::text
+            when v.type = 'text'::regtype and jsonb_typeof(v.value) <> 'string' then null
+            else v.value #>> '{}' end;
+        if v_text is null then
+            perform _refuse(format('must be text in quotes, not %s', left(v.value::text, 80)));
+        end if;
+        execute format('select %L::%s', v_text, v.type);
+        v_arguments := v_arguments || format('%I => %L::%s', v.key, v_text, v.type);
+    end loop;
+    v_where := p_path;
+    execute format('select %s(%s)', p_function, array_to_string(v_arguments, ', '));
+exception when others then
+    if sqlstate !~ '^(22|CO)' or sqlstate = 'CO005' then
+        raise;
+    end if;
+    perform _refuse(format('%s: %s', v_where, sqlerrm));
+end $$;
+
+create or replace function _rate_keys() returns text[]
+language sql immutable return '{rate,burst,adaptive,initial_rate,min_rate,max_rate,step}'::text[];
+
+create or replace function _only(p_settings jsonb, p_keys text[]) returns jsonb
+language sql immutable as $$
+    select coalesce(jsonb_object_agg(key, value), '{}') from jsonb_each(p_settings) where key = any(p_keys)
+$$;
+
+create or replace function _apply_resource(p_name text, p_path text, p_value jsonb) returns void
+language plpgsql as $$
+declare
+    v_plain constant text[] := '{per_host,tenant_limit,fair_share,lease_ttl,aging,interactive_bonus,verification_bonus,
+        unblock_bonus,unblock_cap,max_depth,queue_timeout,key_ttl,notify,backend,model,location,metadata}';
+    s jsonb := _settings(p_path, p_value,
+        '{capacity,unlimited,strict_priority}' || v_plain || _rate_keys() || '{tenant_rate,tenants,hosts}');
+    v_this constant jsonb := jsonb_build_object('resource', p_name);
+    v_id bigint;
+    v_own jsonb;
+    v record;
+begin
+    if lower(s ->> 'aging') in ('off', 'false') then
+        s := s - 'aging' || '{"strict_priority": true}';
+    end if;
+    if not s ?| '{capacity,unlimited}' then
+        s := s || case when p_name = 'default' or s ?| '{per_host,tenant_limit,rate,tenant_rate,adaptive}'
+            then '{"unlimited": true}' else '{"capacity": 1}' end::jsonb;
+    end if;
+    perform _apply_call(p_path, 'register_resource', jsonb_build_object('name', p_name, 'reset', v_plain)
+        || _only(s, '{capacity,unlimited,strict_priority}' || v_plain));
+    perform _apply_call(p_path, 'set_rate', v_this || _only(s, _rate_keys()));
+    perform _apply_call(_key_path(p_path, 'tenant_rate'), 'set_rate', v_this || '{"per_tenant": true}' || case
+        when jsonb_typeof(s -> 'tenant_rate') = 'object'
+            then _settings(_key_path(p_path, 'tenant_rate'), s -> 'tenant_rate', _rate_keys())
+        else jsonb_build_object('rate', s -> 'tenant_rate') end);
+
+    v_id := (_find_resource(p_name)).id;
+    for v in
+        select * from _named(_key_path(p_path, 'tenants'), s -> 'tenants')
+        union all
+        select tenant, p_path, '{}' from (
+            select tenant from _tenant where resource_id = v_id and num_nonnulls(slot_limit, share) > 0
+            union
+            select tenant from _rate where resource_id = v_id and tenant <> '') overridden
+        where (s -> 'tenants' ? tenant) is not true
+    loop
+        v_own := _settings(v.path, v.value, '{slot_limit,share}' || _rate_keys());
+        perform _apply_call(v.path, 'set_tenant', v_this || _only(v_own, '{slot_limit,share}')
+            || jsonb_build_object('tenant', v.name, 'reset', array['slot_limit', 'share']));
+        perform _apply_call(v.path, 'set_rate', v_this || _only(v_own, _rate_keys()) || jsonb_build_object('tenant', v.name));
+    end loop;
+    for v in
+        select * from _named(_key_path(p_path, 'hosts'), s -> 'hosts')
+        union all
+        select host, p_path, null from _host
+        where resource_id = v_id and capacity is not null and s ? 'per_host' and (s -> 'hosts' ? host) is not true
+    loop
+        perform _apply_call(v.path, 'set_host', v_this || jsonb_build_object('host', v.name, 'capacity', v.value));
+    end loop;
+end $$;
+
+create or replace function _apply_budget(p_name text, p_path text, p_value jsonb) returns void
+language plpgsql as $$
+declare
+    s jsonb := _settings(p_path, p_value, '{limits,per_tenant,period,time_zone,tenants}');
+    v_id bigint;
+    v record;
+begin
+    perform _apply_call(p_path, 'set_budget',
+        '{"limits": {}, "per_tenant": false}' || (s - 'tenants') || jsonb_build_object('name', p_name));
+    v_id := (_find_budget(p_name)).id;
+    for v in
+        select * from _named(_key_path(p_path, 'tenants'), s -> 'tenants')
+        union all
+        select tenant, p_path, '{}' from _account
+        where budget_id = v_id and limits is not null and (s -> 'tenants' ? tenant) is not true
+    loop
+        perform _apply_call(v.path, 'set_budget', jsonb_build_object('name', p_name, 'tenant', v.name, 'limits', v.value));
+    end loop;
+end $$;
+
+create or replace function _apply_schedule(p_name text, p_path text, p_value jsonb) returns void
+language plpgsql as $$
+declare
+    s jsonb := _settings(p_path, p_value, '{cron,task,args,resource,timezone,missed,overlap,options}');
+begin
+    perform _refuse(format('%s is missing', _key_path(p_path, needed)))
+    from unnest(array['cron', 'task']) needed where not s ? needed;
+    perform _apply_call(p_path, 'set_schedule', s || jsonb_build_object('name', p_name));
+end $$;
+
+create or replace function apply(settings jsonb, dry_run boolean default false)
+returns table (kind text, name text, part text, setting text, old jsonb, new jsonb, details jsonb)
+language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
+#variable_conflict use_column
+declare
+    s jsonb := _settings(null, settings, '{resources,budgets,schedules,retention}');
+    v_last_change bigint := coalesce((select max(id) from _change), 0);
+    v_changes _change[];
+begin
+    begin
+        -- All at once and in the lock order, since they are held until the end.
+        perform from _budget where s -> 'budgets' ? name order by id for no key update;
+        perform _lock_ledgers(array(select id from _resource where s -> 'resources' ? name));
+        perform _apply_budget(name, path, value) from _named('budgets', s -> 'budgets');
+        perform _apply_resource(name, path, value) from _named('resources', s -> 'resources');
+        perform _apply_schedule(name, path, value) from _named('schedules', s -> 'schedules');
+        perform _apply_call('retention', 'set_retention', _settings('retention', s -> 'retention', '{history,totals}'))
+        where s ? 'retention';
+        v_changes := array(select c from _change c where id > v_last_change and xid = pg_current_xact_id());
+        if dry_run then
+            raise sqlstate 'UNDO1';
+        end if;
+    exception when sqlstate 'UNDO1' then
+        null;
+    end;
+    return query
+    select kind, name, part, setting, before, after, '{}'::jsonb from (
+        select kind, name, part, setting, min(id) as id,
+            (array_agg(c.old order by id))[1] as before, (array_agg(c.new order by id desc))[1] as after
+        from unnest(v_changes) c group by kind, name, part, setting) net
+    where before is distinct from after order by id;
+end $$;
+
+comment on function apply is
+    'Makes the resources, budgets and schedules in `settings` as declared, all or none, and returns what changed. '
+    'What is not named is left alone. With dry_run it returns the same and changes nothing.';

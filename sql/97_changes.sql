@@ -1,0 +1,97 @@
+-- Who changed which setting. Triggers record it, so no way of making a change can forget to.
+
+-- The arguments are the kind of thing, then the columns that are its settings.
+create or replace function _record_change() returns trigger
+language plpgsql security definer set search_path from current set intervalstyle = 'postgres' as $$
+declare
+    v_old jsonb := to_jsonb(old);
+    v_new jsonb := to_jsonb(new);
+    v_row jsonb := coalesce(v_new, v_old);
+    v_kind text := tg_argv[0];
+begin
+    if v_kind = 'rate' then  -- its settings are in one column
+        v_old := v_old -> 'given';
+        v_new := v_new -> 'given';
+    end if;
+    insert into _change (at, role, actor, application, kind, name, part, setting, old, new)
+    select _now(), coalesce(nullif(current_setting('role'), 'none'), session_user),
+        left(nullif(current_setting('coordinator.actor', true), ''), 255),
+        nullif(current_setting('application_name'), ''), v_kind,
+        coalesce(
+            (select name from _resource where id = (v_row -> 'resource_id')::bigint),
+            (select name from _budget where id = (v_row -> 'budget_id')::bigint),
+            case when v_kind = 'token' then v_row ->> 'id' end,
+            v_row ->> 'name', v_row ->> 'role', v_row ->> 'host'),
+        case v_kind
+            when 'host' then v_row ->> 'host'
+            when 'model' then v_row ->> 'model'
+            when 'rate' then coalesce(nullif(v_row ->> 'tenant', ''), case when v_row -> 'per_tenant' = 'true' then '*' end)
+            else v_row ->> 'tenant' end,
+        setting, before, after
+    from unnest(case when v_kind = 'rate'
+            then array(select jsonb_object_keys(coalesce(v_old, '{}') || coalesce(v_new, '{}')))
+            else tg_argv[1:] end) setting,
+        nullif(v_old -> setting, 'null') before, nullif(v_new -> setting, 'null') after
+    where before is distinct from after
+        -- A new resource's defaults are nobody's choice.
+        and (v_kind <> 'resource' or tg_op <> 'INSERT' or setting = 'state');
+    return null;
+end $$;
+
+do $$
+declare
+    v record;
+    v_call text;
+begin
+    for v in
+        select * from (values
+            ('_resource', 'resource', 'true',
+                'state, dropped, capacity, per_host, tenant_limit, fair_share, lease_ttl, aging, interactive_bonus, '
+                'verification_bonus, unblock_bonus, unblock_cap, max_depth, queue_timeout, key_ttl, notify, backend, '
+                'model, location, metadata'),
+            ('_tenant', 'tenant', 'num_nonnulls(%1$s.slot_limit, %1$s.share) > 0', 'slot_limit, share'),
+            ('_host', 'host', '%1$s.capacity is not null', 'capacity'),
+            ('_rate', 'rate', 'true', 'given'),
+            ('_budget', 'budget', '%1$s.name is not null', 'limits, per_tenant, period, time_zone, retired_at'),
+            ('_account', 'budget', '%1$s.limits is not null', 'limits'),
+            ('_schedule', 'schedule', 'true', 'cron, timezone, missed, overlap, task, resource, args, options, paused'),
+            ('_draining_release', 'release', 'true', 'since'),
+            ('_workspace', 'workspace', 'true', 'state'),
+            ('_token', 'token', '%1$s.subject is null', 'kind, name, expires_at, revoked_at'),
+            ('_model_host', 'model_host', 'true', 'budget, max_loaded, min_dwell, anti_thrash, max_wait'),
+            ('_model', 'model', 'true', 'bytes, parallel, priority, pinned'),
+            ('_housekeeping', 'retention', 'true', 'retention, totals_retention'),
+            ('_access', 'access', 'true', 'level')
+        ) audited (relation, kind, is_setting, columns)
+    loop
+        v_call := format('execute function _record_change(%s, %s)', v.kind, v.columns);
+        execute format('create or replace trigger _added after insert on %s for each row when (%s) %s',
+            v.relation, format(v.is_setting, 'new'), v_call);
+        execute format('create or replace trigger _removed after delete on %s for each row when (%s) %s',
+            v.relation, format(v.is_setting, 'old'), v_call);
+        execute format(
+            'create or replace trigger _changed after update of %s on %s for each row '
+            'when ((%s or %s) and row(%s) is distinct from row(%s)) %s',
+            v.columns, v.relation, format(v.is_setting, 'old'), format(v.is_setting, 'new'),
+            regexp_replace(v.columns, '\w+', 'old.\&', 'g'), regexp_replace(v.columns, '\w+', 'new.\&', 'g'), v_call);
+    end loop;
+end $$;
+
+create or replace view changes as
+select id, at, role, actor, application, kind, name, part, setting,
+    case when setting <> 'args' or shown then old end as old, case when setting <> 'args' or shown then new end as new
+from _change, _payloads_shown;
+
+comment on view changes is 'Who changed which setting, and when.';
+comment on column changes.id is 'Rises with each change.';
+comment on column changes.at is 'When it was made.';
+comment on column changes.role is 'The database role of the session.';
+comment on column changes.actor is 'The HTTP token behind it, or what the session put in the setting coordinator.actor.';
+comment on column changes.application is 'The session''s application_name.';
+comment on column changes.kind is
+    'resource, tenant, host, rate, budget, schedule, release, workspace, token, model_host, model, retention or access.';
+comment on column changes.name is 'The name of the thing, or of the resource, budget or host that it belongs to.';
+comment on column changes.part is 'The tenant, host or model within that. * is the rate that each tenant has.';
+comment on column changes.setting is 'The setting.';
+comment on column changes.old is 'Its value before. Null if it had none.';
+comment on column changes.new is 'Its value after. Null if it was removed.';

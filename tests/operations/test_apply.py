@@ -1,0 +1,93 @@
+import pytest
+
+FILE = """
+[retention]
+history = "90 days"
+
+[resources.gpu]
+per_host = 4
+aging = "off"
+lease_ttl = 45
+hosts = { big-box = 8 }
+tenants.acme = { slot_limit = 2, share = 1.5, rate = "10/min" }
+
+[resources."llm api"]
+rate = "500/min"
+adaptive = true
+tenant_rate = "50/min"
+queue_timeout = "1h30m"
+
+[budgets.spend]
+limits = { usd = 50 }
+per_tenant = true
+tenants.acme = { usd = 500 }
+
+[schedules.nightly]
+cron = "0 3 * * *"
+task = "report"
+args = { since = 2031-01-01 }
+options = { budget = "spend", tenant = "acme" }
+"""
+
+
+@pytest.fixture
+def apply(cli):
+    def apply(text, *options, run=cli):
+        (cli.folder / "fleet.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return run("apply", "fleet.toml", *options)
+
+    return apply
+
+
+def test_a_dry_run_shows_what_applying_does_and_a_repeat_does_nothing(apply, sql):
+    before = sql.execute("table coordinator.changes").fetchall()
+    *planned, summary = apply(FILE, "--dry-run").stdout.splitlines()
+    assert sql.execute("table coordinator.changes").fetchall() == before
+    assert summary == f"{len(planned)} changes would be made."
+    assert "+ host gpu big-box: capacity = 8" in planned
+    assert '~ retention: retention = "30 days" -> "90 days"' in planned
+
+    assert apply(FILE).stdout.splitlines()[:-1] == planned
+    assert apply(FILE).stdout == "Nothing to change.\n"
+    typed = "\ufeff" + FILE.replace("\n", "\r\n\r\n").replace("lease_ttl", "Lease-TTL")
+    assert apply(typed).stdout == "Nothing to change.\n"
+
+
+def test_what_is_left_out_of_a_resource_is_reset_and_the_rest_is_left_alone(apply, cli):
+    apply(FILE)
+    cli("resource", "pause", "gpu")
+    changes = apply("[resources.gpu]\nper_host = 2", run=cli.json)
+    assert {(c["kind"], c["setting"], c["new"]) for c in changes} == {
+        ("resource", "per_host", 2),
+        ("resource", "aging", "00:00:01"),
+        ("resource", "lease_ttl", None),
+        ("tenant", "slot_limit", None),
+        ("tenant", "share", None),
+        ("rate", "rate", None),
+        ("host", "capacity", None),
+    }
+
+
+def test_a_mistake_names_its_key_and_changes_nothing(apply, cli, sql):
+    for old, new, named in [
+        ("per_host = 4", "per_hots = 4", "resources.gpu.per_hots is not a setting"),
+        ("per_host = 4", "per_host = 0", "resources.gpu: per_host must be at least 1"),
+        ("per_host = 4", "per_host = 1.5", "resources.gpu.per_host: invalid input"),
+        ("per_host = 4", "per_host = 4\nPER_HOST = 4", "is given twice"),
+        ("lease_ttl = 45", 'lease_ttl = "soon"', "resources.gpu.lease_ttl: invalid input"),
+        ("share = 1.5", "share = 0", "resources.gpu.tenants.acme: share"),
+        ("share = 1.5", "share = nan", "cannot be stored as JSON"),
+        ('"500/min"', '"fast"', 'resources."llm api": cannot read the rate'),
+        ('"500/min"', "500", 'resources."llm api".rate: must be text'),
+        ("{ big-box = 8 }", "8", "resources.gpu.hosts must be a table"),
+        ("{ usd = 500 }", "{ eur = 500 }", "budgets.spend.tenants.acme: limits names the kind"),
+        ('task = "report"', "", "schedules.nightly.task is missing"),
+        ("0 3 * * *", "0 25 * * *", "schedules.nightly: "),
+        ('"90 days"', '"1 s"', "retention: a retention must be"),
+        ("[retention]", "[retension]", "retension is not a setting"),
+        ("[retention]", "[retention", "line 2"),
+    ]:
+        assert named in apply(FILE.replace(old, new), run=cli.refuses)
+    assert "not UTF-8" in apply(FILE.encode("utf-16"), run=cli.refuses)
+    assert sql.execute("select resources from coordinator.totals").fetchone() == (1,)
+    assert sql.execute("table coordinator.budgets").fetchall() == []

@@ -1,0 +1,143 @@
+import psycopg
+import pytest
+from psycopg.errors import InsufficientPrivilege
+
+from coordinator import Coordinator, PermissionDenied
+from coordinator.db import migration
+from coordinator.db.views import view_columns
+from tests.support.command import run_inline
+
+SECRET = "a-private-payload"
+RELATIONS = """
+    select relname from pg_class where relnamespace = 'coordinator'::regnamespace
+        and relkind in ('r', 'p', 'v', 'S') and has_table_privilege(%s, oid, %s)
+"""
+CALLABLE = """
+    select proname from pg_proc where pronamespace = 'coordinator'::regnamespace and prosecdef
+        and has_function_privilege(%s, oid, 'execute')
+"""
+WRITING = "insert, update, delete, truncate, references, trigger"
+
+
+def names(sql, query, *parameters):
+    return {row[0] for row in sql.execute(query, parameters)}
+
+
+def test_nothing_is_open_to_public_and_no_role_reaches_a_table(sql):
+    assert names(sql, RELATIONS, "public", f"select, {WRITING}") == set()
+    assert names(sql, CALLABLE.replace("and prosecdef", ""), "public") == set()
+    views = set(view_columns())
+    for level, expected in {
+        "reader": views - {"tokens", "payloads"},
+        "payloads": {"payloads"},
+        "worker": views - {"tokens"},
+        "admin": views,
+    }.items():
+        assert names(sql, RELATIONS, f"coordinator_{level}", "select") == expected
+        assert names(sql, RELATIONS, f"coordinator_{level}", WRITING) == set()
+        assert not [f for f in names(sql, CALLABLE, f"coordinator_{level}") if f.startswith("_")]
+    assert names(sql, CALLABLE, "coordinator_reader") == {"schema_version", "why"}
+    listed = sql.execute("select coordinator._worker_functions()").fetchone()[0]
+    assert set(listed) - names(sql, CALLABLE, "coordinator_worker") <= {
+        "run_maintenance",
+        "plan_residency",
+        "cron_times",
+    }
+
+
+def test_a_reader_sees_payloads_only_by_a_separate_grant(sql, dsn, connect, new_role):
+    with Coordinator(dsn) as co:
+
+        @co.task
+        def echo(text: str):
+            from coordinator import current_job
+
+            return current_job().step("once", lambda: text, key=text)
+
+        echo.enqueue(text=SECRET)
+        co.work(until_empty=True)
+        co.set_schedule("nightly", "0 3 * * *", "echo", {"text": SECRET})
+        waiting = co.enqueue("other", {"text": SECRET}).id
+    role, _ = new_role()
+    sql.execute(f"grant coordinator_reader to {role}")
+    reader = connect()
+    reader.execute(f"set role {role}; set default_transaction_read_only = on")
+
+    def telling():
+        rows = {
+            view: reader.execute(f"select * from coordinator.{view}").fetchall()
+            for view in view_columns().keys() - {"tokens", "payloads"}
+        }
+        rows["why"] = reader.execute("select * from coordinator.why(%s)", [waiting]).fetchall()
+        return {view for view in rows if SECRET in str(rows[view])}
+
+    assert telling() == set()
+    probe = f"select from coordinator.history where args ->> 'text' = '{SECRET}'"
+    assert reader.execute(probe).rowcount == 0
+    sql.execute(f"grant coordinator_payloads to {role}")
+    assert telling() == {"history", "queue", "steps", "receipts", "schedules", "changes"}
+
+
+def test_a_worker_changes_no_setting_and_a_reader_does_no_work(dsn_as, connect):
+    with Coordinator(dsn_as("worker")) as worker, Coordinator(dsn_as("reader")) as reader:
+        with worker.acquire("default"):
+            assert len(reader.leases()) == 1
+        for forbidden in [
+            lambda: worker.register_resource("default", capacity=1),
+            lambda: worker.pause("default"),
+            lambda: worker.set_budget("b", {"usd": 1}),
+            lambda: worker.apply({}),
+            lambda: reader.enqueue("t"),
+            lambda: reader.acquire("default"),
+            lambda: reader.cancel(1),
+        ]:
+            with pytest.raises(PermissionDenied):
+                forbidden()
+    conn = connect(dsn_as("worker"))
+    for statement in [
+        "select coordinator.create_token('operator')",
+        "select coordinator.grant_access('coordinator_worker', 'admin')",
+        "select coordinator.set_retention('1 day')",
+        "select coordinator._now()::text, coordinator._take_turn(1)",
+        "create table coordinator.mine ()",
+    ]:
+        with pytest.raises(InsufficientPrivilege):
+            conn.execute(statement)
+
+
+def test_an_admin_sets_things_up_but_cannot_rewrite_the_record(dsn_as, connect):
+    admin = connect(dsn_as("admin"))
+    admin.execute("select coordinator.register_resource('gpu', 2)")
+    changed = admin.execute("select distinct role from coordinator.changes where name = 'gpu'")
+    assert changed.fetchall() == [("coordinator_admin",)]
+    for relation in ("_change", "_history", "_lease"):
+        with pytest.raises(InsufficientPrivilege):
+            admin.execute(f"delete from coordinator.{relation}")
+
+
+def test_an_installer_that_may_not_create_roles_prints_what_a_dba_should_run(
+    empty_dsn, connect, new_role, tmp_path
+):
+    owner, owner_dsn = new_role()
+    dba, schema = connect(empty_dsn), f"jobs_{owner[-8:]}"
+    dba.execute(f"create schema {schema} authorization {owner}")
+    env = {"COORDINATOR_DSN": owner_dsn, "COORDINATOR_SCHEMA": schema}
+    printed = run_inline(["db", "upgrade"], 0, env, tmp_path).stdout
+    dba.execute(printed.partition("to run:\n")[2])
+
+    assert "are set up" in run_inline(["db", "roles"], 0, env, tmp_path).stdout
+    dba.execute(f"set role coordinator_{schema}_worker")
+    assert dba.execute(f"select {schema}.enqueue('t')").fetchone() == (1,)
+
+
+def test_access_is_given_again_by_an_upgrade_until_it_is_revoked(dsn, sql, new_role):
+    role, _ = new_role()
+    with pytest.raises(psycopg.Error, match="level must be"):
+        sql.execute("select coordinator.grant_access(%s, 'root')", [role])
+    sql.execute("select coordinator.grant_access(%s, 'reader')", [role])
+    for revoked in (False, True):
+        sql.execute("drop view coordinator.daily_use")  # as if the upgrade added it
+        sql.execute("comment on table coordinator._revision is 'older'")
+        migration.upgrade(dsn)
+        assert ("daily_use" in names(sql, RELATIONS, role, "select")) is not revoked
+        sql.execute("select coordinator.revoke_access(%s)", [role])
