@@ -209,6 +209,7 @@ begin
     v_more := true = any(array[
         _keep_totals(v_now),
         _prune_keys(v_now),
+        _prune_dead_tokens(v_now),
         _prune_calls(v_now),
         _prune_workers(v_now),
         _prune_steps(v_now),

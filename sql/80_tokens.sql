@@ -200,3 +200,14 @@ comment on column tokens.expires_at is 'Null: never.';
 comment on column tokens.revoked_at is 'When it was first revoked.';
 comment on column tokens.revoked_by is 'The operator token that revoked it over HTTP.';
 comment on column tokens.last_seen_at is 'Its last accepted request, to within 10 seconds.';
+
+-- The view `changes` still tells of a token that is forgotten here.
+create or replace function _prune_dead_tokens(p_now timestamptz) returns boolean
+language plpgsql as $$
+begin
+    delete from _token where id = any(array(
+        select id from _token
+        where subject is null and least(expires_at, revoked_at) < p_now - (select retention from _housekeeping)
+        limit 1000 for update skip locked));
+    return false;
+end $$;

@@ -222,3 +222,11 @@ begin
 end $$;
 comment on function runner_capabilities is
     'The tools that a runner session last said it has. They are stale after 60 seconds.';
+
+create or replace view runner_events as
+select e.id, e.created_at as at, e.type, k.name as workspace, e.payload
+from _event e left join _workspace k on k.id = e.workspace_id;
+comment on view runner_events is 'The outbox, for reports. To follow it without missing an event, use read_events.';
+select _describe_columns('runner_events', '{
+    "id": "Its number.", "at": "When it happened.", "type": "The protocol''s name for it.",
+    "workspace": "Whose it is.", "payload": "Its fields."}');

@@ -135,7 +135,7 @@ def test_handlers_that_hog_their_interpreter_keep_the_lease(co, fleet, attempts)
 
 
 def test_a_thread_that_holds_the_gil_is_fenced_out(co, fleet, sql, attempts):
-    sql.execute("create table writes (attempt int)")
+    sql.execute("create table writes (attempt int); grant all on writes to public")
     os.mkfifo(fleet.folder / "pipe")
     job = co.enqueue("holds_gil_then_writes", resource="one", backoff=0)
     frozen = fleet.start(lease_ttl=LEASE)

@@ -81,7 +81,9 @@ VIEWS: dict[str, View] = {
     "rates": "tenant_or_all",
     "steps": "by_id",
     **dict.fromkeys(("resources", "totals"), "shared"),
-    **dict.fromkeys(("agents", "hosts", "workers", "batches", "schedules", "releases"), "none"),
+    **dict.fromkeys(
+        ("agents", "hosts", "workers", "runner_events", "batches", "schedules", "releases"), "none"
+    ),
     **dict.fromkeys(("models", "model_hosts", "model_events"), "none"),
 }
 
