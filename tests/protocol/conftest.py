@@ -1,5 +1,7 @@
 """One database and one server for all of these tests. Each test has a workspace of its own."""
 
+from contextlib import contextmanager
+
 import psycopg
 import pytest
 from psycopg.rows import namedtuple_row
@@ -10,8 +12,8 @@ from tests.support.clock import Clock
 from tests.support.server import database
 
 
-@pytest.fixture(scope="package")
-def shared(server_dsn, template):
+@contextmanager
+def installation(server_dsn, template):
     from coordinator.service import app
     from coordinator.service.backend import Backend
     from tests.support.service import run_service
@@ -28,6 +30,19 @@ def shared(server_dsn, template):
             patch.undo()
             wait_until(lambda: service.backend.listener.listening)
             yield service, sql, clock
+
+
+@pytest.fixture(scope="package")
+def shared(server_dsn, template):
+    with installation(server_dsn, template) as parts:
+        yield parts
+
+
+@pytest.fixture
+def lone_world(server_dsn, template):
+    """For a test that may change anything in the database."""
+    with installation(server_dsn, template) as parts, World(*parts) as world:
+        yield world
 
 
 @pytest.fixture

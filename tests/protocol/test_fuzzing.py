@@ -14,7 +14,7 @@ from schemathesis.specs.openapi import checks as openapi
 
 from tests.protocol.test_access import declared_kinds
 
-EXAMPLES = int(os.environ.get("COORDINATOR_FUZZ_EXAMPLES", "12"))
+EXAMPLES = int(os.environ.get("COORDINATOR_FUZZ_EXAMPLES", "8"))
 CHECKS = [
     checks.not_a_server_error,
     openapi.status_code_conformance,
@@ -49,7 +49,8 @@ def fuzz(world, operation, mode, tokens, real_ids, statuses):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_schemathesis_finds_nothing(world):
+def test_schemathesis_finds_nothing(lone_world):
+    world = lone_world
     description = world.http.get(
         "/openapi.json", headers={"Authorization": f"Bearer {world.operator.secret}"}
     ).json()

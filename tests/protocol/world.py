@@ -372,7 +372,9 @@ class World(ExitStack):
         """Let time pass, and do all the housekeeping."""
         self.clock.advance(after)
         self.sql.execute("update _housekeeping set next_at = '-infinity'")
-        (sql or self.sql).execute("select advance_runner_jobs(), maintain()")
+        query = "select (maintain()).wake_in < 1 from advance_runner_jobs()"
+        while (sql or self.sql).execute(query).fetchone()[0]:
+            pass  # it left work for another round
 
     @contextmanager
     def transaction(self):

@@ -70,7 +70,7 @@ class BudgetBody(BudgetName):
 
 
 class Budget(ViewRow):
-    budget: str
+    budget: str | None = Field(description="Null for the budget of a tree of jobs.")
     tenant: str | None
     kind: str
 
