@@ -2,6 +2,7 @@
 
 The server runs on $COORDINATOR_POSTGRES_BIN, or on what the embedded database would find.
 $COORDINATOR_TEST_DSN names an existing server instead, as a superuser.
+With --pgbouncer, every test's database is behind PgBouncer (see tests/support/pooling.py).
 """
 
 import os
@@ -12,7 +13,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import namedtuple_row
@@ -20,6 +20,7 @@ from psycopg.rows import namedtuple_row
 from coordinator.db import migration
 from coordinator.db.embedded.account import Account
 from coordinator.db.embedded.binaries import find_binaries
+from tests.support import pooling
 from tests.support.clock import Clock
 from tests.support.pgbouncer import run_pgbouncer
 from tests.support.server import Server, database, destroy
@@ -27,7 +28,14 @@ from tests.support.server import Server, database, destroy
 RUN_FOLDER = "COORDINATOR_TEST_FOLDER"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--pgbouncer", action="store_true", help="reach databases through a transaction pooler"
+    )
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "direct: needs a session of its own, so never a pooler")
     # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if hasattr(config, "workerinput"):
@@ -46,6 +54,7 @@ def pytest_configure(config):
     # No test may reach the developer's own databases.
     for name in ("COORDINATOR_DSN", "COORDINATOR_SCHEMA", "COORDINATOR_EMBEDDED"):
         os.environ.pop(name, None)
+    os.environ.pop("COORDINATOR_LISTEN_DSN", None)
     # Tests start hundreds of interpreters, which must not each compile the package.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["COORDINATOR_HOME"] = str(folder / "home")
@@ -66,19 +75,26 @@ def postgres_bin():
 
 
 @pytest.fixture(scope="session")
-def server_dsn():
+def server_dsn(pytestconfig):
     """A superuser's DSN on the server that the whole run shares."""
-    if existing := os.environ.get("COORDINATOR_TEST_DSN"):
-        return existing
-    server = Server(Path(os.environ[RUN_FOLDER], "shared"))
-    server.start()
-    return server.dsn
+    if not (dsn := os.environ.get("COORDINATOR_TEST_DSN")):
+        server = Server(Path(os.environ[RUN_FOLDER], "shared"))
+        server.start()
+        dsn = server.dsn
+    with pooling.before(dsn, os.environ[RUN_FOLDER], on=pytestconfig.option.pgbouncer):
+        yield dsn
+
+
+@pytest.fixture
+def direct(request):
+    """Whether the test is marked as one that needs a session of its own."""
+    return request.node.get_closest_marker("direct") is not None
 
 
 @pytest.fixture(scope="session")
 def template(server_dsn):
     """The name of a database with the schema installed, for `tests.support.server.database`."""
-    with database(server_dsn) as dsn:
+    with database(server_dsn, direct=True) as dsn:
         migration.upgrade(dsn)
         yield conninfo_to_dict(dsn)["dbname"]
 
@@ -91,16 +107,16 @@ def in_background(server_dsn):
 
 
 @pytest.fixture
-def dsn(server_dsn, template, in_background):
+def dsn(server_dsn, template, in_background, direct):
     """A fresh database with the schema installed."""
-    with database(server_dsn, template, in_background) as dsn:
+    with database(server_dsn, template, in_background, direct) as dsn:
         yield dsn
 
 
 @pytest.fixture
-def empty_dsn(server_dsn):
+def empty_dsn(server_dsn, direct):
     """A fresh database without the schema."""
-    with database(server_dsn) as dsn:
+    with database(server_dsn, direct=direct) as dsn:
         yield dsn
 
 
@@ -111,7 +127,7 @@ def connect(request):
 
     def connect(dsn=None, **options):
         options = {"autocommit": True, "row_factory": namedtuple_row} | options
-        opened.append(psycopg.connect(dsn or request.getfixturevalue("dsn"), **options))
+        opened.append(pooling.connect(dsn or request.getfixturevalue("dsn"), **options))
         return opened[-1]
 
     yield connect
@@ -168,9 +184,10 @@ def own_server(open_folder):
 
 
 @pytest.fixture
-def pgbouncer(dsn, open_folder):
+def pgbouncer(dsn, open_folder, monkeypatch):
     """PgBouncer in transaction mode before `dsn`: `.dsn`, `.direct_dsn`, `.pool_size`."""
+    monkeypatch.delenv("COORDINATOR_LISTEN_DSN", raising=False)
     folder = open_folder / "pgbouncer"
     folder.mkdir(mode=0o700)
-    with run_pgbouncer(dsn, folder) as bouncer:
+    with run_pgbouncer(pooling.direct(dsn), folder) as bouncer:
         yield bouncer

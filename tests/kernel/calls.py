@@ -10,7 +10,7 @@ import pytest
 from psycopg.rows import namedtuple_row
 from psycopg.types.json import Jsonb
 
-from tests.support import wait_until
+from tests.support import pooling, wait_until
 
 # A minute before midnight, so that tests which let time pass also change partition and period.
 START = datetime(2031, 3, 1, 23, 59, tzinfo=UTC)
@@ -38,7 +38,7 @@ class Kernel:
 
     def __init__(self, dsn):
         self.dsn = dsn
-        self.conn = psycopg.connect(dsn, autocommit=True, row_factory=namedtuple_row)
+        self.conn = pooling.connect(dsn, autocommit=True, row_factory=namedtuple_row)
         self.pid = self.conn.info.backend_pid
 
     def __getattr__(self, function):
@@ -119,8 +119,9 @@ class Kernel:
         with ThreadPoolExecutor(1) as pool:
             future = pool.submit(call)
             try:
-                query = "select pg_backend_pid() = any(pg_blocking_pids(%s))"
-                wait_until(lambda: future.done() or by.value(query, self.pid), interval=0.002)
+                query = """select from pg_locks
+                    where not granted and pg_backend_pid() = any(pg_blocking_pids(pid))"""
+                wait_until(lambda: future.done() or by.rows(query), interval=0.002)
                 assert not future.done(), f"it did not wait: {future.result()}"
                 yield future
             finally:

@@ -5,12 +5,14 @@ import contextlib
 import pytest
 
 from tests.kernel.calls import START, Kernel
+from tests.support import pooling
 from tests.support.clock import Clock
 from tests.support.server import database
 
 
 class SharedDatabase:
     def __init__(self, dsn):
+        self.dsn = dsn
         self.kernel = Kernel(dsn)
         self.others = []
         Clock(self.kernel.conn)
@@ -29,6 +31,12 @@ class SharedDatabase:
                 *(f"insert into {t} table public.installed_{i}" for i, t in enumerate(filled)),
             ]
         )
+
+    def reach(self, dsn):
+        if dsn != self.kernel.dsn:
+            for kernel in (self.kernel, *self.others):
+                kernel.conn.close()
+            self.kernel, self.others = Kernel(dsn), []
 
     def empty(self):
         self.kernel.run(self._emptying)
@@ -62,8 +70,9 @@ def shared(server_dsn, template):
 
 
 @pytest.fixture
-def kernel(shared):
+def kernel(shared, direct):
     """A connection to an empty installation whose clock stands at START."""
+    shared.reach(pooling.direct(shared.dsn) if direct else shared.dsn)
     yield shared.empty()
     shared.reset_sessions()
 
@@ -84,5 +93,6 @@ def another(shared, kernel):
 def private(server_dsn, template):
     """A database of the test's own, for one that changes the schema or counts pages."""
     with shared_database(server_dsn, template) as shared:
+        shared.reach(pooling.direct(shared.dsn))
         shared.empty()
         yield shared

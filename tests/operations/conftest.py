@@ -1,9 +1,9 @@
 import pytest
-from psycopg.conninfo import make_conninfo
 
 from tests.cli.conftest import cli  # noqa: F401
 from tests.db.conftest import new_role  # noqa: F401
 from tests.kernel.calls import Kernel
+from tests.support import pooling
 
 
 @pytest.fixture
@@ -15,4 +15,4 @@ def kernel(dsn):
 
 @pytest.fixture
 def dsn_as(dsn):
-    return lambda level: make_conninfo(dsn, options=f"-c role=coordinator_{level}")
+    return lambda level: pooling.with_setting(dsn, "role", f"coordinator_{level}")

@@ -7,7 +7,7 @@ import pytest
 from psycopg.rows import namedtuple_row
 
 from tests.protocol.world import World
-from tests.support import wait_until
+from tests.support import pooling, wait_until
 from tests.support.clock import Clock
 from tests.support.server import database
 
@@ -20,7 +20,7 @@ def installation(server_dsn, template):
 
     with (
         database(server_dsn, template) as dsn,
-        psycopg.connect(dsn, autocommit=True, row_factory=namedtuple_row) as sql,
+        psycopg.connect(pooling.direct(dsn), autocommit=True, row_factory=namedtuple_row) as sql,
         pytest.MonkeyPatch.context() as patch,
     ):
         clock = Clock(sql)

@@ -13,6 +13,7 @@ from coordinator import Coordinator
 from coordinator.service.inference.meter import Meter
 from tests.residency import toy_runtime
 from tests.residency.agents import run_agent, toys
+from tests.support import pooling
 from tests.support.server import database
 from tests.support.service import run_service
 from tests.support.waiting import wait_until
@@ -74,7 +75,7 @@ def shared_rig(server_dsn, template, tmp_path_factory):
             run_agent(dsn, folder, runtimes=runtimes),
             run_service(dsn) as service,
             Coordinator(dsn) as co,
-            psycopg.connect(dsn, autocommit=True, row_factory=namedtuple_row) as sql,
+            pooling.connect(dsn, autocommit=True, row_factory=namedtuple_row) as sql,
         ):
             yield Rig(service, co, sql, log)
 

@@ -13,6 +13,7 @@ from psycopg.rows import dict_row
 from psycopg.types.json import Jsonb
 
 from coordinator import AsyncJob, AsyncJobs, AsyncLease, AsyncTicket, Record, errors
+from tests.support import pooling
 
 
 @contextlib.contextmanager
@@ -86,7 +87,7 @@ class PlainSql:
     }
 
     def __init__(self, dsn, host="here", lease_ttl=600):
-        self._conn = psycopg.connect(dsn, autocommit=True, row_factory=dict_row)
+        self._conn = pooling.connect(dsn, autocommit=True, row_factory=dict_row)
         self._host, self._lease_ttl = host, lease_ttl
 
     def close(self):

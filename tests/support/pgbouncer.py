@@ -11,7 +11,7 @@ from psycopg import pq
 
 from coordinator.db.embedded.account import Account
 from tests.support import missing, wait_until
-from tests.support.server import with_options
+from tests.support.dsns import with_options
 
 POOL_SIZE = 3
 
@@ -24,7 +24,7 @@ class PgBouncer:
 
 
 @contextlib.contextmanager
-def run_pgbouncer(dsn, folder):
+def run_pgbouncer(dsn, folder, pool_size=POOL_SIZE, connect_query=None):
     program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
     if program is None:
         missing("pgbouncer is not installed")
@@ -33,6 +33,8 @@ def run_pgbouncer(dsn, folder):
         target = f"host='{info.host}' port={info.port} user='{info.user}'"
         if info.password:
             target += f" password='{info.password}'"
+    if connect_query:
+        target += f" connect_query='{connect_query}'"
     config = folder / "pgbouncer.ini"
     config.write_text(
         f"[databases]\n* = {target}\n"
@@ -41,7 +43,8 @@ def run_pgbouncer(dsn, folder):
         "listen_port = 6432\n"
         "auth_type = any\n"
         "pool_mode = transaction\n"
-        f"default_pool_size = {POOL_SIZE}\n"
+        f"default_pool_size = {pool_size}\n"
+        "server_round_robin = 1\n"  # so that a client seldom meets the same backend twice running
         "max_client_conn = 500\n"
     )
     account = Account.for_new_cluster()  # PgBouncer, too, refuses to run as root
@@ -52,6 +55,6 @@ def run_pgbouncer(dsn, folder):
     with subprocess.Popen([program, "--quiet", config], **user) as process:
         try:
             wait_until(lambda: pq.PGconn.ping(pooled.encode()) == pq.Ping.OK)
-            yield PgBouncer(pooled, dsn)
+            yield PgBouncer(pooled, dsn, pool_size)
         finally:
             process.kill()

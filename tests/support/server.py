@@ -7,34 +7,29 @@ import subprocess
 import sys
 import uuid
 from pathlib import Path
-from urllib.parse import quote, urlencode
 
 import psutil
 import psycopg
 from filelock import FileLock
-from psycopg.conninfo import conninfo_to_dict
 
 from coordinator.db.embedded import Cluster, control
+from tests.support import pooling
+from tests.support.dsns import with_options
 
 # Commits still reach the kernel, so they survive a crash of the server, if not of the machine.
 FAST = {"fsync": "off", "full_page_writes": "off"}
 
 
-def with_options(dsn, **options):
-    """Return the DSN as a URL, with some of its parts replaced."""
-    parts = conninfo_to_dict(dsn) | options
-    database = quote(parts.pop("dbname", ""), safe="")
-    return f"postgresql:///{database}?{urlencode(parts, quote_via=quote, safe='/')}"
-
-
 @contextlib.contextmanager
-def database(server_dsn, template="template0", dispose=operator.call):
+def database(server_dsn, template="template0", dispose=operator.call, direct=False):
     """Yield the DSN of a new database, and then have `dispose` call a function that drops it."""
     name = f"coordinator_test_{uuid.uuid4().hex}"
     with psycopg.connect(server_dsn, autocommit=True) as conn:
         conn.execute(f"create database {name} template {template} strategy file_copy")
     try:
-        yield with_options(server_dsn, dbname=name)
+        dsn = with_options(server_dsn, dbname=name)
+        with contextlib.nullcontext(dsn) if direct else pooling.route(dsn) as routed:
+            yield routed
     finally:
         dispose(_drop, server_dsn, name)
 

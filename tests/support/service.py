@@ -4,11 +4,11 @@ import threading
 from contextlib import ExitStack, contextmanager
 
 import httpx
-import psycopg
 from psycopg.types.json import Jsonb
 
 from coordinator.service.app import create_app
 from coordinator.service.server import Server
+from tests.support import pooling
 from tests.support.waiting import wait_until
 
 
@@ -19,7 +19,7 @@ class Service:
         self.dsn = dsn
         self.backend = app.state.backend
         self._stack = stack
-        self._sql = stack.enter_context(psycopg.connect(dsn, autocommit=True))
+        self._sql = stack.enter_context(pooling.connect(dsn, autocommit=True))
 
     def token(self, kind, workspace=None, **settings):
         """The secret of a new token."""

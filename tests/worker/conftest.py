@@ -6,14 +6,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from psycopg.conninfo import make_conninfo
 
 from coordinator import Coordinator
-from tests.support import wait_until
+from tests.support import pooling, wait_until
 
 
 def as_worker(dsn):
-    return make_conninfo(dsn, options="-c role=coordinator_worker")
+    return pooling.with_setting(dsn, "role", "coordinator_worker")
 
 
 @pytest.fixture
