@@ -28,7 +28,10 @@ class SharedDatabase:
         self._emptying = ";".join(
             [
                 f"with {deletes} update public.test_clock set now = '{START}'",
-                *(f"insert into {t} table public.installed_{i}" for i, t in enumerate(filled)),
+                *(
+                    f"insert into {t} overriding system value table public.installed_{i}"
+                    for i, t in enumerate(filled)
+                ),
             ]
         )
 
