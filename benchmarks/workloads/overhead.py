@@ -20,6 +20,7 @@ COMMANDS = {
 
 def start(run: Run) -> Metrics:
     environment = os.environ | {"COORDINATOR_DSN": run.settings.dsn}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
     taken: dict[str, list[float]] = {name: [] for name in COMMANDS}
     for _ in range(STARTS):
         for name, command in COMMANDS.items():

@@ -1,5 +1,6 @@
 """Load the command that was asked for, run it, and turn what goes wrong into one line."""
 
+import gc
 import importlib
 import os
 import signal
@@ -77,6 +78,7 @@ def _load(name: str, target: str) -> Any:
         app.command(name)(definition)
         command = typer.main.get_command(app)
     _adopt(command, recurse=True)
+    gc.freeze()  # what is loaded stays, so no collection need look at it, the one at exit included
     return command
 
 

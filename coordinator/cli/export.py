@@ -2,9 +2,10 @@
 
 import csv
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import Any
+from io import TextIOWrapper
+from typing import Any, TextIO, cast
 
 from coordinator.cli.output import Row, to_json
 
@@ -13,28 +14,39 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_json_lines(rows: Iterable[Row]) -> None:
-    sys.stdout.writelines(to_json(row) + "\n" for row in rows)
+    _output().writelines(to_json(row) + "\n" for row in rows)
 
 
-def write_csv(rows: Iterable[Row], columns: Sequence[str]) -> None:
+def write_csv(rows: Iterable[Row], types: Mapping[str, str]) -> None:
     """Times are ISO 8601, durations are seconds, and lists and objects are JSON."""
-    writer = csv.writer(sys.stdout)
-    writer.writerow(columns)
-    for row in rows:
-        cells = map(row.__getitem__, columns)
-        writer.writerow([cell if cell is None else _cell(cell) for cell in cells])
+    columns = [(name, _CELLS.get(kind, _json)) for name, kind in types.items()]
+    writer = csv.writer(_output())
+    writer.writerow(types)
+    writer.writerows(
+        [None if (value := row[name]) is None else cell(value) for name, cell in columns]
+        for row in rows
+    )
 
 
-def _cell(value: Any) -> Any:
-    match value:
-        case str():
-            return "'" + value if value.startswith(_FORMULA_STARTS) else value
-        case bool():
-            return "true" if value else "false"
-        case datetime():
-            return value.isoformat()
-        case timedelta():
-            return value.total_seconds()
-        case dict() | list():
-            return to_json(value, ensure_ascii=False)
-    return value
+def _output() -> TextIO:
+    """Standard output in UTF-8 and in blocks, whatever the locale and Python's own buffering."""
+    cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8", write_through=False)
+    return sys.stdout
+
+
+def _text(value: str) -> str:
+    return "'" + value if value.startswith(_FORMULA_STARTS) else value
+
+
+def _json(value: object) -> str:
+    return to_json(value, ensure_ascii=False)
+
+
+_CELLS: dict[str, Callable[[Any], object]] = {
+    "text": _text,
+    "bigint": int,
+    "integer": int,
+    "boolean": {True: "true", False: "false"}.__getitem__,
+    "timestamp with time zone": datetime.isoformat,
+    "interval": timedelta.total_seconds,
+}

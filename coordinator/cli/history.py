@@ -141,7 +141,7 @@ def history(
 
 def _export(rows: Iterator[Row], form: Format) -> None:
     if form is Format.CSV:
-        write_csv(rows, [*view_columns()["history"]])
+        write_csv(rows, view_columns()["history"])
     else:
         (print_json_array if form is Format.JSON else write_json_lines)(rows)
 

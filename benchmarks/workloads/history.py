@@ -1,0 +1,169 @@
+"""What a long history costs those who read it, and what dropping it costs admission."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import httpx
+import psutil
+
+from benchmarks.harness import BenchmarkError, Metrics, Run, Target, Workload
+from benchmarks.workloads.polls import Service
+from coordinator import Coordinator, CoordinatorError
+
+SMALL, LARGE = "coordinator:jobs=1000000", "coordinator:jobs=10000000"
+LAST_DAY, SAMPLES = 300_000, 9
+# Both sizes span 30 days and have the same last day, so the larger only has more of the past.
+FILL = """
+    INSERT INTO coordinator._history (
+        id, resource_id, attempt, spent, token, enqueued_at, ready_at, admitted_at, finished_at,
+        weight, state, cause, error, task, owner, host, slots, options, args)
+    SELECT id, (SELECT id FROM coordinator._resource WHERE name = 'slots'), 1, 1, id,
+        at - interval '2 s', at - interval '2 s', at - interval '1 s', at, 1,
+        CASE WHEN id %% 50 = 0 THEN 'failed' ELSE 'completed' END,
+        CASE WHEN id %% 50 = 0 THEN 'error' END, CASE WHEN id %% 50 = 0 THEN 'ValueError: no' END,
+        'task-' || id %% 5, 'worker-' || id %% 4, 'box', array[id %% 4],
+        jsonb_build_object('tenant', 'tenant-' || id %% 7), '{"sent": 0}'
+    FROM generate_series(1, %(rows)s::bigint) n, LATERAL (
+        SELECT %(after)s + n AS id,
+            %(now)s - interval '1 day' * (%(since)s - %(days)s * n::float8 / %(rows)s) AS at) r
+"""
+QUERIES = {
+    "lookup": "SELECT * FROM coordinator.history WHERE id = 1234",
+    "last_hour": "SELECT tenant, sum(slot_time) FROM coordinator.hourly_use"
+    " WHERE hour >= date_trunc('hour', now() - interval '1 hour') GROUP BY tenant",
+}
+PAGES = {
+    "overview": "overview",
+    "overview_24h": "overview?window=24h",
+    "resource": "resource?name=slots",
+    "resource_24h": "resource?name=slots&window=24h",
+    "queue": "queue?resource=slots",
+    "job": "jobs/1234",
+    "tenants": "tenants",
+    "runners": "runners",
+    "models": "models",
+    "history": "history",
+    "failed": "history?state=failed&tenant=tenant-3",
+    "no_match": "history?error=no-such-text",
+}
+
+
+def fill(run: Run) -> None:
+    run.start(first="install")
+    conn = run.connect()
+    [(now,)] = conn.execute("SELECT now()")
+    conn.execute("SET search_path = coordinator")
+    conn.execute("SELECT _ensure_partition(_day(now()) - n) FROM generate_series(0, 30) n")
+    recent = run.scaled(LAST_DAY)
+    older = run.jobs - recent
+    conn.execute(FILL, {"now": now, "after": 0, "rows": older, "since": 29.5, "days": 28.5})
+    conn.execute(FILL, {"now": now, "after": older, "rows": recent, "since": 1, "days": 1})
+    conn.execute("SELECT setval('_request_id', %s)", [run.jobs])
+    conn.execute("VACUUM ANALYZE")
+    while conn.execute("SELECT _total_up_to(%s)", [now]).fetchone() == (True,):
+        pass
+    conn.execute("VACUUM ANALYZE _hourly")
+
+
+def _milliseconds(action: Callable[[], object]) -> float:
+    taken = []
+    for _ in range(SAMPLES):
+        began = time.monotonic()
+        action()
+        taken.append(time.monotonic() - began)
+    return statistics.median(taken) * 1000
+
+
+def reads(run: Run) -> Metrics:
+    service = Service(run)
+    [(secret,)] = service.sql.execute("SELECT (coordinator.create_token('operator')).secret")
+    http = httpx.Client(base_url=service.url, headers={"Authorization": f"Bearer {secret}"})
+    run.stack.callback(http.close)
+
+    def get(path: str) -> None:
+        http.get(path, timeout=60).raise_for_status()
+
+    actions: dict[str, Callable[[], object]] = {
+        **{name: partial(service.sql.execute, query) for name, query in QUERIES.items()},
+        **{name: partial(get, f"/dashboard/pages/{page}") for name, page in PAGES.items()},
+        "metrics": partial(get, "/metrics"),
+    }
+    return {f"{name}_ms": _milliseconds(action) for name, action in actions.items()}
+
+
+def export(run: Run) -> Metrics:
+    command = [sys.executable, "-m", "coordinator", "history", "--csv"]
+    environment = os.environ | {"COORDINATOR_DSN": run.settings.dsn}
+    began, lines, peak = time.monotonic(), 0, 0
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as child:
+        assert child.stdout
+        while block := child.stdout.read(1 << 20):
+            lines += block.count(b"\n")
+            peak = max(peak, psutil.Process(child.pid).memory_info().rss)
+    if child.returncode or lines != run.jobs + 1:
+        raise BenchmarkError(f"the export gave {lines} lines, with status {child.returncode}")
+    return {"export_MB": peak / 1e6, "rows/s": run.jobs / (time.monotonic() - began)}
+
+
+def drop(run: Run) -> Metrics:
+    """Four callers take turns while the retention is shortened a day at a time."""
+    conn, waits, failures = run.connect(), [], []
+    dropping = True
+
+    def take_turns() -> None:
+        with Coordinator(run.settings.dsn, reconnect_timeout=0) as co:
+            while dropping:
+                began = time.monotonic()
+                try:
+                    co.acquire("slots").release()
+                except CoordinatorError as error:
+                    failures.append(error)
+                waits.append(time.monotonic() - began)
+
+    with ThreadPoolExecutor() as pool:
+        callers = [pool.submit(take_turns) for _ in range(4)]
+        try:
+            for days in range(28, 1, -1):
+                time.sleep(0.2)
+                conn.execute("SELECT coordinator.set_retention(%s * interval '1 day')", [days])
+                conn.execute("SELECT coordinator.prune_history()")
+        finally:
+            dropping = False
+        for caller in callers:
+            caller.result()
+    [(days_left,)] = conn.execute("SELECT now()::date - oldest_at::date FROM coordinator.retention")
+    if days_left > 3:
+        raise BenchmarkError(f"{days_left} days of history were left")
+    return {"admissions": len(waits), "failed": len(failures), "longest_ms": max(waits) * 1000}
+
+
+WORKLOADS = [
+    Workload(
+        "history",
+        "queries, dashboard pages and a scrape, over 1,000,000 and 10,000,000 attempts",
+        reads,
+        profile="slots",
+        cases=[SMALL, LARGE],
+        prepare=fill,
+        targets=[
+            Target(f"{name}_ms", "at most", 2, LARGE, against=SMALL)
+            for name in (*QUERIES, *PAGES, "metrics")
+        ],
+    ),
+    Workload(
+        "export",
+        "10,000,000 attempts to CSV; then their partitions are dropped under load",
+        lambda run: export(run) | drop(run),
+        profile="slots",
+        cases=[LARGE],
+        prepare=fill,
+        most_rounds=1,
+        targets=[Target("export_MB", "at most", 100, LARGE), Target("failed", "at most", 0, LARGE)],
+    ),
+]
