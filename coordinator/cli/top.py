@@ -1,0 +1,188 @@
+"""`coordinator top`."""
+
+import contextlib
+import os
+import select
+import sys
+import termios
+import time
+import tty
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Annotated
+
+import typer
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.connection import call
+from coordinator.cli.output import Row, cell, describe_error, duration, printable
+from coordinator.cli.status import OneResource
+from coordinator.db.operations import Read
+from coordinator.errors import DatabaseUnavailable
+
+_METER = 10
+_QUEUES_SHOWN = 4
+_ROWS_ONCE = 60
+_SPARE_LINES = 10  # the summary, and each table's title, heading and gap
+
+
+def top(
+    resource: OneResource = None,
+    interval: Annotated[float, o.duration_option(help="Between refreshes.")] = 1,
+    once: Annotated[
+        bool, typer.Option("--once", help="Print one screen and exit, as when piped.")
+    ] = False,
+) -> None:
+    """Watch resources, what runs, and what waits and why. Press q to quit."""
+    if interval < 0.1:
+        raise typer.BadParameter("it must be at least 0.1s", param_hint="--interval")
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 160)
+    with Coordinator() as coordinator:
+        if resource is not None:
+            coordinator.resource(resource)
+        if once or not sys.stdout.isatty():
+            console.print(_screen(coordinator, resource, _ROWS_ONCE))
+            return
+        screen = _screen(coordinator, resource, console.height)
+        with (
+            _keys() as quit_within,
+            Live(screen, console=console, screen=True, auto_refresh=False) as live,
+        ):
+            live.refresh()
+            while not quit_within(interval):
+                try:
+                    screen = _screen(coordinator, resource, console.height)
+                    live.update(screen, refresh=True)
+                except DatabaseUnavailable as error:
+                    problem = Text(printable(describe_error(error)), "bold red")
+                    live.update(Group(problem, screen), refresh=True)
+
+
+@contextlib.contextmanager
+def _keys() -> Iterator[Callable[[float], bool]]:
+    """Gives a function that waits for a key or a time, and says whether to quit."""
+    if not sys.stdin.isatty():
+        yield lambda seconds: bool(time.sleep(seconds))  # type: ignore[func-returns-value]
+        return
+    keyboard = sys.stdin.fileno()
+    settings = termios.tcgetattr(keyboard)
+    tty.setcbreak(keyboard)
+    try:
+        yield lambda seconds: (
+            bool(select.select([keyboard], [], [], seconds)[0])
+            and os.read(keyboard, 1) in (b"q", b"Q", b"\x04", b"")
+        )
+    finally:
+        termios.tcsetattr(keyboard, termios.TCSADRAIN, settings)
+
+
+def _screen(coordinator: Coordinator, only: str | None, height: int) -> RenderableType:
+    vitals = {row["resource"]: row for row in call(coordinator, "vitals")}
+    resources = [
+        {**row, **vitals[row.name]}
+        for row in coordinator.resources()
+        if row.name in vitals and only in (None, row.name)
+    ]
+    if not resources:
+        return Text("No resources yet. Try: coordinator run gpu --capacity 2 -- sleep 30")
+    resources.sort(key=lambda row: (not (row["busy"] or row["queued"]), row["name"]))
+    now = datetime.now().astimezone()
+    room = max(height - _SPARE_LINES, 3)
+    shown = resources[: max(room // 3, 1)]
+    room -= len(shown)
+
+    columns = ("id", "resource", "task", "tenant", "host", "slots", "admitted_at")
+    oldest = Read("leases", [("resource", "=", only)], ["admitted_at"], room // 2, 0, columns)
+    running = coordinator._core.run(oldest)
+    room -= len(running)
+    queues = sorted(resources, key=lambda row: -row["oldest_wait"])
+    queues = [row for row in queues if row["queued"]][: min(_QUEUES_SHOWN, room)]
+    waiting = [
+        {**row, **row["details"], "resource": queue["name"]}
+        for queue in queues
+        for row in call(
+            coordinator, "queue_head", resource=queue["name"], max_rows=min(room // len(queues), 100)
+        )
+    ]
+
+    total = {key: sum(row[key] for row in resources) for key in ("busy", "queued", "delayed")}
+    summary = "{busy:,} slots busy, {queued:,} waiting, {delayed:,} delayed".format(**total)
+    return Group(
+        Text.assemble((f"{now:%H:%M:%S}  ", "dim"), (summary, "bold")),
+        _table(
+            f"Resources ({len(shown)} of {len(resources):,})",
+            "resource state slots >waiting >longest >wait_p95 >run_p50 >workers >failed",
+            [_resource_cells(row) for row in shown],
+        ),
+        _table(
+            "Running, longest first",
+            ">id resource task tenant host slots >for",
+            [
+                [
+                    *(row["id"], row["resource"], row["task"] or "(ticket)", row["tenant"]),
+                    *(row["host"], row["slots"], max(now - row["admitted_at"], timedelta())),
+                ]
+                for row in running
+            ],
+        ),
+        _table(
+            "Waiting",
+            ">id resource task tenant >waited why",
+            [
+                [
+                    *(row["id"], row["resource"], row["task"] or "(ticket)", row["tenant"]),
+                    *(duration(row["waited"]), row["reason"]),
+                ]
+                for row in waiting
+            ],
+        ),
+    )
+
+
+def _resource_cells(row: Row) -> list[object]:
+    slots = Text(f"{row['busy']:,}")
+    if row["capacity"]:
+        full = min(-(-_METER * row["busy"] // row["capacity"]), _METER)
+        meter = (("|" * full, "cyan"), ("." * (_METER - full), "dim"))
+        slots = Text.assemble(*meter, f" {row['busy']:,}/{row['capacity']:,}")
+    times = (row["oldest_wait"] if row["queued"] else None, row["wait_p95"], row["run_p50"])
+    return [
+        row["name"],
+        Text(row["state"], "" if row["state"] == "available" else "yellow"),
+        slots,
+        Text(f"{row['queued']:,}", "yellow" if row["unserved"] else ""),
+        *(None if seconds is None else duration(seconds) for seconds in times),
+        row["workers"],
+        f"{row['failed']:,}",
+    ]
+
+
+def _table(title: str, headings: str, rows: Sequence[Sequence[object]]) -> RenderableType:
+    """A heading that starts with > is over numbers. Cells are Text, which is never markup."""
+    if not rows:
+        return Text.assemble("\n", (title, "bold"), ": nothing")
+    table = Table(
+        *(
+            Column(
+                heading.lstrip(">").replace("_", " ").upper(),
+                justify="right" if heading[0] == ">" else "left",
+                no_wrap=heading != "why",  # so it is the reason that gives way
+                max_width=None if heading == "why" else 24,
+            )
+            for heading in headings.split()
+        ),
+        box=None,
+        header_style="dim",
+        padding=(0, 1, 0, 0),
+        pad_edge=False,
+    )
+    for row in rows:
+        table.add_row(
+            *(each if isinstance(each, Text) else Text(cell(each), no_wrap=True) for each in row)
+        )
+    return Group(Text.assemble("\n", (title, "bold")), table)

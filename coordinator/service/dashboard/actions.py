@@ -1,0 +1,79 @@
+"""What an operator can change. Each answers with a sentence for the page to show."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends
+from pydantic import BaseModel, Field
+
+from coordinator.db.operations import Call
+from coordinator.service.backend import Db
+from coordinator.service.errors import ApiError
+from coordinator.service.overseers import Observer, find_resource
+
+
+async def _may_act(principal: Observer) -> None:
+    principal.require("admin-operator")
+
+
+router = APIRouter(prefix="/dashboard/actions", dependencies=[Depends(_may_act)])
+
+Slots = Annotated[int | None, Field(ge=1, lt=2**31)]
+
+
+class OneRequest(BaseModel):
+    id: int = Field(ge=0, lt=2**63)
+
+
+class OneResource(BaseModel):
+    resource: str
+
+
+class Size(OneResource):
+    capacity: Slots = None
+    per_host: Slots = None
+
+
+class Done(BaseModel):
+    message: str
+
+
+@router.post("/cancel")
+async def cancel(db: Db, body: OneRequest) -> Done:
+    match (await db.row("cancel", id=body.id))["status"]:
+        case "cancelled":
+            return Done(message=f"Cancelled {body.id}.")
+        case "running":
+            return Done(message=f"Told {body.id} to stop. It keeps its slot until it does.")
+    raise ApiError(409, "conflict", f"{body.id} is not waiting or running.")
+
+
+@router.post("/retry")
+async def retry(db: Db, body: OneRequest) -> Done:
+    match (await db.row("retry", id=body.id))["status"]:
+        case "queued":
+            return Done(message=f"{body.id} is queued again.")
+        case "not_ended":
+            raise ApiError(409, "conflict", f"{body.id} is already waiting or running.")
+    raise ApiError(409, "conflict", f"{body.id} is not a failed, interrupted or cancelled job.")
+
+
+@router.post("/pause")
+async def pause(db: Db, body: OneResource) -> Done:
+    await db.run(Call("pause", {"resource": body.resource}))
+    return Done(message=f"Paused {body.resource}. What is running will finish.")
+
+
+@router.post("/resume")
+async def resume(db: Db, body: OneResource) -> Done:
+    await db.run(Call("resume", {"resource": body.resource}))
+    return Done(message=f"Resumed {body.resource}.")
+
+
+@router.post("/resize")
+async def resize(db: Db, body: Size) -> Done:
+    sizes = body.model_dump(exclude={"resource"}, exclude_none=True)
+    if not sizes:
+        raise ApiError(400, "validation-error", "Give a number of slots.")
+    await find_resource(db, body.resource)  # or a mistaken name would make one
+    await db.run(Call("register_resource", {"name": body.resource, **sizes}))
+    return Done(message=f"Resized {body.resource}.")

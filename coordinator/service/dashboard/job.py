@@ -1,0 +1,70 @@
+"""The page of one job or ticket."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Response
+
+from coordinator.db.operations import Call, Filter, Read, Row
+from coordinator.service.backend import Backend, Db
+from coordinator.service.dashboard.rendering import Page
+from coordinator.service.errors import ApiError
+
+router = APIRouter()
+
+_ATTEMPTS = 50
+_STEPS = 100
+_TREE_ROWS = 200
+_COUNTED_POSITIONS = 10_000  # where inspect stops counting, and why does not
+_ATTEMPT_COLUMNS = (
+    *("attempt", "state", "cause", "error", "host", "slots", "admitted_at", "finished_at"),
+    *("waited", "ran", "usage"),
+)
+
+
+@router.get("/dashboard/pages/jobs/{id}")
+async def job(
+    page: Page, db: Db, id: Annotated[int, Path(ge=0, lt=2**63)], step: str | None = None
+) -> Response:
+    standing = await db.row("inspect", id=id)
+    if standing["status"] == "unknown":
+        raise ApiError(404, "not-found", f"There is no request {id}, or its history has expired.")
+    this: list[Filter] = [("id", "=", id)]
+    details = standing["details"]
+    counted = 0 < (standing["position"] or 0) <= _COUNTED_POSITIONS
+    steps = Read("steps", this, ["-recorded_at"], _STEPS + 1, 0, ["name", "attempt", "recorded_at"])
+    return page(
+        "job",
+        id=id,
+        state={"queued": "waiting", "admitted": "running"}.get(standing["status"])
+        or details["state"],
+        details=details,
+        position=standing["position"],
+        counted=counted,
+        estimate=(await db.row("why", id=id))["estimated_start"] if counted else None,
+        request=await _request(db, this),
+        attempts=await db.run(Read("history", this, ["-attempt"], _ATTEMPTS, 0, _ATTEMPT_COLUMNS)),
+        progress=await db.run(Read("progress", this)),
+        steps=await db.run(steps),
+        max_steps=_STEPS,
+        step=await db.run(Read("steps", [*this, ("name", "=", step)], limit=1)) if step else [],
+        tree=await _tree(db, id) if "task" in details else [],
+        max_tree_rows=_TREE_ROWS,
+    )
+
+
+async def _request(db: Backend, this: list[Filter]) -> Row:
+    """Its row, wherever that is by now. A retry can take it back to a view already read."""
+    places = [Read("waiting", this), Read("leases", this), Read("history", this, ["-attempt"], 1)]
+    for place in places * 3:
+        if rows := await db.run(place):
+            return rows[0]
+    raise ApiError(404, "not-found", "Its history has just expired.")
+
+
+async def _tree(db: Backend, id: int) -> list[Row]:
+    """The deeper a tree is, the fewer children of each job are shown."""
+    depth = len(await db.run(Call("tree", {"id": id, "max_children": 1}))) - 1
+    if not depth:
+        return []
+    width = min(int(_TREE_ROWS ** (1 / depth)), 50)
+    return await db.run(Call("tree", {"id": id, "max_children": width}))

@@ -1,0 +1,161 @@
+"""The pages about the present. Each list has a limit, and its page says when it was reached."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Literal
+
+from fastapi import APIRouter, Response
+
+from coordinator.db.operations import Call, Filter, Read, Row
+from coordinator.service.backend import Backend, Db
+from coordinator.service.dashboard import timeline
+from coordinator.service.dashboard.charts import load_charts
+from coordinator.service.dashboard.history import horizon
+from coordinator.service.dashboard.rendering import Page
+from coordinator.service.overseers import (
+    LIVE_RUNNERS,
+    NOT_OF_A_TREE,
+    find_resource,
+    resources_with_vitals,
+)
+
+router = APIRouter(prefix="/dashboard/pages")
+
+Window = Literal["1m", "5m", "1h", "6h", "24h"]
+
+_SPANS = {
+    "1m": timedelta(minutes=1),
+    "5m": timedelta(minutes=5),
+    "1h": timedelta(hours=1),
+    "6h": timedelta(hours=6),
+    "24h": timedelta(hours=24),
+}
+_ROWS = 200  # parts.html's `more` knows it too
+_TIMELINE_REACH = 10_000  # attempts of all resources, among which a timeline's are looked for
+_OVERVIEW_TIMELINES = 3
+_QUEUE_RESOURCES = 10
+_LEASE_COLUMNS = ("id", "task", "tenant", "host", "slots", "admitted_at", "cancel_requested")
+
+
+@router.get("/overview")
+async def overview(page: Page, db: Db, window: Window = "5m") -> Response:
+    span = _SPANS[window]
+    resources = await _busiest_first(db)
+    used = [row for row in resources if row["admitted"]][:_OVERVIEW_TIMELINES]
+    return page(
+        "overview",
+        window=window,
+        windows=_SPANS,
+        resources=resources,
+        listed=sorted(resources[: _ROWS + 1], key=lambda row: row["name"]),
+        timelines=await _timelines(db, used, page.now, span, attempts=150, rows=8),
+        charts=await load_charts(db, None, page.now, span),
+    )
+
+
+@router.get("/resource")
+async def resource(page: Page, db: Db, name: str, window: Window = "5m") -> Response:
+    span = _SPANS[window]
+    row = await find_resource(db, name)
+    this: list[Filter] = [("resource", "=", name)]
+    return page(
+        "resource",
+        window=window,
+        windows=_SPANS,
+        resource=row,
+        timelines=await _timelines(db, [row], page.now, span, attempts=400, rows=64),
+        charts=await load_charts(db, name, page.now, span),
+        leases=await db.run(Read("leases", this, ["slot", "id"], _ROWS + 1, 0, _LEASE_COLUMNS)),
+        hosts=await _some(db, "hosts", this, "host"),
+    )
+
+
+@router.get("/queue")
+async def queue(
+    page: Page,
+    db: Db,
+    resource: str | None = None,
+    task: str | None = None,
+    tenant: str | None = None,
+) -> Response:
+    if resource is None:
+        waited_for = [row for row in await db.read("resources") if row["queued"] + row["delayed"]]
+        waited_for.sort(key=lambda row: -row["queued"])
+    else:
+        waited_for = [await find_resource(db, resource)]
+    shown = sorted(waited_for[:_QUEUE_RESOURCES], key=lambda row: row["name"])
+    limit = 100 if len(shown) == 1 else 15
+    for row in shown:
+        asked = {"resource": row["name"], "task": task, "tenant": tenant, "max_rows": limit}
+        for part in ("queued", "delayed"):
+            head = Call("queue_head", asked | {"delayed": part == "delayed"})
+            row[f"{part}_rows"] = await db.run(head) if row[part] else []
+    where: list[Filter] = [("resource", "=", resource), ("task", "=", task), ("tenant", "=", tenant)]
+    return page(
+        "queue",
+        search={"resource": resource, "task": task, "tenant": tenant},
+        resources=[row for row in shown if row["queued_rows"] or row["delayed_rows"]],
+        left_out=len(waited_for) - len(shown),
+        limit=limit,
+        schedules=await _some(db, "schedules", where, "name"),
+    )
+
+
+@router.get("/tenants")
+async def tenants(page: Page, db: Db) -> Response:
+    return page(
+        "tenants",
+        tenants=await _some(db, "tenants", [], "-busy", "-queued", "tenant", "resource"),
+        rates=await _some(db, "rates", [], "per_tenant", "resource", "tenant", "rule"),
+        budgets=await _some(db, "budgets", [NOT_OF_A_TREE], "per_tenant", "budget", "tenant", "kind"),
+    )
+
+
+@router.get("/runners")
+async def runners(page: Page, db: Db) -> Response:
+    return page(
+        "runners",
+        demand=await _some(db, "demand", [], "-queued", "workspace", "labels"),
+        runners=await _some(db, "runners", [("state", "in", LIVE_RUNNERS)], "-created_at"),
+        reservations=await _some(db, "runner_reservations", [("state", "=", "live")], "created_at"),
+        workers=await _some(db, "workers", [], "host", "started_at"),
+    )
+
+
+@router.get("/models")
+async def models(page: Page, db: Db) -> Response:
+    hosts = await _some(db, "model_hosts", [], "host")
+    on_them: list[Filter] = [("host", "in", [host["host"] for host in hosts])]
+    by_host: dict[str, list[Row]] = {host["host"]: [] for host in hosts}
+    for model in await db.run(Read("models", on_them, ["model"])):
+        by_host[model["host"]].append(model)
+    events = await db.run(Read("model_events", order_by=["-id"], limit=30))
+    return page("models", hosts=hosts, models=by_host, events=events)
+
+
+async def _some(db: Backend, view: str, where: Sequence[Filter], *order_by: str) -> list[Row]:
+    return await db.run(Read(view, where, order_by, _ROWS + 1))
+
+
+async def _busiest_first(db: Backend) -> list[Row]:
+    """In an order that does not change with each job, so that the page holds still."""
+    return sorted(
+        await resources_with_vitals(db),
+        key=lambda row: (
+            not (row["busy"] or row["queued"] or row["run_p50"] is not None),
+            row["capacity"] is None and row["per_host"] is None,
+            -row["total_run"],
+        ),
+    )
+
+
+async def _timelines(
+    db: Backend, resources: list[Row], now: datetime, span: timedelta, attempts: int, rows: int
+) -> list[timeline.Timeline]:
+    since = await horizon(db, _TIMELINE_REACH, now - span) or now - span
+    holders = await timeline.read_holders(db, resources, since, attempts)
+    colours = timeline.palette([each for held, _ in holders.values() for each in held])
+    return [
+        timeline.lay_out(resource, held, colours, (start, now), span, rows)
+        for resource, (held, start) in zip(resources, holders.values(), strict=True)
+    ]

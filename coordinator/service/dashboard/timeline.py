@@ -1,0 +1,141 @@
+"""Who held each slot of a resource, and when."""
+
+import itertools
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from markupsafe import Markup, escape
+
+from coordinator.db.operations import Filter, Read, Row
+from coordinator.durations import duration
+from coordinator.service.backend import Backend
+
+_COLOURS = 8
+_MAX_LEASES = 1000
+_LABELLED_FROM = 4.0  # percent of the width
+_HELD = ("id", "attempt", "resource", "task", "tenant", "agent", "host", "slots", "also", "admitted_at")
+
+
+class Slot(NamedTuple):
+    host: str
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    resource: str
+    span: timedelta
+    narrowed: bool
+    """Whether it is shorter than asked for, because so many attempts ended."""
+    rows: list[tuple[str, Markup]]
+    hidden_rows: int
+    legend: dict[str, str]
+    """The CSS class of each of the commonest holders."""
+
+
+async def read_holders(
+    db: Backend, resources: Sequence[Row], since: datetime, limit: int
+) -> dict[str, tuple[list[Row], datetime]]:
+    """For each resource, its attempts, and the time from which none of them is missing."""
+    found = {}
+    for name in (resource["name"] for resource in resources):
+        attempts, complete_from = {}, since
+        own: Filter = ("resource", "=", name)
+        for which in (own, ("also", "contains", {name: []})):
+            # Leases first: one that ends in between is then seen twice, and not missed.
+            for lease in await db.run(Read("leases", [which], (), _MAX_LEASES, columns=_HELD)):
+                attempts[lease["id"], lease["attempt"]] = lease | {"state": "running"}
+            where: list[Filter] = [which, ("finished_at", ">=", since), ("token", ">", 0)]
+            columns = (*_HELD, "finished_at", "state")
+            ended = await db.run(Read("history", where, ["-finished_at"], limit, columns=columns))
+            attempts |= {(row["id"], row["attempt"]): row for row in ended}
+            if len(ended) == limit:
+                complete_from = max(complete_from, ended[-1]["finished_at"])
+        found[name] = (sorted(attempts.values(), key=lambda row: row["admitted_at"]), complete_from)
+    return found
+
+
+def palette(attempts: Sequence[Row]) -> dict[str, str]:
+    """Colours for the commonest holders, which mostly stay the same from one look to the next."""
+    colours: dict[str, str] = {}
+    for who in sorted(who for who, _ in Counter(map(_who, attempts)).most_common(_COLOURS)):
+        choices = (f"c{n % _COLOURS}" for n in itertools.count(zlib.crc32(who.encode())))
+        colours[who] = next(colour for colour in choices if colour not in colours.values())
+    return colours
+
+
+def lay_out(
+    resource: Row,
+    attempts: Sequence[Row],
+    colours: dict[str, str],
+    window: tuple[datetime, datetime],
+    asked: timedelta,
+    max_rows: int,
+) -> Timeline:
+    start, now = window
+    span = max(now - start, timedelta(milliseconds=1))
+    attempts = [each for each in attempts if each.get("finished_at", now) >= start]
+    by_slot = _by_slot(resource, attempts, now, max_rows)
+    rows = []
+    for slot in sorted(by_slot)[:max_rows]:
+        bars = "".join(_bar(each, colours, start, span, now) for each in by_slot[slot])
+        numbered = resource["capacity"] is not None or resource["per_host"] is not None
+        label = f"{slot.host or 'slot'} {slot.number}" if numbered else ""
+        rows.append((label, Markup(bars)))
+    present = set(map(_who, attempts))
+    legend = {who: colour for who, colour in colours.items() if who in present}
+    slots = max(len(by_slot), 0 if resource["per_host"] else resource["capacity"] or 0)
+    return Timeline(resource["name"], span, span < asked, rows, slots - len(rows), legend)
+
+
+def _by_slot(
+    resource: Row, attempts: Sequence[Row], now: datetime, max_rows: int
+) -> dict[Slot, list[Row]]:
+    by_slot: dict[Slot, list[Row]] = defaultdict(list)
+    if not resource["per_host"]:
+        by_slot |= {Slot("", n): [] for n in range(min(resource["capacity"] or 0, max_rows))}
+    for attempt in attempts:
+        own = attempt["resource"] == resource["name"]
+        numbers = attempt["slots"] if own else attempt["also"][resource["name"]]
+        host = attempt["host"] or "" if resource["per_host"] else ""
+        if not numbers:  # an unlimited resource has no slots: take the first row that is free
+            numbers = [next(n for n in itertools.count() if _is_free(by_slot[Slot(host, n)], attempt, now))]
+        for number in numbers[:max_rows]:
+            by_slot[Slot(host, number)].append(attempt)
+    return by_slot
+
+
+def _is_free(row: list[Row], attempt: Row, now: datetime) -> bool:
+    return not row or bool(row[-1].get("finished_at", now) <= attempt["admitted_at"])
+
+
+def _who(attempt: Row) -> str:
+    return str(attempt["tenant"] or attempt["task"] or attempt["agent"] or "ticket")
+
+
+def _bar(
+    attempt: Row, colours: dict[str, str], start: datetime, span: timedelta, now: datetime
+) -> str:
+    """Not in the template, where hundreds of these would be most of a page's time."""
+    began, state = attempt["admitted_at"], attempt["state"]
+    ended = min(attempt.get("finished_at", now), now)
+    left = min(max((began - start) / span * 100, 0), 99.8)
+    width = max((ended - start) / span * 100 - left, 0.2)
+    name = escape(attempt["task"] or "ticket")
+    whose = f" for {escape(attempt['tenant'])}" if attempt["tenant"] else ""
+    title = f"{attempt['id']}: {name}{whose}, {state}, {duration(max(ended - began, timedelta()))}"
+    place = f'x="{left:.2f}%" width="{width:.2f}%"'
+    shapes = f'<rect {place} height="100%" rx="3"/>'
+    if state in ("failed", "interrupted"):
+        shapes += f'<rect class="fault" {place} y="75%" height="25%"/>'
+    if width >= _LABELLED_FROM:
+        shapes += f'<svg {place}><text x="5" y="50%">{name}</text></svg>'
+    return (
+        f'<a href="#/jobs/{attempt["id"]}" data-key="{attempt["id"]}/{attempt["attempt"]}"'
+        f' class="{colours.get(_who(attempt), "other")} {state}" tabindex="-1">'
+        f"<title>{title}</title>{shapes}</a>"
+    )
