@@ -1,4 +1,4 @@
-"""Durations as people type them, on the command line and in configuration files."""
+"""Durations as people type them and read them."""
 
 import re
 from datetime import timedelta
@@ -32,3 +32,19 @@ def parse_seconds(text: object) -> float:
     if seconds > _LONGEST:
         raise ValueError(f"{text!r} is over 100 years")
     return seconds
+
+
+def duration(value: timedelta | float) -> str:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    if seconds < 0:
+        return "-" + duration(-seconds)
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms" if seconds else "0s"
+    if seconds < 59.95:
+        return f"{seconds:.1f}".removesuffix(".0") + "s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (seconds, "s")]
+    largest = next(place for place, (count, _) in enumerate(parts) if count)
+    return "".join(f"{count}{unit}" for count, unit in parts[largest : largest + 2] if count)

@@ -48,6 +48,7 @@ language sql immutable as $$ select '{
     "recursive":              {"type": "boolean", "only": "job", "default": false},
     "max_tree_depth":         {"type": "integer", "only": "job", "min": 0, "max": 100},
     "tree_budget":            {"type": "object", "only": "job"},
+    "trace":                  {"type": "object", "only": "job", "default": {}},
     "run_at":                 {"type": "time", "only": "job"}
 }'::jsonb $$;
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import psycopg
 
+from coordinator.durations import duration as duration
+
 Row = Mapping[str, Any]
 
 # Control characters, line separators, direction overrides, and bytes that were not UTF-8.
@@ -51,22 +53,6 @@ def shorten(text: str, width: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def duration(value: timedelta | float) -> str:
-    seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
-    if seconds < 0:
-        return "-" + duration(-seconds)
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.0f}ms" if seconds else "0s"
-    if seconds < 59.95:
-        return f"{seconds:.1f}".removesuffix(".0") + "s"
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (seconds, "s")]
-    largest = next(place for place, (count, _) in enumerate(parts) if count)
-    return "".join(f"{count}{unit}" for count, unit in parts[largest : largest + 2] if count)
 
 
 def cell(value: object) -> str:

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from coordinator.cli import fleet
+from coordinator.cli.logs import LogLevel, start_logging
 from coordinator.cli.output import print_table
-from coordinator.cli.worker import LogLevel, start_logging
 from coordinator.db.http.session import Session
 from coordinator.runners.provisioner.config import load
 from coordinator.runners.provisioner.main import provision

@@ -13,7 +13,8 @@ import typer
 from coordinator import Coordinator
 from coordinator.cli import fleet
 from coordinator.cli import options as o
-from coordinator.cli.worker import LogLevel, import_coordinator, start_logging
+from coordinator.cli.logs import LogLevel, start_logging
+from coordinator.cli.worker import import_coordinator
 from coordinator.runners.runner.attempt import Terms
 from coordinator.runners.runner.main import Runner
 from coordinator.runners.runner.membership import Membership

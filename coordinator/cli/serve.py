@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from coordinator.cli import options as o
+from coordinator.cli.logs import LogLevel, start_logging
 from coordinator.cli.output import say
 from coordinator.db.operations import Call
 from coordinator.service.app import create_app
@@ -28,8 +29,8 @@ def serve(
     ] = "",
     access_log: Annotated[bool, typer.Option("--access-log", help="Log each request.")] = False,
 ) -> None:
-    """Serve the HTTP API. It holds no state, so any number can share a database."""
-    logging.basicConfig(format="coordinator: %(message)s")
+    """Serve the HTTP API, the dashboard and /metrics. Any number can share a database."""
+    start_logging(LogLevel.WARNING)
     logging.getLogger("uvicorn.access").setLevel(logging.INFO)
     _allow_many_sockets()
     app = create_app(connections=connections)

@@ -5,7 +5,7 @@ import os
 import select
 import sys
 import termios
-import time
+import threading
 import tty
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
@@ -67,15 +67,17 @@ def top(
 def _keys() -> Iterator[Callable[[float], bool]]:
     """Gives a function that waits for a key or a time, and says whether to quit."""
     if not sys.stdin.isatty():
-        yield lambda seconds: bool(time.sleep(seconds))  # type: ignore[func-returns-value]
+        yield threading.Event().wait
         return
     keyboard = sys.stdin.fileno()
     settings = termios.tcgetattr(keyboard)
     tty.setcbreak(keyboard)
     try:
-        yield lambda seconds: (
-            bool(select.select([keyboard], [], [], seconds)[0])
-            and os.read(keyboard, 1) in (b"q", b"Q", b"\x04", b"")
+        yield (
+            lambda seconds: (
+                bool(select.select([keyboard], [], [], seconds)[0])
+                and os.read(keyboard, 1) in (b"q", b"Q", b"\x04", b"")
+            )
         )
     finally:
         termios.tcsetattr(keyboard, termios.TCSADRAIN, settings)
@@ -106,7 +108,10 @@ def _screen(coordinator: Coordinator, only: str | None, height: int) -> Renderab
         {**row, **row["details"], "resource": queue["name"]}
         for queue in queues
         for row in call(
-            coordinator, "queue_head", resource=queue["name"], max_rows=min(room // len(queues), 100)
+            coordinator,
+            "queue_head",
+            resource=queue["name"],
+            max_rows=min(room // len(queues), 100),
         )
     ]
 

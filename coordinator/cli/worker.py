@@ -1,29 +1,20 @@
 """`coordinator worker`."""
 
 import contextlib
-import enum
 import importlib
-import logging
 import sys
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated
 
 import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.output import printable
+from coordinator.cli.logs import LogLevel, start_logging
 from coordinator.errors import ConfigurationError
 from coordinator.worker.lifecycle import DEFAULT_CONCURRENCY
 from coordinator.worker.mixins import TaskHost
 from coordinator.worker.shell import serving_shell_lines
-
-
-class LogLevel(enum.StrEnum):
-    DEBUG = "debug"
-    INFO = "info"
-    WARNING = "warning"
-    ERROR = "error"
 
 
 def worker(
@@ -84,21 +75,6 @@ def worker(
             host=host,
             release=release,
         ).run()
-
-
-def start_logging(level: LogLevel, stream: TextIO | None = None) -> None:
-    """Call it after importing an application, so that its own set-up of logging wins."""
-    handler = logging.StreamHandler(stream)
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("coordinator").setLevel(level.name)
-
-
-class _Formatter(logging.Formatter):
-    """Errors quote jobs' arguments, which must not steer the terminal or pass for log lines."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return "\n    ".join(map(printable, super().format(record).split("\n")))
 
 
 def import_coordinator(target: str) -> TaskHost:

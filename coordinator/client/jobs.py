@@ -1,13 +1,14 @@
 """Enqueueing jobs, and acting on requests by id."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 from uuid import uuid4
 
+from coordinator.client import tracing
 from coordinator.client.core import Core
 from coordinator.client.options import BulkOptions, JobOptions, name_of, options_json
-from coordinator.client.plans import Plan, one
+from coordinator.client.plans import Plan, T, one
 from coordinator.db.jsontext import MAX_BYTES, Json, encode
 from coordinator.db.operations import Call
 from coordinator.errors import CoordinatorError, InvalidArgument
@@ -34,6 +35,12 @@ def enqueue(
     With `conn` (psycopg, SQLAlchemy or Django), the job commits or rolls back with the
     transaction that is open there.
     """
+    if not tracing.is_on():
+        return _enqueue(task, args, conn, options)
+    return _traced(task, options, lambda traced: _enqueue(task, args, conn, traced))
+
+
+def _enqueue(task: str, args: Arguments | None, conn: Any, options: Any) -> Plan[int]:
     [row] = yield Call(
         "enqueue",
         {
@@ -63,6 +70,30 @@ def enqueue_many(
     A list is checked whole before anything is sent; other iterables are read a page at a time.
     Without `conn`, each page commits by itself, and an error's `enqueued` has the ids so far.
     """
+
+    def send(options: Any) -> Plan[list[int]]:
+        return _enqueue_many(task, args, conn, idempotency_keys, options)
+
+    return _traced(task, options, send) if tracing.is_on() else send(options)
+
+
+def _traced(task: str, options: Any, send: Callable[[Any], Plan[T]]) -> Plan[T]:
+    with tracing.sending(task, options.get("resource")) as span:
+        sent = yield from send({**options, "trace": tracing.carrier(span)})
+        if isinstance(sent, list):
+            span.set_attribute("messaging.batch.message_count", len(sent))
+        else:
+            span.set_attribute("messaging.message.id", str(sent))
+        return sent
+
+
+def _enqueue_many(
+    task: str,
+    args: Iterable[Arguments],
+    conn: Any,
+    idempotency_keys: Iterable[str | None] | None,
+    options: Any,
+) -> Plan[list[int]]:
     if isinstance(args, Mapping | str | bytes) or not isinstance(args, Iterable):
         raise InvalidArgument(f"args must be an iterable of dicts, not {type(args).__name__}")
     if "idempotency_key" in options or isinstance(idempotency_keys, str):

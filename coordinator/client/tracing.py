@@ -31,7 +31,7 @@ def carrier(span: "Span | None" = None) -> dict[str, str] | None:
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     headers: dict[str, str] = {}
-    TraceContextTextMapPropagator().inject(headers, span and set_span_in_context(span))
+    TraceContextTextMapPropagator().inject(headers, set_span_in_context(span) if span else None)
     return headers or None
 
 
@@ -62,7 +62,10 @@ def processing(grant: Mapping[str, Any]) -> Iterator["Span"]:
     headers = {name: value for name, value in stored.items() if isinstance(value, str)}
     parent = TraceContextTextMapPropagator().extract(headers, Context())
     attributes = _attributes("process", grant["task"], grant["resource"])
-    attributes |= {"messaging.message.id": str(grant["id"]), "coordinator.attempt": grant["attempt"]}
+    attributes |= {
+        "messaging.message.id": str(grant["id"]),
+        "coordinator.attempt": grant["attempt"],
+    }
     if tenant := grant.get("tenant"):
         attributes["coordinator.tenant"] = tenant
     name = f"process {grant['task']}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Row = dict[str, Any]
-Filter = tuple[str, Literal["=", "<", "<=", ">", ">=", "in", "contains", "= or null"], Any]
+Filter = tuple[str, Literal["=", "<", "<=", ">", ">=", "in", "contains", "ilike", "= or null"], Any]
 
 
 @dataclass(slots=True)

@@ -10,10 +10,13 @@ from fastapi import APIRouter, FastAPI
 
 from coordinator.service import (
     administration,
+    dashboard,
     events,
     health,
+    metrics,
     provisioners,
     runners,
+    sampling,
     v1,
     workspaces,
 )
@@ -30,6 +33,8 @@ ROUTERS: list[APIRouter] = [
     workspaces.router,
     administration.router,
     events.router,
+    metrics.router,
+    dashboard.router,
 ]
 
 # Each runs for as long as the server does.
@@ -37,6 +42,7 @@ DUTIES: list[Callable[[Backend], Coroutine[Any, Any, None]]] = [
     Backend.listen,
     Backend.maintain,
     provisioners.keep_time,
+    sampling.record_load,
 ]
 
 # By path prefix. Any other path takes JSON of at most 1 MiB.
@@ -62,6 +68,8 @@ def create_app(
     app.state.backend = Backend(dsn, schema, connections)
     app.add_middleware(CheckedBodies, rules=BODY_RULES)
     app.add_middleware(InferenceGateway, backend=app.state.backend, dsn=dsn, schema=schema)
+    app.state.meters = metrics.Meters()
+    app.add_middleware(metrics.TimedRequests, meters=app.state.meters)
     handle_errors(app)
     for router in ROUTERS:
         app.include_router(router)

@@ -13,7 +13,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coordinator.db.operations import Read, Row
 from coordinator.service.backend import Backend, Db
-from coordinator.service.overseers import LIVE_RUNNERS, NOT_OF_A_TREE, Observer, resources_with_vitals
+from coordinator.service.overseers import (
+    LIVE_RUNNERS,
+    NOT_OF_A_TREE,
+    Observer,
+    resources_with_vitals,
+)
 
 router = APIRouter(tags=["service"])
 
@@ -100,7 +105,12 @@ _MODEL_HOSTS = [
 ]
 _INSTALLATION = [
     Family("demand", "Jobs for runners.", _same("queued admissible reserved running"), "state"),
-    Family("runners", "Runner instances.", {state: f"{state}_runners" for state in LIVE_RUNNERS}, "state"),
+    Family(
+        "runners",
+        "Runner instances.",
+        {state: f"{state}_runners" for state in LIVE_RUNNERS},
+        "state",
+    ),
     Family("listening", "1 while this server receives notifications.", "listening"),
     Family("metrics_truncated", f"1 if there are over {MAX_ROWS} of something.", "truncated"),
 ]
@@ -132,7 +142,9 @@ class _Scrape:
 async def metrics(_: Observer, db: Db, request: Request) -> Response:
     """The installation's figures, the same from every server, and then this server's own."""
     scrape = _Scrape()
-    resources = [row | {"paused": row["state"] == "paused"} for row in await resources_with_vitals(db)]
+    resources = [
+        row | {"paused": row["state"] == "paused"} for row in await resources_with_vitals(db)
+    ]
     scrape.add(_RESOURCES, ["resource"], resources)
     scrape.add(_RATES, ["resource", "rule"], await _rates(db))
     shared = [NOT_OF_A_TREE, ("per_tenant", "=", False), ("tenant", "= or null", "")]

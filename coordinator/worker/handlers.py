@@ -1,14 +1,40 @@
 """Calling a task's function, wherever it runs: on the loop, in a thread or in a child process."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from coordinator.client import tracing
 from coordinator.errors import InvalidArgument
 from coordinator.worker.effects import if_committed
 from coordinator.worker.job import RunningJob
 from coordinator.worker.outcomes import Outcome, failed_for_good, raised, returned
 
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
 
 def call_plain(job: RunningJob) -> Outcome:
+    if not tracing.is_on():
+        return _call_plain(job)
+    with tracing.processing(job._grant) as span:
+        return _noted(span, _call_plain(job))
+
+
+async def call_async(job: RunningJob) -> Outcome:
+    if not tracing.is_on():
+        return await _call_async(job)
+    with tracing.processing(job._grant) as span:
+        return _noted(span, await _call_async(job))
+
+
+def _noted(span: "Span", outcome: Outcome) -> Outcome:
+    span.set_attribute("coordinator.state", outcome.state)
+    if outcome.state in ("failed", "interrupted"):
+        tracing.mark_failed(span, outcome.cause or "error", outcome.error or "")
+    return outcome
+
+
+def _call_plain(job: RunningJob) -> Outcome:
     task = job._task
     try:
         try:
@@ -21,7 +47,7 @@ def call_plain(job: RunningJob) -> Outcome:
     return conclude(job, outcome)
 
 
-async def call_async(job: RunningJob) -> Outcome:
+async def _call_async(job: RunningJob) -> Outcome:
     task = job._task
     try:
         try:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from coordinator.client import tracing
 from coordinator.client.options import options_json
 from coordinator.client.plans import Plan, one
 from coordinator.db.jsontext import Json, encode
@@ -39,6 +40,8 @@ class Spawning:
         self._task = task
         self._name = task if isinstance(task, str) else task.name
         self._resource = merged.pop("resource", None)
+        if tracing.is_on():
+            merged["trace"] = tracing.carrier()
         self._options = options_json(merged)
         self._page: list[str] = []
         self._bytes = self._sent = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from coordinator.db.operations import Call, Row
+from coordinator.db.operations import Call
 from coordinator.durations import duration
 from coordinator.service.backend import Backend
 from coordinator.service.dashboard.rendering import number
@@ -13,9 +13,11 @@ from coordinator.service.dashboard.rendering import number
 _POINTS = 120
 _SAMPLED_EVERY = timedelta(seconds=10)
 _ROUND_NUMBERS = [digit * 10**power for power in range(19) for digit in (2, 4, 6, 10)]
-_ROUND_SECONDS = [0.01, 0.1, 0.5, 1, 2, 4, 10, 20, 40] + [
-    unit * count for unit in (60, 3600) for count in (1, 2, 4, 6, 10, 20, 40)
-] + [86400 * count for count in _ROUND_NUMBERS]
+_ROUND_SECONDS = (
+    [0.01, 0.1, 0.5, 1, 2, 4, 10, 20, 40]
+    + [unit * count for unit in (60, 3600) for count in (1, 2, 4, 6, 10, 20, 40)]
+    + [86400 * count for count in _ROUND_NUMBERS]
+)
 
 
 @dataclass(frozen=True, slots=True)

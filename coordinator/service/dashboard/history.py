@@ -58,7 +58,9 @@ async def history(page: Page, db: Db, search: Annotated[Search, Query()]) -> Res
     older = None
     if len(rows) > PAGE:
         after = rows.pop()
-        older = link("history", **asked, until=after["finished_at"].isoformat(), from_id=after["id"])
+        older = link(
+            "history", **asked, until=after["finished_at"].isoformat(), from_id=after["id"]
+        )
         since = None
     elif since:
         older = link("history", **asked, until=(since - _TICK).isoformat())

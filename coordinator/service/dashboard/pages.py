@@ -90,7 +90,11 @@ async def queue(
         for part in ("queued", "delayed"):
             head = Call("queue_head", asked | {"delayed": part == "delayed"})
             row[f"{part}_rows"] = await db.run(head) if row[part] else []
-    where: list[Filter] = [("resource", "=", resource), ("task", "=", task), ("tenant", "=", tenant)]
+    where: list[Filter] = [
+        ("resource", "=", resource),
+        ("task", "=", task),
+        ("tenant", "=", tenant),
+    ]
     return page(
         "queue",
         search={"resource": resource, "task": task, "tenant": tenant},
@@ -107,7 +111,9 @@ async def tenants(page: Page, db: Db) -> Response:
         "tenants",
         tenants=await _some(db, "tenants", [], "-busy", "-queued", "tenant", "resource"),
         rates=await _some(db, "rates", [], "per_tenant", "resource", "tenant", "rule"),
-        budgets=await _some(db, "budgets", [NOT_OF_A_TREE], "per_tenant", "budget", "tenant", "kind"),
+        budgets=await _some(
+            db, "budgets", [NOT_OF_A_TREE], "per_tenant", "budget", "tenant", "kind"
+        ),
     )
 
 

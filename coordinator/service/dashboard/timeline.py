@@ -17,7 +17,18 @@ from coordinator.service.backend import Backend
 _COLOURS = 8
 _MAX_LEASES = 1000
 _LABELLED_FROM = 4.0  # percent of the width
-_HELD = ("id", "attempt", "resource", "task", "tenant", "agent", "host", "slots", "also", "admitted_at")
+_HELD = (
+    "id",
+    "attempt",
+    "resource",
+    "task",
+    "tenant",
+    "agent",
+    "host",
+    "slots",
+    "also",
+    "admitted_at",
+)
 
 
 class Slot(NamedTuple):
@@ -45,7 +56,8 @@ async def read_holders(
     for name in (resource["name"] for resource in resources):
         attempts, complete_from = {}, since
         own: Filter = ("resource", "=", name)
-        for which in (own, ("also", "contains", {name: []})):
+        borrowed: Filter = ("also", "contains", {name: []})
+        for which in (own, borrowed):
             # Leases first: one that ends in between is then seen twice, and not missed.
             for lease in await db.run(Read("leases", [which], (), _MAX_LEASES, columns=_HELD)):
                 attempts[lease["id"], lease["attempt"]] = lease | {"state": "running"}
@@ -103,7 +115,9 @@ def _by_slot(
         numbers = attempt["slots"] if own else attempt["also"][resource["name"]]
         host = attempt["host"] or "" if resource["per_host"] else ""
         if not numbers:  # an unlimited resource has no slots: take the first row that is free
-            numbers = [next(n for n in itertools.count() if _is_free(by_slot[Slot(host, n)], attempt, now))]
+            numbers = [
+                next(n for n in itertools.count() if _is_free(by_slot[Slot(host, n)], attempt, now))
+            ]
         for number in numbers[:max_rows]:
             by_slot[Slot(host, number)].append(attempt)
     return by_slot

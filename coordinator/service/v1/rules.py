@@ -64,7 +64,7 @@ FUNCTIONS: dict[str, Rule] = {
         " sync_model_host drop_model_host",
         Rule("operator"),
     ),
-    "plan_model": Rule("operator", reads=True),
+    **_each("plan_model vitals queue_head load_over_time", Rule("operator", reads=True)),
 }
 
 View = Literal["tenant", "tenant_or_all", "by_id", "shared", "none"]
@@ -78,6 +78,7 @@ VIEWS: dict[str, View] = {
     **dict.fromkeys(
         ("hourly_idle", "hourly_percentiles", "changes", "diagnoses", "retention"), "none"
     ),
+    **dict.fromkeys(("waiting", "backlog"), "tenant"),
     "rates": "tenant_or_all",
     "steps": "by_id",
     **dict.fromkeys(("resources", "totals"), "shared"),

@@ -1,0 +1,56 @@
+import os
+import pty
+import select
+import subprocess
+import sys
+import termios
+
+from coordinator import Coordinator
+from tests.support import wait_until
+from tests.support.command import run_inline
+
+ODD = "[red]a\x1b[2J"
+
+
+def test_piped_it_prints_one_screen_in_which_names_are_text(service, dsn):
+    with Coordinator(dsn) as co:
+        co.register_resource(ODD, capacity=2)
+        job = co.enqueue("embed", resource=ODD, tenant="acme")
+        with co.acquire(ODD) as lease:
+            direct = run_inline(["top", "--dsn", dsn]).stdout
+            env = {"COORDINATOR_API_TOKEN": service.token("operator")}
+            remote = run_inline(["top", ODD, "--dsn", service.url], env=env).stdout
+    for screen in (direct, remote):
+        lines = [line.split() for line in screen.splitlines()]
+        assert "1 slots busy, 1 waiting" in screen and "\x1b" not in screen
+        assert [r"[red]a\x1b[2J", "available", "|||||.....", "1/2", "1"] in [n[:5] for n in lines]
+        assert [str(lease.id), r"[red]a\x1b[2J", "(ticket)"] in [line[:3] for line in lines]
+        assert lines[-1][0] == str(job.id) and "no live worker" in screen
+    assert "unknown resource" in run_inline(["top", "nope", "--dsn", dsn], 1).stderr
+
+
+def test_on_a_terminal_it_refreshes_until_q_and_puts_the_terminal_back(dsn):
+    def shows(text):
+        while select.select([ours], [], [], 0)[0]:
+            seen.extend(os.read(ours, 65536))
+        return text in seen
+
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    settings, seen = termios.tcgetattr(theirs), bytearray()
+    command = [sys.executable, "-m", "coordinator", "top", "--dsn", dsn, "--interval", "0.1"]
+    env = os.environ | {"TERM": "xterm"}
+    top = subprocess.Popen(command, stdin=theirs, stdout=theirs, env=env)
+    try:
+        wait_until(lambda: shows(b"\x1b[?1049h"))
+        with Coordinator(dsn) as co:
+            co.enqueue("embed")
+        wait_until(lambda: shows(b"no live worker"))
+        os.write(ours, b"q")
+        wait_until(lambda: shows(b"\x1b[?1049l"))
+        assert top.wait(30) == 0
+        assert termios.tcgetattr(theirs) == settings
+    finally:
+        top.kill()
+        os.close(ours)
+        os.close(theirs)
