@@ -233,7 +233,9 @@ class TimedRequests:
 
 
 def _route(scope: Scope) -> str:
-    if route := scope.get("route"):
-        return str(route.path)
     path = scope["path"].removeprefix(scope.get("root_path", ""))
+    if route := scope.get("route"):
+        # Only some versions of FastAPI put the prefix of an outer router in a route's path.
+        prefix = "/v1" if path.startswith("/v1/") else ""
+        return prefix + str(route.path).removeprefix(prefix)
     return "/inference" if path.startswith("/inference/") else "other"

@@ -26,7 +26,7 @@ def test_piped_it_prints_one_screen_in_which_names_are_text(service, dsn):
         assert [r"[red]a\x1b[2J", "available", "|||||.....", "1/2", "1"] in [n[:5] for n in lines]
         assert [str(lease.id), r"[red]a\x1b[2J", "(ticket)"] in [line[:3] for line in lines]
         assert lines[-1][0] == str(job.id) and "no live worker" in screen
-    assert "unknown resource" in run_inline(["top", "nope", "--dsn", dsn], 1).stderr
+    assert "no resource" in run_inline(["top", "nope", "--dsn", dsn], 1).stderr
 
 
 def test_on_a_terminal_it_refreshes_until_q_and_puts_the_terminal_back(dsn):
