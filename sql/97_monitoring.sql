@@ -27,7 +27,8 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant, w.att
     _weight(w.options) as weight, coalesce((w.options -> 'priority')::integer, 0) as priority,
     w.enqueued_at, w.ready_at, w.deadline, w.parked as waits_for,
     (w.options -> 'parent')::bigint as parent, coalesce((w.options -> 'root')::bigint, w.id) as root,
-    w.options ->> 'release' as release, w.options -> 'metadata' as metadata, w.args
+    w.options ->> 'release' as release, w.options -> 'metadata' as metadata,
+    case when (table _payloads_shown) then w.args end as args
 from _waiting w
 join _resource r on r.id = w.resource_id;
 comment on view waiting is 'The rows of queue without their order, so that finding one by id reads only it.';
@@ -46,7 +47,7 @@ comment on column waiting.parent is 'The job that spawned it.';
 comment on column waiting.root is 'The job at the top of its tree, which may be itself.';
 comment on column waiting.release is 'The release that it is pinned to.';
 comment on column waiting.metadata is 'As it was given.';
-comment on column waiting.args is 'The job''s arguments.';
+comment on column waiting.args is 'The job''s arguments. Null for a role that may not see payloads.';
 
 -- The first p_count requests by rank. The lane in place j has j - 1 heads before its own.
 create or replace function _first_queued(r _resource, p_task text, p_tenant text, p_count integer)

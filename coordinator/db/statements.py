@@ -21,7 +21,7 @@ acting_for: ContextVar[str | None] = ContextVar("coordinator_actor", default=Non
 """Whom the view `changes` names for calls made in this context."""
 
 _COMPARISONS = {"in": "= any({})", "contains": "@> {}", "= or null": "= {} is not false"} | {
-    sign: sign + " {}" for sign in ("=", "<", "<=", ">", ">=")
+    sign: sign + " {}" for sign in ("=", "<", "<=", ">", ">=", "ilike")
 }
 
 

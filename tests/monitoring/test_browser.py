@@ -37,7 +37,7 @@ def page(browser):
     faults, hosts = [], set()
     with browser.new_context(timezone_id="Asia/Tokyo") as context:
         page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
+        page.on("pageerror", lambda error: faults.append(str(error)))
         page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
         page.on("request", lambda request: hosts.add(request.url.split("/")[2]))
         yield page

@@ -75,7 +75,7 @@ def test_a_reader_sees_payloads_only_by_a_separate_grant(sql, dsn, connect, new_
     probe = f"select from coordinator.history where args ->> 'text' = '{SECRET}'"
     assert reader.execute(probe).rowcount == 0
     sql.execute(f"grant coordinator_payloads to {role}")
-    assert telling() == {"history", "queue", "steps", "receipts", "schedules", "changes"}
+    assert telling() == {"history", "queue", "waiting", "steps", "receipts", "schedules", "changes"}
 
 
 def test_a_worker_changes_no_setting_and_a_reader_does_no_work(dsn_as, connect):

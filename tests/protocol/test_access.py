@@ -12,6 +12,8 @@ from coordinator.service.auth import Allow
 PEOPLE = {"operator", "client"}
 MOST = {
     "/healthz$|/runner-enrollment/exchange$": None,
+    "/$|/dashboard/?$|/dashboard/static/": None,
+    "/metrics$|/dashboard/": {"operator"},
     "/openapi.json$": PEOPLE | {"provisioner", "runner"},
     "/provisioners/": {"provisioner"},
     "/runner-control/": {"control"},
