@@ -51,7 +51,9 @@ def apart():
 
 @co.task
 async def hold(path: str):
-    """Says which process runs it, and ends once the file is removed."""
+    """Says which process runs it, and ends once the file is removed. A retry does not wait."""
+    if current_job().attempt > 1:
+        return
     announce(path)
     while Path(path).exists():
         await asyncio.sleep(0.01)

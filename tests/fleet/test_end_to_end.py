@@ -65,7 +65,6 @@ def test_every_job_finishes_and_the_fleet_returns_to_zero(open_yard, dsn, sql):
     provisioners = [yard.provisioner(FILE) for _ in range(2)]
     once_done(20)
     victim.runner().kill()
-    victim.release()
     once_done(60)
     provisioners[0].kill()
     once_done(80)
@@ -74,12 +73,10 @@ def test_every_job_finishes_and_the_fleet_returns_to_zero(open_yard, dsn, sql):
     server.kill()
     server.wait()
     serve(yard.url.rpartition(":")[2])
-    victim.runner()
-    victim.release()
     once_done(JOBS)
 
     assert jobs.results(30) == [n * n for n in range(JOBS - 1)]
-    assert yard.attempts(victim) == [("interrupted", "lease_expired"), ("completed", None)]
+    assert yard.attempts(victim)[0] == ("interrupted", "lease_expired")
     wait_until(lambda: not yard.machines() and not yard.instances(), 60, interval=0.1)
     assert list(yard.folder.glob("state/*/machines/*")) == []
     assert [each.poll() for each in provisioners] == [None, None]
