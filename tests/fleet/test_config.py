@@ -32,6 +32,7 @@ def test_a_file_as_people_save_or_type_it_means_the_same(read):
         CLEAN.replace("\n", "  \n\n").rstrip(),
         CLEAN.replace('["linux", "gpu"]', '"Linux, GPU"'),
         CLEAN.replace('["app:co", "--shell"]', '"app:co --shell"'),
+        CLEAN.replace('["app:co", "--shell"]', '"app:co\xa0--shell"'),
         CLEAN.replace("90", '"1m30s"'),
         CLEAN + '[provider]\nkind = "Local"',
     ]:

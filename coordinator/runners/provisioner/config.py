@@ -37,7 +37,8 @@ def _split_labels(value: Any) -> Any:
 
 
 def _split_command(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
+    # Text pasted from a web page may have no-break spaces.
+    return shlex.split(value.replace("\xa0", " ")) if isinstance(value, str) else value
 
 
 def _as_text(value: Any) -> Any:
