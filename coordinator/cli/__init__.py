@@ -28,6 +28,8 @@ COMMANDS = {
     "provisioner": ("coordinator.cli.provisioner:provisioner", "Start runners as demand comes."),
     "runner": ("coordinator.cli.runner:runner", "Run labelled jobs, over HTTP alone."),
     "token": ("coordinator.cli.token:app", "Create, list and revoke the service's tokens."),
+    "workspace": ("coordinator.cli.workspace:app", "List and change workspaces."),
+    "demand": ("coordinator.cli.workspace:demand", "Show what waits for runners."),
     "db": ("coordinator.cli.db:app", "Install, upgrade and locate the database."),
 }
 

@@ -1,0 +1,95 @@
+"""`coordinator workspace` and `coordinator demand`."""
+
+from enum import StrEnum
+from typing import Annotated
+from uuid import UUID
+
+import typer
+
+from coordinator import Coordinator
+from coordinator.cli import options as o
+from coordinator.cli.connection import call, read
+from coordinator.cli.output import print_json, print_json_array, print_table
+
+app = typer.Typer(help="List and change workspaces, and who may serve them.", no_args_is_help=True)
+
+_DEMAND = ("workspace", "labels", "queued", "admissible", "reserved", "running", "oldest_queued_at")
+
+
+class State(StrEnum):
+    ACTIVE = "active"
+    SUSPENDED = "suspended"
+    DELETED = "deleted"
+
+
+@app.command("list")
+def list_workspaces(as_json: o.Json = False) -> None:
+    """List the workspaces and their ids."""
+    with Coordinator() as coordinator:
+        rows = read(coordinator, "workspaces", "name")
+    if as_json:
+        print_json_array(rows)
+    else:
+        print_table(rows, ("name", "id", "state", "created_at"), empty="no workspaces")
+
+
+@app.command("set")
+def set_workspace(
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    state: Annotated[
+        State | None,
+        typer.Option(case_sensitive=False, help="Suspended: no work. Deleted: no access."),
+    ] = None,
+    id: Annotated[UUID | None, typer.Option(help="The id of a new one. Default: random.")] = None,
+) -> None:
+    """Create a workspace or change its state, and print its id."""
+    with Coordinator() as coordinator:
+        [made] = call(coordinator, "set_workspace", name=name, state=state, id=id)
+    print(made["id"])
+
+
+@app.command()
+def policy(
+    serve: Annotated[
+        str | None,
+        o.text_option(
+            metavar="NAME,...",
+            help="The workspaces that they may serve: '*' for all, '' for none.",
+        ),
+    ] = None,
+    reserved_labels: Annotated[
+        str | None,
+        o.text_option(metavar="LABEL,...", help="Labels that only their runners may have."),
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Show or change what installation provisioners may do."""
+    with Coordinator() as coordinator:
+        [settings] = call(
+            coordinator,
+            "configure_runners",
+            installation_workspaces=_names(serve),
+            reserved_labels=_names(reserved_labels),
+        )
+    del settings["details"]
+    if as_json:
+        print_json(settings)
+    else:
+        print_table([settings], tuple(settings), empty="")
+
+
+def _names(text: str | None) -> list[str] | None:
+    return None if text is None else [*filter(None, map(str.strip, text.split(",")))]
+
+
+def demand(
+    workspace: Annotated[str | None, o.text_option(help="Only this workspace's.")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Show runner jobs by workspace and label set: queued, admissible, reserved and running."""
+    with Coordinator() as coordinator:
+        rows = read(coordinator, "demand", "workspace", "labels", workspace=workspace)
+    if as_json:
+        print_json_array(rows)
+    else:
+        print_table(rows, _DEMAND, empty="no runner jobs")
