@@ -167,15 +167,20 @@ begin
     end if;
     v_due_at := least(v_due_at, _end_and_advance(v_locked, v_visit, row(owner, null, null)::_caller));
 
-    select w.granted, w.granted < w.allowance, array_to_json(array(
-        select job from (
-            select s.id, s.token, s.task, s.args, s.attempt,
-                (select r.name from _resource r where r.id = s.resource_id) as resource,
-                s.options ->> 'tenant' as tenant, coalesce(s.slots, '{}') as slots,
-                _seconds(s.ttl) as lease_ttl, s.declared || s.options as options, s.also_slots as also
-            from _lease s
-            where s.owner = owner and s.delivery > v_acknowledged and w.granted > v_acknowledged
-            order by s.delivery) job))
+    select w.granted, w.granted < w.allowance, ('[' || array_to_string(array(
+        select
+            -- By hand, since to_json of a row takes twice as long, and empty keys cost both sides.
+            '{"id":' || s.id::text || ',"token":' || s.token::text || ',"attempt":' || s.attempt::text
+            || ',"task":' || to_json(s.task)::text || ',"args":' || s.args::text
+            || ',"resource":' || (select to_json(r.name)::text from _resource r where r.id = s.resource_id)
+            || ',"lease_ttl":' || extract(epoch from s.ttl)::text
+            || coalesce(',"slots":' || to_json(s.slots)::text, '')
+            || coalesce(',"options":' || nullif(s.declared || s.options, '{}')::text, '')
+            || coalesce(',"tenant":' || (s.options -> 'tenant')::text, '')
+            || coalesce(',"also":' || s.also_slots::text, '') || '}'
+        from _lease s
+        where s.owner = owner and s.delivery > v_acknowledged and w.granted > v_acknowledged
+        order by s.delivery), ',') || ']')::json
     into seen, v_hungry, jobs from _worker w where w.owner = owner;
 
     -- An enqueue that is committing now may not have seen that this worker is idle.
