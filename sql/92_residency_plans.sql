@@ -60,7 +60,8 @@ begin
     end if;
     if v_needed > v_room then
         return row('model_too_large', 'lane', format('%s can never fit on host %s: %s',
-            coalesce('model ' || _quoted(p_options ->> 'model'), 'the memory asked for'), _quoted(h.host),
+            case when m.id is null then 'the memory asked for' else 'model ' || _quoted(p_options ->> 'model') end,
+            _quoted(h.host),
             case when v_room < 0 then format('pinned and reserved models take all %s places', h.max_loaded)
                 else format('it needs %s, and the budget is %s%s', _size_text(v_needed), _size_text(h.budget),
                     ', of which pinned, reserved and advisory models take '

@@ -33,6 +33,12 @@ def _share_of_memory(size: int | str) -> int | str:
     return size
 
 
+def _with_lower_case_kind(table: object) -> object:
+    if isinstance(table, dict) and isinstance(table.get("kind"), str):
+        return table | {"kind": table["kind"].lower()}
+    return table
+
+
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 Size = Annotated[str, BeforeValidator(str)]
 KeepAlive = Annotated[str, BeforeValidator(str)]
@@ -127,7 +133,12 @@ class HostSettings(_Table):
     lease_ttl: Annotated[Seconds, Field(ge=1)] = 15
     stop_grace: Seconds = 5
     shutdown_grace: Seconds = 30
-    runtimes: dict[str, Annotated[RuntimeSettings, Field(discriminator="kind")]] = {}
+    runtimes: dict[
+        str,
+        Annotated[
+            RuntimeSettings, Field(discriminator="kind"), BeforeValidator(_with_lower_case_kind)
+        ],
+    ] = {}
 
 
 def read_settings(path: Path) -> HostSettings:

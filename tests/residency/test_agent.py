@@ -146,6 +146,8 @@ def test_run_with_memory_evicts_idle_models_and_holds_the_bytes(co, agent):
     assert training.returncode == 0
     ticket.wait(30).release()
 
+    too_much = subprocess.run([*run, "--memory", "91", "--", "true"], capture_output=True)
+    assert too_much.returncode == 125 and b"memory asked for can never fit" in too_much.stderr
     show = ["--", "printenv", "COORDINATOR_MODEL"]
     assert subprocess.check_output([*run, "default", "--model", "ex", *show]) == b"x\n"
 
@@ -218,7 +220,7 @@ def test_a_runner_outlives_a_database_restart(own_server, tmp_path):
 
 def test_settings_as_people_save_them(tmp_path):
     text = (
-        'memory = "50%"\nmax_wait = "1m"\n[runtimes.o]\nkind = "ollama"\nurl = "http://h:1/v1/"\n'
+        'memory = "50%"\nmax_wait = "1m"\n[runtimes.o]\nkind = "Ollama"\nurl = "http://h:1/v1/"\n'
     )
     (file := tmp_path / "host.toml").write_bytes(
         codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode()

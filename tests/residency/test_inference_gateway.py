@@ -5,6 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import httpx
 import psycopg
 import pytest
 from psycopg.rows import namedtuple_row
@@ -267,3 +268,12 @@ def test_a_model_can_have_its_own_queue_and_that_can_be_full(rig):
     assert (full.status_code, full.json()["error"]["code"]) == (429, "queue_full")
     rig.co.register_resource("inference:own", max_depth=1, queue_timeout=0.05, state="paused")
     assert rig.post("own").json()["error"]["code"] == "queue_timeout"
+
+
+def test_a_server_that_stops_answers_those_who_wait(rig):
+    with rig.co.acquire("inference", model="x", timeout=30), ThreadPoolExecutor() as pool:
+        with run_service(rig.co.dsn) as other:
+            request = {"json": {"model": "x"}, "headers": rig.http.headers, "trust_env": False}
+            waiting = pool.submit(httpx.post, other.url + CHAT, timeout=60, **request)
+            rig.queued(1)
+        assert waiting.result().json()["error"]["code"] == "stopping"

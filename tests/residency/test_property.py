@@ -9,7 +9,7 @@ import random
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psycopg
 import pytest
@@ -75,7 +75,7 @@ def act_as_agent(host, referee, rng, done):
         time.sleep(rng.uniform(0, 0.01))
 
 
-def act_as_client(conn, referee, rng, rounds):
+def act_as_client(conn, referee, rng, rounds, done):
     key = new_key(conn)
     for _ in range(rounds):
         memory = rng.choice([0, 0, 0, rng.randint(1, 70)])
@@ -100,6 +100,8 @@ def act_as_client(conn, referee, rng, rounds):
             continue
         impatient, deadline = rng.random() < 0.1, time.monotonic() + 60
         while (row := ticket.poll()).status == "queued":
+            if done.is_set():
+                return
             assert time.monotonic() < deadline, f"starved: {row}"
             if impatient:
                 ticket.cancel()
@@ -135,13 +137,17 @@ def test_no_host_goes_over_budget_and_no_model_in_use_is_evicted(seed, rounds, d
             for host in hosts
         ]
         clients = [
-            pool.submit(act_as_client, connect(dsn), referee, random.Random(rng.random()), rounds)
+            pool.submit(
+                act_as_client, connect(dsn), referee, random.Random(rng.random()), rounds, done
+            )
             for _ in range(CLIENTS)
         ]
-        failures = [client.exception() for client in clients]
+        for actor in (*agents, *clients):
+            actor.add_done_callback(lambda ended: ended.exception() and done.set())
+        wait(clients)
         done.set()
-    for failure in filter(None, [*(agent.exception() for agent in agents), *failures]):
-        raise failure
+    for actor in (*agents, *clients):
+        actor.result()
     assert min(referee.seen[what] for what in ("calls", "bytes", "loading", "unloading")) > 0
     leaked = "select from coordinator.model_hosts where plain_bytes > 0"
     leaked += " union all select from coordinator.models where running + queued > 0"

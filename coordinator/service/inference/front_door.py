@@ -8,13 +8,14 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import AsyncIterator, Callable
 
 import aiohttp
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coordinator import AsyncCoordinator, AsyncTicket, CoordinatorError, NotAuthorized
+from coordinator import AsyncCoordinator, AsyncLease, AsyncTicket, CoordinatorError, NotAuthorized
 from coordinator.client import tickets
 from coordinator.client.leases import EndState
 from coordinator.client.options import options_json
@@ -86,7 +87,7 @@ class InferenceGateway:
                 asked = f"{request.method} {PREFIX}{route}"[:200]
                 hint = f"the base URL ends in {PREFIX}/v1, or for Ollama's clients in {PREFIX}"
                 raise ApiError(404, "unknown_route", f"{asked} is no inference route; {hint}")
-        except ClientDisconnect:
+        except (ClientDisconnect, TimeoutError):  # the caller has gone, or does not read
             pass
         except _Stopped as stopped:
             if stopped.answer:
@@ -122,8 +123,7 @@ class InferenceGateway:
         try:
             try:
                 async with _while_wanted(request) as stop:
-                    lease = await ticket.wait()
-                    assert lease
+                    lease = await self._wait(ticket, stop)
                     lease.on_lost(lambda: stop(_lost()))
                     lease.on_cancel(lambda: stop(_cancelled()))
                     relay = Relay(self._coordinator, lease, call, reply)
@@ -141,6 +141,25 @@ class InferenceGateway:
             await _end(ticket, reply, *ending)
         assert reply.meter
         await reply.write(reply.meter.rest, last=True)
+
+    async def _wait(self, ticket: AsyncTicket, stop: Callable[[_Stopped], None]) -> AsyncLease:
+        """A server that is stopping sends its waiting callers to another."""
+
+        async def until_stopping() -> None:
+            with self._backend.hints.waiting(None, "inference", seconds=math.inf) as waiter:
+                while await waiter.again():
+                    pass
+            why = "the gateway is stopping"
+            stop(_Stopped("cancelled", why, ApiError(503, "stopping", why)))
+
+        watcher = asyncio.create_task(until_stopping()) if ticket._waiter.answer is None else None
+        try:
+            lease = await ticket.wait()
+        finally:
+            if watcher:
+                watcher.cancel()
+        assert lease
+        return lease
 
     async def _ask(self, call: ModelCall, secret: str, priority: str | None) -> AsyncTicket:
         options = {
