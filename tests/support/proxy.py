@@ -97,6 +97,10 @@ class Proxy:
         """Let the next call of `function` commit, and keep its reply until the trap is released."""
         return self._set(Trap(function, "hold_reply"))
 
+    def disarm(self, trap):
+        with self._lock, contextlib.suppress(ValueError):
+            self._traps.remove(trap)
+
     def calls(self, function):
         return sum(_calls(statement, function) for statement in self.statements)
 

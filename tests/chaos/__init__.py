@@ -1,0 +1,1 @@
+"""Real processes under mixed load and faults, and a checker of what came of it: docs/faults.md."""

@@ -1,0 +1,85 @@
+"""Holds a run's record to the guarantees. It shares no code with the kernel."""
+
+import collections
+import itertools
+from typing import NamedTuple
+
+from tests.chaos import check_limits, check_work
+
+CHECKS = {
+    "capacity": check_limits.capacity,
+    "slots": check_limits.slots,
+    "tokens": check_limits.tokens,
+    "rates": check_limits.rates,
+    "budget": check_limits.budget,
+    "memory": check_limits.memory,
+    "idle": check_limits.idle,
+    "acknowledged": check_work.acknowledged,
+    "results": check_work.results,
+    "counters": check_work.counters,
+    "leftovers": check_work.leftovers,
+    "surprises": check_work.surprises,
+}
+_SHOWN = 2  # violations of each check
+_EVIDENCE = 6  # events for each
+_FAULTS_BEFORE = 4
+
+
+class Violation(NamedTuple):
+    check: str
+    what: str
+    at: float | None
+    evidence: list
+
+
+def violations(record):
+    """The first few of each check."""
+    return [
+        Violation(name, *found)
+        for name, check in CHECKS.items()
+        for found in itertools.islice(check(record), _SHOWN)
+    ]
+
+
+def explain(violation, record):
+    lines = [f"VIOLATION of {violation.check}: {violation.what}"]
+    lines += [f"    {event}" for event in violation.evidence[-_EVIDENCE:]]
+    if violation.at is not None:
+        before = [fault for fault in record.events["fault"] if fault["at"] <= violation.at]
+        for fault in before[-_FAULTS_BEFORE:]:
+            facts = {k: v for k, v in fault.items() if k not in ("kind", "at", "actor", "fault")}
+            lines.append(f"    fault at {fault['at']:.3f}: {fault['fault']} {facts or ''}".rstrip())
+    return "\n".join(lines)
+
+
+def summary(record):
+    """What the run did. An operation is one thing that a client did and the checker looked at."""
+    events, count = record.events, collections.Counter
+    operations = {
+        "jobs enqueued": sum(len(event["ids"]) for event in events["enqueued"]),
+        "leases held": len(record.holds),
+        "tickets released": len(events["released"]),
+        "fenced writes": len(events["counted"]),
+        "fenced out": len(events["fenced_out"]),
+        "permits": len(events["permit"]),
+        "steps": len(events["stepped"]),
+        "outcomes read": len(events["outcome"]),
+        "cancels": len(events["cancelled"]),
+        "gateway calls": len(events["called"]),
+    }
+    groups = {
+        "operations": operations,
+        "faults": count(fault["fault"] for fault in events["fault"]),
+        "attempts": count(attempt.resource for attempt in record.attempts),
+        "unfinished attempts": count(
+            attempt.cause or attempt.state
+            for attempt in record.attempts
+            if attempt.state != "completed"
+        ),
+        "errors that clients met": count(event["error"] for event in events["refused"]),
+    }
+    return "\n".join(
+        f"{sum(parts.values()):,} {name}: "
+        + ", ".join(f"{number:,} {part}" for part, number in count(parts).most_common())
+        for name, parts in groups.items()
+    )

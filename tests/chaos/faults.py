@@ -1,0 +1,188 @@
+"""The faults. Each does its harm, waits, and undoes it."""
+
+import contextlib
+import signal
+import time
+
+import psycopg
+
+from tests.chaos import journal, limits
+from tests.support.replication import ask
+
+REPLIES = ["exchange", "exchange", "acquire", "release", "enqueue", "enqueue_many", "renew_many"]
+REPLIES += ["acquire_inference", "sync_model_host", "poll_tickets", "record_steps"]
+
+
+struck = []
+
+
+def _struck(fault, **facts):
+    struck.append(fault)
+    journal.note("fault", fault=fault, **facts)
+
+
+@contextlib.contextmanager
+def _victim(world, rng):
+    names = rng.sample(list(world.actors), len(world.actors))
+    actor = next(a for name in names if (a := world.actors[name]).afflicted.acquire(blocking=False))
+    try:
+        yield actor
+    finally:
+        actor.afflicted.release()
+
+
+def kill(world, rng):
+    with _victim(world, rng) as actor:
+        _struck("kill", process=actor.name)
+        actor.kill()
+        time.sleep(rng.uniform(0, 1))
+
+
+def freeze(world, rng):
+    seconds = rng.uniform(0.1, 2.5) * limits.LEASE_TTL
+    with _victim(world, rng) as actor:
+        _struck("freeze", process=actor.name, seconds=round(seconds, 2))
+        actor.signal(signal.SIGSTOP)
+        time.sleep(seconds)
+        actor.signal(signal.SIGCONT)
+
+
+def _running_job(world, rng):
+    """Start a slow job on a counter. Gives its id, its token and its worker, once it is at work."""
+    id = ask(
+        world.dsn,
+        "select coordinator.enqueue('work', jsonb_build_object('key', %s::text, 'seconds', 1.5),"
+        " resource => 'licence', priority => 100)",
+        f"harness-{rng.random()}",
+    )
+    lease = _await(
+        world, "select array[token::text, host] from coordinator.leases where id = %s", id
+    )
+    time.sleep(0.4)
+    return lease and (id, int(lease[0]), world.actors[lease[1]])
+
+
+def _await(world, query, *parameters):
+    deadline = time.monotonic() + 5 * limits.LEASE_TTL
+    while not (found := ask(world.dsn, query, *parameters)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return found
+
+
+def kill_holder(world, rng):
+    if running := _running_job(world, rng):
+        id, _, actor = running
+        with actor.afflicted:
+            _struck("kill_holder", process=actor.name, id=id)
+            actor.kill()
+
+
+def wake_beside_successor(world, rng):
+    """Freeze a worker in the middle of a job, and thaw it once another runs that job."""
+    if running := _running_job(world, rng):
+        id, token, actor = running
+        successor = (
+            "select count(*) = 0 or bool_or(token > %s and host <> %s)"
+            " from coordinator.leases where id = %s"
+            " having not exists (select from coordinator.queue where id = %s)"
+        )
+        with actor.afflicted:
+            _struck("wake_beside_successor", process=actor.name, id=id)
+            actor.signal(signal.SIGSTOP)
+            try:
+                _await(world, successor, token, actor.name, id, id)
+                time.sleep(0.3)
+            finally:
+                actor.signal(signal.SIGCONT)
+
+
+def skew(world, rng):
+    """The clock jumps, and stays wrong."""
+    actor = rng.choice(list(world.actors.values()))
+    seconds = rng.choice([-1, 1]) * rng.choice([3, 600, 86_400, 400 * 86_400])
+    with actor.afflicted:
+        _struck("skew", process=actor.name, seconds=seconds)
+        actor.skew(seconds)
+
+
+def terminate(world, rng):
+    share = rng.choice([0.1, 0.3, 1])
+    count = ask(
+        world.dsn,
+        "select count(pg_terminate_backend(pid)) from pg_stat_activity"
+        " where backend_type = 'client backend' and pid <> pg_backend_pid() and random() < %s",
+        share,
+    )
+    if count:
+        _struck("terminate", backends=count)
+
+
+def lose_reply(world, rng):
+    function = rng.choice(REPLIES)
+    proxy = world.proxy
+    trap = proxy.drop_reply(function)
+    if trap.sprung.wait(3):
+        _struck("lose_reply", function=function)
+    proxy.disarm(trap)
+
+
+def half_open(world, rng):
+    """Some connections go silent, and neither end is told for a while."""
+    share, seconds = rng.choice([0.1, 0.3, 1]), rng.uniform(1, 2 * limits.CALL_TIMEOUT)
+    if links := [link for link in world.proxy.links if rng.random() < share]:
+        _struck("half_open", connections=len(links), seconds=round(seconds, 2))
+        for link in links:
+            link.blackhole()
+        time.sleep(seconds)
+        for link in links:
+            link.cut()
+
+
+def crash(world, rng):
+    with world.server_fault:
+        _struck("crash")
+        world.pair.primary.crash()
+        time.sleep(rng.choice([0, 0, 1.5 * limits.LEASE_TTL]))
+        world.pair.primary.start()
+        world.pair.catch_up()
+
+
+def failover(world, rng):
+    """The old primary comes back as the standby, so clients must pass over a read-only server."""
+    with world.server_fault:
+        _struck("failover")
+        world.pair.fail_over()
+        world.pair.add_standby()
+
+
+# How many of each a round has.
+ROUND = {
+    kill: 9,
+    freeze: 8,
+    lose_reply: 10,
+    terminate: 5,
+    half_open: 4,
+    skew: 3,
+    kill_holder: 2,
+    wake_beside_successor: 2,
+    crash: 1,
+    failover: 1,
+}
+
+
+def schedule(rng, names):
+    """Endless. Every kind comes once, and then come shuffled rounds."""
+    kinds = [fault for fault in ROUND if not names or fault.__name__ in names]
+    deck = kinds
+    while True:
+        yield from rng.sample(deck, len(deck))
+        deck = [fault for fault in kinds for _ in range(ROUND[fault])]
+
+
+def strike(fault, world, rng):
+    if fault in (crash, failover):
+        fault(world, rng)
+    else:
+        # Another fault may have taken the database, or this one's connection, away.
+        with contextlib.suppress(psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction):
+            fault(world, rng)

@@ -1,0 +1,29 @@
+"""The scarce things of a run. The harness sets them up and the checker holds the record to them."""
+
+LEASE_TTL = 2.0
+CALL_TIMEOUT = 3.0
+TENANTS = ["acme", "globex", "initech"]
+
+RESOURCES = {
+    "bulk": {"capacity": 400},  # no gate, so jobs go in batches
+    "solo": {"capacity": 1},
+    "cpu": {"capacity": 4},  # weights; resized as the run goes
+    "gpu": {"capacity": 4, "per_host": 2},
+    "licence": {"capacity": 2},  # taken together with gpu, in either order
+    "render": {"capacity": 3, "tenant_limit": 2, "fair_share": True, "max_depth": 200},
+    "api": {"capacity": 6},  # rates
+    "paid": {"capacity": 3},  # a budget, raised as the run goes
+    "builds": {"capacity": 2},  # runners
+    "inference": {"unlimited": True, "aging": "off"},  # models and plain memory
+}
+WORKED = ["solo", "cpu", "gpu", "licence", "render", "api", "paid"]
+COUNTED = ["solo", "cpu", "licence"]  # each of their slots guards a counter
+
+# On `api`: the unit, whether it is per tenant, the amount a second, and the burst.
+RATES = [("requests", False, 12, 3), ("tokens", False, 500, 200), ("requests", True, 6, 2)]
+BUDGET = "spend"
+
+MODEL_HOST = "worker-1"
+MEMORY = 10_000
+MODELS = {"small": 3_000, "medium": 4_000, "large": 6_000}
+PARALLEL = 2

@@ -1,0 +1,31 @@
+"""Ways to break the installed kernel, which show that the checker can fail."""
+
+import re
+
+import psycopg
+
+# The functions to edit, what to find in each, and what to put there.
+MUTATIONS = {
+    "ledger-lock": (
+        ["_open", "_try_ledger", "_wait_for_ledger"],
+        r" for no key update( skip locked)?",
+        "",
+    ),
+    "token-check": (
+        ["assert_fence", "renew", "_try_leases"],
+        r" and (s\.)?token = (\w+\.)?token",
+        "",
+    ),
+    "recovery": (["_expire_leases"], r"expires_at <= l\.turn_at", "false"),
+}
+
+
+def take_out(name, dsn):
+    functions, pattern, replacement = MUTATIONS[name]
+    with psycopg.connect(dsn) as conn:
+        conn.execute("set local search_path = coordinator")
+        for function in functions:
+            [(source,)] = conn.execute("select pg_get_functiondef(%s::regproc)", [function])
+            broken, edits = re.subn(pattern, replacement, source)
+            assert edits, f"{function} no longer contains {pattern}"
+            conn.execute(broken)

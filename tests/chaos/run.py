@@ -1,0 +1,104 @@
+"""One run: load and faults, then load alone, then nothing new until all has ended."""
+
+import contextlib
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+
+from tests.chaos import faults, limits, mutations
+from tests.chaos.record import Origin, gather
+from tests.support.replication import ask
+
+RESTART_GRACE = 5.0  # in which the kernel recovers nothing
+STALL = 5 * limits.LEASE_TTL  # so long without an ending, and what remains is stuck
+_ENDED = "select (completed + failed + cancelled + interrupted)::bigint from coordinator.totals"
+_OPEN = "select (busy + queued + delayed)::bigint from coordinator.totals"
+
+
+class Run:
+    def __init__(self, world, seed, load):
+        self.world = world
+        self.origin = Origin.now()
+        self.ended = 0
+        self._rng = random.Random(f"{seed}/operator")
+        self._load = load
+        self._steer_at = 0.0
+
+    def start(self):
+        """Return once every resource has been used."""
+        idle = "select count(*) from coordinator.resources where completed = 0 and name = any(%s)"
+        deadline = time.monotonic() + 60 / min(self._load, 1)
+        while ask(self.world.dsn, idle, list(limits.RESOURCES)):
+            assert time.monotonic() < deadline, f"the load did not start: see {self.world.folder}"
+            self.pass_time(0.3)
+
+    def pass_time(self, seconds, *, steering=True):
+        deadline = time.monotonic() + seconds
+        while (now := time.monotonic()) < deadline:
+            self.world.supervise()
+            if steering and now >= self._steer_at:
+                self._steer_at = now + 1 / self._load
+                self._steer()
+            time.sleep(min(0.2, deadline - now))
+
+    def _steer(self):
+        """Be the operator, who moves limits while work runs."""
+        with contextlib.suppress(psycopg.Error):
+            self.world.resize(self._rng.randint(3, 6))
+            self.world.raise_budget(self._rng.randint(0, 10))
+            self.ended = ask(self.world.dsn, _ENDED)
+
+    def afflict(self, seed, count, attempts, interval, names):
+        """Go on until that many faults have struck and that many attempts have ended."""
+        rng = random.Random(f"{seed}/faults")
+        with ThreadPoolExecutor(6) as pool:
+            under_way = []
+            for fault in faults.schedule(rng, names):
+                if len(faults.struck) >= count and self.ended >= attempts:
+                    break
+                own_rng = random.Random(rng.random())
+                under_way.append(pool.submit(faults.strike, fault, self.world, own_rng))
+                self.pass_time(rng.uniform(0.2, 1.8) * interval)
+                while len(under_way := _unfinished(under_way)) >= 6:
+                    self.pass_time(0.2)
+            while under_way := _unfinished(under_way):
+                self.pass_time(0.2)
+
+    def finish(self, calm_seconds):
+        world = self.world
+        world.resize(limits.RESOURCES["cpu"]["capacity"])
+        world.raise_budget(10**9)
+        calm_from = time.monotonic() + RESTART_GRACE + limits.LEASE_TTL
+        if calm_seconds:
+            self.pass_time(calm_from + calm_seconds - time.monotonic(), steering=False)
+        (world.folder / "stop").touch()
+        self._drain()
+        world.kill_all()
+        return gather(world.folder, world.dsn, self.origin, (calm_from, time.monotonic()))
+
+    def _drain(self):
+        """Wait until nothing has been open or ended for a while, or until nothing moves."""
+        quiet_for = 1 + 0.3 / self._load
+        ended, moved_at = None, time.monotonic()
+        while time.monotonic() < moved_at + STALL:
+            if ended != (ended := ask(self.world.dsn, _ENDED)):
+                moved_at = time.monotonic()
+            elif time.monotonic() > moved_at + quiet_for and not ask(self.world.dsn, _OPEN):
+                return
+            self.pass_time(0.3, steering=False)
+
+
+def _unfinished(futures):
+    """Raises what a fault raised: then the harness is broken, and the run proves nothing."""
+    return [future for future in futures if not future.done() or future.result()]
+
+
+def chaos(world, options):
+    run = Run(world, options.seed, options.load)
+    run.start()
+    if options.without:
+        mutations.take_out(options.without, world.dsn)
+    run.afflict(options.seed, options.faults, options.attempts, options.interval, options.only)
+    return run.finish(options.calm)

@@ -1,0 +1,60 @@
+"""The jobs of a run. Each returns the token of the attempt that ran, so a result names its maker."""
+
+import asyncio
+import time
+from contextlib import contextmanager
+
+import psycopg
+
+from coordinator import Backpressure, Coordinator, CoordinatorError, JobError, current_job
+from tests.chaos import holding, journal, limits
+
+co = Coordinator(lease_ttl=limits.LEASE_TTL, call_timeout=limits.CALL_TIMEOUT)
+
+
+@contextmanager
+def _failing_quietly():
+    try:
+        yield
+    except (psycopg.Error, CoordinatorError) as error:
+        raise JobError(f"{type(error).__name__}: {error}") from None
+
+
+@co.task
+async def tick(key: str) -> int:
+    job, since = current_job(), time.monotonic()
+    await asyncio.sleep(0)
+    holding.testify(job, since)
+    return job.token
+
+
+@co.task(backoff=0.05)
+def work(key: str, seconds: float = 0.0, first: str = "succeed") -> int:
+    job = current_job()
+    with _failing_quietly():
+        holding.use(job, seconds)
+    if job.attempt == 1 and first == "fail":
+        raise JobError("the first attempt fails")
+    if job.attempt == 1 and first == "backpressure":
+        raise Backpressure(retry_after=0.1)
+    return job.token
+
+
+@co.task(backoff=0.05)
+def pay(key: str) -> None:
+    job = current_job()
+    holding.hold(job, 0.01)
+    with _failing_quietly(), holding.own_connection() as conn, conn.transaction():
+        conn.execute("insert into payment values (%s, %s)", [job.id, job.token])
+        job.complete(conn, job.token)
+
+
+@co.task(backoff=0.05)
+def parent(key: str) -> int:
+    job = current_job()
+    holding.hold(job, 0)
+    with _failing_quietly():
+        journal.note("stepped", id=job.id, value=job.step("once", lambda: job.token))
+        children = job.fan_out("parts", work, ({"key": f"{key}/{n}"} for n in range(2)))
+    children.wait()
+    return job.token

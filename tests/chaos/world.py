@@ -1,0 +1,196 @@
+"""A run's servers, proxies and processes."""
+
+import collections
+import contextlib
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import psycopg
+
+from coordinator import Coordinator
+from coordinator.db import migration
+from tests.chaos import clients, journal, limits
+from tests.chaos.actors import Actor, command
+from tests.support.proxy import Proxy
+from tests.support.replication import Pair, ask, multi_host
+
+APP = "tests.chaos.tasks:co"
+TABLES = """
+    create table counter (name text primary key, value bigint not null) with (fillfactor = 20);
+    create table increment (counter text, value bigint, id bigint, token bigint);
+    create table payment (id bigint, token bigint);
+    -- A limit took its new value at some moment between the two times.
+    create table limit_change (name text, value bigint, began timestamptz, ended timestamptz);
+"""
+# The bound that the manual gives for a fenced transaction whose process is frozen or cut off.
+SERVER_SETTINGS = {"idle_in_transaction_session_timeout": "3s"}
+
+
+@contextlib.contextmanager
+def server_folder():
+    """A folder whose servers are stopped and removed at the end, even if this process is killed."""
+    folder = Path(tempfile.mkdtemp(prefix="coordinator-chaos-", dir="/tmp"))
+    folder.chmod(0o755)
+    cleaner = subprocess.Popen(
+        [sys.executable, "-m", "tests.support.server", folder],
+        stdin=subprocess.PIPE,
+        start_new_session=True,
+    )
+    try:
+        yield folder
+    finally:
+        cleaner.communicate(b".")
+
+
+def free_port():
+    """From below the range of outgoing connections, which could take it during a restart."""
+    while True:
+        with contextlib.suppress(OSError):
+            address = ("127.0.0.1", random.randrange(10_000, 32_000))
+            socket.create_server(address).close()
+            return address[1]
+
+
+def host_file(folder, lease_ttl):
+    runtime = Path(__file__).with_name("runtime.py")
+    lines = [
+        f"name = {limits.MODEL_HOST!r}\nmemory = {limits.MEMORY}\nlease_ttl = {lease_ttl}",
+        "max_wait = 1\nstop_grace = 1\n[runtimes.toy]\nkind = 'process'",
+    ]
+    for model, size in limits.MODELS.items():
+        words = json.dumps([sys.executable, "-S", str(runtime), model, "{port}"])
+        lines += [f"[runtimes.toy.models.{model}]\ncommand = {words}"]
+        lines += [f"memory = {size}\nparallel = {limits.PARALLEL}"]
+    (path := folder / "host.toml").write_text("\n".join(lines))
+    return path
+
+
+class World:
+    """Clients reach each server through its own proxy, with one DSN that names both."""
+
+    def __init__(self, folder, seed, load):
+        self.folder = folder
+        self.actors = {}
+        self.server_fault = threading.Lock()
+        self._seed, self._load = seed, load
+        self._budget = 0
+        self._stack = contextlib.ExitStack()
+        os.environ |= {journal.FOLDER: str(folder), journal.ACTOR: "harness"}
+
+    def __enter__(self):
+        with self._stack as stack:
+            home = stack.enter_context(server_folder())
+            self.pair = Pair(home, synchronous=True, settings=SERVER_SETTINGS)
+            stack.callback(self._keep_server_logs)
+            self._install()
+            self.pair.add_standby()
+            self.proxies = [stack.enter_context(Proxy(each.dsn)) for each in self.pair.servers]
+            for proxy in self.proxies:
+                proxy.statements = collections.deque(maxlen=0)
+            self._cast()
+            stack.callback(self.kill_all)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    @property
+    def dsn(self):
+        """The harness's own way to the primary, past the proxies."""
+        return self.pair.primary.dsn
+
+    @property
+    def proxy(self):
+        return self.proxies[self.pair.servers.index(self.pair.primary)]
+
+    def supervise(self):
+        for actor in self.actors.values():
+            if actor.afflicted.acquire(blocking=False):
+                actor.revive()
+                actor.afflicted.release()
+
+    def kill_all(self):
+        for actor in self.actors.values():
+            actor.kill()
+
+    def resize(self, capacity):
+        self._change("cpu", capacity, "register_resource('cpu', capacity => %s)")
+
+    def raise_budget(self, amount):
+        self._budget += amount
+        setting = f"set_budget('{limits.BUDGET}', jsonb_build_object('usd', %s))"
+        self._change(limits.BUDGET, self._budget, setting)
+
+    def _change(self, name, value, call):
+        statement = (
+            "insert into limit_change select %s, %s, statement_timestamp(), clock_timestamp()"
+            f" from (select coordinator.{call} offset 0) changed"
+        )
+        ask(self.dsn, statement, name, value, value)
+
+    def _install(self):
+        migration.upgrade(self.dsn)
+        with Coordinator(self.dsn) as co:
+            for name, settings in limits.RESOURCES.items():
+                co.register_resource(name, lease_ttl=limits.LEASE_TTL, key_ttl=120, **settings)
+            for per_tenant in (False, True):
+                rules = ", ".join(
+                    f"{amount} {unit}/s burst {burst}"
+                    for unit, whose, amount, burst in limits.RATES
+                    if whose == per_tenant
+                )
+                co.set_rate("api", rules, per_tenant=per_tenant)
+        with psycopg.connect(self.dsn, autocommit=True) as conn:
+            conn.execute(TABLES)
+            conn.execute(
+                "insert into counter select name || '/' || slot, 0"
+                " from unnest(%s::text[]) name, generate_series(0, 9) slot",
+                [limits.COUNTED],
+            )
+        self.resize(limits.RESOURCES["cpu"]["capacity"])
+        self.raise_budget(10)
+
+    def _token(self, kind, workspace=None):
+        secret = ask(
+            self.dsn, "select secret from coordinator.create_token(%s, %s)", kind, workspace
+        )
+        return {"COORDINATOR_API_TOKEN": secret}
+
+    def _cast(self):
+        dsn, port = multi_host(*(proxy.dsn for proxy in self.proxies)), free_port()
+        url, workspace = f"http://127.0.0.1:{port}", limits.TENANTS[0]
+        shared = {journal.FOLDER: str(self.folder), "COORDINATOR_DSN": dsn, "CHAOS_DSN": dsn}
+        shared |= {"CHAOS_SEED": str(self._seed), "CHAOS_LOAD": str(self._load)}
+
+        def add(name, *program, host=None, **environment):
+            environment = shared | environment | {"COORDINATOR_HOST": host or name}
+            self.actors[name] = Actor(name, environment, *program)
+
+        add("service", command, "serve", "--port", port, "--connections", 4)
+        add("agent", command, "host", host_file(self.folder, 2 * limits.LEASE_TTL))
+        served = [word for name in limits.WORKED for word in ("--resource", name)]
+        for number in (1, 2):
+            add(f"worker-{number}", command, "worker", APP, "--concurrency", 24, *served)
+            add(f"bulk-{number}", command, "worker", APP, "--concurrency", 300, "--resource=bulk")
+            runner = ["runner", APP, "--labels", "linux", "--url", url]
+            add(f"runner-{number}", command, *runner, **self._token("runner", workspace))
+            everything = [*limits.WORKED, "inference"]
+            add(f"tickets-{number}", clients.tickets, everything, host=f"worker-{number}")
+        remote = self._token("operator") | {"COORDINATOR_DSN": url}
+        add("tickets-http", clients.tickets, ["solo", "cpu", "render"], **remote)
+        add("producer", clients.producer)
+        add("caller", clients.caller, port, **self._token("client", workspace))
+
+    def _keep_server_logs(self):
+        for server in self.pair.servers:
+            if server.cluster.log.exists():
+                kept = self.folder / f"postgresql-{server.cluster.home.name}.log"
+                kept.write_bytes(server.cluster.log.read_bytes())
