@@ -37,6 +37,7 @@ language sql security definer set search_path from current
 as $$ select _notify(owner, jsonb_build_object('ping', payload)) $$;
 
 -- The lock lasts as long as the connection, so its absence shows at once that the owner is gone.
+-- A standby does not have these locks, and takes every owner to be there.
 create or replace function attach(owner text) returns void
 language sql security definer set search_path from current set lock_timeout = '5s'
 as $$ select pg_advisory_lock_shared(_lock_key('owner/' || owner)) $$;
@@ -47,7 +48,8 @@ declare
     v_key bigint := _lock_key('owner/' || p_owner);
 begin
     return case when not p_attached then false
-        when pg_try_advisory_lock(v_key) then pg_advisory_unlock(v_key) else false end;
+        when pg_try_advisory_lock(v_key) then pg_advisory_unlock(v_key) and not pg_is_in_recovery()
+        else false end;
 end $$;
 
 create or replace function _has_room(r _resource, p_busy bigint) returns boolean

@@ -40,6 +40,7 @@ begin
         end if;
         select * into k from _key where resource_id = r.id and tenant = p_tenant and key = p_key;
         if k.check_at > p_now or (found and (_key_expiry(k.id, r.key_ttl) <= p_now) is not true) then
+            perform _await_standby();
             return k.id;
         end if;
         delete from _key where resource_id = r.id and tenant = p_tenant and key = p_key and id = k.id;
@@ -164,6 +165,7 @@ begin
     if p_call_id is not null then
         insert into _call values (p_call_id, w.enqueued_at, v_ids) on conflict do nothing;
         if not found then
+            perform _await_standby();
             return (select ids from _call where id = p_call_id);
         end if;
     end if;
@@ -202,6 +204,7 @@ begin
     if p_call_id is not null then
         insert into _call values (p_call_id, w.enqueued_at, array[v_id]) on conflict do nothing;
         if not found then
+            perform _await_standby();
             return (select ids[1] from _call where id = p_call_id);
         end if;
     end if;

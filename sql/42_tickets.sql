@@ -43,6 +43,8 @@ begin
     if v_resource_id is not null and not exists (select from _lease where id = p_id) then
         v := _open(v_resource_id);
         l := _advance(v.r, v.l, _keep_waiting(v_resource_id, array[p_id], p_asked_at));
+    else
+        perform _await_standby();
     end if;
     return _with_wake(_describe(p_id, true), l);
 end $$;
@@ -118,8 +120,9 @@ begin
     for v_resource_id in
         select distinct (select resource_id from _waiting where id = asked) from unnest(ids) asked order by 1
     loop
-        continue when v_resource_id is null;
-        if _try_ledger(v_resource_id) or _wait_for_ledger(v_resource_id, '100ms') then
+        if v_resource_id is null then
+            perform _await_standby();
+        elsif _try_ledger(v_resource_id) or _wait_for_ledger(v_resource_id, '100ms') then
             v := _open(v_resource_id);
             if attached is not null then
                 perform _set_attached(v_resource_id, ids, attached);

@@ -113,6 +113,7 @@ begin
     details := '{}';
     if v_locked = '{}' then
         status := _why_not_locked(id, token);
+        perform _await_standby();
     else
         perform _end_and_advance(v_locked, _resources_of(v_locked), null);
         status := 'released';

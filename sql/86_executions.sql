@@ -234,6 +234,7 @@ begin
     v_locked := _lock_leases(array[_checked_ending(v_ending)]);
     if v_locked = '{}' then
         v_status := _why_not_locked(e.request_id, e.token);
+        perform _await_standby();
     else
         perform _end_and_advance(v_locked, _resources_of(v_locked), null);
     end if;

@@ -8,7 +8,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from coordinator.db import failures, target, transactions
+from coordinator.db import failures, hosts, target, transactions
 from coordinator.db.connection import Connection
 from coordinator.db.lane import DatabaseLane
 from coordinator.db.listener import DatabaseListener
@@ -90,7 +90,7 @@ class Database:
         dsn = target.resolve_dsn(direct_dsn, self.schema) if direct_dsn else self.dsn
         settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(dsn) | {"client_encoding": "utf8"}
         try:
-            raw = psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+            raw = hosts.connect(settings)
             try:
                 check_schema(raw, self.schema)
                 # A pooler makes up the process id that it gives its clients.

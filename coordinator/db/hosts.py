@@ -1,0 +1,78 @@
+"""Finding the primary among the hosts of a DSN.
+
+libpq takes the first host that answers, even a standby, and tries them in turn, so that one which
+has vanished costs each new connection a whole `connect_timeout`.
+"""
+
+import os
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from threading import Thread
+from typing import Any
+
+import psycopg
+
+_Raw = psycopg.Connection[Any]
+_LISTS = ("host", "hostaddr", "port")
+_HEAD_START = 0.25  # seconds that one host has before the next is tried beside it
+
+
+def connect(settings: dict[str, Any]) -> _Raw:
+    hosts = _split(settings)
+    wanted = settings.get("target_session_attrs") or os.getenv("PGTARGETSESSIONATTRS", "read-write")
+    if len(hosts) < 2 or wanted not in ("read-write", "primary"):
+        return _open(settings)
+    return _first_to_accept([settings | host | {"target_session_attrs": wanted} for host in hosts])
+
+
+def _open(settings: dict[str, Any]) -> _Raw:
+    return psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+
+
+def _split(settings: dict[str, Any]) -> list[dict[str, str]]:
+    """Each host's own settings. Lists that do not match are left for libpq to complain of."""
+    lists = {key: str(settings[key]).split(",") for key in _LISTS if settings.get(key)}
+    if len(lists.get("port", ())) == 1:
+        del lists["port"]
+    if len({len(values) for values in lists.values()}) != 1:
+        return []
+    return [dict(zip(lists, host, strict=True)) for host in zip(*lists.values(), strict=True)]
+
+
+def _first_to_accept(hosts: list[dict[str, Any]]) -> _Raw:
+    """While one host is silent, those that refused are asked again: one may have been promoted."""
+    trying: dict[Future[_Raw], int] = {}
+    refusals: dict[int, BaseException] = {}
+    next_try = dict.fromkeys(range(len(hosts)), 0.0)
+    try:
+        while len(refusals) < len(hosts):
+            due = min(next_try, key=next_try.__getitem__, default=None)
+            if due is not None and next_try[due] <= time.monotonic():
+                del next_try[due]
+                trying[_start(hosts[due])] = due
+            for attempt in wait(trying, _HEAD_START, FIRST_COMPLETED).done:
+                number = trying.pop(attempt)
+                if (error := attempt.exception()) is None:
+                    return attempt.result()
+                refusals[number], next_try[number] = error, time.monotonic() + _HEAD_START
+    finally:
+        for attempt in trying:
+            attempt.add_done_callback(lambda late: late.exception() or late.result().close())
+    reasons = (str(refusals[number]).partition("\n")[0] for number in sorted(refusals))
+    raise psycopg.OperationalError(
+        "; ".join(reason.removeprefix("connection failed: ") for reason in reasons)
+    )
+
+
+def _start(settings: dict[str, Any]) -> Future[_Raw]:
+    attempt: Future[_Raw] = Future()
+
+    def run() -> None:
+        try:
+            attempt.set_result(_open(settings))
+        except BaseException as error:
+            attempt.set_exception(error)
+
+    # Not an executor's thread, for which the interpreter would wait as it exits.
+    Thread(target=run, name="coordinator-connect", daemon=True).start()
+    return attempt
