@@ -78,7 +78,7 @@ def _occupations(source, host, tenant, start, end):
 def recorded(record):
     for a in record.attempts:
         if a.token is not None:
-            yield from _occupations(a, a.host, a.tenant, a.admitted, a.finished)
+            yield from _occupations(a, a.host, a.tenant, a.start, a.finished)
 
 
 def seen(record):
@@ -234,7 +234,7 @@ def memory(record):
         for model, start, end in _loaded_models(record)
     ]
     plain = [a for a in granted if "memory" in (a.metadata or ())]
-    planned += [Use(a.admitted, a.finished, a.metadata["memory"], a) for a in plain]
+    planned += [Use(a.start, a.finished, a.metadata["memory"], a) for a in plain]
     processes = {(e["pid"], e["since"]): e for e in record.events["resident"]}
     real = [Use(e["since"], e["at"], limits.MODELS[e["model"]], e) for e in processes.values()]
     real += [

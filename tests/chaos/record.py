@@ -39,6 +39,11 @@ class Attempt(NamedTuple):
     metadata: dict | None = None
     cause: str | None = None
     model: str | None = None
+    granted: float | None = None  # later than `admitted`, if it took locks beyond its ledger's
+
+    @property
+    def start(self):
+        return self.granted or self.admitted
 
     def __str__(self):
         span = "never ran" if self.token is None else f"{self.admitted:.6f} to {self.finished:.6f}"
@@ -95,13 +100,14 @@ def _at(column):
 ATTEMPTS = f"""
     select h.id, h.resource, token, {_at("admitted_at")}, {_at("h.finished_at")}, slots, weight,
         h.state, h.attempt, final, h.task, args ->> 'key', result, {_at("ready_at")}, h.host,
-        h.tenant, also, metadata, h.cause, m.model
+        h.tenant, also, metadata, h.cause, m.model, {_at("g.at")}
     from coordinator.history h left join coordinator.model_calls m using (id, attempt)
+    left join late_grant g using (id, token)
     union all
     select id, resource, token, {_at("admitted_at")}, 'infinity', slots, weight, 'running', attempt,
         false, task, args ->> 'key', null, {_at("admitted_at")}, host, tenant, also, metadata, null,
-        null
-    from coordinator.leases
+        null, {_at("g.at")}
+    from coordinator.leases left join late_grant g using (id, token)
 """
 TABLES = {
     "counters": "select * from counter",
@@ -111,12 +117,15 @@ TABLES = {
         select name, value, {_at("began")} as began, {_at("ended")} as ended
         from limit_change order by ended""",
     "charges": f"""
-        select request_id, attempt, reserved::float8, used::float8,
-            {_at("reserved_at")} as reserved_at, {_at("settled_at")} as settled_at
-        from coordinator.charges where kind = 'usd'""",
+        select request_id, c.attempt, reserved::float8, used::float8,
+            {_at("coalesce(g.at, reserved_at)")} as reserved_at, {_at("settled_at")} as settled_at
+        from coordinator.charges c
+        left join coordinator.history h on (h.id, h.attempt) = (c.request_id, c.attempt)
+        left join late_grant g on (g.id, g.token) = (h.id, h.token)
+        where kind = 'usd'""",
     "budgets": "select used::float8 from coordinator.budgets where kind = 'usd'",
     "model_events": f"""
-        select model, event, {_at("at")} as at from coordinator.model_events order by id""",
+        select model, event, {_at("at")} as at from model_move order by 3""",
     "steps": "select id, result from coordinator.steps",
     # Whatever these find should be gone at the end.
     "leftovers": """

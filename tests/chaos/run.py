@@ -10,6 +10,7 @@ import psycopg
 from tests.chaos import faults, limits, mutations
 from tests.chaos.record import Origin, gather
 from tests.support.replication import ask
+from tests.support.waiting import wait_until
 
 RESTART_GRACE = 5.0  # in which the kernel recovers nothing
 STALL = 5 * limits.LEASE_TTL  # so long without an ending, and what remains is stuck
@@ -28,8 +29,11 @@ class Run:
 
     def start(self):
         """Return once every resource has been used."""
-        idle = "select count(*) from coordinator.resources where completed = 0 and name = any(%s)"
         deadline = time.monotonic() + 60 / min(self._load, 1)
+        for name in ("service", "agent"):
+            self.world.actors[name].revive()
+        wait_until(lambda: ask(self.world.dsn, "select count(*) from coordinator.models"), 60)
+        idle = "select count(*) from coordinator.resources where completed = 0 and name = any(%s)"
         while ask(self.world.dsn, idle, list(limits.RESOURCES)):
             assert time.monotonic() < deadline, f"the load did not start: see {self.world.folder}"
             self.pass_time(0.3)

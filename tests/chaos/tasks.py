@@ -55,6 +55,7 @@ def parent(key: str) -> int:
     holding.hold(job, 0)
     with _failing_quietly():
         journal.note("stepped", id=job.id, value=job.step("once", lambda: job.token))
-        children = job.fan_out("parts", work, ({"key": f"{key}/{n}"} for n in range(2)))
+        parts = ({"key": f"{key}/{n}"} for n in range(2))
+        children = job.fan_out("parts", work, parts, resource=job.resource)
     children.wait()
     return job.token

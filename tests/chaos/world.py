@@ -28,6 +28,23 @@ TABLES = """
     create table payment (id bigint, token bigint);
     -- A limit took its new value at some moment between the two times.
     create table limit_change (name text, value bigint, began timestamptz, ended timestamptz);
+
+    -- A turn reads the clock once, under its own ledger's lock. What it then does under further
+    -- locks can be stamped earlier than what their last holder did, so note the true times.
+    create table late_grant (id bigint, token bigint, at timestamptz);
+    create function note_grant() returns trigger language plpgsql as $$ begin
+        insert into public.late_grant values (new.id, new.token, clock_timestamp());
+        return null;
+    end $$;
+    create trigger note after insert on coordinator._lease for each row
+        when (new.options ?| array['also', 'budget', 'memory']) execute function note_grant();
+    create table model_move (model text, event text, at timestamptz);
+    create function note_move() returns trigger language plpgsql as $$ begin
+        insert into public.model_move values (new.model, new.event, clock_timestamp());
+        return null;
+    end $$;
+    create trigger note after insert on coordinator._model_event for each row
+        execute function note_move();
 """
 # The bound that the manual gives for a fenced transaction whose process is frozen or cut off.
 SERVER_SETTINGS = {"idle_in_transaction_session_timeout": "3s"}
