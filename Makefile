@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests spend much of their time waiting for other processes, so run more than one per core.
 TEST_PROCESSES ?= 4
 
-.PHONY: setup test test-slow test-install test-inference reference lint format run bench
+.PHONY: setup test test-slow test-install test-inference test-chaos chaos recovery reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -27,6 +27,16 @@ test-inference: $(VENV)/.dev
 # Writes the SQL reference and the list of views from the schema's comments.
 reference: $(VENV)/.dev
 	WRITE_REFERENCE=1 $(BIN)/python -m pytest -q tests/docs/test_reference.py -k current
+
+# A short seeded run of the fault harness, and three in which its checker must fail.
+test-chaos: $(VENV)/.dev
+	$(BIN)/python -m pytest -m chaos tests/chaos $(ARGS)
+
+chaos: $(VENV)/.dev
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+recovery: $(VENV)/.dev
+	$(BIN)/python -m tests.chaos.recovery $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -57,11 +57,16 @@ def _first_to_accept(hosts: list[dict[str, Any]]) -> _Raw:
                 refusals[number], next_try[number] = error, time.monotonic() + _HEAD_START
     finally:
         for attempt in trying:
-            attempt.add_done_callback(lambda late: late.exception() or late.result().close())
+            attempt.add_done_callback(_close_unwanted)
     reasons = (str(refusals[number]).partition("\n")[0] for number in sorted(refusals))
     raise psycopg.OperationalError(
         "; ".join(reason.removeprefix("connection failed: ") for reason in reasons)
     )
+
+
+def _close_unwanted(attempt: Future[_Raw]) -> None:
+    if not attempt.exception():
+        attempt.result().close()
 
 
 def _start(settings: dict[str, Any]) -> Future[_Raw]:

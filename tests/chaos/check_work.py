@@ -49,7 +49,7 @@ def acknowledged(record):
 
 
 def results(record):
-    """A job exists once, runs one attempt at a time, ends once, and has its last holder's result."""
+    """A job exists once, runs one attempt at a time, ends once, and has its holder's result."""
     requests, by_key = _by_request(record), {}
     for id, attempts in requests.items():
         *earlier, last = attempts
@@ -59,10 +59,10 @@ def results(record):
             yield f"request {id} went on after its end", last.finished, attempts
         if any(b.token and b.admitted < a.finished for a, b in itertools.pairwise(attempts)):
             yield f"two attempts of {id} held leases at once", last.finished, attempts
-        if last.task and last.state == "completed":
-            if last.result != last.token or (id, last.token) not in record.holds:
-                what = f"job {id} has the result {last.result}, which its holder did not make"
-                yield what, last.finished, attempts
+        genuine = last.result == last.token and (id, last.token) in record.holds
+        if last.task and last.state == "completed" and not genuine:
+            what = f"job {id} has the result {last.result}, which its holder did not make"
+            yield what, last.finished, attempts
         if last.key and (twin := by_key.setdefault(last.key, last)) is not last:
             yield f"one enqueue of {last.key} made two jobs", last.ready, [twin, last]
     for event in record.events["rolled_back"]:

@@ -132,7 +132,8 @@ TABLES = {
         select format('request %%s still holds slots %%s of %%s; its lease ran to %%s', id, slots,
             resource, expires_at) as what from coordinator.leases
         union all
-        select format('%%s counts %%s busy, %%s queued and %%s delayed', name, busy, queued, delayed)
+        select format('%%s counts %%s busy, %%s queued and %%s delayed',
+            name, busy, queued, delayed)
         from coordinator.resources where (busy, queued, delayed) <> (0, 0, 0)
         union all
         select format('%%s counts %%s busy on %%s', resource, busy, host)
@@ -151,7 +152,8 @@ TABLES = {
         from coordinator.models where running <> 0
         union all
         select format('request %%s still waits on %%s: %%s', id, resource,
-            (coordinator.why(id)).reason) from (select * from coordinator.queue limit 20) waiting""",
+            (coordinator.why(id)).reason)
+        from (select * from coordinator.queue limit 20) waiting""",
 }
 
 

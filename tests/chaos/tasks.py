@@ -1,4 +1,4 @@
-"""The jobs of a run. Each returns the token of the attempt that ran, so a result names its maker."""
+"""The jobs of a run. Each returns its attempt's token, so a result names its maker."""
 
 import asyncio
 import time

@@ -83,7 +83,7 @@ def test_a_repeated_call_is_not_acknowledged_before_the_standby_has_it(synchrono
     # These two would tell the waiter of the grant that the release made.
     asking = [f"admission_status({waiting.id})", f"poll_tickets(array[{waiting.id}])"]
     with ThreadPoolExecutor() as pool:
-        for call in [*(twice for call in repeated for twice in (call, call)), *asking]:
+        for call in [*(each for each in repeated for _ in range(2)), *asking]:
             answer = pool.submit(ask, dsn, f"select from coordinator.{call}")
             wait_until(lambda a=answer: a.done() or ask(dsn, f"select true {AWAITING_STANDBY}"))
             assert not answer.done(), call
@@ -126,6 +126,7 @@ def test_an_asynchronous_standby_loses_the_last_commits_and_tokens_still_rise(as
         assert runs == [1, 2, 1, 2]
 
 
+@pytest.mark.slow
 def test_connections_left_on_a_read_only_server_are_dropped(asynchronous):
     """The old primary stays up and refuses writes, with SQLSTATE 25006, as a demoted one does."""
     old = asynchronous.primary

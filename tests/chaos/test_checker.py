@@ -1,0 +1,156 @@
+"""Each check passes a small sound record, and fails it once one fact is changed."""
+
+from collections import namedtuple
+
+import pytest
+
+from tests.chaos import checker, soak
+from tests.chaos.record import Attempt, Hold, Record
+
+Change = namedtuple("Change", "name value began ended")
+Charge = namedtuple("Charge", "request_id attempt reserved used reserved_at settled_at")
+Counter = namedtuple("Counter", "name value")
+Increment = namedtuple("Increment", "counter value id token")
+Move = namedtuple("Move", "model event at")
+Leftover = namedtuple("Leftover", "what")
+Step = namedtuple("Step", "id result")
+
+JOB = {"task": "work", "key": "a"}
+API = {"tenant": "acme", "metadata": {"tokens": 100}}
+SOUND = {
+    "died": Attempt(1, "solo", 10, 0.0, 1.0, [0], state="interrupted", final=False, **JOB),
+    "retried": Attempt(1, "solo", 11, 1.0, 2.0, [0], attempt=2, result=11, **JOB),
+    "ticket": Attempt(2, "solo", 12, 2.0, 3.0, [0]),
+    "heavy": Attempt(3, "cpu", 20, 0.0, 9.0, [0, 1, 2], weight=3),
+    "light": Attempt(4, "cpu", 21, 1.0, 2.0, [3]),
+    "held back": Attempt(5, "cpu", 22, 9.0, 9.5, [0, 1], weight=2),
+    "both": Attempt(6, "gpu", 30, 0.0, 2.0, [0], host="a", also={"licence": [0]}),
+    "other host": Attempt(7, "gpu", 31, 1.0, 2.0, [0], host="b"),
+    "licensed": Attempt(8, "licence", 32, 1.0, 2.0, [1]),
+    "share": Attempt(9, "render", 40, 0.0, 2.0, [0, 1], weight=2, tenant="acme"),
+    "other tenant": Attempt(10, "render", 41, 1.0, 2.0, [2], tenant="globex"),
+    "call 1": Attempt(11, "api", 50, 0.0, 0.5, [0], **API),
+    "call 2": Attempt(12, "api", 51, 0.0, 0.5, [1], **API),
+    "call 3": Attempt(13, "api", 52, 0.2, 0.5, [2], **API),
+    "paid 1": Attempt(14, "paid", 60, 0.0, 1.0, [0]),
+    "paid 2": Attempt(15, "paid", 61, 1.0, 2.0, [0]),
+    "bytes": Attempt(16, "inference", 70, 2.0, 3.0, metadata={"memory": 4000}),
+}
+
+
+def sound():
+    record = Record(attempts=list(SOUND.values()), calm=(0.0, 10.0))
+    for a in record.attempts:
+        hold = Hold(a.id, a.resource, a.token, a.admitted, a.finished, a.slots or [], a.also)
+        record.holds[a.id, a.token] = hold
+    record.tables |= {
+        "limit_changes": [
+            Change("cpu", 4, -1, -1),
+            Change("spend", 10, -1, -1),
+            Change("cpu", 3, 1.5, 1.6),
+        ],
+        "charges": [Charge(14, 1, 8, 2, 0.0, 1.0), Charge(15, 1, 8, 8, 1.0, 2.0)],
+        "counters": [Counter("solo/0", 2)],
+        "increments": [Increment("solo/0", 1, 1, 11), Increment("solo/0", 2, 2, 12)],
+        "model_events": [Move("large", "load_started", 0.0), Move("large", "unloaded", 5.0)],
+        "steps": [Step(1, 10)],
+    }
+    for kind, facts in {
+        "enqueued": {"ids": [1], "keys": ["a"]},
+        "released": {"id": 2, "token": 12},
+        "outcome": {"id": 1, "state": "completed", "result": 11},
+        "stepped": {"id": 1, "value": 10},
+        "fault": {"fault": "freeze", "process": "worker-1"},
+    }.items():
+        note(kind, **facts)(record)
+    return record
+
+
+def alter(name, **facts):
+    def change(record):
+        record.attempts[list(SOUND).index(name)] = SOUND[name]._replace(**facts)
+
+    return change
+
+
+def believe(name, **facts):
+    def change(record):
+        key = SOUND[name].id, SOUND[name].token
+        record.holds[key] = record.holds[key]._replace(**facts)
+
+    return change
+
+
+def note(kind, **facts):
+    return lambda record: record.events[kind].append({"at": 0.5, "actor": "someone", **facts})
+
+
+def add(table, row):
+    return lambda record: record.tables[table].append(row)
+
+
+BROKEN = [
+    ("capacity", alter("light", admitted=1.7)),  # once the capacity had been lowered
+    ("capacity", alter("other tenant", tenant="acme")),
+    ("capacity", alter("other host", host="a", slots=[1, 2], weight=2)),
+    ("capacity", believe("died", until=1.1)),
+    ("slots", alter("licensed", slots=[0])),
+    ("slots", alter("other host", host="a")),
+    ("slots", alter("ticket", slots=[1])),
+    ("slots", believe("light", slots=[2])),
+    ("tokens", alter("ticket", token=11)),
+    ("tokens", believe("died", since=5.0, until=6.0)),
+    ("rates", alter("call 3", admitted=0.1)),
+    ("rates", alter("call 3", metadata={"tokens": 101})),
+    ("rates", note("permit", id=11, since=0.19, at=0.2)),
+    ("budget", add("charges", Charge(99, 1, 3, 0, 0.5, 0.6))),
+    ("budget", alter("paid 2", attempt=2)),
+    ("memory", alter("bytes", metadata={"memory": 4001})),
+    ("memory", add("model_events", Move("small", "load_started", 2.5))),
+    ("memory", believe("bytes", memory=10_001)),
+    ("idle", alter("ticket", admitted=6.0, finished=7.0)),
+    ("acknowledged", note("enqueued", ids=[99], keys=["b"])),
+    ("acknowledged", alter("retried", final=False)),
+    ("acknowledged", alter("ticket", state="interrupted")),
+    ("acknowledged", alter("light", token=23)),
+    ("acknowledged", note("cancelled", id=1, status="cancelled")),
+    ("acknowledged", note("stepped", id=1, value=11)),
+    ("acknowledged", note("called", id=99, status=200, model="small", prompt="", answer={})),
+    ("results", alter("retried", result=10)),
+    ("results", alter("died", state="completed")),
+    ("results", alter("ticket", key="a")),
+    ("results", note("rolled_back", key="a")),
+    ("results", note("outcome", id=1, state="completed", result=10)),
+    ("results", add("payments", (1, 10))),
+    ("counters", add("increments", Increment("solo/0", 1, 1, 10))),
+    ("counters", note("counted", counter="solo/0", value=3, id=9, token=13)),
+    ("leftovers", add("leftovers", Leftover("solo counts 1 busy"))),
+    ("surprises", note("surprise", error="KeyError")),
+]
+
+
+def test_a_sound_record_passes():
+    assert checker.violations(sound()) == []
+    assert {check for check, _ in BROKEN} == set(checker.CHECKS)
+
+
+@pytest.mark.parametrize(("check", "change"), BROKEN)
+def test_one_wrong_fact_is_found(check, change):
+    change(record := sound())
+    assert check in {violation.check for violation in checker.violations(record)}
+
+
+def test_a_violation_shows_the_holders_and_the_faults_before_it():
+    believe("died", until=1.1, actor="worker-1")(record := sound())
+    [violation] = [found for found in checker.violations(record) if found.check == "slots"]
+    assert checker.explain(violation, record).splitlines() == [
+        "VIOLATION of slots: slot 0 of solo has two holders",
+        "    worker-1 held request 1 token 10 on solo slots [0], 0.000000 to 1.100000",
+        "    ? held request 1 token 11 on solo slots [0], 1.000000 to 2.000000",
+        "    fault at 0.500: freeze {'process': 'worker-1'}",
+    ]
+
+
+def test_a_soak_tells_growth_from_warming_up():
+    samples = [{("leaky", "MB"): 50 + n / 2, ("warm", "MB"): 50 + min(n, 50)} for n in range(100)]
+    assert soak.growing(soak.peaks(samples)) == [("leaky", "MB")]
