@@ -31,7 +31,7 @@ def command(*arguments):
 
 def _live(environment, program, arguments):
     os.environ.update(environment)
-    os.setsid()
+    os.setpgid(0, 0)  # Ctrl-C is for the harness
     output = os.open(_path("log"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
     for stream in (1, 2):
         os.dup2(output, stream)

@@ -40,7 +40,7 @@ def nap(seconds: float) -> None:
 
 
 def keep_slot(resource):
-    with co.acquire(resource):
+    with Coordinator() as client, client.acquire(resource):
         time.sleep(3600)
 
 
@@ -53,11 +53,13 @@ def repeat(step):
 
 
 def keep_taking(resource):
-    repeat(lambda: co.acquire(resource).release())
+    client = Coordinator()
+    repeat(lambda: client.acquire(resource).release())
 
 
 def keep_enqueueing(resource, options):
-    repeat(lambda: co.enqueue("nap", {"seconds": 0}, resource=resource, **options).wait())
+    client = Coordinator()
+    repeat(lambda: client.enqueue("nap", {"seconds": 0}, resource=resource, **options).wait())
 
 
 def keep_calling(url):
