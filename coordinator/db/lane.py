@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 # A report over much history may be slow without anything being wrong.
 _READ_SILENCE = 600.0
+# Between tries in an outage. A runner's and the service's add up, and work must resume in 2 s.
+_LONGEST_PAUSE = 0.5
 
 
 class _Seat:
@@ -188,5 +190,5 @@ class _Effort:
         return self._backoff(now)
 
     def _backoff(self, now: float) -> float:
-        delay = min(0.02 * 2.0 ** min(self._failures, 6), 1.0) * random.uniform(0.5, 1)
+        delay = min(0.02 * 2.0 ** min(self._failures, 6), _LONGEST_PAUSE) * random.uniform(0.5, 1)
         return min(delay, self._until - now)

@@ -17,7 +17,7 @@ from coordinator.db.operations import Call
 from coordinator.db.statements import render
 from coordinator.db.transport import Lane, Message
 from coordinator.db.waiting import Flag
-from coordinator.errors import CoordinatorError
+from coordinator.errors import CoordinatorError, DatabaseUnavailable
 
 if TYPE_CHECKING:
     from coordinator.db.database import Database
@@ -85,7 +85,8 @@ class DatabaseListener:
                     if delay == _POOLER_RETRY:
                         log.warning("polling, because %s", self.problem)
                 else:
-                    delay = min(delay * 2 + 0.1, 10.0)
+                    away = isinstance(error, DatabaseUnavailable)
+                    delay = min(delay * 2 + 0.1, 1.0 if away else 10.0)
             finally:
                 self.listening = self.attached = False
                 if connection:

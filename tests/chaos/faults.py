@@ -7,7 +7,7 @@ import time
 import psycopg
 
 from tests.chaos import journal, limits
-from tests.support.replication import ask
+from tests.support.replication import APPLICATION, ask
 
 REPLIES = ["exchange", "exchange", "acquire", "release", "enqueue", "enqueue_many", "renew_many"]
 REPLIES += ["acquire_inference", "sync_model_host", "poll_tickets", "record_steps"]
@@ -110,7 +110,8 @@ def terminate(world, rng):
     count = ask(
         world.dsn,
         "select count(pg_terminate_backend(pid)) from pg_stat_activity"
-        " where backend_type = 'client backend' and pid <> pg_backend_pid() and random() < %s",
+        " where backend_type = 'client backend' and application_name <> %s and random() < %s",
+        APPLICATION,
         share,
     )
     if count:

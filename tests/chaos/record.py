@@ -172,6 +172,11 @@ def gather(folder, dsn, origin, calm):
             record.events["delivered_twice"].append({"first": earlier, "second": hold})
         if hold.until is not None or not earlier:
             record.holds[hold.id, hold.token] = hold
+    for log in folder.glob("*.log"):
+        _, crashed, rest = log.read_text(errors="replace").partition("Traceback (most recent")
+        if crashed:
+            error = rest[:5000].partition("\n20")[0]  # up to the next line with a date
+            record.events["surprise"].append({"actor": log.stem, "at": None, "error": error})
     with psycopg.connect(dsn, row_factory=namedtuple_row, autocommit=True) as conn:
         conn.execute("set idle_in_transaction_session_timeout = 0")
         conn.execute("begin isolation level repeatable read")

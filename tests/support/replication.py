@@ -11,7 +11,9 @@ from coordinator.db.embedded.binaries import find_binaries
 from tests.support.server import Server, with_options
 from tests.support.waiting import wait_until
 
+APPLICATION = "harness"
 SETTINGS = {
+    "dynamic_shared_memory_type": "mmap",  # so that a crashed server leaves nothing in /dev/shm
     "wal_keep_size": "512MB",
     "max_wal_size": "128MB",  # keeps crash recovery short
     "wal_retrieve_retry_interval": "100ms",
@@ -20,7 +22,7 @@ SETTINGS = {
 
 def ask(dsn, statement, *parameters):
     """The first value of the statement's answer, if it has one."""
-    with psycopg.connect(dsn, autocommit=True) as conn:
+    with psycopg.connect(dsn, autocommit=True, application_name=APPLICATION) as conn:
         cursor = conn.execute(statement, parameters or None)
         row = cursor.fetchone() if cursor.description else None
         return row and row[0]

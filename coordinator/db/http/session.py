@@ -202,7 +202,7 @@ def _delay(request: Request, until: float, error: errors.DatabaseUnavailable) ->
         return 0.0
     if left <= 0:
         raise error
-    return min(0.02 * 2.0 ** min(request.failures, 6) * random.uniform(0.5, 1), left)
+    return min(0.03 * 2.0 ** min(request.failures, 4) * random.uniform(0.5, 1), left)
 
 
 @functools.cache

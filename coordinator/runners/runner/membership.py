@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -70,7 +71,7 @@ class Membership:
                     log.warning("%s; trying on", error)
                 elif time.monotonic() - away_since > self._patience:
                     raise
-                await asyncio.sleep(min(0.1 + (time.monotonic() - away_since) / 4, 5))
+                await asyncio.sleep(random.uniform(0.25, 0.5))
                 continue  # past the deadline too: the lost answer may have held a job
             except Unauthenticated:
                 if self.managed:
