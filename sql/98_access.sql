@@ -12,7 +12,7 @@ language sql immutable as $$ select '{
     charge_tree, tree, tree_totals, set_schedule, cron_times, issue_attempt_token, job_authority,
     create_batch, add_batch_lines, open_batch, batch_outcomes, batch_progress, batch_summary, change_batch,
     write_batch_output, read_batch_output, prune_batches, plan_residency, plan_model, explain_residency,
-    report_runtime_failure, register_model_host, sync_model_host
+    report_runtime_failure, report_inference_backpressure, register_model_host, sync_model_host
 }'::text[] $$;
 
 create or replace function _namespace() returns oid

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -47,7 +46,7 @@ class Daemon:
         self.process.wait()
 
     def ask(self, route, **body):
-        method = "POST" if body else "GET"
+        method = "DELETE" if route == "delete" else "POST" if body else "GET"
         url = f"{self.url}/api/{route}"
         return httpx.request(method, url, json=body or None, timeout=60, trust_env=False)
 
@@ -101,7 +100,15 @@ def stack(setup, daemon, service, tmp_path):
         "cpp": {
             "kind": "llama-server",
             "program": str(setup.LLAMA_SERVER),
-            "models": {"cpp": {"file": str(setup.GGUF), "memory": "300MB", "context": 1024}},
+            "models": {
+                "cpp": {
+                    "file": str(setup.GGUF),
+                    "memory": "300MB",
+                    "context": 1024,
+                    "args": ["--threads", 1],
+                    "env": {"OMP_NUM_THREADS": 1},
+                }
+            },
         },
     }
     with (
@@ -164,7 +171,7 @@ def test_killing_a_runtime_mid_answer_fails_that_call_alone(stack, daemon):
         assert [call.state for call in stack.history()[-3:]] == ["failed", "completed", "completed"]
 
 
-def test_the_agent_follows_what_ollama_really_holds(setup, stack, daemon):
+def test_the_agent_follows_what_ollama_really_holds(stack, daemon):
     daemon.ask("generate", model="smol")
     wait_until(lambda: stack.states() == {"smol": "ready"})
     [held] = daemon.ask("ps").json()["models"]
@@ -179,8 +186,7 @@ def test_the_agent_follows_what_ollama_really_holds(setup, stack, daemon):
         list(stack.stream("ollama", "a-copy", keep_alive="300"))
         assert stack.states() == {"smol-q8": "ready"}
     finally:
-        remove = [setup.OLLAMA, "rm", "a-copy"]
-        subprocess.run(remove, env=setup.ollama_environment(daemon.port), check=True)
+        daemon.ask("delete", model="a-copy").raise_for_status()
 
     daemon.kill()
     with pytest.raises(stack.errors, match="does not answer") as refusal:

@@ -76,6 +76,7 @@ def import_models(weights):
     modelfile = CACHE / "Modelfile"
     modelfile.write_text(
         f'FROM {weights}\nTEMPLATE """{CHAT_TEMPLATE}"""\nPARAMETER stop <|im_end|>\n'
+        "PARAMETER num_thread 1\n"  # threads spin while they wait, and crawl on a busy machine
     )
     port = free_port()
     server = start_ollama(port)
