@@ -1,0 +1,46 @@
+# Both queries leave out jobs that have no slot to go to, since more pods would not start those.
+apiVersion: keda.sh/v1alpha1
+kind: TriggerAuthentication
+metadata:
+  name: coordinator-reader
+spec:
+  secretTargetRef:
+    - {parameter: connection, name: coordinator, key: reader-dsn}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: coordinator-runner
+spec:
+  scaleTargetRef: {name: coordinator-runner}
+  minReplicaCount: 0
+  maxReplicaCount: 50
+  pollingInterval: 5
+  cooldownPeriod: 120
+  triggers:
+    - type: postgresql
+      authenticationRef: {name: coordinator-reader}
+      metadata:
+        targetQueryValue: "1" # a runner runs one job at a time
+        query: >-
+          select coalesce(sum(admissible + running), 0) from coordinator.demand
+          where workspace = 'default' and labels <@ '{linux}'
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: coordinator-worker
+spec:
+  scaleTargetRef: {name: coordinator-worker}
+  minReplicaCount: 0
+  maxReplicaCount: 20
+  pollingInterval: 5
+  cooldownPeriod: 120
+  triggers:
+    - type: postgresql
+      authenticationRef: {name: coordinator-reader}
+      metadata:
+        targetQueryValue: "8" # the worker's --concurrency
+        query: >-
+          select coalesce(sum(busy + case when state = 'paused' then 0 else least(queued, idle) end), 0)
+          from coordinator.resources where name = 'gpu'

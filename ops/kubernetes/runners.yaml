@@ -1,0 +1,33 @@
+# Runners reach only the service. No `replicas`: keda.yaml sets them.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: coordinator-runner
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: coordinator-runner}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: coordinator-runner}
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      # Scaling down may pick a busy pod, whose job then has --grace to finish.
+      terminationGracePeriodSeconds: 615
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: runner
+          image: example.com/myapp:1.0.0
+          args: [runner, "myapp.tasks:co", --labels, linux, --grace, 10m]
+          env:
+            - {name: COORDINATOR_URL, value: "http://coordinator:8080"}
+            - name: COORDINATOR_API_TOKEN
+              valueFrom:
+                secretKeyRef: {name: coordinator, key: runner-token}
+          resources:
+            requests: {cpu: 250m, memory: 256Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
