@@ -11,7 +11,7 @@ from tests.monitoring.busy import MARKUP, traffic
 from tests.support import missing
 from tests.support.service import run_service
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]  # a browser starts slowly under load
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 from prometheus_client.parser import text_string_to_metric_families
 
 from coordinator.service import metrics
@@ -37,6 +40,10 @@ def test_a_scrape_has_the_installations_figures(furnished):
     assert {key: values.get(key) for key in expected} == expected
     assert values["oldest_wait_seconds", MARKUP] > 0
     assert ("slots", "models") not in values
+
+    manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+    names = re.findall(r"# TYPE coordinator_(\w+)", furnished.http.get("/metrics").text)
+    assert [n for n in names if f"`{n.removesuffix('_created')}`" not in manual] == []
 
 
 def test_callers_cannot_add_series(furnished, monkeypatch):

@@ -96,6 +96,7 @@ def test_empty_pages_say_what_to_do_and_actions_take_effect(service, sql):
     assert second.gate == "paused"
     assert act(http, "resume", resource="gpu")[0] == 200
     assert second.admitted
+    assert "token " in str(sql.execute("table coordinator.changes").fetchall()[-1])
     assert "keeps its slot" in act(http, "cancel", id=first.id)[1]
 
     job = call(sql, "enqueue", task="x", resource="gpu")[0][0]

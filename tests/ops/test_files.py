@@ -107,7 +107,9 @@ def test_systemd_units(tmp_path):
 def test_kubernetes_manifests():
     files = [path for path in OPS.glob("kubernetes/*.yaml") if path.name != "keda.yaml"]
     report = check("kubernetes-validate", "--strict", *files)
-    assert report.count("passed for resource") == sum("keda" not in m["apiVersion"] for m in MANIFESTS)
+    assert report.count("passed for resource") == sum(
+        "keda" not in m["apiVersion"] for m in MANIFESTS
+    )
 
 
 @pytest.mark.slow
