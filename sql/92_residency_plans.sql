@@ -163,7 +163,7 @@ returns timestamptz language sql stable as $$
 $$;
 
 -- How resident v stands towards w, which wants m.
-create or replace function _standing(
+create or replace function _model_standing(
     r _resource, w _waiting, h _model_host, m _model, v _model, p_now timestamptz,
     out standing text, out yields_at timestamptz
 ) language plpgsql stable as $$
@@ -224,7 +224,7 @@ begin
                     then _ms(v.ready_at)
                 when _calls_on(v.id) > 0 then _ms(p_now)
                 else _ms(greatest(v.last_used_at, v.ready_at)) end) order by v.runtime, v.model)
-        from _model v, _standing(r, w, h, m, v, p_now) s
+        from _model v, _model_standing(r, w, h, m, v, p_now) s
         where v.host = h.host and v.state <> 'unloaded'), '[]')
     || coalesce((
         select jsonb_agg(jsonb_build_object(

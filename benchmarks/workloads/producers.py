@@ -1,4 +1,4 @@
-"""Many producers at once, beside plain INSERTs. pgbench drives both, so no Python is measured."""
+"""Many connections at once. pgbench drives them, so no Python is measured."""
 
 import re
 import subprocess
@@ -15,6 +15,11 @@ INSERT = """
         task, options, args)
     VALUES (nextval('plain_id'), 1, 1, now(), now(), now(), 1, 0, 'job', '{}', '{"sent": 0}')
     RETURNING id
+"""
+TICKET = """
+    \\set n random(1, {resources})
+    SELECT id, token FROM coordinator.acquire('shard-' || :n) \\gset
+    SELECT coordinator.release(:id, :token)
 """
 
 
@@ -37,7 +42,26 @@ def producers(run: Run) -> Metrics:
     return {"enqueues/s": enqueues, "inserts/s": inserts, "ratio": enqueues / inserts}
 
 
+def ceiling(run: Run) -> Metrics:
+    run.connect().execute(
+        "SELECT coordinator.register_resource('shard-' || n, %s)"
+        " FROM generate_series(1, %s::integer) n",
+        [PRODUCERS, PRODUCERS],
+    )
+    return {
+        "one_resource/s": _per_second(run, TICKET.format(resources=1)),
+        "16_resources/s": _per_second(run, TICKET.format(resources=PRODUCERS)),
+    }
+
+
 WORKLOADS = [
+    Workload(
+        "ceiling",
+        f"{PRODUCERS} connections each acquire and release, on one resource and on {PRODUCERS}",
+        ceiling,
+        profile="slots",
+        cases=["coordinator"],
+    ),
     Workload(
         "producers",
         f"{PRODUCERS} connections enqueue one job a transaction while every slot is held",
@@ -47,5 +71,5 @@ WORKLOADS = [
         sleep=3600,
         cases=["coordinator"],
         targets=[Target("ratio", "at least", 0.7)],
-    )
+    ),
 ]

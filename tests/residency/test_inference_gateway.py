@@ -210,6 +210,9 @@ def test_priority_comes_from_the_header_up_to_the_ceiling(rig, tmp_path):
     assert order == ["first", "second", "third", "fourth", "fifth", "sixth"]
     with pytest.raises(psycopg.Error, match="max_priority must be interactive, batch or"):
         rig.service.token("client", max_priority="low")
+    capped = rig.service.client(rig.service.token("client", max_priority="batch"))
+    asked = {"arguments": {"resource": "inference", "priority": 1000}}
+    assert capped.post("/v1/sql/functions/acquire", json=asked).status_code == 403
 
 
 def test_hanging_up_leaves_the_queue_or_frees_the_slot(rig, tmp_path):

@@ -25,6 +25,8 @@ class Caller:
     attempt: Row | None = None
     """A row of `attempt_authority`."""
     read_only: bool = False
+    has_ceiling: bool = False
+    """Its token has a `max_priority`, which only the inference gateway applies."""
 
     @property
     def confined(self) -> bool:
@@ -74,7 +76,8 @@ async def _caller_of(db: Backend, who: Principal) -> Caller:
             raise ApiError(401, "unauthorized")
         return Caller(db, realm, who.workspace, leases[0])
     observer = who.settings.get("role") == "admin-observer"
-    return Caller(db, realm, who.workspace, read_only=observer)
+    has_ceiling = "max_priority" in who.settings
+    return Caller(db, realm, who.workspace, read_only=observer, has_ceiling=has_ceiling)
 
 
 Anybody = Annotated[Caller, Depends(AllowAttempts("client", "operator", "attempt"))]

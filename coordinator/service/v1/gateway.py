@@ -83,6 +83,8 @@ def _rule_for(caller: Caller, function: str) -> Rule:
         raise errors.NotAuthorized(f"{function[:80]} is not offered over HTTP")
     if caller.read_only and not rule.reads:
         raise errors.NotAuthorized(f"an observer's token cannot call {function}")
+    if caller.has_ceiling and (rule.makes_jobs or function == "acquire"):
+        raise errors.NotAuthorized("a token with max_priority can queue only through /inference")
     if caller.confined and rule.who == "operator":
         raise errors.NotAuthorized(f"{function} {_OPERATOR_ONLY}")
     if caller.attempt and rule.who != "all":
