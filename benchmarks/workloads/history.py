@@ -65,6 +65,7 @@ def fill(run: Run) -> None:
     conn.execute(FILL, {"now": now, "after": 0, "rows": older, "since": 29.5, "days": 28.5})
     conn.execute(FILL, {"now": now, "after": older, "rows": recent, "since": 1, "days": 1})
     conn.execute("SELECT setval('_request_id', %s)", [run.jobs])
+    conn.execute("SELECT release(id, token) FROM acquire('slots')")  # so that it has a timeline
     conn.execute("VACUUM ANALYZE")
     while conn.execute("SELECT _total_up_to(%s)", [now]).fetchone() == (True,):
         pass
@@ -106,7 +107,7 @@ def export(run: Run) -> Metrics:
         while block := child.stdout.read(1 << 20):
             lines += block.count(b"\n")
             peak = max(peak, psutil.Process(child.pid).memory_info().rss)
-    if child.returncode or lines != run.jobs + 1:
+    if child.returncode or lines != run.jobs + 2:  # with the header, and that one ticket
         raise BenchmarkError(f"the export gave {lines} lines, with status {child.returncode}")
     return {"export_MB": peak / 1e6, "rows/s": run.jobs / (time.monotonic() - began)}
 

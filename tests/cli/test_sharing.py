@@ -21,7 +21,7 @@ def test_each_kind_of_overload_has_its_own_message(cli, rows):
     assert "queue_timeout" in cli.refuses(*run, status=124)
     job = cli("enqueue", "t", "-r", "gpu").stdout.strip()
     assert cli.json("why", job)["gate"] == "paused"
-    assert "full" in cli.refuses(*run, status=125)
+    assert "full" in cli.refuses("run", "gpu", "--", "true", status=125)
     cli("resource", "drain", "gpu")
     assert "draining" in cli.refuses("enqueue", "t", "-r", "gpu")
     assert "share" in cli.refuses("resource", "tenant", "gpu", "acme", "--share", 0)

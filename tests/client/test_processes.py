@@ -20,10 +20,13 @@ WAITER = """
 """
 
 
-def test_a_waiter_frozen_past_its_time_gets_no_usable_grant(program, other, clock):
+def test_a_waiter_frozen_past_its_time_gets_no_usable_grant(program, other, clock, sql):
     with other.acquire("gpu", lease_ttl=600):
         waiter = program(WAITER)
         waiter.hear()
+        # The poll that follows its listening would keep the ticket alive, if it came late.
+        attached = "select from coordinator._waiting where options ? 'attached'"
+        wait_until(lambda: sql.execute(attached).rowcount)
         waiter.send_signal(signal.SIGSTOP)
         clock.advance(31)
     with other.acquire("gpu", timeout=30):
