@@ -1,5 +1,7 @@
 """The settable clock of a sandbox."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -15,17 +17,21 @@ class Clock:
     A clock that stood still would hang a handler that waits for a permit or a lease.
     """
 
-    def __init__(self, conn: psycopg.Connection[Any]) -> None:
-        self._conn = conn
-        conn.execute("""
-            create table _test_clock as select 0::double precision as ahead;
-            create or replace function _now() returns timestamptz language sql volatile
-            return clock_timestamp() + (select ahead from _test_clock) * interval '1 second'
-        """)
+    def __init__(
+        self, transaction: Callable[[], AbstractContextManager[psycopg.Connection[Any]]]
+    ) -> None:
+        self._transaction = transaction
+        with transaction() as conn:
+            conn.execute("""
+                create table _test_clock as select 0::double precision as ahead;
+                create or replace function _now() returns timestamptz language sql volatile
+                return clock_timestamp() + (select ahead from _test_clock) * interval '1 second'
+            """)
 
     @property
     def now(self) -> datetime:
-        now: datetime = self._conn.execute("select _now()").fetchall()[0][0]
+        with self._transaction() as conn:
+            now: datetime = conn.execute("select _now()").fetchall()[0][0]
         return now.astimezone(UTC)
 
     def advance(self, duration: Duration) -> None:
@@ -39,7 +45,8 @@ class Clock:
         self._move(time - self.now)
 
     def _move(self, span: timedelta) -> None:
-        self._conn.execute("update _test_clock set ahead = ahead + %s", [span.total_seconds()])
+        with self._transaction() as conn:
+            conn.execute("update _test_clock set ahead = ahead + %s", [span.total_seconds()])
 
 
 def checked_span(duration: Duration) -> timedelta:

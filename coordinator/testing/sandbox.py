@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import os
+import threading
 import time
 import uuid
+from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from unittest import mock
 
 import psycopg
@@ -67,15 +69,15 @@ class Sandbox:
         self.schema = f"coordinator_test_{uuid.uuid4().hex[:16]}"
         self._used: list[Coordinator | AsyncCoordinator] = []
         self._open = contextlib.ExitStack()
+        self._turn = threading.RLock()  # a handler may read the clock from its own thread
 
     def __enter__(self) -> Self:
-        schema = sql.Identifier(self.schema)
         with contextlib.ExitStack() as stack:
             migration.upgrade(self.dsn, self.schema)
             stack.callback(migration.uninstall, self.dsn, self.schema)
-            self._conn = stack.enter_context(psycopg.connect(self.dsn, autocommit=True))
-            self._conn.execute(sql.SQL("set search_path = {}").format(schema))
-            self.clock = Clock(self._conn)
+            conn = psycopg.connect(self.dsn, autocommit=True, prepare_threshold=None)
+            self._conn = stack.enter_context(conn)
+            self.clock = Clock(self._transaction)
             stack.enter_context(mock.patch.dict(os.environ))
             os.environ.update(COORDINATOR_DSN=self.dsn, COORDINATOR_SCHEMA=self.schema)
             os.environ.pop("COORDINATOR_LISTEN_DSN", None)
@@ -118,6 +120,19 @@ class Sandbox:
         end = self.clock.now + checked_span(duration)
         await self._run(end, concurrency, deadline_after(timeout))
 
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[psycopg.Connection[Any]]:
+        """Behind a pooler, a setting of the session would be lost to us and met by others."""
+        with self._turn, self._conn.transaction():
+            self._conn.execute(
+                sql.SQL("set local search_path = {}").format(sql.Identifier(self.schema))
+            )
+            yield self._conn
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with self._transaction() as conn:
+            return conn.execute(query, values).fetchall()
+
     async def _run(self, end: datetime | None, concurrency: int, deadline: float) -> None:
         workers = self._workers(concurrency)
         running = [asyncio.create_task(worker.arun()) for worker in workers]
@@ -135,7 +150,7 @@ class Sandbox:
             task.result()
 
     def _workers(self, concurrency: int) -> list[Worker]:
-        resources = [name for (name,) in self._conn.execute("select name from resources")]
+        resources = [name for (name,) in self._rows("select name from resources")]
         workers = [
             coordinator.worker(concurrency, resources=resources, handle_signals=False)
             for coordinator in self._used
@@ -147,10 +162,10 @@ class Sandbox:
 
     def _step(self, end: datetime | None, workers: int) -> bool:
         """Moves the clock on if nothing else will happen. Returns whether the run is over."""
-        if self._conn.execute("select from _lease where task is not null limit 1").rowcount:
+        if self._rows("select id from _lease where task is not null limit 1"):
             return False
-        self._conn.execute("select _fire_schedules(_now())")
-        with self._conn.transaction():
+        self._rows("select _fire_schedules(_now())")
+        with self._transaction():
             # With workers and ledgers locked, what is idle now stays so until the clock has moved.
             self._conn.execute("select from _worker order by owner for no key update")
             self._conn.execute("select _lock_ledgers(array(select resource_id from _ledger))")
@@ -172,14 +187,14 @@ class Sandbox:
         return False
 
     def _explain(self, problem: str) -> str:
-        rows = self._conn.execute(
+        rows = self._rows(
             """
             select id, task, (why(id)).reason, count(*) over () from (
                 select id, task from _lease union all select id, task from _waiting) requests
             where task is not null order by id desc limit %s
             """,
-            [_EXPLAINED],
-        ).fetchall()
+            _EXPLAINED,
+        )
         lines = [f"job {id} ({task}): {reason}" for id, task, reason, _ in rows]
         if rows and (more := rows[0][-1] - len(rows)):
             lines.append(f"and {more:,} more")
