@@ -5,6 +5,8 @@ from coordinator import errors
 # The session cannot go on, or sits on a server that is no longer the primary (25006), or holds
 # a prepared statement that an upgrade or a pooler has outdated (0A000, 26000, 42P05).
 _NEEDS_NEW_CONNECTION = ("08", "57P", "25006", "53300", "0A000", "26000", "42P05")
+# A call gave up waiting for a table, as while an upgrade holds it, and changed nothing.
+LOCK_NOT_AVAILABLE = "55P03"
 _LOST_A_RACE = ("40001", "40P01")
 _MISSING_OBJECT = ("3F000", "42883", "42P01", "42703")
 

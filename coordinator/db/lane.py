@@ -169,6 +169,8 @@ class _Effort:
         in_doubt = sqlstate is None or sqlstate.startswith(("08", "57P"))
         if self._call and was_out and not in_doubt:
             self._call.sent -= 1
+        if sqlstate == failures.LOCK_NOT_AVAILABLE and now < self._until:
+            return self._backoff(now)
         if not connection_failed:
             assert sqlstate
             if not failures.lost_a_race(sqlstate) or (now >= self._until and self._failures > 9):
