@@ -16,12 +16,15 @@ _UNITS = {
     for unit in units.split()
 }
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_MAX_CHARACTERS = 100
 _LONGEST = timedelta(days=36_500).total_seconds()
 
 
 def parse_seconds(text: object) -> float:
     """Seconds, from 90, 1.5s, 250ms, 10m or 1h30m. Raises ValueError."""
     spelled = str(text).strip().lower()
+    if len(spelled) > _MAX_CHARACTERS:
+        raise ValueError(f"a duration has at most {_MAX_CHARACTERS} characters")
     if re.fullmatch(_NUMBER, spelled):
         spelled += "s"
     term = rf"({_NUMBER})\s*([a-z]+)\s*"

@@ -6,7 +6,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "coordinator"
 LAYERS = [
     {"errors", "models"},
-    {"durations"},
+    {"durations", "tomlfile"},
     {"db"},
     {"client", "tables"},
     {"worker"},

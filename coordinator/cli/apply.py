@@ -1,7 +1,6 @@
 """`coordinator apply`."""
 
 import sys
-import tomllib
 from datetime import date, time
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,9 +10,8 @@ import typer
 from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.output import Row, plural, print_json_array, printable, to_json
-from coordinator.errors import InvalidArgument, TooLarge
-
-_MAX_BYTES = 4 << 20
+from coordinator.errors import TooLarge
+from coordinator.tomlfile import read_toml
 
 
 def apply(
@@ -42,15 +40,9 @@ def apply(
 
 def _read(file: Path) -> dict[str, Any]:
     with sys.stdin.buffer if str(file) == "-" else file.open("rb") as stream:
-        data = stream.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
-        raise TooLarge(f"{file} is over the limit of {_MAX_BYTES:,} bytes")
+        tables = read_toml(stream, file)
     try:
-        settings: dict[str, Any] = _with_times_as_text(tomllib.loads(data.decode("utf-8-sig")))
-    except UnicodeDecodeError:
-        raise InvalidArgument(f"{file} is not UTF-8: save it in that encoding") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidArgument(f"{file} is not TOML: {error}") from None
+        settings: dict[str, Any] = _with_times_as_text(tables)
     except RecursionError:
         raise TooLarge(f"{file} is nested too deeply") from None
     return settings

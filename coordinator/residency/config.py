@@ -1,7 +1,6 @@
 """The TOML file of `coordinator host`. Sizes and keep-alives are left for the database to read."""
 
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -18,6 +17,7 @@ from pydantic import (
 
 from coordinator.durations import parse_seconds
 from coordinator.errors import ConfigurationError
+from coordinator.tomlfile import read_toml
 
 
 def _base_url(text: str) -> str:
@@ -28,7 +28,7 @@ def _base_url(text: str) -> str:
 
 
 def _share_of_memory(size: int | str) -> int | str:
-    if share := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", str(size)):
+    if share := re.fullmatch(r"\s*(\d{1,3}(?:\.\d+)?)\s*%\s*", str(size)):
         return int(psutil.virtual_memory().total * float(share[1]) / 100)
     return size
 
@@ -142,12 +142,10 @@ class HostSettings(_Table):
 
 
 def read_settings(path: Path) -> HostSettings:
+    with path.open("rb") as file:
+        tables = read_toml(file, path)
     try:
-        return HostSettings.model_validate(tomllib.loads(path.read_text("utf-8-sig")))
-    except UnicodeDecodeError:
-        raise ConfigurationError(f"{path} is not UTF-8 text") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigurationError(f"{path} is not valid TOML: {error}") from None
+        return HostSettings.model_validate(tables)
     except ValidationError as error:
         # A misspelt setting is also a missing one, and the spelling is the better clue.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")

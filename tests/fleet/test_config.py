@@ -43,7 +43,7 @@ def test_a_mistake_is_reported_with_its_key(read):
     for text, cause in [
         ("", "templates is missing"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
-        (CLEAN + "#" * 2**20, "over the limit"),
+        (CLEAN + "#" * 2**22, "over the limit"),
         (CLEAN.replace("= 4", "= four"), "not TOML.*at maximum"),
         (CLEAN.replace("maximum", "max"), "small.max is not a setting: did you mean maximum"),
         (CLEAN.replace("= 4", "= -1"), "small.maximum: should be greater"),

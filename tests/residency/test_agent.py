@@ -232,7 +232,7 @@ def test_settings_as_people_save_them(tmp_path):
     for text, message in {
         "": "memory: this setting is required",
         "memroy = 1": "memroy: unknown setting",
-        "memory = 8GB": "not valid TOML.*line 1",
+        "memory = 8GB": "not TOML.*line 1",
         'memory = 1\nmax_wait = "soon"': "max_wait: 'soon' is not a duration",
         "memory = 1\n[runtimes.r]": "runtimes.r: it needs a kind",
         'memory = 1\n[runtimes.r]\nkind = "ollama"\nurl = "http://u:p@h"': "url: must have no",

@@ -4,7 +4,6 @@ import difflib
 import re
 import shlex
 import string
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -14,8 +13,8 @@ from pydantic import model_validator as validator
 
 from coordinator.durations import parse_seconds
 from coordinator.errors import ConfigurationError
+from coordinator.tomlfile import read_toml
 
-_MAX_BYTES = 1 << 20
 MACHINE_PLACEHOLDERS = ("name", "prefix", "template", "labels")
 
 
@@ -113,15 +112,9 @@ class Config(_Table):
 
 def load(path: Path) -> Config:
     with path.open("rb") as file:
-        data = file.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
-        raise ConfigurationError(f"{path} is over the limit of {_MAX_BYTES:,} bytes")
+        tables = read_toml(file, path)
     try:
-        config = Config.model_validate(tomllib.loads(data.decode("utf-8-sig")))
-    except UnicodeDecodeError:
-        raise ConfigurationError(f"{path} is not UTF-8 text: save it as that") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigurationError(f"{path} is not TOML: {error}{_line_of(error, data)}") from None
+        config = Config.model_validate(tables)
     except ValidationError as error:
         # A misspelt key also counts as a missing one, and the misspelling says more.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
@@ -129,14 +122,6 @@ def load(path: Path) -> Config:
     for fault in _faults(config):
         raise ConfigurationError(f"{path}: {fault}")
     return config
-
-
-def _line_of(error: Exception, data: bytes) -> str:
-    """The key on the line that the parser stopped at. Its value may be a secret."""
-    if not (place := re.search(r"at line (\d+)", str(error))):
-        return ""
-    line = data.decode("utf-8-sig").split("\n")[int(place[1]) - 1]
-    return f", at {key[1]}" if (key := re.match(r"\s*([\w.-]{1,80})\s*[=:]", line)) else ""
 
 
 def _explain(error: Any) -> str:
