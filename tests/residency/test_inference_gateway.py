@@ -4,6 +4,7 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import httpx
 import psycopg
@@ -12,6 +13,7 @@ from psycopg.rows import namedtuple_row
 
 from coordinator import Coordinator
 from coordinator.service.inference.meter import Meter
+from coordinator.service.inference.request import ModelCall
 from tests.residency import toy_runtime
 from tests.residency.agents import run_agent, toys
 from tests.support import pooling
@@ -120,7 +122,10 @@ def test_the_meter_does_not_care_where_chunks_end():
 
 def test_an_alias_and_a_keep_alive_are_respelled_for_the_runtime(rig):
     rig.post("gpt", GENERATE, keep_alive="300")
-    assert json.loads(rig.received()[-1]["body"]) == {"model": "x", "keep_alive": 300}
+    assert json.loads(rig.received()[-1]["body"]) == {"model": "x", "keep_alive": "300"}
+    call = ModelCall.read("/api/chat", b'{"model": "x", "keep_alive": "0"}')
+    on_ollama = SimpleNamespace(kind="ollama", runtime_model="x")
+    assert json.loads(call.body_for(on_ollama)) == {"model": "x", "keep_alive": -1}
     rig.post("x", GENERATE, keep_alive=-1)
     assert next(m for m in rig.co.models() if m["model"] == "x")["expires_at"] is None
 

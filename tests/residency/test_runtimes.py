@@ -185,6 +185,8 @@ def test_the_agent_follows_what_ollama_really_holds(stack, daemon):
         wait_until(lambda: any("a-copy" in model["names"] for model in stack.co.models()))
         list(stack.stream("ollama", "a-copy", keep_alive="300"))
         assert stack.states() == {"smol-q8": "ready"}
+        [held] = daemon.ask("ps").json()["models"]
+        assert int(held["expires_at"][:4]) > 2200, "Ollama has a timer of its own"
     finally:
         daemon.ask("delete", model="a-copy").raise_for_status()
 

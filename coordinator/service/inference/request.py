@@ -52,7 +52,7 @@ class ModelCall:
             changes["model"] = placement.runtime_model
         if self.adds_usage(placement):
             changes["stream_options"] = {"include_usage": True}
-        # The database has checked it. Ollama takes a number without a unit only as a number.
-        if isinstance(self.keep_alive, str) and not self.keep_alive.strip()[-1].isalpha():
-            changes["keep_alive"] = float(self.keep_alive)
+        # The database decides when a model expires, and Ollama would go by the last call instead.
+        if self.keep_alive is not None and placement.kind == "ollama":
+            changes["keep_alive"] = -1
         return to_json(from_json(self.body) | changes) if changes else self.body
