@@ -40,7 +40,10 @@ as $$ select _notify(owner, jsonb_build_object('ping', payload)) $$;
 -- A standby does not have these locks, and takes every owner to be there.
 create or replace function attach(owner text) returns void
 language sql security definer set search_path from current set lock_timeout = '5s'
-as $$ select pg_advisory_lock_shared(_lock_key('owner/' || owner)) $$;
+as $$
+    select set_config('idle_session_timeout', '0', false);  -- a listener is always idle
+    select pg_advisory_lock_shared(_lock_key('owner/' || owner));
+$$;
 
 create or replace function _is_gone(p_owner text, p_attached boolean) returns boolean
 language plpgsql as $$

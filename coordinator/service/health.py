@@ -15,13 +15,20 @@ router = APIRouter(tags=["service"])
 class Health(BaseModel):
     status: Literal["ok"]
     listening: bool
+    listener_gaps: int
+    listener_gap_seconds: float
 
 
 @router.get("/healthz", dependencies=[Depends(anyone)])
 async def health(db: Db) -> Health:
     """200 while the database answers, else 503. Without `listening`, long polls are slower."""
     await db.run(Call("schema_version", patience=0, silence=db.database.brief_silence))
-    return Health(status="ok", listening=db.listener.listening)
+    return Health(
+        status="ok",
+        listening=db.listener.listening,
+        listener_gaps=db.listener.gaps,
+        listener_gap_seconds=db.listener.gap_seconds,
+    )
 
 
 @router.get(

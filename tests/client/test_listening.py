@@ -6,7 +6,7 @@ import time
 import pytest
 
 from coordinator import AsyncCoordinator, Coordinator
-from tests.support import wait_until
+from tests.support import pooling, wait_until
 
 
 def test_a_hand_off_takes_no_call_from_the_waiter(client, other, proxy, meanwhile, no_safety_poll):
@@ -24,6 +24,7 @@ def test_a_hand_off_takes_no_call_from_the_waiter(client, other, proxy, meanwhil
 
 
 @pytest.mark.parametrize("fault", ["silent", "terminated"])
+@pytest.mark.direct
 def test_a_broken_listener_is_noticed_and_replaced(
     client, other, proxy, sql, meanwhile, no_safety_poll, fault
 ):
@@ -123,3 +124,17 @@ def test_any_live_client_does_the_maintenance(other, dsn, sql, clock):
 def test_a_forgotten_client_closes_its_connections(other, proxy):
     Coordinator(proxy.dsn).acquire("gpu").release()
     wait_until(lambda: not proxy.links)
+
+
+@pytest.mark.direct
+def test_the_servers_idle_session_timeout_spares_the_listener(dsn, sql):
+    impatient = pooling.with_setting(dsn, "idle_session_timeout", "1s")
+    backends = "select pid from pg_stat_activity where application_name = 'idler'"
+    with Coordinator(f"{impatient}&application_name=idler") as co:
+        co.register_resource("gpu", capacity=1)
+        with co.acquire("gpu"), co.request("gpu"):
+            wait_until(lambda: co.health().listening)
+            listener = sql.execute(f"{backends} and query like '%attach%'").fetchone()
+            idle = f"{backends} and pid = %s and state_change > now() - interval '2 seconds'"
+            wait_until(lambda: not sql.execute(idle, listener).rowcount)
+            assert listener in sql.execute(backends).fetchall()

@@ -5,9 +5,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.protocol.world import template
 from tests.support import wait_until
 from tests.support.command import run_inline
+from tests.support.proxy import Proxy
+from tests.support.service import run_service
 
 POLL = {"max_reservations": 5, "templates": [template()]}
 QUEUED = {
@@ -21,7 +25,9 @@ QUEUED = {
 
 def test_health_needs_no_token_and_the_description_does(service):
     anyone = service.client()
-    wait_until(lambda: anyone.get("/healthz").json() == {"status": "ok", "listening": True})
+    wait_until(
+        lambda: anyone.get("/healthz").json().items() >= {("status", "ok"), ("listening", True)}
+    )
     assert anyone.get("/openapi.json").json() == {"code": "unauthorized"}
     assert anyone.post("/healthz").json() == anyone.get("/nowhere").json() == {"code": "not-found"}
     described = service.client(service.token("client")).get("/openapi.json").json()
@@ -90,3 +96,32 @@ def test_tokens_workspaces_and_demand_on_the_command_line(service, dsn):
     run("token", "revoke", secret)
     assert provisioner.get("/provisioners/me").json() == {"code": "provisioner-token-revoked"}
     run("token", "revoke", "unknown", status=1)
+
+
+@pytest.mark.direct
+def test_a_long_poll_outlives_a_silent_or_terminated_listener(dsn, sql, monkeypatch):
+    monkeypatch.setattr("coordinator.service.hints._BACKSTOP", 600)
+    with Proxy(dsn) as proxy, run_service(proxy.dsn) as service, ThreadPoolExecutor(1) as pool:
+        service.backend.database.probe_interval = 0.5
+        http = service.client(service.token("operator"))
+
+        def healthy_after(gaps):
+            health = http.get("/healthz").json()
+            return health["listening"] and health["listener_gaps"] >= gaps and health
+
+        faults = [
+            lambda: sql.execute("""select pg_terminate_backend(pid) from pg_stat_activity
+                where datname = current_database() and query like '%"attach"%'
+                    and pid <> pg_backend_pid()"""),
+            lambda: next(link for link in reversed(proxy.links) if link.listens).blackhole(),
+        ]
+        for gaps, fault in enumerate(faults):
+            wait_until(lambda gaps=gaps: healthy_after(gaps))
+            job = http.post("/v1/jobs", json={"task": "work"}).json()["id"]
+            asked = len(proxy.statements)
+            waiting = pool.submit(http.get, f"/v1/jobs/{job}", params={"wait_seconds": 60})
+            wait_until(lambda asked=asked: "watch" in str(proxy.statements[asked:]))
+            fault()
+            sql.execute("select coordinator.cancel(%s)", [job])
+            assert waiting.result(30).json()["status"] == "terminal"
+        assert wait_until(lambda: healthy_after(2))["listener_gap_seconds"] > 0
