@@ -4,6 +4,8 @@ A request out of reach is replaced by its negative, which never exists. So the a
 that for an unknown id, and says nothing of whether someone else has it.
 """
 
+import contextlib
+import json
 import re
 from dataclasses import replace
 from typing import Any
@@ -20,6 +22,8 @@ from coordinator.service.v1.rules import FUNCTIONS, SHARED_COLUMNS, VIEWS, Rule
 _OPERATOR_ONLY = "needs an operator token without a workspace"
 _MAX_IDS = 100_000
 _MAX_ROWS = 100_000
+_MAX_ZEROS = 24 << 20
+_LARGE_EXPONENT = re.compile(r"[eE][-+]?\d\d")
 _STATUSES: list[tuple[type[errors.CoordinatorError], int]] = [
     (errors.TooLarge, 413),
     (errors.InvalidArgument, 400),
@@ -57,6 +61,8 @@ async def _call(caller: Caller, asked: Call) -> list[Row]:
     if asked.function == "register_resource" and caller.confined and given.get("create_only"):
         return await _expect_resource(caller, given)
     rule = _rule_for(caller, asked.function)
+    for name, value in given.items():
+        _check_exponents(name, value)
     owner = given.get("owner")
     _name_owner(caller, asked.function, given)
     hidden: set[int] = set()
@@ -235,6 +241,17 @@ def _json(name: str, value: Any, kind: type[Any]) -> Any:
         shape = "array" if kind is list else "object"
         raise errors.InvalidArgument(f"{name} must be a JSON {shape}")
     return value
+
+
+def _check_exponents(name: str, value: Any) -> None:
+    """PostgreSQL spells out 1e100000 to measure it, so 80 kB of those would cost a gigabyte."""
+    if not (isinstance(value, str) and _LARGE_EXPONENT.search(value)):
+        return
+    numbers: list[str] = []
+    with contextlib.suppress(ValueError, RecursionError):  # it may be plain text
+        json.loads(value, parse_float=numbers.append, parse_int=str)
+    if sum(abs(float(each.lower().partition("e")[2] or 0)) for each in numbers) > _MAX_ZEROS:
+        raise errors.TooLarge(f"the numbers in {name} are too long when written out in full")
 
 
 def _ids(name: str, values: Any) -> list[int]:
