@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests spend much of their time waiting for other processes, so run more than one per core.
 TEST_PROCESSES ?= 4
 
-.PHONY: setup test test-slow test-install test-inference test-chaos chaos recovery reference lint format run bench
+.PHONY: setup test test-slow test-install test-inference test-pgbouncer freeze test-chaos chaos recovery reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -14,6 +14,15 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(TEST_PROCESSES) -m slow $(ARGS)
+
+# Behind PgBouncer in transaction mode.
+test-pgbouncer: $(VENV)/.dev
+	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal --pgbouncer $(ARGS)
+
+# Records this version's public surface and a database of it, to which later versions are held.
+freeze: $(VENV)/.dev
+	COORDINATOR_POSTGRES_BIN="$${COORDINATOR_POSTGRES_BIN:-/usr/lib/postgresql/15/bin}" \
+		$(BIN)/python -m tests.promises.frozen
 
 # The tests that download: installs from a wheel and a git URL, and PostgreSQL from conda-forge.
 test-install: $(VENV)/.dev

@@ -146,6 +146,7 @@ def test_leases_and_places_survive_a_crash_of_the_server(client, own_server, mea
     assert [row.state for row in co.history()] == ["completed", "completed"]
 
 
+@pytest.mark.direct
 def test_connections_that_turn_read_only_are_dropped(client, other, dsn, sql):
     """As after a failover: the connections that are open refuse writes, and new ones take them."""
     sql.execute("""
@@ -173,6 +174,7 @@ def test_connections_that_turn_read_only_are_dropped(client, other, dsn, sql):
     wait_until(lambda: sql.execute(left).fetchone()[0] == 1)  # the listener, which never writes
 
 
+@pytest.mark.direct
 def test_serialisation_failures_are_retried(client, other, dsn, meanwhile):
     strict = dsn + "&options=-c%20default_transaction_isolation%3Dserializable"
 

@@ -155,6 +155,7 @@ def test_a_forked_child_has_its_own_connections_and_leaves_the_parents_lease_alo
     assert parent.wait(30) == 0
 
 
+@pytest.mark.direct
 def test_a_child_does_not_keep_a_dead_parents_connections_open(program, sql):
     parent = program("""
         lease = co.acquire("gpu")

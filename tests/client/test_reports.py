@@ -70,6 +70,7 @@ def test_status_and_records(co):
         co.resource("nope")
 
 
+@pytest.mark.direct
 def test_the_servers_display_settings_do_not_matter(client, dsn):
     options = "-c datestyle=german -c intervalstyle=iso_8601 -c search_path=nowhere"
     co = client(with_options(dsn, options=options, client_encoding="latin1"))

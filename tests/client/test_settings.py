@@ -25,6 +25,7 @@ def refusal(co, kind):
     return str(caught.value)
 
 
+@pytest.mark.direct
 def test_a_wrong_dsn_fails_at_once_in_one_line_without_the_password(client, dsn):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))  # taken, and not listening

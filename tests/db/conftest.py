@@ -7,6 +7,7 @@ import pytest
 
 from coordinator.db import migration
 from coordinator.db.sources import BUNDLED, Sources
+from tests.support import pooling
 from tests.support.server import with_options
 
 
@@ -75,7 +76,7 @@ def new_role(empty_dsn):
         names.append(name := f"role_{uuid.uuid4().hex}")
         with psycopg.connect(empty_dsn) as conn:
             conn.execute(f"create role {name} login password '{name}'")
-        return name, with_options(empty_dsn, user=name, password=name)
+        return name, with_options(pooling.direct(empty_dsn), user=name, password=name)
 
     yield new_role
     with psycopg.connect(empty_dsn) as conn:

@@ -10,6 +10,8 @@ from coordinator.errors import ConfigurationError, SchemaError
 from tests.support import wait_until
 from tests.support.server import database
 
+pytestmark = pytest.mark.direct
+
 
 def function(header, body="select 1"):
     return (

@@ -149,6 +149,7 @@ def test_racing_reservations_and_admissions_spend_exactly_the_limit(db, connect)
     assert db.used() == {"requests": 40}
 
 
+@pytest.mark.direct
 def test_maintenance_prunes_old_charges_and_ended_trees(db, clock):
     db.set_budget("b", {"usd": 10})
     db.reserve("b", "old", {"usd": 1})

@@ -133,6 +133,7 @@ def test_every_gate_is_charged_or_none(db, clock):
     assert (db.available()["100 tokens/day"], db.used()) == (90, {"tokens": 10})
 
 
+@pytest.mark.direct
 def test_an_idle_worker_is_told_when_the_permit_is_due(db, connect, clock):
     db.register_resource("api", rate="1/7s")
     db.register_worker("w", ["api"], {"t": {}})

@@ -266,6 +266,7 @@ def test_a_late_result_is_accepted_even_if_a_neighbour_could_recover_its_lease(k
 
 
 @pytest.mark.slow
+@pytest.mark.direct
 def test_a_resource_left_locked_is_an_error_that_names_the_backend(kernel, another, holder):
     forgetful = another().begin()
     forgetful.acquire("gpu")

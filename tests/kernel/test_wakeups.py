@@ -4,6 +4,8 @@ import pytest
 
 from tests.kernel.calls import ids, seconds
 
+pytestmark = pytest.mark.direct
+
 WORK = {"work": True}
 
 

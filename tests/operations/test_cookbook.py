@@ -1,9 +1,12 @@
 import re
 
+import pytest
+
 # These need a fleet, a model host or a fault, and have tests of their own.
 MAY_BE_EMPTY = ("How long do runners", "Which models", "Is it healthy")
 
 
+@pytest.mark.direct
 def test_every_query_of_the_cookbook_answers_a_reader(kernel, clock, dsn_as, connect, request):
     clock.advance(-3600)
     kernel.register_resource("gpu", capacity=2, tenant_limit=1, adaptive=True)

@@ -1,3 +1,4 @@
+import pytest
 from psycopg.conninfo import make_conninfo
 
 from coordinator.db.embedded import Cluster
@@ -14,6 +15,7 @@ def diagnosed(sql):
     return {row.code: row for row in rows}
 
 
+@pytest.mark.direct
 def test_a_sound_installation_is_well_until_a_setting_is_unsafe(cli, own_server, connect):
     assert findings(cli, COORDINATOR_DSN=own_server.dsn).keys() == {"durability"}
     own_server.stop()
@@ -32,6 +34,7 @@ def test_a_missing_schema_and_a_dead_server_are_findings(cli, empty_dsn, tmp_pat
     assert "connection" in findings(cli, COORDINATOR_DSN=f"host={tmp_path}")
 
 
+@pytest.mark.direct
 def test_a_pooler_that_swallows_notifications_is_named(cli, pgbouncer):
     assert "pooler" in findings(cli, COORDINATOR_DSN=pgbouncer.dsn)["listen"]["problem"]
 
@@ -53,6 +56,7 @@ def test_an_old_snapshot_is_named_with_the_bloat_that_it_causes(kernel, sql, dsn
     )
 
 
+@pytest.mark.direct
 def test_faults_of_the_queue_are_named_and_their_cures_work(kernel, sql, clock, connect, cli):
     kernel.register_resource("gpu", capacity=2)
     kernel.acquire("gpu", lease_ttl="1 s")

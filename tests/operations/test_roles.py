@@ -45,6 +45,7 @@ def test_nothing_is_open_to_public_and_no_role_reaches_a_table(sql):
     }
 
 
+@pytest.mark.direct
 def test_a_reader_sees_payloads_only_by_a_separate_grant(sql, dsn, connect, new_role):
     with Coordinator(dsn) as co:
 
@@ -115,6 +116,7 @@ def test_an_admin_sets_things_up_but_cannot_rewrite_the_record(dsn_as, connect):
             admin.execute(f"delete from coordinator.{relation}")
 
 
+@pytest.mark.direct
 def test_an_installer_that_may_not_create_roles_prints_what_a_dba_should_run(
     empty_dsn, connect, new_role, tmp_path
 ):

@@ -124,6 +124,7 @@ def test_percentiles_failures_and_idle_time(kernel, clock):
             total_everything(kernel, clock)
 
 
+@pytest.mark.direct
 def test_each_change_of_a_setting_is_recorded_once_with_who_made_it(kernel, service):
     kernel.run("set application_name = 'deploy'")
     for _ in range(2):

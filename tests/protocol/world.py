@@ -17,7 +17,7 @@ from psycopg.types.json import Jsonb
 from coordinator.client.authority import new_secret
 from coordinator.runners import dto
 from coordinator.runners import management_dto as management
-from tests.support import wait_until
+from tests.support import pooling, wait_until
 
 LINUX = ["linux"]
 INSTANCES = "/provisioners/runner-instances"
@@ -380,7 +380,7 @@ class World(ExitStack):
     def transaction(self):
         """A connection whose calls hold their locks until the block ends."""
         options = {"row_factory": namedtuple_row, "options": "-c search_path=coordinator"}
-        with psycopg.connect(self.service.dsn, **options) as conn:
+        with psycopg.connect(pooling.direct(self.service.dsn), **options) as conn:
             yield conn
 
     def blocked(self, action, *arguments, **more):

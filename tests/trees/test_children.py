@@ -103,6 +103,7 @@ def test_no_order_of_a_childs_end_and_its_parents_suspension_loses_the_wake_up(k
     assert kernel.left_over() == {}
 
 
+@pytest.mark.direct
 def test_a_letter_left_undelivered_wakes_a_worker_that_went_idle_meanwhile(kernel, connect):
     slow, worker = Kernel(connect(autocommit=False)), Kernel(connect())
     root = kernel.start("root", "one")

@@ -1,9 +1,12 @@
 """Two installations in one database."""
 
+import pytest
+
 from coordinator import Coordinator, current_job
 from coordinator.db import migration
 
 
+@pytest.mark.direct
 def test_two_schemas_neither_see_nor_wake_each_other(dsn, sql, connect):
     migration.upgrade(dsn, "twin")
     ears = {schema: connect() for schema in ("coordinator", "twin")}

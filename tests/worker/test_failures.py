@@ -202,6 +202,7 @@ def test_more_workers_than_pooled_connections(co, pgbouncer, fleet, sql, listeni
     assert states == [("completed", 30 + count)]
 
 
+@pytest.mark.direct
 def test_a_worker_replaces_a_silent_listener_and_health_shows_the_gap(dsn, co, monkeypatch):
     monkeypatch.setattr(exchange, "_SAFETY_POLL_SECONDS", 3600)
     with (
@@ -221,6 +222,7 @@ def test_a_worker_replaces_a_silent_listener_and_health_shows_the_gap(dsn, co, m
         running.result()
 
 
+@pytest.mark.direct
 def test_a_worker_drops_connections_that_turn_read_only(co, working, sql, attempts):
     """As after a failover, and while a job runs."""
     sql.execute("""
