@@ -281,22 +281,6 @@ create unlogged table _uptime (
 );
 insert into _uptime values (pg_postmaster_start_time(), '-infinity');
 
--- Queue tables turn over many times a minute, so vacuum them by count and not by proportion.
--- Truncating their empty tails would take a lock that stalls admission.
-do $$
-declare
-    v_table text;
-begin
-    foreach v_table in array
-        array['_ledger', '_waiting', '_arrival', '_lane', '_lease', '_mark', '_worker', '_tenant']
-    loop
-        execute format(
-            'alter table %I set (autovacuum_vacuum_scale_factor = 0.01, '
-            'autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_delay = 0, '
-            'vacuum_truncate = false)', v_table);
-    end loop;
-end $$;
-
 create type admission as (
     status text,
     id bigint,

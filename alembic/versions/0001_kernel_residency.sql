@@ -77,7 +77,7 @@ create table _memory_use (
     admitted_at timestamptz not null,
     ended_at timestamptz,
     primary key (id, attempt)
-) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+);
 create index _memory_use_model on _memory_use (model_id) where ended_at is null;
 create index _memory_use_host on _memory_use (host);
 

@@ -12,7 +12,7 @@ create table _mail (
     reply_to bigint,     -- that request's resource
     path text collate "C",
     primary key (resource_id, number)
-) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+);
 
 -- A job that has something to find again when it is replayed.
 create table _replay (
@@ -57,7 +57,7 @@ create table _dependency (
     path text collate "C" not null,
     target_path text collate "C" not null,
     primary key (id, target)
-) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+);
 create index _dependency_target on _dependency (target);
 create index _dependency_path on _dependency (path);
 
