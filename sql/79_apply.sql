@@ -53,6 +53,7 @@ begin
         v_text := case when v.type = 'jsonb'::regtype then v.value::text
             when v.type = 'text[]'::regtype then array(select jsonb_array_elements_text(v.value))::text
             when v.type = 'text'::regtype and jsonb_typeof(v.value) <> 'string' then null
+            when v.type = 'interval'::regtype then replace(v.value #>> '{}', chr(160), ' ')  -- a pasted no-break space
             else v.value #>> '{}' end;
         if v_text is null then
             perform _refuse(format('must be text in quotes, not %s', left(v.value::text, 80)));

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -16,7 +17,7 @@ from coordinator.db.sources import BUNDLED
 from coordinator.db.version import check_schema
 from coordinator.errors import SchemaError
 from tests.support import wait_until
-from tests.support.server import database
+from tests.support.server import database, with_options
 
 ODD_NAME = """My "odd" 100%s :x $$ 'é\\ a.b,"""
 
@@ -214,3 +215,13 @@ def test_uninstall_is_not_held_up_by_privileges(dsn, sql):
     assert migration.uninstall(dsn)
     assert not migration.uninstall(dsn)
     assert migration.upgrade(dsn) == (0, BUNDLED.version, True)
+
+
+def test_an_encoding_that_cannot_hold_all_text_is_named(server_dsn, connect):
+    admin, name = connect(server_dsn), f"coordinator_test_{uuid.uuid4().hex}"
+    admin.execute(f"create database {name} template template0 encoding latin1 locale 'C'")
+    try:
+        with pytest.raises(SchemaError, match=r"encoding LATIN1.*create database"):
+            migration.upgrade(with_options(server_dsn, dbname=name))
+    finally:
+        admin.execute(f"drop database {name} with (force)")

@@ -1,5 +1,7 @@
 import pytest
 
+from coordinator import Coordinator
+
 FILE = """
 [retention]
 history = "90 days"
@@ -91,3 +93,9 @@ def test_a_mistake_names_its_key_and_changes_nothing(apply, cli, sql):
     assert "not UTF-8" in apply(FILE.encode("utf-16"), run=cli.refuses)
     assert sql.execute("select resources from coordinator.totals").fetchone() == (1,)
     assert sql.execute("table coordinator.budgets").fetchall() == []
+
+
+def test_a_pasted_no_break_space_in_a_duration_is_a_space(dsn):
+    with Coordinator(dsn) as co:
+        [change] = co.apply({"retention": {"history": "60\xa0days"}})
+    assert change["new"] == "60 days"

@@ -14,6 +14,12 @@ begin
             current_setting('server_version');
     end if;
 
+    if current_setting('server_encoding') not in ('UTF8', 'SQL_ASCII') then
+        raise exception 'the database has the encoding %, which cannot hold all text',
+            current_setting('server_encoding')
+            using hint = 'Use one made with: create database NAME template template0 encoding utf8';
+    end if;
+
     select oid into v_namespace from pg_namespace where nspname = v_schema;
     select pg_get_userbyid(relowner) into v_owner
     from pg_class where relnamespace = v_namespace and relname = '_revision';
