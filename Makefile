@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests spend much of their time waiting for other processes, so run more than one per core.
 TEST_PROCESSES ?= 4
 
-.PHONY: setup test test-slow test-install test-inference test-pgbouncer freeze test-chaos chaos recovery reference lint format run bench
+.PHONY: setup test test-slow test-install test-inference test-pgbouncer test-pgbouncer-short freeze test-chaos chaos recovery reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -18,6 +18,14 @@ test-slow: $(VENV)/.dev
 # Behind PgBouncer in transaction mode.
 test-pgbouncer: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal --pgbouncer $(ARGS)
+
+# A part of each feature, for CI.
+test-pgbouncer-short: ARGS += $(addprefix tests/, \
+	client/test_jobs.py client/test_leases.py client/test_pacing.py client/test_transactions.py \
+	worker/test_outcomes.py worker/test_tasks.py steps/test_effects.py steps/test_receipts.py \
+	steps/test_steps.py trees/test_handlers.py protocol/test_demand.py protocol/test_jobs.py \
+	remote/test_client.py residency/test_inference_gateway.py fleet/test_runner.py testing)
+test-pgbouncer-short: test-pgbouncer
 
 # Records this version's public surface and a database of it, to which later versions are held.
 freeze: $(VENV)/.dev

@@ -161,7 +161,7 @@ class _Link:
             self.cut()
 
     def _requests(self):
-        prepared = {}
+        prepared, unsent = {}, b""
         with self._client.makefile("rb") as stream:
             header = stream.read(4)  # the start-up message has no type
             self._forward(self._server, header + stream.read(struct.unpack("!I", header)[0] - 4))
@@ -175,7 +175,11 @@ class _Link:
                     text = prepared[second] if kind == b"B" else first
                     if not self._let_through(text.decode()):
                         return
-                self._forward(self._server, header + body)
+                # As libpq sends it, in one piece. Without its Sync, a statement keeps its locks.
+                unsent += header + body
+                if kind not in b"PBDE":
+                    self._forward(self._server, unsent)
+                    unsent = b""
 
     def _let_through(self, statement):
         self.listens |= _calls(statement, "listen")
