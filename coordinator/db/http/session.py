@@ -136,9 +136,13 @@ class Session:
     def _try(self, request: Request, count: int = 1) -> Any:
         request.sent += count
         try:
-            if self._client.is_closed:
-                raise errors.ClientClosed("the client was closed")
             return self._answer(self._client.request(**self._describe(request)))
+        except RuntimeError:
+            # Asking first would not do: another thread may close it in between.
+            if not self._client.is_closed:
+                raise
+            request.sent -= 1
+            raise errors.ClientClosed("the client was closed") from None
         except httpx.HTTPError as error:
             request.sent -= isinstance(error, _NEVER_SENT)
             raise self._unavailable(error) from error
