@@ -86,9 +86,12 @@ def server_dsn(pytestconfig):
 
 
 @pytest.fixture
-def direct(request):
+def direct(request, monkeypatch):
     """Whether the test is marked as one that needs a session of its own."""
-    return request.node.get_closest_marker("direct") is not None
+    marked = request.node.get_closest_marker("direct") is not None
+    if marked:  # it may name a database that a whole package shares
+        monkeypatch.delenv("COORDINATOR_LISTEN_DSN", raising=False)
+    return marked
 
 
 @pytest.fixture(scope="session")

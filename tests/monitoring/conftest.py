@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.monitoring.busy import furnish
-from tests.support.server import database, with_options
+from tests.support import pooling
+from tests.support.server import database
 from tests.support.service import run_service
 
 
@@ -12,7 +13,7 @@ def furnished(server_dsn, template, in_background):
     """A service with something on every page, shared by a module's tests."""
     with (
         database(server_dsn, template, in_background) as dsn,
-        run_service(with_options(dsn, options="-crole=coordinator_admin")) as service,
+        run_service(pooling.with_setting(dsn, "role", "coordinator_admin")) as service,
     ):
         ids = furnish(dsn, service)
         secret = service.token("operator")

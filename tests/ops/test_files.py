@@ -64,6 +64,7 @@ def test_every_command_line_is_one_that_the_command_takes():
     assert "No such option" in run_inline(["serve", "--prot", "1", "--help"], 2).stderr
 
 
+@pytest.mark.direct
 def test_kedas_queries_count_what_could_run_as_a_reader(dsn, sql):
     def wanted():
         return {name: sql.execute(query).fetchone()[0] for name, query in queries.items()}
