@@ -22,6 +22,8 @@ _SIZES = """
 _BACKENDS = "select pid from pg_stat_activity where backend_type = 'client backend'"
 # By unit: growth up to this much, or up to a tenth, is noise.
 _NOISE = {"MB": 2, "connections": 4, "descriptors": 8, "threads": 8, "kB": 128}
+# Call ids are kept for ten minutes, and their space is free only after the vacuum that follows.
+_SETTLED_BY = {"_call": 3}
 
 
 def _sample(world):
@@ -58,11 +60,12 @@ def peaks(samples):
 
 
 def growing(series):
-    """The last fifth against the middle one, by when ten minutes' call ids have built up."""
+    """The last fifth against the middle one."""
     return [
         (name, unit)
         for (name, unit), parts in series.items()
-        if parts[-1] - parts[2] > max(_NOISE[unit], parts[2] / 10)
+        if parts[-1] - (settled := parts[_SETTLED_BY.get(name, 2)])
+        > max(_NOISE[unit], settled / 10)
     ]
 
 
