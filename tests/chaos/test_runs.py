@@ -35,7 +35,11 @@ def test_a_short_run_with_every_kind_of_fault_breaks_no_guarantee():
     ("missing", "faults", "checks"),
     [
         ("ledger-lock", "--only skew --faults 6 --load 2", {"capacity", "slots"}),
-        ("token-check", "--only wake_beside_successor --faults 2 --interval 3", {"counters", "slots"}),
+        (
+            "token-check",
+            "--only wake_beside_successor --faults 2 --interval 3",
+            {"counters", "slots"},
+        ),
         ("recovery", "--only kill_holder --faults 1", {"leftovers"}),
     ],
 )
