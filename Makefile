@@ -17,10 +17,10 @@ test-slow: $(VENV)/.dev
 
 # Behind PgBouncer in transaction mode.
 test-pgbouncer: $(VENV)/.dev
-	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal --pgbouncer $(ARGS)
+	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal --pgbouncer $(PART) $(ARGS)
 
 # A part of each feature, for CI.
-test-pgbouncer-short: ARGS += $(addprefix tests/, \
+test-pgbouncer-short: PART = $(addprefix tests/, \
 	client/test_jobs.py client/test_leases.py client/test_pacing.py client/test_transactions.py \
 	worker/test_outcomes.py worker/test_tasks.py steps/test_effects.py steps/test_receipts.py \
 	steps/test_steps.py trees/test_handlers.py protocol/test_demand.py protocol/test_jobs.py \

@@ -226,31 +226,44 @@ end $$;
 
 -- Its place in admission order, counting at most p_limit requests ahead. Under fair share the order
 -- between tenants is decided slot by slot, so this is its place among its tenant's requests.
+-- A lane whose last request goes first is not read, so a newcomer's place costs a probe for each lane.
 create or replace function _position(r _resource, w _waiting, p_limit bigint) returns bigint
 language plpgsql stable as $$
 declare
     v_static bigint := _static_priority(r, w.options);
+    v_rank numeric := _rank(v_static, w.queued_at, r.aging);
 begin
-    return 1 + (select count(*) from (
-        select from (
-            select id, static, min(head_at) as head_at from (
-                select id, static, head_at, tenant from _lane
-                where resource_id = r.id and rank <= _rank(v_static, w.queued_at, r.aging)
-                union all
-                select lane, _static_priority(r, shape), first_at, coalesce(shape ->> 'tenant', '')
-                from _arrival
-                where resource_id = r.id
-                    and xid >= (select fold_from from _ledger where resource_id = r.id)
-            ) folded_or_not
-            where not r.fair_share or tenant = coalesce(w.options ->> 'tenant', '')
-            group by id, static) n,
-        lateral (
-            select from _waiting ahead
-            where ahead.lane = n.id and ahead.parked is null and ahead.queued_at >= n.head_at
-                and ahead.queued_at <= case
-                    when n.static <= v_static then w.queued_at else 'infinity' end
-                and (_rank(n.static, ahead.queued_at, r.aging), ahead.queued_at, ahead.id)
-                    < (_rank(v_static, w.queued_at, r.aging), w.queued_at, w.id)
-            offset 0) ahead
-        limit p_limit) counted);
+    return (
+        with lanes as materialized (
+            select n.*, (
+                select (_rank(n.static, tail.queued_at, r.aging), tail.queued_at, tail.id)
+                    <= (v_rank, w.queued_at, w.id)
+                from _waiting tail
+                where tail.lane = n.id and tail.parked is null and tail.queued_at >= n.head_at
+                order by tail.queued_at desc, tail.id desc limit 1) as all_ahead
+            from (
+                select id, static, min(head_at) as head_at, sum(depth) as depth, bool_or(folded) as folded from (
+                    select id, static, head_at, tenant, depth, true as folded from _lane
+                    where resource_id = r.id and rank <= v_rank
+                    union all
+                    select lane, _static_priority(r, shape), first_at, coalesce(shape ->> 'tenant', ''), queued, false
+                    from _arrival
+                    where resource_id = r.id
+                        and xid >= (select fold_from from _ledger where resource_id = r.id)
+                ) folded_or_not
+                where not r.fair_share or tenant = coalesce(w.options ->> 'tenant', '')
+                group by id, static) n)
+        select 1 + least(p_limit,
+            (select coalesce(sum(depth - (id = w.lane and w.parked is null)::integer), 0)
+             from lanes where all_ahead and folded)
+            + (select count(*) from (
+                select from lanes n, lateral (
+                    select from _waiting ahead
+                    where ahead.lane = n.id and ahead.parked is null and ahead.queued_at >= n.head_at
+                        and ahead.queued_at <= case when n.static <= v_static then w.queued_at else 'infinity' end
+                        and (_rank(n.static, ahead.queued_at, r.aging), ahead.queued_at, ahead.id)
+                            < (v_rank, w.queued_at, w.id)
+                    offset 0) ahead
+                where not (n.all_ahead and n.folded)
+                limit p_limit) counted)));
 end $$;

@@ -99,6 +99,8 @@ def _adopt(command: Any, *, recurse: bool) -> None:
     app = _new_app()
     app.command()(_connection_options)
     taken = {flag for parameter in command.params for flag in parameter.opts}
+    if "--url" in taken:  # the service chooses the schema
+        taken.add("--schema")
     for option in typer.main.get_command(app).params:
         if taken.isdisjoint(option.opts):
             option.expose_value = False

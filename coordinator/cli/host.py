@@ -9,18 +9,10 @@ from typing import Annotated
 import typer
 
 from coordinator import Coordinator
-from coordinator.cli.output import say
+from coordinator.cli.logs import LogLevel, start_logging
 from coordinator.errors import ConfigurationError, InvalidArgument
 from coordinator.residency.agent import Agent
 from coordinator.residency.config import read_settings
-
-
-class _Say(logging.Handler):
-    """Runtimes' output is in these messages, and must not steer the terminal."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        for line in record.getMessage().splitlines():
-            say(line)
 
 
 def host(
@@ -35,7 +27,7 @@ def host(
     end, and unloads. A second signal does not wait for them.
     """
     settings = read_settings(file)
-    logging.getLogger("coordinator").addHandler(_Say())
+    start_logging(LogLevel.INFO)
     logging.getLogger("coordinator.host").setLevel(logging.DEBUG if verbose else logging.INFO)
     with Coordinator() as coordinator:
         try:

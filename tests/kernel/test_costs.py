@@ -130,3 +130,18 @@ def test_asking_for_a_position_far_back_stops_counting(kernel):
     last = kernel.enqueue_copies(10_050)[-1]
     assert kernel.inspect(last).position == 10_001
     assert kernel.why(last).position == 10_050
+
+
+def test_a_ticket_learns_its_place_behind_a_crowd_without_reading_it(kernel):
+    kernel.register_resource("gpu", capacity=1)
+    ask = "select count(coordinator.acquire('gpu', owner => 'o' || n %% 3)) from generate_series(1, %s) n"
+
+    def cost():
+        return min(kernel.buffers("acquire", "gpu", owner="o1") for _ in range(3))
+
+    kernel.run(ask, 10)
+    few = cost()
+    kernel.run(ask, 1000)
+    kernel.enqueue_copies(8000)
+    assert cost() < 1.5 * few
+    assert kernel.acquire("gpu", owner="o2").position == 9016

@@ -36,7 +36,10 @@ def test_a_ticket_waits_is_granted_renews_and_releases(site, ours, gpu, meanwhil
     assert granted["token"] > first["token"]
 
     assert ok(ours.http.post(f"{path}/renew", json=fence))["status"] == "lease_lost"
-    [ended] = ok(ours.http.get("/v1/history"))
+    [ended] = ok(ours.http.get("/v1/history?since=2020-01-01T00:00:00Z"))
+    assert ok(ours.http.get("/v1/history?until=2020-01-01T00:00:00%2B02:00")) == []
+    for unclear in ("2026", "2026-01-01"):
+        assert ours.http.get("/v1/history", params={"since": unclear}).status_code == 400
     assert (ended["tenant"], ended["result"], ended["input_tokens"]) == (ours.name, "done", 7)
     assert ok(ours.http.post(f"/v1/tickets/{second['id']}/cancel"))["status"] == "running"
     assert [row["cancel_requested"] for row in ok(ours.http.get("/v1/leases"))] == [True]

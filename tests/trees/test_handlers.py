@@ -57,7 +57,7 @@ def test_an_async_parent_replays_its_steps(co, sql, square):
         for n in (1, -1, 3):
             yield {"n": n}
 
-    @co.task(max_attempts=1)
+    @co.task(resource="one", max_attempts=1)  # so no child can end before it waits
     async def parent() -> list[object]:
         job = current_job()
         n = await job.astep("choose", lambda: ran.append("step") or 5)

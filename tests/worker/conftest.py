@@ -17,10 +17,10 @@ def as_worker(dsn):
 
 @pytest.fixture
 def co(dsn):
-    """Connects as `coordinator_worker`, like the fleet. Settings go through another client."""
+    """Connects as `coordinator_worker`, like the fleet. An administrator does the rest."""
     with Coordinator(as_worker(dsn)) as co, Coordinator(dsn) as admin:
-        for setter in ("register_resource", "set_host", "set_rate", "set_budget"):
-            setattr(co, setter, getattr(admin, setter))
+        for method in ("register_resource", "set_host", "set_rate", "set_budget", "recover"):
+            setattr(co, method, getattr(admin, method))
         co.register_resource("one", capacity=1)
         yield co
 

@@ -5,12 +5,12 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from coordinator.db.operations import Filter, Read, Row
 from coordinator.service.v1.caller import Anybody, Caller, Operator, Person
 from coordinator.service.v1.gateway import call, perform
-from coordinator.service.v1.shapes import Body, Name, Seconds
+from coordinator.service.v1.shapes import Body, Name, QueryTime, Seconds
 
 router = APIRouter(tags=["reports"])
 
@@ -132,8 +132,8 @@ async def history(
     where: Filters,
     page: Page,
     state: NameFilter = None,
-    since: AwareDatetime | None = None,
-    until: AwareDatetime | None = None,
+    since: QueryTime | None = None,
+    until: QueryTime | None = None,
 ) -> list[Row]:
     """Ended attempts, newest first."""
     where += [("state", "=", state), ("finished_at", ">=", since), ("finished_at", "<", until)]

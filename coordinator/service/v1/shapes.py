@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from uuid import uuid4
 
 from fastapi import Depends, Header, Path, Query
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
 from coordinator.db.jsontext import Json, encode
 
@@ -14,6 +14,8 @@ Id = Annotated[int, Field(ge=0, le=2**53)]
 PathId = Annotated[int, Path(ge=0, le=2**53)]
 PathName = Annotated[str, Path(min_length=1, max_length=255)]
 Seconds = Annotated[float, Field(ge=0, le=2**31 - 1)]
+# pydantic alone would read `2026` as seconds since 1970.
+QueryTime = Annotated[AwareDatetime, BeforeValidator(datetime.fromisoformat)]
 Amounts = dict[str, int | float]
 WaitSeconds = Annotated[
     float, Query(ge=0, le=60, description="How long the answer may be held back for news.")
