@@ -11,7 +11,8 @@
 -- Lanes. Requests of the same shape (task or owner, tenant, priority terms, weight and so on) are
 -- blocked and unblocked together, and among them the order is first come, first served. Such a
 -- group is a lane. Promotion chooses among the heads of lanes, so a million blocked requests cost
--- as much as one, and a change to aging re-ranks lanes and no request.
+-- as much as one, and a change to aging re-ranks lanes and no request. A lane is looked up by the
+-- generation in its ledger, which keeps the search away from old row versions (_next_generation).
 --
 -- Notes. Enqueue runs inside users' long transactions, so it writes no shared row: it appends a
 -- note to _arrival, which the next turn folds into _lane.

@@ -64,7 +64,9 @@ as $$ select r.state <> 'paused' and (r.capacity is null or p_busy < r.capacity)
 create or replace function _listeners(p_resource_id bigint, p_now timestamptz) returns setof text
 language sql volatile as $$
     (select shape ->> 'owner' from (
-        select shape from _lane where resource_id = p_resource_id
+        select shape from _lane
+        where resource_id = p_resource_id
+            and generation = (select generation from _ledger where resource_id = p_resource_id)
         order by rank, head_at, head_id limit 16) heads
      where shape ? 'owner' and not _is_gone(shape ->> 'owner', shape ? 'attached'))
     union all

@@ -21,8 +21,8 @@ end $$;
 
 -- Finds a lane's new head. The search starts at the old one, so it never walks the dead entries
 -- before it.
-create or replace function _move_head(r _resource, p_lane bigint, p_admitted bigint) returns void
-language plpgsql as $$
+create or replace function _move_head(r _resource, p_generation bigint, p_lane bigint, p_admitted bigint)
+returns void language plpgsql as $$
 declare
     v_empty boolean;
 begin
@@ -32,10 +32,10 @@ begin
             select w.queued_at, w.id, _rank(n.static, w.queued_at, r.aging) from _waiting w
             where w.lane = n.id and w.parked is null and (w.queued_at, w.id) >= (n.head_at, n.head_id)
             order by w.queued_at, w.id limit 1)
-    where n.id = p_lane
+    where n.id = p_lane and n.generation = p_generation
     returning n.depth = 0 and n.head_id is null into v_empty;
     if v_empty then
-        delete from _lane where id = p_lane;
+        delete from _lane where id = p_lane and generation = p_generation;
     end if;
 end $$;
 
@@ -47,6 +47,7 @@ declare
     v_oldest_open xid8 := pg_snapshot_xmin(pg_current_snapshot());
     v_first_notes _arrival[];
     v_busy bigint := l.busy;
+    v_head_stays boolean;
     v record;
 begin
     if l.fold_from > v_oldest_open then  -- restored into a cluster with lower xids
@@ -67,7 +68,7 @@ begin
             delete from _arrival where resource_id = r.id and xid >= l.fold_from returning *)
         select lane, shape, min(first_at) as first_at, min(due_at) as due_at,
             sum(queued)::bigint as queued, sum(parked)::bigint as parked,
-            sum(context)::bigint as context
+            sum(context)::bigint as context, min(queued) < 0 as some_left
         from notes group by lane, shape
     loop
         l.depth := l.depth + v.queued;
@@ -77,21 +78,40 @@ begin
         l.due_at := least(l.due_at, v.due_at);
         continue when v.queued = 0 and v.first_at is null;
         insert into _lane as n (
-            id, resource_id, depth, static, head_at, head_id, weight, plain, fair, task, tenant, shape)
+            id, resource_id, generation, depth, static, head_at, head_id, weight, plain, fair, task, tenant,
+            shape)
         values (
-            v.lane, r.id, v.queued, _static_priority(r, v.shape), v.first_at, 0, _weight(v.shape),
+            v.lane, r.id, l.generation, v.queued, _static_priority(r, v.shape), v.first_at, 0, _weight(v.shape),
             not _has_gates(v.shape), r.fair_share, v.shape ->> 'task',
             coalesce(v.shape ->> 'tenant', ''), v.shape)
-        on conflict (id) do update set
+        on conflict (id, generation) do update set
             depth = n.depth + v.queued,
             head_at = least(n.head_at, v.first_at),
-            head_id = case when n.head_at < v.first_at or v.first_at is null then n.head_id else 0 end;
-        perform _move_head(r, v.lane, 0);
+            head_id = case when n.head_at < v.first_at or v.first_at is null then n.head_id else 0 end
+        returning head_id > 0 and not v.some_left into v_head_stays;
+        if v_head_stays is not true then
+            perform _move_head(r, l.generation, v.lane, 0);
+        end if;
         if 'tenants' = any(r.gates) then
             l := _count_tenant(r, l, v.shape ->> 'tenant', v.queued, 0);
         end if;
     end loop;
     l.fold_from := v_oldest_open;
+end $$;
+
+-- While an old snapshot is open, no version of a lane can be removed, and a search walks them all.
+-- So every few turns the lanes move to a new part of their indexes, and leave those behind. More
+-- lanes move less often, and over 1,000 stay where they are, so that no turn is held up for long.
+create or replace function _next_generation(inout l _ledger) language plpgsql as $$
+declare
+    v_lanes tid[] := array(
+        select ctid from _lane where resource_id = l.resource_id and generation = l.generation limit 1001);
+begin
+    l.generation_turns := 32 + 4 * cardinality(v_lanes);
+    if cardinality(v_lanes) <= 1000 then
+        l.generation := l.generation + 1;
+        update _lane set generation = l.generation where ctid = any(v_lanes);
+    end if;
 end $$;
 
 create or replace function _rerank(r _resource) returns void
@@ -141,10 +161,10 @@ end $$;
 
 -- Lanes that have a taker. The planner inlines this, so callers' order and limit reach the index.
 create or replace function _open_lanes(
-    r _resource, p_offers _offer[], p_passed bigint[], p_closed_hosts text[]
+    r _resource, p_generation bigint, p_offers _offer[], p_passed bigint[], p_closed_hosts text[]
 ) returns setof _lane language sql stable as $$
     select * from _lane n
-    where n.resource_id = r.id and n.rank is not null and n.id <> all(p_passed)
+    where n.resource_id = r.id and n.generation = p_generation and n.rank is not null and n.id <> all(p_passed)
         and (r.capacity is null or n.weight <= r.capacity)
         and case when n.task is null
             then r.per_host is null or _host_is_open(r, n.shape ->> 'host', n.weight, p_closed_hosts)
@@ -164,14 +184,14 @@ begin
         return _fair_lane(r, l, p_offers, p_passed, p_closed_hosts, p_closed_tenants);
     elsif 'tenants' = any(r.gates) then
         return array(
-            select n from _open_lanes(r, p_offers, p_passed, p_closed_hosts) n
+            select n from _open_lanes(r, l.generation, p_offers, p_passed, p_closed_hosts) n
             where (
                 select _tenant_is_open(r, t, n.weight, l.turn_at, p_closed_tenants) from _tenant t
                 where t.resource_id = r.id and t.tenant = n.tenant) is not false
             order by n.rank, n.head_at, n.head_id limit p_limit);
     end if;
     return array(
-        select n from _open_lanes(r, p_offers, p_passed, p_closed_hosts) n
+        select n from _open_lanes(r, l.generation, p_offers, p_passed, p_closed_hosts) n
         order by n.rank, n.head_at, n.head_id limit p_limit);
 end $$;
 
@@ -245,6 +265,7 @@ begin
                 select id, static, min(head_at) as head_at, sum(depth) as depth, bool_or(folded) as folded from (
                     select id, static, head_at, tenant, depth, true as folded from _lane
                     where resource_id = r.id and rank <= v_rank
+                        and generation = (select generation from _ledger where resource_id = r.id)
                     union all
                     select lane, _static_priority(r, shape), first_at, coalesce(shape ->> 'tenant', ''), queued, false
                     from _arrival

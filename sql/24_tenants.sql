@@ -155,7 +155,7 @@ begin
         return null;
     end if;
     return (
-        select n from _open_lanes(r, p_offers, p_passed, p_closed_hosts) n
+        select n from _open_lanes(r, l.generation, p_offers, p_passed, p_closed_hosts) n
         where n.fair and n.tenant = t.tenant and (n.weight <= _tenant_limit(r, t)) is not false
         order by n.rank, n.head_at, n.head_id limit 1);
 end $$;

@@ -40,6 +40,7 @@ begin
     l.queued_context := l.queued_context - p_context;
     l.total_wait := l.total_wait + p_wait;
     l.due_at := least(l.due_at, l.turn_at + p_ttl);
+    l.expiry_from := least(l.expiry_from, l.turn_at + p_ttl);
     l.avoidable_idle := l.avoidable_idle + greatest(l.turn_at - greatest(p_ready_at, l.idle_from), '0');
     l.idle_from := l.turn_at;
 end $$;

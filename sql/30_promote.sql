@@ -223,10 +223,10 @@ begin
 
         if v_count = 1 then
             l := _grant(r, l, p_caller, w, v_offer.owner, v_also_slots);
-            perform _move_head(r, n.id, 1);
+            perform _move_head(r, l.generation, n.id, 1);
         else
             l := _grant_batch(r, l, p_caller, v_picked.rows, v_offer.owner);
-            perform _move_head(r, lane, count(*)) from unnest(v_picked.lanes) lane group by lane;
+            perform _move_head(r, l.generation, lane, count(*)) from unnest(v_picked.lanes) lane group by lane;
         end if;
         if n.task is not null then
             v_offer.room := v_offer.room - v_granted;

@@ -30,12 +30,12 @@ declare
     v_depth bigint := l.depth;
     n _lane;
 begin
-    select * into n from _lane where resource_id = r.id and rank is not null
+    select * into n from _lane where resource_id = r.id and generation = l.generation and rank is not null
     order by rank, head_at, head_id limit 1;
     if n.plain then
         l := _grant_head(r, l, p_caller, n);
         if l.depth < v_depth then
-            perform _move_head(r, n.id, 1);
+            perform _move_head(r, l.generation, n.id, 1);
         end if;
     end if;
 end $$;
@@ -61,7 +61,7 @@ begin
     if v_with_it.depth = 0 then
         l := v_with_it;
         -- A lane is there only if the request was seen before its note.
-        with gone as (delete from _lane where id = a.lane and depth = 0)
+        with gone as (delete from _lane where id = a.lane and generation = l.generation and depth = 0)
         delete from _arrival where resource_id = r.id and xid = a.xid;
     end if;
 end $$;

@@ -32,7 +32,7 @@ begin
     into expired, v_endings
     from (
         select id, token, owner, delivery, ctid, also_slots, options from _lease
-        where resource_id = r.id and expires_at <= l.turn_at
+        where resource_id = r.id and expires_at between l.expiry_from and l.turn_at
         order by expires_at limit 1000 for update skip locked) s
     where also_slots is null or _lock_also(options);
     if v_endings is not null then
@@ -84,9 +84,9 @@ begin
     from _hold h, lateral (select * from _lease where id = h.id offset 0) s where h.resource_id = r.id;
 
     l := _fold(r, l);
+    l.expiry_from := (select min(expires_at) from _lease where resource_id = r.id and expires_at >= l.expiry_from);
     l.due_at := least(
-        v_hold_expiry,
-        (select min(expires_at) from _lease where resource_id = r.id),
+        v_hold_expiry, l.expiry_from,
         (select min(due_at) from _waiting where resource_id = r.id and due_at is not null));
     if v_count = 1000 or cardinality(expired) = 1000 then
         l.due_at := l.turn_at;

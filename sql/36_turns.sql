@@ -62,6 +62,7 @@ language plpgsql as $$
 begin
     update _ledger set
         turn_at = l.turn_at, busy = l.busy, held = l.held, last_token = l.last_token,
+        expiry_from = l.expiry_from, generation = l.generation, generation_turns = l.generation_turns,
         fold_from = l.fold_from, depth = l.depth, tickets = l.tickets, parked = l.parked,
         queued_context = l.queued_context, due_at = l.due_at, announced_at = l.announced_at,
         alarm_at = l.alarm_at, alarm_owner = l.alarm_owner, was_full = l.was_full, linked = l.linked,
@@ -173,6 +174,10 @@ begin
     end if;
     if l.alarm_at is not null or l.due_at is distinct from l.announced_at then
         l := _set_alarms(r, l, p_caller, v_old_alarm_at);
+    end if;
+    l.generation_turns := l.generation_turns - 1;
+    if l.generation_turns < 0 then
+        l := _next_generation(l);
     end if;
     perform _save(l);
 end $$;

@@ -47,6 +47,7 @@ declare
     v_actions jsonb := '[]';
 begin
     l.fold_from := '0';
+    l.expiry_from := '-infinity';
     v := _audit(r, _fold(r, l));
     l := v.l;
     if v.fault is not null then

@@ -131,6 +131,7 @@ begin
     return array(
         select id from _lane
         where shape ->> 'model' = n.shape ->> 'model' and resource_id = n.resource_id and id <> n.id
+            and generation = n.generation
             and not n.shape ?| array['memory', 'model_host', 'reserve_models']
             and (task is null) = (n.task is null) and static <= n.static and rank >= n.rank
             and (static < n.static or head_at >= n.head_at));

@@ -40,6 +40,9 @@ create table _ledger (
     held int4multirange not null default '{}',     -- slot numbers in use
     last_token bigint not null default 0,
     fold_from xid8 not null default '0',           -- no unfolded note has a lower xid
+    expiry_from timestamptz,                       -- no lease expires before this
+    generation bigint not null default 0,          -- that of all its lanes
+    generation_turns integer not null default 0,   -- turns until the next
     depth bigint not null default 0,
     tickets bigint not null default 0,             -- how much of the depth is tickets
     parked bigint not null default 0,
@@ -104,8 +107,9 @@ create table _arrival (
 create index _arrival_unfolded on _arrival (resource_id, xid);
 
 create table _lane (
-    id bigint primary key,  -- a hash of resource and shape, so enqueue needs no shared row
+    id bigint not null,     -- a hash of resource and shape, so enqueue needs no shared row
     resource_id bigint not null,
+    generation bigint not null,
     depth bigint not null,
     static bigint not null,
     head_at timestamptz,    -- the first request, which is also the low-water mark
@@ -116,10 +120,11 @@ create table _lane (
     rank numeric,
     task text,
     tenant text not null,
-    shape jsonb not null
+    shape jsonb not null,
+    primary key (id, generation)
 ) with (fillfactor = 50);
-create index _lane_order on _lane (resource_id, rank, head_at, head_id);
-create index _lane_fair_order on _lane (resource_id, tenant, rank, head_at, head_id) where fair;
+create index _lane_order on _lane (resource_id, generation, rank, head_at, head_id);
+create index _lane_fair_order on _lane (resource_id, generation, tenant, rank, head_at, head_id) where fair;
 
 create table _lease (
     id bigint primary key,

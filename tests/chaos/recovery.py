@@ -155,15 +155,18 @@ def killed_worker(stage):
 
 
 def killed_waiter(stage):
-    """The slot is released as soon as the first waiter is dead."""
+    """The slot is released once the server has seen the first waiter's connection close. A waiter
+    that is granted its slot in the moment before that is a killed holder."""
+    connected = "select count(*) from pg_locks where locktype = 'advisory' and mode = 'ShareLock'"
     resource = stage.new_resource()
     with Coordinator(stage.pair.primary.dsn) as own, own.acquire(resource):
         waiters = []
         for name in ("first", "next"):
             waiters.append(stage.start(name, keep_slot, resource))
             stage.await_attached(resource, name)
-        killed_at = stage.ask(NOW)
+        before, killed_at = stage.ask(connected), stage.ask(NOW)
         waiters[0].kill()
+        wait_until(lambda: stage.ask(connected) < before, interval=0.001)
     return stage.await_holder(resource, "next") - killed_at
 
 

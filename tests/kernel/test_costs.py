@@ -134,7 +134,8 @@ def test_asking_for_a_position_far_back_stops_counting(kernel):
 
 def test_a_ticket_learns_its_place_behind_a_crowd_without_reading_it(kernel):
     kernel.register_resource("gpu", capacity=1)
-    ask = "select count(coordinator.acquire('gpu', owner => 'o' || n %% 3)) from generate_series(1, %s) n"
+    ask = """select count(coordinator.acquire('gpu', owner => 'o' || n %% 3))
+        from generate_series(1, %s) n"""
 
     def cost():
         return min(kernel.buffers("acquire", "gpu", owner="o1") for _ in range(3))
