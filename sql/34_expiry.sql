@@ -84,7 +84,8 @@ begin
     from _hold h, lateral (select * from _lease where id = h.id offset 0) s where h.resource_id = r.id;
 
     l := _fold(r, l);
-    l.expiry_from := (select min(expires_at) from _lease where resource_id = r.id and expires_at >= l.expiry_from);
+    l.expiry_from := (
+        select min(expires_at) from _lease where resource_id = r.id and expires_at >= l.expiry_from);
     l.due_at := least(
         v_hold_expiry, l.expiry_from,
         (select min(due_at) from _waiting where resource_id = r.id and due_at is not null));

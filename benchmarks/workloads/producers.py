@@ -8,7 +8,8 @@ from benchmarks.common import LIMIT
 from benchmarks.harness import Metrics, Run, Target, Workload
 from benchmarks.server import program
 
-PRODUCERS, SECONDS = 16, 3
+PRODUCERS = 16
+SECONDS = 10  # long beside the time that each new session takes to plan its statements
 ENQUEUE = """SELECT coordinator.enqueue('job', '{"sent": 0}', 'slots')"""
 INSERT = """
     INSERT INTO plain (id, resource_id, lane, enqueued_at, queued_at, ready_at, attempt, spent,

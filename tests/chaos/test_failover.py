@@ -14,6 +14,8 @@ from tests.support.replication import Pair, ask, multi_host
 from tests.support.server import with_options
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 AWAITING_STANDBY = "from pg_stat_activity where wait_event = 'SyncRep'"
 
 
@@ -35,7 +37,6 @@ def asynchronous(open_folder):
     return new_pair(open_folder, synchronous=False)
 
 
-@pytest.mark.slow
 def test_a_synchronous_standby_keeps_jobs_leases_and_places(synchronous):
     with Coordinator(synchronous.dsn) as co, ThreadPoolExecutor() as pool:
         acknowledged, enough = [], []
@@ -126,7 +127,6 @@ def test_an_asynchronous_standby_loses_the_last_commits_and_tokens_still_rise(as
         assert runs == [1, 2, 1, 2]
 
 
-@pytest.mark.slow
 def test_connections_left_on_a_read_only_server_are_dropped(asynchronous):
     """The old primary stays up and refuses writes, with SQLSTATE 25006, as a demoted one does."""
     old = asynchronous.primary

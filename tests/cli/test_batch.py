@@ -42,6 +42,7 @@ def test_lines_run_under_the_capacity_and_their_output_is_whole(cli, rows):
     assert [row.args["line"] for row in rows("history")] == list(range(3, 11))
 
 
+@pytest.mark.slow
 def test_identical_lines_from_standard_input_are_separate_jobs(cli):
     assert cli("batch", feed="cat; echo same\n" * 3).stdout == "same\n" * 3
 
@@ -50,6 +51,7 @@ def test_an_empty_batch_succeeds(cli):
     assert "0 lines" in cli("batch", "-", feed="# nothing\n").stderr
 
 
+@pytest.mark.slow
 def test_a_failed_line_is_not_retried_until_that_is_asked(cli, rows):
     jobs = write(cli, "echo fine", "echo out; echo err > /dev/stderr; test -e fixed")
     done = cli("batch", jobs, "-k", "--name", "b", status=1)
@@ -65,18 +67,21 @@ def test_a_failed_line_is_not_retried_until_that_is_asked(cli, rows):
     assert len(rows("history")) == 3
 
 
+@pytest.mark.slow
 def test_retries_are_counted(cli, rows):
     jobs = write(cli, "echo $COORDINATOR_ATTEMPT; [ $COORDINATOR_ATTEMPT = 2 ]", "false")
     assert cli("batch", jobs, "--retries", 2, "-o", "backoff=0", status=1).stdout == "2\n"
     assert [row.state for row in rows("history")] == ["failed", "completed", *["failed"] * 3]
 
 
+@pytest.mark.slow
 def test_a_line_over_its_time_limit_fails_with_its_output(cli, rows):
     done = cli("batch", "--timeout", 1.5, feed="echo so far; sleep 600\n", status=1)
     assert done.stdout == "so far\n"
     assert [(row.state, row.cause) for row in rows("history")] == [("failed", "timeout")]
 
 
+@pytest.mark.slow
 def test_output_of_any_size_and_encoding_is_printed_exactly(cli):
     noise = os.urandom(2_500_000)
     (cli.folder / "noise").write_bytes(noise)
@@ -94,6 +99,7 @@ def test_output_of_any_size_and_encoding_is_printed_exactly(cli):
     assert last["summary"]["completed"] == 4
 
 
+@pytest.mark.slow
 def test_a_line_whose_output_is_over_the_limit_fails(cli):
     cli("batch", write(cli, "yes"), "--detach", "--name", "b", inline=True)
     small = "import coordinator.worker.shell as s, coordinator.cli as c; s.MAX_OUTPUT_BYTES = 6"
@@ -104,6 +110,7 @@ def test_a_line_whose_output_is_over_the_limit_fails(cli):
     assert "its stdout is over the limit of 6 bytes" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_file_saved_on_windows_gives_the_same_result(cli):
     (cli.folder / "jobs.txt").write_bytes("\ufeff# title\r\necho é\r\n\r\necho b".encode())
     assert cli("batch", "jobs.txt", "-k", text=False).stdout == "é\nb\n".encode()
@@ -153,6 +160,7 @@ def test_a_killed_worker_is_replaced_and_its_line_does_not_run_beside_the_retry(
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_a_stopped_batch_resumes_by_name_from_anywhere(cli, sql, rows, number, status):
     jobs = write(cli, "echo first | tee -a log", STUCK_ONCE, "echo last | tee -a log")
     batch = cli.start("batch", jobs, "--workers", 1, "-o", "backoff=0")
@@ -174,6 +182,7 @@ def test_a_stopped_batch_resumes_by_name_from_anywhere(cli, sql, rows, number, s
     assert (cli.folder / "log").read_text() == "first\nlast\n"
 
 
+@pytest.mark.slow
 def test_only_a_shell_worker_runs_a_detached_batch_and_in_its_own_place(cli, rows):
     jobs = write(cli, "echo $WHO $(pwd -P)")
     name = cli("batch", jobs, "-r", "gpu", "--detach", inline=True).stdout.strip()
@@ -190,6 +199,7 @@ def test_only_a_shell_worker_runs_a_detached_batch_and_in_its_own_place(cli, row
     assert cli.finish(follower).stdout == "remote /\n"
 
 
+@pytest.mark.slow
 def test_a_batch_can_be_cancelled_and_retried_as_a_whole(cli, rows):
     jobs = write(cli, STUCK_ONCE, *["true"] * 250)
     batch = cli.start("batch", jobs, "-r", "gpu", "--weight", 2, "--name", "b")
@@ -200,12 +210,14 @@ def test_a_batch_can_be_cancelled_and_retried_as_a_whole(cli, rows):
     assert cli.json("retry", "--batch", "b")["changed"] == len(rows("queue")) == 251
 
 
+@pytest.mark.slow
 def test_workers_do_not_import_from_the_batchs_directory(cli):
     (cli.folder / "work").mkdir()
     (cli.folder / "work" / "json.py").write_text("raise SystemExit(1)")
     assert cli("batch", "--directory", "work", feed="ls\n").stdout == "json.py\n"
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(cli):
     terminal, tty = pty.openpty()
     jobs = write(cli, "true", "until [ -e go ]; do sleep 0.02; done")
@@ -220,6 +232,7 @@ def test_a_terminal_gets_a_progress_bar(cli):
     os.close(tty)
 
 
+@pytest.mark.slow
 def test_a_batch_is_forgotten_after_its_history(cli, sql, clock):
     cli("batch", "--name", "ended", feed="head -c 9 /dev/zero\n")
     cli("batch", write(cli, "true"), "--name", "waiting", "--detach", inline=True)

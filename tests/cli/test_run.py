@@ -45,6 +45,7 @@ def test_the_command_gets_its_lease_and_our_streams(cli, sql, rows):
     assert (row.agent, row.mission, row.metadata) == ("a", "m", {"program": "sh"})
 
 
+@pytest.mark.slow
 def test_the_command_inherits_descriptors_and_ignored_signals_but_nothing_of_ours(cli):
     (cli.folder / "script").write_text("kill -HUP $$; cat <&7; yes | head -n1; ls /dev/fd | wc -l")
     (cli.folder / "script").chmod(0o755)
@@ -87,6 +88,7 @@ def test_bad_input_runs_nothing(cli, rows, arguments, status, cause):
     assert rows("history") == rows("queue") == []
 
 
+@pytest.mark.slow
 def test_runs_never_share_a_slot(cli):
     script = "mkdir slot$COORDINATOR_SLOT && sleep 0.1 && rmdir slot$COORDINATOR_SLOT"
     arguments = ("run", "new", "--capacity", 1, "--", "sh", "-c", script)
@@ -94,6 +96,7 @@ def test_runs_never_share_a_slot(cli):
         cli.finish(run)
 
 
+@pytest.mark.slow
 def test_it_says_why_it_waits_and_starts_when_a_slot_is_free(cli, sql):
     held = fill(sql)
     run = cli.start("run", "gpu", "--", "echo", "ran")
@@ -119,6 +122,7 @@ def test_a_signal_withdraws_a_waiting_request(cli, sql, rows, number, status):
     assert [row.state for row in rows("history")] == ["cancelled"]
 
 
+@pytest.mark.slow
 def test_an_idempotency_key_runs_the_command_once(cli):
     arguments = ("run", "gpu", "--idempotency-key", "k", "--")
     first = cli.start(*arguments, "sh", "-c", "echo > started; read _", stdin=subprocess.PIPE)
@@ -128,6 +132,7 @@ def test_an_idempotency_key_runs_the_command_once(cli):
     assert "already completed" in cli.refuses(*arguments, "echo", "again", status=0)
 
 
+@pytest.mark.slow
 def test_each_signal_reaches_the_command_once(cli):
     program = """
 import signal
@@ -193,6 +198,7 @@ def test_a_lost_lease_stops_the_command_even_if_it_then_exits_with_0(cli, sql, r
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_cancelled_command_keeps_its_slot_until_it_is_dead(cli, rows):
     prelude = "trap 'echo > warned; while :; do sleep 0.05; done' TERM; "
     run, family = start_family(cli, "--grace", 1, prelude=prelude)
@@ -247,6 +253,7 @@ def test_an_interactive_command_has_the_terminal_and_job_control(cli, rows):
         os.close(tty)
 
 
+@pytest.mark.slow
 def test_it_loads_only_what_it_needs(cli):
     imports = cli("run", "gpu", "--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}

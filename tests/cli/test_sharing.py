@@ -1,5 +1,9 @@
 """Per-host slots and overload, from the command line."""
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_a_heavy_command_gets_devices_of_its_own_host(cli, sql):
     cli("resource", "create", "gpu", "--per-host", 4)

@@ -54,6 +54,7 @@ def test_dependencies_and_changes_by_filter(cli, co):
     assert len(co.queue()) == 2
 
 
+@pytest.mark.slow
 def test_schedules(cli, co):
     line = ["nightly", "30 2 * * *", "tidy", '{"days": 7}']
     assert "runs next at" in cli("schedule", "set", *line, "--tz", "Europe/Berlin").stdout

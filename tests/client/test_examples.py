@@ -4,6 +4,10 @@ import runpy
 from pathlib import Path
 
 import httpx
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -130,11 +130,12 @@ def test_a_forgotten_client_closes_its_connections(other, proxy):
 def test_the_servers_idle_session_timeout_spares_the_listener(dsn, sql):
     impatient = pooling.with_setting(dsn, "idle_session_timeout", "1s")
     backends = "select pid from pg_stat_activity where application_name = 'idler'"
+    attached = "select pid from pg_locks where locktype = 'advisory' and mode = 'ShareLock'"
     with Coordinator(f"{impatient}&application_name=idler") as co:
         co.register_resource("gpu", capacity=1)
         with co.acquire("gpu"), co.request("gpu"):
             wait_until(lambda: co.health().listening)
-            listener = sql.execute(f"{backends} and query like '%attach%'").fetchone()
+            listener = sql.execute(f"{backends} and pid in ({attached})").fetchone()
             idle = f"{backends} and pid = %s and state_change > now() - interval '2 seconds'"
             wait_until(lambda: not sql.execute(idle, listener).rowcount)
             assert listener in sql.execute(backends).fetchall()

@@ -8,6 +8,9 @@ import pytest
 
 from tests.support import wait_until
 
+pytestmark = pytest.mark.slow
+
+
 WAITER = """
     ticket = co.request("gpu")
     while not co.health().listening:
@@ -34,7 +37,6 @@ def test_a_waiter_frozen_past_its_time_gets_no_usable_grant(program, other, cloc
         assert waiter.hear() == "lapsed"
 
 
-@pytest.mark.slow
 def test_a_grant_that_expired_during_a_freeze_is_not_used(program, other):
     with other.acquire("gpu"):
         waiter = program("co.acquire('gpu').release()", lease_ttl=1.5)
@@ -106,7 +108,6 @@ def test_a_ticket_left_at_exit_is_withdrawn(program, other):
         assert [row.state for row in other.history()] == ["cancelled"]
 
 
-@pytest.mark.slow
 def test_clocks_ten_minutes_off_have_no_effect(program, other):
     code = """
         with co.acquire("gpu") as lease:

@@ -13,6 +13,8 @@ from coordinator.errors import SchemaError
 from tests.support.command import run_inline
 from tests.support.server import with_options
 
+pytestmark = pytest.mark.slow
+
 
 def db(*arguments, status=0):
     return run_inline(["db", *arguments], status)
@@ -25,7 +27,6 @@ def db_process(*arguments, status=0, stdin=subprocess.DEVNULL):
     return result
 
 
-@pytest.mark.slow
 def test_url_starts_the_embedded_server_and_stop_stops_it(embedded_home, connect):
     assert "No embedded server" in db("stop").stdout
     assert not embedded_home.exists()

@@ -92,6 +92,7 @@ def test_many_processes_starting_at_once_share_one_private_durable_server(embedd
     assert python(f"{RESOLVE}print({heavy} & set(sys.modules))").stdout == f"{dsn}\nset()\n"
 
 
+@pytest.mark.slow
 def test_changed_code_is_reinstalled_and_a_newer_schema_is_left_alone(embedded_home, connect):
     conn = connect(started(embedded_home).dsn)
     resolve_dsn(None, "coordinator")
@@ -109,6 +110,7 @@ def test_changed_code_is_reinstalled_and_a_newer_schema_is_left_alone(embedded_h
     assert conn.execute(has_extra).fetchone() == (True,)
 
 
+@pytest.mark.slow
 def test_the_server_outlives_its_starters_ctrl_c_and_hangup(embedded_home):
     program = f"""
 import signal, time
@@ -158,6 +160,7 @@ def test_any_home_path_works_and_keeps_its_dsn_and_data(open_folder, name):
     assert ask(dsn, "select oid from pg_largeobject_metadata") == 4242
 
 
+@pytest.mark.slow
 def test_the_callers_postgresql_settings_do_not_reach_the_server(embedded_home, monkeypatch):
     for name in ("PGPORT", "PGDATA", "PGUSER", "PGHOSTADDR", "LANG"):
         monkeypatch.setenv(name, "not valid")
@@ -173,6 +176,7 @@ def test_the_callers_postgresql_settings_do_not_reach_the_server(embedded_home, 
         cluster.start()
 
 
+@pytest.mark.slow
 def test_a_stale_pid_that_another_process_now_has_is_ignored(embedded_home):
     server = Server(embedded_home)
     server.start()

@@ -39,6 +39,7 @@ def test_the_script_gives_what_alembic_gives(dsn, empty_dsn, psql, dump):
     assert not migration.upgrade(empty_dsn).changed
 
 
+@pytest.mark.slow
 def test_reinstalling_the_functions_changes_nothing(dsn, sql, install, dump):
     functions = "select oid from pg_proc where pronamespace = 'coordinator'::regnamespace"
     before = dump(dsn), set(sql.execute(functions))
@@ -48,6 +49,7 @@ def test_reinstalling_the_functions_changes_nothing(dsn, sql, install, dump):
     assert acquire_a_slot(sql) is not None
 
 
+@pytest.mark.slow
 def test_any_schema_name_works_from_install_to_uninstall(empty_dsn, install, connect, dump):
     before = dump(empty_dsn)
     conn = connect(empty_dsn)
@@ -72,6 +74,7 @@ def test_two_schemas_in_one_database_are_independent(dsn, sql):
     "right",
     ["grant create on database {db} to {role}", "create schema coordinator authorization {role}"],
 )
+@pytest.mark.slow
 def test_an_ordinary_role_can_install(empty_dsn, install, new_role, connect, right):
     role, role_dsn = new_role()
     admin = connect(empty_dsn)
@@ -126,6 +129,7 @@ def test_a_schema_that_others_use_is_refused(empty_dsn, connect, dump, schema, r
     assert dump(empty_dsn) == before
 
 
+@pytest.mark.slow
 def test_migrators_that_start_together_install_once(empty_dsn, connect):
     conn = connect(empty_dsn)
     conn.execute(
@@ -176,6 +180,7 @@ def test_clients_keep_working_through_a_reinstall(dsn, sql, connect):
     assert set(rounds) == {0}
 
 
+@pytest.mark.slow
 def test_install_and_upgrade_work_through_pgbouncer(pgbouncer, sql):
     force_reinstall(sql)
     assert migration.upgrade(pgbouncer.dsn).changed
@@ -183,6 +188,7 @@ def test_install_and_upgrade_work_through_pgbouncer(pgbouncer, sql):
     assert acquire_a_slot(sql, "second") is not None
 
 
+@pytest.mark.slow
 def test_a_restored_dump_is_up_to_date(dsn, server_dsn, postgres_bin, psql, connect):
     backup = subprocess.check_output([postgres_bin / "pg_dump", dsn], text=True)
     with database(server_dsn) as restored:

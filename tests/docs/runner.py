@@ -8,8 +8,6 @@ changes what is done with it:
     <!-- test: file app.py -->  it is saved under that name
     <!-- test: run -->          a `sh` or `console` block is run, which otherwise it is not
     <!-- test: check -->        as `run`, and the output shown must appear; `...` matches anything
-
-`<!-- test: slow -->`, anywhere, leaves the page to `make test-slow`.
 """
 
 import ast
@@ -27,7 +25,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 BLOCK = re.compile(
-    r"^(?:[ ]*<!-- test: (?!slow)(?P<order>[^\n]*?) -->\s*\n)?"
+    r"^(?:[ ]*<!-- test: (?P<order>[^\n]*?) -->\s*\n)?"
     r"[ ]*(?P<fence>`{3,})(?P<language>\w*)[^\n]*\n(?P<text>.*?)^[ ]*(?P=fence)[ ]*$",
     re.MULTILINE | re.DOTALL,
 )

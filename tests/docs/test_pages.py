@@ -12,12 +12,9 @@ import pytest
 from tests.docs import runner
 
 ROOT = Path(__file__).parents[2]
+QUICK = {"README", "concepts", "python", "sql", "history"}
 PAGES = [
-    pytest.param(
-        page,
-        id=page.stem,
-        marks=[pytest.mark.slow] if "<!-- test: slow -->" in page.read_text() else [],
-    )
+    pytest.param(page, id=page.stem, marks=[] if page.stem in QUICK else [pytest.mark.slow])
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if any(runner.examples(page))
 ]

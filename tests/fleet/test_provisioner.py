@@ -10,6 +10,8 @@ import pytest
 from coordinator import JobCancelled
 from tests.support import wait_until
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples" / "provisioner"
 
 
@@ -51,7 +53,6 @@ def test_it_starts_the_cheapest_machines_that_fit_up_to_their_maximum(yard):
     assert yard.sql.execute(reserved, [yard.workspace]).fetchone() == (6,)
 
 
-@pytest.mark.slow
 def test_a_warm_pool_is_used_refilled_and_stopped_at_the_end(yard):
     provisioner = yard.provisioner(template(warm=1))
     wait_until(lambda: yard.instances("running"), 60)
@@ -66,7 +67,6 @@ def test_a_warm_pool_is_used_refilled_and_stopped_at_the_end(yard):
     empty(yard)
 
 
-@pytest.mark.slow
 def test_after_a_crash_it_takes_over_its_machines_and_leaks_none(yard):
     provisioner = yard.provisioner(template(maximum=3, warm=1))
     living, dying = yard.hold(), yard.hold(options={"lease_ttl": 3, "max_attempts": 1})
@@ -97,7 +97,6 @@ def test_after_a_crash_it_takes_over_its_machines_and_leaks_none(yard):
     assert successor.poll() is None
 
 
-@pytest.mark.slow
 def test_a_template_that_cannot_start_is_rested_and_another_takes_the_job(yard):
     broken = template("broken", cost=0, runner='["no_such_module"]')
     provisioner = yard.provisioner(broken + template(cost=1))
@@ -107,7 +106,6 @@ def test_a_template_that_cannot_start_is_rested_and_another_takes_the_job(yard):
     empty(yard)
 
 
-@pytest.mark.slow
 def test_commands_that_fail_are_quoted_and_start_nothing_blind(yard):
     provider = """[provider]
         kind = "command"
@@ -125,7 +123,6 @@ def test_commands_that_fail_are_quoted_and_start_nothing_blind(yard):
     assert yard.instances("failed")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("example", ["docker", "slurm"])
 def test_the_examples_work_with_stand_ins_for_their_programs(yard, example):
     programs = yard.folder / "bin"

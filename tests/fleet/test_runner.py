@@ -19,6 +19,7 @@ def output(yard, job):
     return streams
 
 
+@pytest.mark.slow
 def test_it_runs_tasks_with_all_that_a_worker_offers(yard):
     runner = yard.runner()
     unmatched = yard.enqueue("square", ["gpu"], n=1)
@@ -60,6 +61,7 @@ def test_it_runs_tasks_with_all_that_a_worker_offers(yard):
     assert "co_" not in runner.log()
 
 
+@pytest.mark.slow
 def test_it_runs_shell_commands_and_shows_their_output_as_it_comes(yard):
     runner = yard.runner("--shell", "--max-jobs=3")
     script = (

@@ -125,6 +125,34 @@ def test_an_old_snapshot_leaves_limits_exact_and_the_head_of_the_queue_cheap(ker
     assert after < 1.5 * before
 
 
+def test_an_old_snapshot_does_not_lengthen_the_search_for_lanes_or_for_expiry(kernel, private):
+    kernel.register_resource("gpu", capacity=1)
+    kernel.enqueue_copies(400)
+    worker = kernel.worker()
+    jobs = worker.exchange(want=1)
+    analyst = private.other(0).begin("repeatable read")
+    assert analyst.resource().busy == 1
+    for _ in range(300):
+        kernel.advance(0.01)
+        jobs = worker.exchange(jobs, want=1)
+
+    def entries_read(index, action):
+        query = "select pg_stat_get_xact_tuples_returned(%s::regclass)"
+        before = kernel.begin().value(query, f"coordinator.{index}")
+        action()
+        after = kernel.value(query, f"coordinator.{index}")
+        kernel.commit()
+        return after - before
+
+    def turn_that_looks_for_expiry():
+        kernel.run("update coordinator._ledger set due_at = turn_at")
+        worker.exchange()
+
+    assert 0 < entries_read("_lane_order", lambda: worker.exchange(jobs, want=1)) < 100
+    entries_read("_lease_expiry", turn_that_looks_for_expiry)
+    assert 0 < entries_read("_lease_expiry", turn_that_looks_for_expiry) < 100
+
+
 def test_asking_for_a_position_far_back_stops_counting(kernel):
     kernel.register_resource("gpu", capacity=1)
     last = kernel.enqueue_copies(10_050)[-1]
@@ -132,6 +160,7 @@ def test_asking_for_a_position_far_back_stops_counting(kernel):
     assert kernel.why(last).position == 10_050
 
 
+@pytest.mark.slow
 def test_a_ticket_learns_its_place_behind_a_crowd_without_reading_it(kernel):
     kernel.register_resource("gpu", capacity=1)
     ask = """select count(coordinator.acquire('gpu', owner => 'o' || n %% 3))

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import termios
 
+import pytest
+
 from coordinator import Coordinator
 from tests.support import wait_until
 from tests.support.command import run_inline
@@ -29,6 +31,7 @@ def test_piped_it_prints_one_screen_in_which_names_are_text(service, dsn):
     assert "no resource" in run_inline(["top", "nope", "--dsn", dsn], 1).stderr
 
 
+@pytest.mark.slow
 def test_on_a_terminal_it_refreshes_until_q_and_puts_the_terminal_back(dsn):
     def shows(text):
         while select.select([ours], [], [], 0)[0]:

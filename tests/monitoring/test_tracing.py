@@ -6,9 +6,14 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from coordinator import Coordinator
 from coordinator.cli.logs import LogLevel, start_logging
 from tests.support.command import run_inline
+
+pytestmark = pytest.mark.slow
+
 
 APP = "tests.monitoring.traced_app"
 

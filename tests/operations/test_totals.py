@@ -95,6 +95,7 @@ def test_an_attempt_that_commits_late_is_still_totalled(kernel, clock, connect):
     assert [row.completed for row in kernel.rows(USE)] == [1]
 
 
+@pytest.mark.slow
 def test_percentiles_failures_and_idle_time(kernel, clock):
     kernel.register_resource("gpu", capacity=1, lease_ttl="1 day")
     for seconds in range(1, 21):

@@ -14,9 +14,9 @@ from tests.promises import frozen, sample, surface
 from tests.support.clock import Clock
 from tests.support.server import database
 
-pytestmark = pytest.mark.direct
+pytestmark = [pytest.mark.slow, pytest.mark.direct]
 RELEASED = sorted(frozen.RELEASES.glob("*"))
-UNRELEASED = pytest.param(None, id="today", marks=[pytest.mark.slow] * bool(RELEASED))
+UNRELEASED = pytest.param(None, id="today")
 
 
 @pytest.fixture(scope="module", params=[*RELEASED, UNRELEASED], ids=lambda folder: folder.name)

@@ -3,6 +3,7 @@
 import re
 from uuid import uuid4
 
+import pytest
 from fastapi.routing import iter_route_contexts
 
 from coordinator.service.auth import Allow
@@ -46,6 +47,7 @@ def routes(app):
             yield method, path, declared[0] if declared else None
 
 
+@pytest.mark.slow
 def test_every_route_takes_its_own_kinds_of_token_and_no_other(world):
     tokens = world.token_of_each_kind()
     everything = list(routes(world.service.app))

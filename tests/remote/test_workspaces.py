@@ -117,6 +117,7 @@ def test_a_workspace_acts_only_as_itself(ours, theirs, direct, gpu):
     assert direct.budgets(gpu)[0].used == 5
 
 
+@pytest.mark.slow
 def test_a_workspaces_worker_gets_only_its_own_jobs(ours, theirs, direct, gpu):
     @ours.co.task(resource=gpu)
     def whose():

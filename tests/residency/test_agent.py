@@ -18,6 +18,8 @@ from tests.support.command import run_inline
 from tests.support.server import database
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def states(co, host="a"):
     return {m["model"]: m["state"] for m in co.models(host=host) if m["state"] != "unloaded"}
@@ -189,7 +191,6 @@ def test_shutdown_bars_new_work_fails_waiters_and_lets_calls_end(dsn, tmp_path):
         assert [(h["state"], h["model_bytes"]) for h in co.model_hosts()] == [("down", 0)]
 
 
-@pytest.mark.slow
 def test_a_second_signal_or_a_kill_leaves_no_runner(dsn, tmp_path):
     with Coordinator(dsn) as co:
         for last_signal in (signal.SIGINT, signal.SIGKILL):
@@ -204,7 +205,6 @@ def test_a_second_signal_or_a_kill_leaves_no_runner(dsn, tmp_path):
                     wait_until(lambda: is_dead(runner))  # noqa: B023
 
 
-@pytest.mark.slow
 def test_a_runner_outlives_a_database_restart(own_server, tmp_path):
     settings = {"lease_ttl": 60, "runtimes": {"toys": toys(x={}, y={})}}
     with Coordinator(own_server.dsn) as co, run_agent(co.dsn, tmp_path, **settings) as agent:

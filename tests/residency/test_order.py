@@ -38,6 +38,7 @@ def loads_for_alternating_calls(fleet, max_wait):
 
 
 @pytest.mark.parametrize(("max_wait", "loads"), [(0, range(30, 41)), (30, range(1, 8))])
+@pytest.mark.slow
 def test_work_for_the_loaded_model_is_preferred(fleet, max_wait, loads):
     assert loads_for_alternating_calls(fleet, max_wait) in loads
 

@@ -47,6 +47,7 @@ def test_a_server_expires_leases_and_ends_delays_by_itself(service, sql):
     wait_until(lambda: sql.execute(expired).fetchone()[0])
 
 
+@pytest.mark.slow
 def test_servers_share_a_database_and_one_that_stops_answers_its_polls(service, dsn):
     command = [sys.executable, "-m", "coordinator", "serve", "--port", "0", "--dsn", dsn]
     operator = service.client(service.token("operator"))

@@ -41,6 +41,7 @@ def random_line(rng):
 
 
 @pytest.mark.direct
+@pytest.mark.slow
 def test_times_agree_with_an_independent_implementation(sql):
     rng, compared = random.Random(21), 0
     for _ in range(200):

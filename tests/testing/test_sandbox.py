@@ -34,6 +34,7 @@ def sandbox(dsn):
         yield sandbox
 
 
+@pytest.mark.slow
 def test_waits_are_skipped_and_the_application_gets_its_database_back(dsn, sql):
     with Coordinator(dsn) as co:
 
@@ -80,6 +81,7 @@ async def test_run_for_stops_at_each_time_that_is_due(sandbox):
     assert len(await co.queue()) == 1
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_end_says_why(sandbox):
     co = sandbox.use(Coordinator())
     with pytest.raises(Exception, match="first `use`"):

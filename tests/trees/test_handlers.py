@@ -79,6 +79,7 @@ def test_an_async_parent_replays_its_steps(co, sql, square):
     assert "suspended" in states(sql, job)
 
 
+@pytest.mark.slow
 def test_a_parent_in_a_child_process(co, dsn, request):
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.trees.app"],

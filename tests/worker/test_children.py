@@ -11,6 +11,8 @@ import pytest
 from coordinator.errors import JobCancelled, JobFailed, JobTimedOut
 from tests.support import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def dead(pid):
     try:
@@ -66,7 +68,6 @@ def test_a_child_is_killed_at_its_time_limit_and_on_cancel(co, fleet):
     wait_until(lambda: all(dead(start["helper"]) for start in starts))
 
 
-@pytest.mark.slow
 def test_a_child_is_killed_when_its_lease_is_lost(co, fleet, attempts):
     job = co.enqueue("child_gated", max_attempts=1)
     worker = fleet.start(lease_ttl=2)
@@ -86,7 +87,6 @@ def test_children_die_with_the_worker(co, fleet):
     wait_until(lambda: dead(start["pid"]) and dead(start["helper"]))
 
 
-@pytest.mark.slow
 def test_a_child_outlasts_a_signal_sent_to_every_process(co, fleet):
     job = co.enqueue("child_gated")
     worker = fleet.start()
@@ -114,7 +114,6 @@ if {guard}:
 
 
 @pytest.mark.parametrize("guard", ["__name__ == '__main__'", "True"])
-@pytest.mark.slow
 def test_tasks_in_a_script(co, dsn, tmp_path, guard):
     (tmp_path / "script.py").write_text(SCRIPT.format(guard=guard))
     job = co.enqueue("parent")

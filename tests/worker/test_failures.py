@@ -78,6 +78,7 @@ def test_five_slots_released_at_once_all_refill(co, fleet, connect):
     assert fleet.peak() == 5
 
 
+@pytest.mark.slow
 def test_a_killed_workers_jobs_are_retried_or_ended(co, fleet, attempts):
     """Nobody calls recovery: the surviving worker sees to it."""
     retried, last = co.enqueue("gated", backoff=0), co.enqueue("gated", max_attempts=1)
@@ -94,6 +95,7 @@ def test_a_killed_workers_jobs_are_retried_or_ended(co, fleet, attempts):
 
 
 @pytest.mark.parametrize("lease_ttl", [600, pytest.param(LEASE, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_result_is_sent_again_until_the_database_is_back(own_server, fleet, attempts, lease_ttl):
     """With an outage shorter than the lease and one longer."""
     with Coordinator(own_server.dsn) as co:
@@ -134,6 +136,7 @@ def test_handlers_that_hog_their_interpreter_keep_the_lease(co, fleet, attempts)
     assert [attempts(job) for job in jobs] == [[COMPLETED]] * 3
 
 
+@pytest.mark.slow
 def test_a_thread_that_holds_the_gil_is_fenced_out(co, fleet, sql, attempts):
     sql.execute("create table writes (attempt int); grant all on writes to public")
     os.mkfifo(fleet.folder / "pipe")

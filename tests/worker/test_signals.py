@@ -53,6 +53,7 @@ def test_a_thread_that_will_not_stop_is_dead_before_its_job_goes_back(co, fleet,
 
 
 @pytest.mark.parametrize(("task", "args"), [("gated", {}), ("blocks_loop", {"seconds": 600})])
+@pytest.mark.slow
 def test_a_second_signal_stops_at_once(co, fleet, attempts, task, args):
     job = co.enqueue(task, args, max_attempts=1)
     worker = fleet.start(grace=600)
