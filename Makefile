@@ -9,11 +9,11 @@ TEST_PROCESSES ?= 4
 
 setup: $(VENV)/.dev
 
-test: $(VENV)/.dev
+test: $(VENV)/.test
 	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(ARGS)
 
 test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest -n $(TEST_PROCESSES) -m slow $(ARGS)
+	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal -m slow $(ARGS)
 
 # Behind PgBouncer in transaction mode.
 test-pgbouncer: $(VENV)/.dev
@@ -64,7 +64,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-run: $(VENV)/.dev
+run: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python examples/compress_stdlib.py $(ARGS)
 
 bench: $(VENV)/.bench benchmarks/node_modules
@@ -79,6 +79,6 @@ benchmarks/node_modules: benchmarks/package.json | $(VENV)/.bench
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.test $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@

@@ -107,8 +107,8 @@ def test_loss_reaches_the_holder(client, other, sql):
 
 def test_loss_does_not_hide_the_blocks_own_error(co, clock):
     with pytest.raises(KeyError) as caught, co.acquire("gpu"):  # noqa: PT012
-        clock.advance(60)
-        co.recover()
+        # The client renews once when it starts to listen, which saves a lease not yet recovered.
+        wait_until(lambda: clock.advance(60) and co.recover() and not co.leases("gpu"))
         raise KeyError
     assert "was lost" in caught.value.__notes__[0]
 

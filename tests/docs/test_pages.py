@@ -12,7 +12,7 @@ import pytest
 from tests.docs import runner
 
 ROOT = Path(__file__).parents[2]
-QUICK = {"README", "concepts", "python", "sql", "history"}
+QUICK = {"README", "concepts", "python", "sql"}
 PAGES = [
     pytest.param(page, id=page.stem, marks=[] if page.stem in QUICK else [pytest.mark.slow])
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -149,6 +149,15 @@ def test_sigterm_lets_the_job_finish_and_then_gives_it_back_unspent(yard):
 
 
 @pytest.mark.slow
+def test_repeated_sigterms_do_not_stop_a_job_from_being_given_back(yard):
+    runner, held = yard.runner("--grace=0"), yard.hold("deaf", options=ONCE)
+    held.runner()
+    wait_until(lambda: runner.terminate() or runner.poll() is not None)
+    assert (runner.returncode, yard.attempts(held)) == (0, [("interrupted", "shutdown")])
+    yard.co.cancel(held.id)
+
+
+@pytest.mark.slow
 def test_it_registers_again_when_its_session_ends_and_leaves_when_revoked(yard):
     runner = yard.runner()
     yard.enqueue("square", n=1).result(60)

@@ -132,6 +132,7 @@ def test_an_installer_that_may_not_create_roles_prints_what_a_dba_should_run(
     assert dba.execute(f"select {schema}.enqueue('t')").fetchone() == (1,)
 
 
+@pytest.mark.slow
 def test_access_is_given_again_by_an_upgrade_until_it_is_revoked(dsn, sql, new_role):
     role, _ = new_role()
     with pytest.raises(psycopg.Error, match="level must be"):

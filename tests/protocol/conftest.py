@@ -1,6 +1,7 @@
 """One database and one server for all of these tests. Each test has a workspace of its own."""
 
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import psycopg
 import pytest
@@ -10,6 +11,9 @@ from tests.protocol.world import World
 from tests.support import pooling, wait_until
 from tests.support.clock import Clock
 from tests.support.server import database
+
+# `make test` does not install it, and `make test-slow` does.
+collect_ignore = [] if find_spec("schemathesis") else ["test_fuzzing.py"]
 
 
 @contextmanager

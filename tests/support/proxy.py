@@ -39,6 +39,7 @@ class Proxy:
         self._links = []
         self._traps = []
         self._lock = threading.Lock()
+        self._joining = threading.Lock()  # so that no fault misses a link that is being made
         self.retarget(dsn)
         self._server = socket.create_server(("127.0.0.1", 0))
         port = str(self._server.getsockname()[1])
@@ -68,14 +69,16 @@ class Proxy:
 
     def cut(self):
         """Close every connection. New ones are accepted unless `.refusing` is set."""
-        for link in self.links:
-            link.cut()
+        with self._joining:
+            for link in self.links:
+                link.cut()
 
     def blackhole(self):
         """Swallow the traffic of every connection, present and future, without closing any."""
-        self._swallowing = True
-        for link in self.links:
-            link.blackhole()
+        with self._joining:
+            self._swallowing = True
+            for link in self.links:
+                link.blackhole()
 
     def heal(self):
         """Let new connections work again. Those that were black-holed stay so."""
@@ -125,9 +128,10 @@ class Proxy:
             except OSError:
                 return
             try:
-                if self.refusing:
-                    raise ConnectionRefusedError
-                self._links.append(_Link(self, client, _connect(*self._upstream)))
+                with self._joining:
+                    if self.refusing:
+                        raise ConnectionRefusedError
+                    self._links.append(_Link(self, client, _connect(*self._upstream)))
             except OSError:
                 client.close()
 

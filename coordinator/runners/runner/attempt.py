@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -136,6 +137,8 @@ class Attempt:
                 json.dump(will, file)
                 file.seek(0)
                 os.dup2(file.fileno(), 0)
+            # A provisioner repeats its stop, and `exec` drops our handler but keeps this mask.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
             os.execv(sys.executable, [sys.executable, "-c", _HAND_BACK, *map(str, sys.path)])
         finally:
             os._exit(1)
