@@ -16,7 +16,7 @@ MUTATIONS = {
         r" and (s\.)?token = (\w+\.)?token",
         "",
     ),
-    "recovery": (["_expire_leases"], r"expires_at <= l\.turn_at", "false"),
+    "recovery": (["_expire_leases"], r"expires_at between l\.expiry_from and l\.turn_at", "false"),
 }
 
 

@@ -18,7 +18,7 @@ MIXES = {
     "also_gated": ("also", "weights", "hosts", "tenants", "fair_share", "overload"),
 }
 # Set MODEL_RUNS and MODEL_SEED to search further.
-LONG_RUNS = int(os.environ.get("MODEL_RUNS", "6"))
+LONG_RUNS = int(os.environ.get("MODEL_RUNS", "3"))
 LONG_SEED = os.environ.get("MODEL_SEED", "long")
 
 

@@ -67,7 +67,7 @@ VALUES = [
 ]
 
 
-@pytest.fixture(params=[400, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.fixture(params=[400, pytest.param(1000, marks=pytest.mark.slow)])
 def damage(request):
     def damage(examples, share=1):
         rng = random.Random(request.param)
