@@ -209,7 +209,13 @@ begin
         end if;
     end if;
     if v_id = w.id then
-        insert into _waiting values (w.*);
+        -- Not w.*: an upgrade may add a column while this waits for the table.
+        insert into _waiting (
+            id, resource_id, lane, enqueued_at, queued_at, ready_at, due_at, deadline, attempt, spent, parked,
+            task, options, args)
+        values (
+            w.id, r.id, w.lane, w.enqueued_at, w.queued_at, w.ready_at, w.due_at, w.deadline, 1, 0, w.parked,
+            w.task, w.options, w.args);
         perform _note(w, 1, _announces(r, w), v_shape);
         if r.state = 'draining' or r.max_depth is not null or w.parked is not null then
             perform _accept(r, w, array[v_id]);

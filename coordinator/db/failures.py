@@ -7,6 +7,8 @@ from coordinator import errors
 _NEEDS_NEW_CONNECTION = ("08", "57P", "25006", "53300", "0A000", "26000", "42P05")
 # A call gave up waiting for a table, as while an upgrade holds it, and changed nothing.
 LOCK_NOT_AVAILABLE = "55P03"
+# PostgreSQL's answer when an upgrade alters a table that a statement is waiting to be planned on.
+INTERNAL_ERROR = "XX000"
 _LOST_A_RACE = ("40001", "40P01")
 _MISSING_OBJECT = ("3F000", "42883", "42P01", "42703")
 

@@ -124,7 +124,16 @@ class DatabaseLane:
 class _Effort:
     """One operation's attempts: decides whether, and how soon, to make another."""
 
-    __slots__ = ("_call", "_failures", "_lane", "_out", "_until", "prepare", "silence")
+    __slots__ = (
+        "_call",
+        "_failures",
+        "_lane",
+        "_met_internal_error",
+        "_out",
+        "_until",
+        "prepare",
+        "silence",
+    )
 
     def __init__(self, lane: DatabaseLane, operation: Operation) -> None:
         database = lane._database
@@ -134,6 +143,7 @@ class _Effort:
         self._call = call
         self._until = time.monotonic() + (database.patience if patience is None else patience)
         self._failures = 0
+        self._met_internal_error = False
         self._out = False
         self.silence = (call.silence or database.silence) if call else _READ_SILENCE
         # A function's result columns are frozen, but a view may gain some.
@@ -171,6 +181,9 @@ class _Effort:
             self._call.sent -= 1
         if sqlstate == failures.LOCK_NOT_AVAILABLE and now < self._until:
             return self._backoff(now)
+        if sqlstate == failures.INTERNAL_ERROR and not self._met_internal_error:
+            self._met_internal_error = True
+            return 0.0
         if not connection_failed:
             assert sqlstate
             if not failures.lost_a_race(sqlstate) or (now >= self._until and self._failures > 9):

@@ -11,6 +11,7 @@ from psycopg.types.json import Jsonb
 
 from tests.kernel.calls import Kernel
 from tests.residency.fleet import Host
+from tests.support import wait_until
 from tests.support.clock import Clock
 
 DAY = timedelta(days=1)
@@ -39,12 +40,22 @@ def fill(dsn):
         for _ in range(3):  # the totals follow history in steps
             clock.advance(12 * 3600)
             kernel.maintain()
+        wait_until(lambda: _has_totals(kernel, clock), timeout=100)
         for feature in (_slots, _gates, _trees, _steps, _batches, _runners, _models):
             feature(kernel)
         kernel.set_schedule("nightly", "30 2 * * *", "report", timezone="Europe/Paris")
         kernel.run("select coordinator.record_load()")
         kernel.enqueue("embed", {"path": TEXT}, idempotency_key="late", call_id=uuid.UUID(int=1))
         return clock.now
+
+
+def _has_totals(kernel, clock):
+    """Totals wait for open transactions, in every database of the server."""
+    if kernel.rows("select from coordinator._hourly"):
+        return True
+    clock.advance(3600)
+    kernel.maintain()
+    return False
 
 
 def _finished_work(kernel):

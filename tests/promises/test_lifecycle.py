@@ -1,11 +1,13 @@
 """What comes with years of use: large numbers, new days, upgrades and restores."""
 
 import contextlib
+import functools
 import itertools
 import os
 import shutil
 import subprocess
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -188,6 +190,46 @@ def test_an_upgrade_under_load_rewrites_nothing_and_equals_a_fresh_install(
     with database(server_dsn, direct=True) as fresh:
         migration.upgrade(fresh, sources=following)
         assert frozen.dump(dsn, *definitions) == frozen.dump(fresh, *definitions)
+
+
+def across_a_new_column(upgrade, table, call):
+    """Make a call while a table is altered. The change commits once the call waits for it."""
+    upgrade.execute(f"alter table coordinator.{table} add note_{uuid.uuid4().hex} text")
+    waits = """select from pg_locks
+        where not granted and pg_backend_pid() = any(pg_blocking_pids(pid))"""
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(call)
+        try:
+            wait_until(lambda: answer.done() or upgrade.execute(waits).rowcount, interval=0.002)
+        finally:
+            upgrade.commit()
+        return answer.result()
+
+
+@pytest.mark.direct
+def test_an_enqueue_in_the_callers_transaction_survives_a_new_column(kernel, connect):
+    kernel.enqueue("work")
+    kernel.begin()
+    job = across_a_new_column(connect(autocommit=False), "_waiting", lambda: kernel.enqueue("work"))
+    kernel.commit()
+    assert kernel.waiting()[1:] == [job]
+
+
+@pytest.mark.direct
+@pytest.mark.slow
+@pytest.mark.parametrize("table", ["_waiting", "_lane", "_lease", "_ledger", "_history", "_tenant"])
+def test_calls_go_on_when_the_table_that_they_wait_for_gains_a_column(dsn, kernel, connect, table):
+    altered = functools.partial(across_a_new_column, connect(autocommit=False), table)
+    with Coordinator(dsn) as co:
+        co.register_resource("gpu", capacity=1, fair_share=True, rate="1000/s")
+        co.task(name="work", resource="gpu")(lambda: None)
+        for _ in range(2):  # with new plans, and with kept ones
+            lease = altered(lambda: co.acquire("gpu", tenant="acme"))
+            job = altered(lambda: co.enqueue("work", resource="gpu", tenant="acme"))
+            altered(altered(lambda: co.request("gpu", tenant="acme")).cancel)
+            altered(lease.release)
+            altered(co.worker(handle_signals=False, until_empty=True).run)
+            assert kernel.attempts(job.id) == kernel.attempts(lease.id) == [("completed", None)]
 
 
 def new_cluster(home, postgres_bin, epoch):
