@@ -159,7 +159,8 @@ begin
         and coalesce(h.capacity, r.per_host) >= greatest(p_weight, coalesce(h.busy, 0) + 1);
 end $$;
 
--- Lanes that have a taker. The planner inlines this, so callers' order and limit reach the index.
+-- Lanes that have a taker; with null for p_offers, every job has one. The planner inlines this, so
+-- callers' order and limit reach the index.
 create or replace function _open_lanes(
     r _resource, p_generation bigint, p_offers _offer[], p_passed bigint[], p_closed_hosts text[]
 ) returns setof _lane language sql stable as $$
@@ -168,7 +169,7 @@ create or replace function _open_lanes(
         and (r.capacity is null or n.weight <= r.capacity)
         and case when n.task is null
             then r.per_host is null or _host_is_open(r, n.shape ->> 'host', n.weight, p_closed_hosts)
-            else exists (
+            else p_offers is null or exists (
                 select from unnest(p_offers) o
                 where _serves(o.task_names, o.options, n.shape)
                     and (r.per_host is null or _host_is_open(r, o.host, n.weight, p_closed_hosts)))

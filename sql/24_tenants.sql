@@ -31,35 +31,39 @@ create or replace function _count_tenant(
 declare
     v_tenant text := coalesce(p_tenant, '');
     v_floor double precision := '-infinity';
-    t _tenant;
+    v_lag double precision := 0;
+    v_time double precision;
 begin
-    if r.fair_share and p_waiting > 0 and not exists (
-        select from _tenant where resource_id = r.id and tenant = v_tenant and waiting > 0)
-    then
-        -- A returning tenant starts level with the active ones: being away earns no credit.
-        l.virtual_time := greatest(l.virtual_time, least(
-            (select min(_virtual_time(a, l.turn_at)) from _tenant a
-             where resource_id = r.id and running > 0),
-            (select min(virtual_time) from _tenant
-             where resource_id = r.id and waiting > 0 and running = 0)));
-        v_floor := l.virtual_time;
+    if r.fair_share and p_waiting > 0 then
+        perform from _tenant where resource_id = r.id and tenant = v_tenant and waiting > 0;
+        if not found then
+            -- A returning tenant starts level with the active ones: being away earns no credit.
+            l.virtual_time := greatest(l.virtual_time, least(
+                (select min(_virtual_time(a, l.turn_at)) from _tenant a
+                 where resource_id = r.id and running > 0),
+                (select min(virtual_time) from _tenant
+                 where resource_id = r.id and waiting > 0 and running = 0)));
+            v_floor := l.virtual_time;
+        end if;
     elsif r.fair_share and p_running > 0 then
         -- Nor does being held by another gate. A tenant that could run never lags this far.
-        select l.virtual_time - coalesce(r.capacity, l.busy) * _typical_run(l) / coalesce(share, 1)
-        into v_floor from _tenant where resource_id = r.id and tenant = v_tenant;
+        v_floor := l.virtual_time;
+        v_lag := coalesce(r.capacity, l.busy) * _typical_run(l);
     end if;
-    insert into _tenant as a (resource_id, tenant, waiting, running, virtual_time, accrued_at)
-    values (r.id, v_tenant, p_waiting, p_running, l.virtual_time, l.turn_at)
-    on conflict (resource_id, tenant) do update set
-        waiting = a.waiting + p_waiting,
-        running = a.running + p_running,
+    update _tenant a set
+        waiting = waiting + p_waiting,
+        running = running + p_running,
         virtual_time = case when r.fair_share
-            then greatest(_virtual_time(a, l.turn_at), v_floor) else 0 end,
+            then greatest(_virtual_time(a, l.turn_at), v_floor - v_lag / coalesce(share, 1)) else 0 end,
         accrued_at = l.turn_at,
         blocked_until = null
-    returning * into t;
-    if p_waiting < 0 and p_running > 0 then
-        l.virtual_time := greatest(l.virtual_time, t.virtual_time);
+    where resource_id = r.id and tenant = v_tenant
+    returning virtual_time into v_time;
+    if not found then
+        insert into _tenant (resource_id, tenant, waiting, running, virtual_time, accrued_at)
+        values (r.id, v_tenant, p_waiting, p_running, l.virtual_time, l.turn_at);
+    elsif p_waiting < 0 and p_running > 0 then
+        l.virtual_time := greatest(l.virtual_time, v_time);
     end if;
 end $$;
 
@@ -113,31 +117,27 @@ create or replace function _fair_lane(
 ) returns _lane[] language plpgsql stable as $$
 declare
     v_best _lane;
-    v_best_time double precision := 'infinity';
+    v_time double precision := '-infinity';
+    v_tenant text := '';
     t _tenant;
     n _lane;
-    v_time double precision;
-    v_idle cursor for
-        select * from _tenant where resource_id = r.id and waiting > 0 and running = 0
-        order by virtual_time, tenant;
 begin
-    open v_idle;
-    loop
-        fetch v_idle into t;  -- one at a time: the first nearly always has a lane
+    loop  -- one at a time: the first nearly always has a lane
+        select * into t from _tenant
+        where resource_id = r.id and waiting > 0 and running = 0 and (virtual_time, tenant) > (v_time, v_tenant)
+        order by virtual_time, tenant limit 1;
+        v_time := coalesce(t.virtual_time, 'infinity');
         exit when not found;
         v_best := _tenant_lane(r, l, t, p_offers, p_passed, p_closed_hosts, p_closed_tenants);
-        if v_best.id is not null then
-            v_best_time := t.virtual_time;
-            exit;
-        end if;
+        exit when v_best.id is not null;
+        v_tenant := t.tenant;
     end loop;
-    close v_idle;
-    for t in
-        select * from _tenant a where resource_id = r.id and running > 0 and waiting > 0
-        order by _virtual_time(a, l.turn_at) + running * _typical_run(l) / coalesce(share, 1), tenant
+    foreach t in array array(
+        select a from (
+            select a, tenant, _virtual_time(a, l.turn_at) + running * _typical_run(l) / coalesce(share, 1) as time
+            from _tenant a where resource_id = r.id and running > 0 and waiting > 0 offset 0) busy
+        where time < v_time order by time, tenant)
     loop
-        v_time := _virtual_time(t, l.turn_at) + t.running * _typical_run(l) / coalesce(t.share, 1);
-        exit when v_time >= v_best_time;
         n := _tenant_lane(r, l, t, p_offers, p_passed, p_closed_hosts, p_closed_tenants);
         if n.id is not null then
             return array[n];

@@ -1,6 +1,6 @@
 -- The two commonest turns, in a few statements: one slot came free, or one request came to an empty
 -- queue. Each makes the grant that _promote would, or changes nothing and leaves the turn to it.
--- They are for resources without gates, on which nothing is due.
+-- They are for resources on which nothing is due, and which have no gate or, for the first, only tenants.
 
 -- Grants a lane's first request, if it meets no gate and its taker is beyond doubt: the calling
 -- worker, or a ticket's live owner.
@@ -30,12 +30,19 @@ declare
     v_depth bigint := l.depth;
     n _lane;
 begin
-    select * into n from _lane where resource_id = r.id and generation = l.generation and rank is not null
-    order by rank, head_at, head_id limit 1;
+    if r.gates = '{}' then
+        select * into n from _lane where resource_id = r.id and generation = l.generation and rank is not null
+        order by rank, head_at, head_id limit 1;
+    else
+        n := (_next_lanes(r, l, null, '{}', '{}', '{}', 1))[1];
+    end if;
     if n.plain then
         l := _grant_head(r, l, p_caller, n);
         if l.depth < v_depth then
             perform _move_head(r, l.generation, n.id, 1);
+            if r.gates <> '{}' then
+                l := _count_tenant(r, l, n.tenant, -1, 1);
+            end if;
         end if;
     end if;
 end $$;

@@ -124,11 +124,11 @@ declare
     v_old_token bigint := l.last_token;
     v_old_passed bigint[] := l.passed;
     v_claiming bigint[] := '{}';
-    v_simple boolean := r.gates = '{}' and not l.linked and (l.due_at <= l.turn_at) is not true
+    v_simple boolean := r.gates <@ '{tenants}' and not l.linked and (l.due_at <= l.turn_at) is not true
         and _has_room(r, l.busy);
     v record;
 begin
-    l := _fold(r, l, v_simple and l.depth = 0, p_caller);
+    l := _fold(r, l, v_simple and l.depth = 0 and r.gates = '{}', p_caller);
     if l.due_at <= l.turn_at then
         v := _expire(r, l);
         l := v.l;

@@ -165,9 +165,13 @@ begin
         update _token x set last_seen_at = v_now where x.id = (
             select y.id from _token y where y.id = t.id for no key update skip locked);
     end if;
-    select t.id, t.kind, k.name, k.id, t.subject, t.settings,
-        jsonb_build_object('name', t.name, 'workspace_state', k.state, 'expired', t.expires_at <= v_now)
-    into id, kind, workspace, workspace_id, subject, settings, details;
+    id := t.id;
+    kind := t.kind;
+    workspace := k.name;
+    workspace_id := k.id;
+    subject := t.subject;
+    settings := t.settings;
+    details := jsonb_build_object('name', t.name, 'workspace_state', k.state, 'expired', t.expires_at <= v_now);
 end $$;
 comment on function authenticate is
     'Looks up a token by the SHA-256 of its secret, in hex. Status: active, expired, revoked or unknown.';

@@ -110,12 +110,11 @@ begin
         or t.details ->> 'workspace_state' = 'deleted' or t.settings ->> 'role' = 'admin-observer'
     then
         perform _refuse('this token may not call models', 'CO051');
-    elsif api = 'ollama' and (
-        select bool_and(m.kind = 'llama-server') from _model_name n join _model m on m.id = n.model_id
-        where n.name = model)
-    then
+    elsif api = 'ollama' then
         perform _refuse(format(
-            'model %s runs on llama-server, which has no Ollama routes: call it under /v1', _quoted(model)));
+            'model %s runs on llama-server, which has no Ollama routes: call it under /v1', _quoted(model)))
+        from _model_name n join _model m on m.id = n.model_id
+        where n.name = model having bool_and(m.kind = 'llama-server');
     end if;
     v_priority := least(
         coalesce(_checked_call_priority('the priority', priority), _call_priority(t.settings ->> 'priority'), 0),
