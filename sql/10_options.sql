@@ -189,18 +189,12 @@ returns interval language sql immutable as $$
         p_fallback, interval '10 minutes')
 $$;
 
-create or replace function _priority_terms(r _resource, p_options jsonb) returns bigint[]
-language sql immutable
-return array[
-    coalesce((p_options -> 'priority')::bigint, 0),
-    case when p_options ? 'interactive' then r.interactive_bonus else 0 end,
-    case when p_options ? 'verification' then r.verification_bonus else 0 end,
-    least(coalesce((p_options -> 'unblocks')::bigint, 0) * r.unblock_bonus, r.unblock_cap)];
-
 create or replace function _static_priority(r _resource, p_options jsonb) returns bigint
 language sql immutable
-return (_priority_terms(r, p_options))[1] + (_priority_terms(r, p_options))[2]
-    + (_priority_terms(r, p_options))[3] + (_priority_terms(r, p_options))[4];
+return coalesce((p_options -> 'priority')::bigint, 0)
+    + case when p_options ? 'interactive' then r.interactive_bonus else 0 end
+    + case when p_options ? 'verification' then r.verification_bonus else 0 end
+    + least(coalesce((p_options -> 'unblocks')::bigint, 0) * r.unblock_bonus, r.unblock_cap);
 
 -- Lower goes first, then the earlier, then the lower id. Effective priority rises at the same pace
 -- for everyone, so this order does not depend on the time.

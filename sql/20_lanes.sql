@@ -76,6 +76,9 @@ begin
         l.parked := l.parked + v.parked;
         l.queued_context := l.queued_context + v.context;
         l.due_at := least(l.due_at, v.due_at);
+        if v.shape ? 'labels' then  -- no worker will call in when it is due
+            perform _attend_to_runners(r.id);
+        end if;
         continue when v.queued = 0 and v.first_at is null;
         insert into _lane as n (
             id, resource_id, generation, depth, static, head_at, head_id, weight, plain, fair, task, tenant,

@@ -18,13 +18,15 @@ end $$;
 create or replace function _priority_details(r _resource, w _waiting) returns jsonb
 language plpgsql as $$
 declare
-    v_terms bigint[] := _priority_terms(r, w.options);
+    v_static bigint := _static_priority(r, w.options);
     v_aging numeric := _aging_points(w.queued_at, _now(), r.aging);
+    v_details jsonb := jsonb_build_object('aging', v_aging, 'static', v_static, 'effective', v_static + v_aging);
+    v_term text;
 begin
-    return jsonb_build_object(
-        'priority', v_terms[1], 'interactive', v_terms[2], 'verification', v_terms[3],
-        'unblocks', v_terms[4], 'aging', v_aging, 'static', _static_priority(r, w.options),
-        'effective', _static_priority(r, w.options) + v_aging);
+    foreach v_term in array array['priority', 'interactive', 'verification', 'unblocks'] loop
+        v_details := v_details || jsonb_build_object(v_term, v_static - _static_priority(r, w.options - v_term));
+    end loop;
+    return v_details;
 end $$;
 
 create or replace function _aging_points(p_queued_at timestamptz, p_now timestamptz, p_aging interval)
@@ -113,6 +115,18 @@ begin
         else row('order', 'lane', 'it is next, and is about to be admitted', null)::_refusal end;
 end $$;
 
+create or replace function _admitted(s _lease, p_resource text, p_stop_requested boolean, p_progress jsonb)
+returns admission language plpgsql stable as $$
+begin
+    return row('admitted', s.id, null, s.slots[1], s.token, s.expires_at, jsonb_strip_nulls(
+        jsonb_build_object(
+            'resource', p_resource, 'task', s.task, 'tenant', s.options -> 'tenant', 'attempt', s.attempt,
+            'owner', s.owner, 'host', s.host, 'slots', coalesce(s.slots, '{}'), 'also', s.also_slots,
+            'lease_ttl', _seconds(s.ttl), 'admitted_at', s.admitted_at,
+            'waited', _seconds(s.admitted_at - s.ready_at), 'progress', p_progress,
+            'placement', s.options -> 'placement', 'cancel_requested', p_stop_requested)))::admission;
+end $$;
+
 -- A waiting request's position stops counting at 10,000, since the caller may hold the ledger.
 create or replace function _describe(p_id bigint, p_in_full boolean) returns admission
 language plpgsql stable as $$
@@ -126,15 +140,8 @@ declare
 begin
     select * into s from _lease where id = p_id;
     if found then
-        return row('admitted', p_id, null, s.slots[1], s.token, s.expires_at, jsonb_strip_nulls(
-            jsonb_build_object(
-                'resource', (select name from _resource where id = s.resource_id), 'task', s.task,
-                'tenant', s.options -> 'tenant', 'attempt', s.attempt, 'owner', s.owner, 'host', s.host,
-                'slots', coalesce(s.slots, '{}'), 'also', s.also_slots, 'lease_ttl', _seconds(s.ttl),
-                'admitted_at', s.admitted_at, 'waited', _seconds(s.admitted_at - s.ready_at),
-                'progress', case when s.task is not null then _progress_of(p_id) end,
-                'placement', s.options -> 'placement',
-                'cancel_requested', _stop_requested(p_id))))::admission;
+        return _admitted(s, (select name from _resource where id = s.resource_id), _stop_requested(p_id),
+            case when s.task is not null then _progress_of(p_id) end);
     end if;
 
     select * into w from _waiting where id = p_id;

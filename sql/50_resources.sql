@@ -85,6 +85,7 @@ begin
         _check_at_least('capacity', capacity, 1),
         _check_at_least('per_host', per_host, 1),
         _check_at_least('tenant_limit', tenant_limit, 1),
+        _check_at_least('unblock_cap', unblock_cap, 0),
         _check_at_least('max_depth', max_depth, 0::bigint),
         _check_at_least('lease_ttl', lease_ttl, '1 millisecond'),
         _check_at_least('aging', aging, '1 microsecond'),

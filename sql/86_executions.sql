@@ -39,7 +39,6 @@ begin
     update _lease set ttl = (
         select _lease_ttl(r, options, '180 seconds') from _resource r where r.id = resource_id)
     where owner = v_owner and delivery = x.claims + 1 returning * into s;
-    perform _attend_to_runners(s.resource_id) where s.id is not null;
     return s;
 end $$;
 

@@ -22,7 +22,7 @@ begin
         order by 1
     loop
         if _try_ledger(v_id) then
-            perform _attend_to_runners(v_id), _take_turn(v_id);
+            perform _take_turn(v_id);
         else
             v_due_at := v_now + interval '250 milliseconds';
         end if;

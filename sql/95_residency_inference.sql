@@ -26,9 +26,11 @@ declare
     r _resource;
 begin
     select * into r from _resource
-    where not dropped and name = any('inference'::text || array(
-        select 'inference:' || m.model from _model_name n join _model m on m.id = n.model_id where n.name = p_name))
-    order by name = 'inference', name limit 1;
+    where not dropped and name = coalesce((
+        select min(own.name) from _model_name n
+        join _model m on m.id = n.model_id
+        join _resource own on own.name = 'inference:' || m.model and not own.dropped
+        where n.name = p_name), 'inference');
     if found then
         return r;
     end if;
@@ -90,7 +92,7 @@ begin
     l.tickets := l.tickets + 1;
     v_caller := row(null, array[w.id], array[p_options ->> 'owner']);
     l := _advance(r, _grant(r, l, v_caller, w, null, null), v_caller);
-    return _describe(w.id, false);
+    return _admitted(s, r.name, false, null) from _lease s where s.id = w.id;
 end $$;
 
 create or replace function acquire_inference(

@@ -1,5 +1,6 @@
 """GET /metrics, for Prometheus. No label holds a tenant, a task, an id or a runner's labels."""
 
+import asyncio
 import time
 from collections import Counter as Tally
 from collections.abc import Iterable, Iterator, Sequence
@@ -212,23 +213,25 @@ class TimedRequests:
             return await self._app(scope, receive, send)
         started, answered = time.perf_counter(), False
 
-        def observe(status: int) -> None:
+        def observe(status: int, ended: float) -> None:
             method = scope["method"] if scope["method"] in _METHODS else "other"
             series = self._requests.labels(method, _route(scope), f"{status // 100}xx")
-            series.observe(time.perf_counter() - started)
+            series.observe(ended - started)
 
         async def send_and_observe(message: Message) -> None:
             nonlocal answered
             await send(message)
             if message["type"] == "http.response.start":
                 answered = True
-                observe(message["status"])
+                # Later, so that it does not stand between the headers and the body.
+                loop = asyncio.get_running_loop()
+                loop.call_soon(observe, message["status"], time.perf_counter())
 
         try:
             await self._app(scope, receive, send_and_observe)
         except Exception:
             if not answered:
-                observe(500)
+                observe(500, time.perf_counter())
             raise
 
 

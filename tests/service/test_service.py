@@ -47,6 +47,14 @@ def test_a_server_expires_leases_and_ends_delays_by_itself(service, sql):
     wait_until(lambda: sql.execute(expired).fetchone()[0])
 
 
+def test_a_runner_jobs_delay_is_timed_though_another_caller_saw_it_first(sql):
+    options = '{"labels": ["a"], "delay": 3600}'
+    sql.execute("select coordinator.enqueue('build', options => %s)", [options])
+    sql.execute("select coordinator.acquire('default', lease_ttl => '1 day')")
+    [(wake_in,)] = sql.execute("select wake_in from coordinator.advance_runner_jobs()")
+    assert wake_in == pytest.approx(3600, abs=300)
+
+
 @pytest.mark.slow
 def test_servers_share_a_database_and_one_that_stops_answers_its_polls(service, dsn):
     command = [sys.executable, "-m", "coordinator", "serve", "--port", "0", "--dsn", dsn]
