@@ -153,6 +153,11 @@ create or replace function _tenant_lane(
 begin
     if not _tenant_is_open(r, t, 1, l.turn_at, p_closed_tenants) then
         return null;
+    elsif p_offers is null then  -- a plan without the search for a taker starts in half the time
+        return (
+            select n from _open_lanes(r, l.generation, null, '{}', '{}') n
+            where n.fair and n.tenant = t.tenant and (n.weight <= _tenant_limit(r, t)) is not false
+            order by n.rank, n.head_at, n.head_id limit 1);
     end if;
     return (
         select n from _open_lanes(r, l.generation, p_offers, p_passed, p_closed_hosts) n

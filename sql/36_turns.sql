@@ -126,6 +126,7 @@ declare
     v_claiming bigint[] := '{}';
     v_simple boolean := r.gates <@ '{tenants}' and not l.linked and (l.due_at <= l.turn_at) is not true
         and _has_room(r, l.busy);
+    v_busy bigint;
     v record;
 begin
     l := _fold(r, l, v_simple and l.depth = 0 and r.gates = '{}', p_caller);
@@ -137,9 +138,12 @@ begin
     l.alarm_at := null;
     if (l.due_at <= l.turn_at) is not true then  -- or else the head of the queue may have lapsed
         l.passed := '{}';
-        if v_simple and l.depth > 0 and r.capacity = l.busy + 1 then
+        -- Several slots are filled faster in a batch, unless tenants rule one out.
+        while v_simple and l.depth > 0 and (r.capacity = l.busy + 1 or (r.gates <> '{}' and _has_room(r, l.busy))) loop
+            v_busy := l.busy;
             l := _fill_one_slot(r, l, p_caller);
-        end if;
+            exit when l.busy = v_busy;
+        end loop;
         if l.depth > 0 and _has_room(r, l.busy) then
             v := _promote(r, l, p_caller);
             l := v.l;
