@@ -183,6 +183,8 @@ class _Effort:
             return self._backoff(now)
         if sqlstate == failures.INTERNAL_ERROR and not self._met_internal_error:
             self._met_internal_error = True
+            if seat and seat.connection:
+                seat.connection.close()  # its session may keep the outdated statement
             return 0.0
         if not connection_failed:
             assert sqlstate

@@ -74,6 +74,7 @@ def test_a_mistake_names_its_key_and_changes_nothing(apply, cli, sql):
     for old, new, named in [
         ("per_host = 4", "per_hots = 4", "resources.gpu.per_hots is not a setting"),
         ("per_host = 4", "per_host = 0", "resources.gpu: per_host must be at least 1"),
+        ("per_host = 4", "unblock_cap = -1", "resources.gpu: unblock_cap must be at least 0"),
         ("per_host = 4", "per_host = 1.5", "resources.gpu.per_host: invalid input"),
         ("per_host = 4", "per_host = 4\nPER_HOST = 4", "is given twice"),
         ("lease_ttl = 45", 'lease_ttl = "soon"', "resources.gpu.lease_ttl: invalid input"),

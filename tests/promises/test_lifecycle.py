@@ -108,6 +108,7 @@ def test_admission_goes_on_beside_a_reader_while_days_of_history_come_and_go(
 
 NEXT_REVISION = """
     alter table _history add note text default 'none';
+    alter table _lane add note text;
     alter table _ledger add note text;
     alter table _waiting add note text default 'none';
     alter table _worker add note text;
@@ -121,21 +122,39 @@ NEXT_CODE = """
 """
 
 
-@pytest.mark.direct
-@pytest.mark.slow
-@pytest.mark.timeout(300)
-def test_an_upgrade_under_load_rewrites_nothing_and_equals_a_fresh_install(
-    dsn, server_dsn, kernel, connect, tmp_path, caplog
-):
-    rows = 1_000_000
+@pytest.fixture
+def following(tmp_path):
+    """The sources of a later release."""
     for folder in ("sql", "alembic"):
         shutil.copytree(BUNDLED.root / folder, tmp_path / folder)
     revision = tmp_path / f"alembic/versions/{BUNDLED.version + 1:04}_next.py"
     shutil.copy(revision.with_name("0001_kernel.py"), revision)
     revision.with_suffix(".sql").write_text(NEXT_REVISION)
     (tmp_path / "sql/99_version_next.sql").write_text(NEXT_CODE)
-    following = Sources(tmp_path)
+    return Sources(tmp_path)
 
+
+@pytest.mark.direct
+@pytest.mark.slow
+def test_a_sql_session_that_outlives_an_upgrade_keeps_working(dsn, kernel, following):
+    def one_request():
+        lease = kernel.acquire("gpu", tenant="acme")
+        assert kernel.release(lease.id, lease.token).status == "released"
+
+    kernel.register_resource("gpu", capacity=1, fair_share=True, rate="1000/s")
+    for _ in range(8):  # until the session keeps its plans
+        one_request()
+    assert migration.upgrade(dsn, sources=following).changed
+    one_request()
+
+
+@pytest.mark.direct
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_an_upgrade_under_load_rewrites_nothing_and_equals_a_fresh_install(
+    dsn, server_dsn, kernel, connect, following, caplog
+):
+    rows = 1_000_000
     kernel.register_resource("gpu", capacity=3)
     kernel.cancel(kernel.enqueue_copies(rows // 2, task="nobody runs this")[0])
     kernel.run(
