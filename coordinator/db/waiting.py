@@ -11,6 +11,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+# A signal that lands just before a wait, or on another thread, does not interrupt it. Python runs
+# the handler only when the main thread wakes, so that one never sleeps longer than this.
+_SIGNAL_CHECK_SECONDS = 1.0
+
 
 class Flag:
     """An event that any thread can set, and any thread or coroutine can wait for."""
@@ -34,11 +38,13 @@ class Flag:
     def wait(self, timeout: float | None = None) -> bool:
         gate = threading.Lock()
         gate.acquire()
+        left = math.inf if timeout is None else max(timeout, 0)
+        is_main = threading.get_ident() == threading.main_thread().ident
+        longest = _SIGNAL_CHECK_SECONDS if is_main else threading.TIMEOUT_MAX
         self._wakers.append(wake := gate.release)
         try:
-            if not self.is_set:
-                limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
-                gate.acquire(timeout=limit)
+            while not (self.is_set or gate.acquire(timeout=min(left, longest)) or left <= longest):
+                left -= longest
         finally:
             self._wakers.remove(wake)
         return self.is_set

@@ -102,6 +102,26 @@ def test_ctrl_c_withdraws_a_waiter(program, other):
         assert [row.state for row in other.history()] == ["cancelled"]
 
 
+def test_ctrl_c_is_heeded_when_it_does_not_interrupt_the_wait(program, other):
+    with other.acquire("gpu"):
+        waiter = program(
+            """
+            def take_the_signal():
+                input()
+                time.sleep(0.5)  # for the main thread to fall asleep
+                signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+            threading.Thread(target=take_the_signal).start()
+            co.acquire("gpu")
+            """,
+            prelude="import signal, threading; signal.signal(2, signal.default_int_handler)",
+        )
+        wait_until(other.queue)
+        waiter.go_on()
+        waiter.wait(30)
+        assert [row.state for row in other.history()] == ["cancelled"]
+
+
 def test_a_ticket_left_at_exit_is_withdrawn(program, other):
     with other.acquire("gpu"):
         assert program("ticket = co.request('gpu')").wait(30) == 0
