@@ -1,13 +1,17 @@
 """Most kernel tests share one database and its warm connections, emptied before each test."""
 
 import contextlib
+import os
+from pathlib import Path
 
 import pytest
+from psycopg.conninfo import conninfo_to_dict
 
+from coordinator.db import migration
 from tests.kernel.calls import START, Kernel
 from tests.support import pooling
 from tests.support.clock import Clock
-from tests.support.server import database
+from tests.support.server import RUN_FOLDER, Server, database
 
 
 class SharedDatabase:
@@ -58,8 +62,8 @@ class SharedDatabase:
 
 
 @contextlib.contextmanager
-def shared_database(server_dsn, template):
-    with database(server_dsn, template) as dsn:
+def shared_database(server_dsn, template, direct=False):
+    with database(server_dsn, template, direct=direct) as dsn:
         shared = SharedDatabase(dsn)
         yield shared
         for kernel in (shared.kernel, *shared.others):
@@ -92,10 +96,26 @@ def another(shared, kernel):
     return another
 
 
+@pytest.fixture(scope="package")
+def quiet_server():
+    """A server's DSN and template, where nothing else runs, so that counts repeat exactly.
+
+    A transaction in any database keeps dead rows from being pruned, DDL in any database can reset
+    our cached plans, and a page that a vacuum has just cleaned costs differently.
+    """
+    folder = Path(os.environ[RUN_FOLDER])
+    server = Server(folder / f"quiet-{os.getpid()}", autovacuum="off")
+    if not server.cluster.data.exists():
+        server.copy_from(folder / "pristine")
+    server.start()
+    with database(server.dsn, direct=True) as dsn:
+        migration.upgrade(dsn)
+        yield server.dsn, conninfo_to_dict(dsn)["dbname"]
+    server.stop()
+
+
 @pytest.fixture
-def private(server_dsn, template):
-    """A database of the test's own, for one that changes the schema or counts pages."""
-    with shared_database(server_dsn, template) as shared:
-        shared.reach(pooling.direct(shared.dsn))
-        shared.empty()
-        yield shared
+def private(quiet_server):
+    """A database of the test's own, for one that counts pages."""
+    with shared_database(*quiet_server, direct=True) as private:
+        yield private

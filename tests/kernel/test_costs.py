@@ -9,15 +9,7 @@ SIZES = [10_000, pytest.param(100_000, marks=pytest.mark.slow)]
 
 @pytest.fixture
 def kernel(private):
-    # A page that a vacuum has just cleaned costs differently.
-    private.kernel.run("""
-        do $$ declare t regclass; begin
-            for t in select oid from pg_class
-                where relnamespace = 'coordinator'::regnamespace and relkind = 'r'
-            loop execute format('alter table %s set (autovacuum_enabled = false)', t); end loop;
-        end $$
-    """)
-    return private.kernel
+    return private.empty()
 
 
 def hand_off_cost(worker, job):
