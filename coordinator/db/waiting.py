@@ -5,7 +5,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -95,6 +95,23 @@ class Alarm:
                     self._when = math.inf
                     return
             await self._moved.await_set(None if remaining == math.inf else remaining)
+
+
+@contextlib.contextmanager
+def waking_for_signals() -> Iterator[None]:
+    """Keep the running loop's sleeps short, for handlers that `signal.signal` installed."""
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def wake() -> None:
+        nonlocal timer
+        timer = loop.call_later(_SIGNAL_CHECK_SECONDS, wake)
+
+    timer = loop.call_later(_SIGNAL_CHECK_SECONDS, wake)
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def settle(future: asyncio.Future[T], value: T) -> None:

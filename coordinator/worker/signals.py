@@ -15,6 +15,8 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from coordinator.db.waiting import waking_for_signals
+
 if TYPE_CHECKING:
     from coordinator.worker.lifecycle import Worker
 
@@ -44,7 +46,8 @@ def stopping_on_signals(worker: "Worker") -> Iterator[None]:
             _displaced[number] = signal.signal(number, _on_signal)
     _watchers.append(signals)
     try:
-        yield
+        with waking_for_signals():
+            yield
     finally:
         _watchers[:] = [other for other in _watchers if other is not signals]
         signals.put(None)

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -22,6 +24,12 @@ def chatter(size: int = 0):
     print("héllo")
     print("oh\0no", file=sys.stderr)
     sys.stdout.write("x" * size)
+
+
+@co.task
+def signals_another_thread():
+    """Soon after it has ended, a SIGTERM arrives that does not interrupt the main thread."""
+    threading.Timer(1, signal.raise_signal, [signal.SIGTERM]).start()
 
 
 @co.task

@@ -149,6 +149,13 @@ def test_sigterm_lets_the_job_finish_and_then_gives_it_back_unspent(yard):
 
 
 @pytest.mark.slow
+def test_a_signal_is_heeded_when_it_does_not_wake_the_event_loop(yard):
+    runner = yard.runner()
+    yard.enqueue("signals_another_thread").result(60)
+    assert runner.wait(20) == 0
+
+
+@pytest.mark.slow
 def test_repeated_sigterms_do_not_stop_a_job_from_being_given_back(yard):
     runner, held = yard.runner("--grace=0"), yard.hold("deaf", options=ONCE)
     held.runner()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from coordinator.db.waiting import waking_for_signals
 from coordinator.runners.runner.attempt import Attempt, Terms
 from coordinator.runners.runner.membership import Dismissed, Membership
 
@@ -43,7 +44,8 @@ class Runner:
         hooks = self._terms.host._hooks
         await hooks.start()
         try:
-            await self._work()
+            with waking_for_signals():
+                await self._work()
         except Dismissed as reason:
             log.info("leaving: %s", reason)
         finally:
