@@ -23,7 +23,9 @@ from coordinator.db.embedded.binaries import find_binaries
 from tests.support import pooling
 from tests.support.clock import Clock
 from tests.support.pgbouncer import run_pgbouncer
-from tests.support.server import RUN_FOLDER, Server, database, destroy
+from tests.support.server import Server, database, destroy
+
+RUN_FOLDER = "COORDINATOR_TEST_FOLDER"
 
 
 def pytest_addoption(parser):

@@ -1,17 +1,13 @@
 """Most kernel tests share one database and its warm connections, emptied before each test."""
 
 import contextlib
-import os
-from pathlib import Path
 
 import pytest
-from psycopg.conninfo import conninfo_to_dict
 
-from coordinator.db import migration
 from tests.kernel.calls import START, Kernel
 from tests.support import pooling
 from tests.support.clock import Clock
-from tests.support.server import RUN_FOLDER, Server, database
+from tests.support.server import database
 
 
 class SharedDatabase:
@@ -39,10 +35,13 @@ class SharedDatabase:
             ]
         )
 
+    def close(self):
+        for kernel in (self.kernel, *self.others):
+            kernel.conn.close()
+
     def reach(self, dsn):
         if dsn != self.kernel.dsn:
-            for kernel in (self.kernel, *self.others):
-                kernel.conn.close()
+            self.close()
             self.kernel, self.others = Kernel(dsn), []
 
     def empty(self):
@@ -61,18 +60,9 @@ class SharedDatabase:
             list(kernel.conn.notifies(timeout=0))
 
 
-@contextlib.contextmanager
-def shared_database(server_dsn, template, direct=False):
-    with database(server_dsn, template, direct=direct) as dsn:
-        shared = SharedDatabase(dsn)
-        yield shared
-        for kernel in (shared.kernel, *shared.others):
-            kernel.conn.close()
-
-
 @pytest.fixture(scope="package")
 def shared(server_dsn, template):
-    with shared_database(server_dsn, template) as shared:
+    with database(server_dsn, template) as dsn, contextlib.closing(SharedDatabase(dsn)) as shared:
         yield shared
 
 
@@ -96,26 +86,14 @@ def another(shared, kernel):
     return another
 
 
-@pytest.fixture(scope="package")
-def quiet_server():
-    """A server's DSN and template, where nothing else runs, so that counts repeat exactly.
+@pytest.fixture
+def private(own_server):
+    """A database on a server where nothing else runs, so that counts of pages repeat exactly.
 
     A transaction in any database keeps dead rows from being pruned, DDL in any database can reset
     our cached plans, and a page that a vacuum has just cleaned costs differently.
     """
-    folder = Path(os.environ[RUN_FOLDER])
-    server = Server(folder / f"quiet-{os.getpid()}", autovacuum="off")
-    if not server.cluster.data.exists():
-        server.copy_from(folder / "pristine")
-    server.start()
-    with database(server.dsn, direct=True) as dsn:
-        migration.upgrade(dsn)
-        yield server.dsn, conninfo_to_dict(dsn)["dbname"]
-    server.stop()
-
-
-@pytest.fixture
-def private(quiet_server):
-    """A database of the test's own, for one that counts pages."""
-    with shared_database(*quiet_server, direct=True) as private:
+    with contextlib.closing(SharedDatabase(own_server.dsn)) as private:
+        private.kernel.run("alter system set autovacuum = off")
+        private.kernel.run("select pg_reload_conf()")
         yield private

@@ -16,7 +16,6 @@ from coordinator.db.embedded import Cluster, control
 from tests.support import pooling
 from tests.support.dsns import with_options
 
-RUN_FOLDER = "COORDINATOR_TEST_FOLDER"
 # Commits still reach the kernel, so they survive a crash of the server, if not of the machine.
 FAST = {"fsync": "off", "full_page_writes": "off"}
 
@@ -43,8 +42,8 @@ def _drop(server_dsn, name):
 class Server:
     """A server that a test may stop, crash and start. Its DSN stays the same."""
 
-    def __init__(self, home, **settings):
-        self.cluster = Cluster(home, FAST | settings)
+    def __init__(self, home):
+        self.cluster = Cluster(home, FAST)
 
     @property
     def dsn(self):
