@@ -136,6 +136,12 @@ class ReservationConflict(InvalidArgument):
     sqlstate = "CO012"
 
 
+class KeyConflict(InvalidArgument):
+    """The idempotency key is held by a request for another task."""
+
+    sqlstate = "CO014"
+
+
 class UnknownReservation(CoordinatorError):
     """The budget has no reservation with that id."""
 

@@ -56,7 +56,7 @@
 --     CO002 lease lost          CO005 resource locked    CO008 unknown request
 --     CO003 resource draining   CO006 unknown worker     CO009 over a limit
 --     CO010 budget exhausted    CO011 unknown budget     CO012 reservation conflict
---     CO013 unknown reservation
+--     CO013 unknown reservation CO014 key conflict
 --     CO020 cycle               CO021 tree too deep      CO022 replay differs
 --     CO023 parent cancelled
 --     CO030 invalid step        CO031 already completed  CO032 unknown schedule

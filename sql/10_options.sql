@@ -39,6 +39,7 @@ language sql immutable as $$ select '{
     "enqueued_by":            {"type": "name", "only": "job"},
     "max_attempts":           {"type": "integer", "only": "job", "min": 1},
     "timeout":                {"type": "seconds", "only": "job", "min": 0.001},
+    "stop_grace":             {"type": "seconds", "only": "job", "min": 0, "max": 86400},
     "backoff":                {"type": "seconds", "only": "job", "min": 0},
     "max_backoff":            {"type": "seconds", "only": "job", "min": 0},
     "delay":                  {"type": "seconds", "only": "job", "min": 0},

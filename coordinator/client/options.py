@@ -60,6 +60,7 @@ class BulkOptions(RequestOptions, total=False):
     resource: str | None
     max_attempts: int | None
     timeout: Duration | None
+    stop_grace: Duration | None
     backoff: Duration | None
     max_backoff: Duration | None
     run_at: datetime | str | None

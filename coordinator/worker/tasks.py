@@ -20,7 +20,10 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
 # What a worker tells the kernel, for jobs that were enqueued by name without them.
-_DECLARED = ("max_attempts", "timeout", "backoff", "max_backoff", "tree_budget", "max_tree_depth")
+_DECLARED = (
+    *("max_attempts", "timeout", "stop_grace", "backoff", "max_backoff"),
+    *("tree_budget", "max_tree_depth"),
+)
 
 
 class Task(Generic[P, R]):
