@@ -5,7 +5,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "coordinator"
 LAYERS = [
-    {"errors", "models"},
+    {"errors", "logs", "models"},
     {"durations", "tomlfile"},
     {"db"},
     {"client", "tables"},

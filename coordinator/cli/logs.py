@@ -7,9 +7,9 @@ import os
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
-from coordinator.cli.output import printable
 from coordinator.client import tracing
 from coordinator.errors import ConfigurationError
+from coordinator.logs import printable_lines
 from coordinator.worker.job import JobLogFilter, log_fields
 
 
@@ -33,7 +33,7 @@ def start_logging(level: LogLevel, stream: TextIO | None = None) -> None:
 
 
 class _Text(logging.Formatter):
-    """Errors quote jobs' arguments, which must not steer the terminal or pass for log lines."""
+    """Escapes the records of the application and its libraries as well."""
 
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)
@@ -41,7 +41,7 @@ class _Text(logging.Formatter):
         if job is not None and not text.startswith(f"job {job}"):
             text = f"job {job}: {text}"
         text = f"{self.formatTime(record, self.datefmt)} {record.levelname} {text}"
-        return "\n    ".join(map(printable, text.split("\n")))
+        return printable_lines(text)
 
 
 class _Json(logging.Formatter):

@@ -12,8 +12,11 @@ from coordinator.client.plans import Emit, Plan, Step, Stream, Wait
 from coordinator.client.runtime import Runtime
 from coordinator.db.operations import Call, Operation, Row
 from coordinator.db.transport import Lane, Transport
+from coordinator.logs import escape_records
 
 T = TypeVar("T")
+
+escape_records()  # here, since every part of the package imports this module
 
 _cores: "weakref.WeakSet[Core]" = weakref.WeakSet()
 # A child keeps what it inherited, so that none of its parent's clean-up runs there.

@@ -16,6 +16,7 @@ from coordinator.client.pacing import PacedEitherWay
 from coordinator.client.permits import Holder
 from coordinator.db.operations import Call
 from coordinator.errors import InvalidArgument, JobStopped, NoCurrentJob
+from coordinator.logs import printable
 from coordinator.worker.authority import Authorised
 from coordinator.worker.cron import Scheduled
 from coordinator.worker.effects import Effects
@@ -198,4 +199,4 @@ class JobLogFilter(logging.Filter):
 def log_fields(job: RunningJob | None) -> dict[str, object]:
     if job is None:
         return {"job_id": None, "job_task": None, "job_attempt": None}
-    return {"job_id": job.id, "job_task": job.task, "job_attempt": job.attempt}
+    return {"job_id": job.id, "job_task": printable(job.task), "job_attempt": job.attempt}
