@@ -1,17 +1,5 @@
 -- The public views of the kernel. A view only ever gains columns, at its end.
 
-create or replace view payloads as
-select id, attempt, args, null::jsonb as result from _waiting
-union all
-select id, attempt, args, null from _lease
-union all
-select id, attempt, args, result from _history;
-
--- Other views hide their payload columns from a reader who may not select from that one. Grants on
--- columns would do too, but would refuse that reader every `select *`.
-create or replace view _payloads_shown as
-select has_table_privilege('payloads'::regclass, 'select') as shown;
-
 create or replace view resources as
 select r.name, r.state, r.capacity, r.per_host, l.busy,
     case when r.per_host is null and r.capacity is not null then greatest(r.capacity - l.busy, 0) end as idle,
@@ -57,7 +45,8 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant,
     w.attempt, w.options ->> 'owner' as owner, w.options ->> 'host' as host, w.enqueued_at, w.ready_at,
     w.deadline, w.parked as waits_for, w.options ->> 'agent' as agent, w.options ->> 'mission' as mission,
     w.options ->> 'assignment' as assignment, w.options ->> 'execution' as execution,
-    w.options ->> 'idempotency_key' as idempotency_key, w.options -> 'also' as also,
+    case when (table _payloads_shown) then w.options ->> 'idempotency_key' end as idempotency_key,
+    w.options -> 'also' as also,
     w.options -> 'metadata' as metadata, case when (table _payloads_shown) then w.args end as args,
     (w.options -> 'parent')::bigint as parent, coalesce((w.options -> 'root')::bigint, w.id) as root,
     w.options ->> 'release' as release, w.options -> 'depends_on' as depends_on, w.options -> 'labels' as labels
@@ -74,7 +63,8 @@ select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.att
     s.ttl as lease_ttl,
     coalesce((s.options -> 'priority')::integer, 0) as priority, s.options ->> 'agent' as agent,
     s.options ->> 'mission' as mission, s.options ->> 'assignment' as assignment,
-    s.options ->> 'execution' as execution, s.options ->> 'idempotency_key' as idempotency_key,
+    s.options ->> 'execution' as execution,
+    case when (table _payloads_shown) then s.options ->> 'idempotency_key' end as idempotency_key,
     s.also_slots as also, s.options -> 'metadata' as metadata, case when (table _payloads_shown) then s.args end as args,
     (s.options -> 'parent')::bigint as parent, coalesce((s.options -> 'root')::bigint, s.id) as root,
     s.options ->> 'release' as release, s.options -> 'labels' as labels
@@ -84,7 +74,9 @@ comment on column leases.labels is 'What a runner must have to claim it. Null: n
 
 create or replace view history as
 select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.state, h.attempt, h.token,
-    h.enqueued_at, h.admitted_at, h.finished_at, h.error, h.cause, h.retry_at is null as final, h.slots,
+    h.enqueued_at, h.admitted_at, h.finished_at,
+    case when (table _payloads_shown) then h.error else _error_type(h.error) end as error,
+    h.cause, h.retry_at is null as final, h.slots,
     h.weight, h.owner, h.host, h.ready_at, h.retry_at,
     greatest(coalesce(h.admitted_at, h.finished_at) - h.ready_at, '0') as waited,
     h.finished_at - h.admitted_at as ran,
@@ -93,7 +85,8 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     h.options ->> 'agent' as agent, h.options ->> 'mission' as mission,
     h.options ->> 'assignment' as assignment, h.options ->> 'execution' as execution,
     coalesce((h.options -> 'priority')::integer, 0) as priority,
-    h.options ->> 'idempotency_key' as idempotency_key, h.also_slots as also,
+    case when (table _payloads_shown) then h.options ->> 'idempotency_key' end as idempotency_key,
+    h.also_slots as also,
     h.options -> 'metadata' as metadata, case when (table _payloads_shown) then h.args end as args,
     case when (table _payloads_shown) then h.result end as result,
     (h.options -> 'parent')::bigint as parent, coalesce((h.options -> 'root')::bigint, h.id) as root,

@@ -14,7 +14,9 @@ select m.model, m.host, m.runtime, m.kind, m.state, m.bytes, uses.running, m.par
         case when uses.ended_at is null then m.expires_at when m.keep_alive = 'infinity' then 'infinity'
             else greatest(uses.ended_at + m.keep_alive * interval '1 second', m.extended_until) end,
         'infinity') end as expires_at,
-    nullif(m.load_time, '0') as load_time, m.failures, m.retry_at, coalesce(m.down, m.error) as error
+    nullif(m.load_time, '0') as load_time, m.failures, m.retry_at,
+    case when (table _payloads_shown) then coalesce(m.down, m.error) else _error_type(coalesce(m.down, m.error)) end
+        as error
 from _model m
 join _model_host h on h.host = m.host
 cross join lateral (
@@ -37,7 +39,9 @@ cross join lateral (
     where host = h.host and ended_at is null) plain;
 
 create or replace view model_events as
-select id, at, host, runtime, model, event, reason, bytes, request_id, details from _model_event;
+select id, at, host, runtime, model, event, reason, bytes, request_id,
+    case when (table _payloads_shown) then details else details - 'error' end as details
+from _model_event;
 
 create or replace view model_calls as
 select h.id, h.attempt, r.name as resource, h.task, h.options ->> 'tenant' as tenant,
@@ -77,7 +81,7 @@ comment on column models.expires_at is 'When it will be unloaded if it stays idl
 comment on column models.load_time is 'How long its last load took.';
 comment on column models.failures is 'Failed loads since the last good one.';
 comment on column models.retry_at is 'No load is tried before this.';
-comment on column models.error is 'Why its runtime does not answer, or why its last load failed.';
+comment on column models.error is 'Why its runtime does not answer, or why its last load failed. Only its type without the right to read payloads.';
 
 comment on view model_hosts is 'The memory of each host that has run an agent.';
 comment on column model_hosts.host is 'The host''s name.';
@@ -104,7 +108,7 @@ comment on column model_events.event is 'What happened, such as loaded, load_fai
 comment on column model_events.reason is 'Why, such as demand, evicted, expired or runner_exit.';
 comment on column model_events.bytes is 'The model''s size.';
 comment on column model_events.request_id is 'The request that caused it, if one did.';
-comment on column model_events.details is 'More, such as seconds, error or exit_code.';
+comment on column model_events.details is 'More, such as seconds, exit_code or, with the right to read payloads, error.';
 
 comment on view model_calls is 'The part of history that asked for a model, with where each attempt ran.';
 comment on column model_calls.id is 'The request.';
