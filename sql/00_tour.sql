@@ -98,16 +98,6 @@ begin
     end if;
 end $$;
 
--- What is wrong with a value that is to be stored as arguments or as a result, if anything.
-create or replace function _payload_fault(p_value jsonb) returns text
-language sql immutable as $$
-    select case
-        when octet_length(p_value::text) > 1048576
-            then octet_length(p_value::text)::text || ' bytes of JSON; the limit is 1048576'
-        when p_value @? 'strict $.**{101}' then 'nested too deeply; the limit is 100 levels'
-    end
-$$;
-
 create or replace function _find_resource(p_name text) returns _resource
 language plpgsql stable as $$
 declare

@@ -2,7 +2,7 @@
 
 -- Every option. `type` is checked by _option_fault; `only` limits it to tickets or jobs; `lane`
 -- means that requests which differ in it wait in different lanes; a value equal to `default` is
--- dropped, so that it makes no lane of its own.
+-- dropped, so that it makes no lane of its own; no caller can set one that is `private`.
 create or replace function _option_specs() returns jsonb
 language sql immutable as $$ select '{
     "priority":               {"type": "integer", "lane": true, "default": 0},
@@ -50,7 +50,8 @@ language sql immutable as $$ select '{
     "max_tree_depth":         {"type": "integer", "only": "job", "min": 0, "max": 100},
     "tree_budget":            {"type": "object", "only": "job"},
     "trace":                  {"type": "object", "only": "job", "default": {}},
-    "run_at":                 {"type": "time", "only": "job"}
+    "run_at":                 {"type": "time", "only": "job"},
+    "alone":                  {"private": true, "lane": true}
 }'::jsonb $$;
 
 -- Requests with one of these options meet the gates one at a time, and are settled one at a time.
@@ -62,6 +63,7 @@ language sql immutable as $$
         'weight',
         'budget',
         'labels',
+        'alone',
         'also'
     ]
 $$;
@@ -133,7 +135,7 @@ begin
     end if;
     for v_name, v_value in select * from jsonb_each(p_options) loop
         v_spec := _option_specs() -> v_name;
-        if v_spec is null then
+        if v_spec is null or v_spec ? 'private' then
             perform _refuse(format('unknown option %s', _quoted(v_name)));
         end if;
         continue when v_value = 'null' or v_value = v_spec -> 'default';

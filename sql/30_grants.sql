@@ -61,6 +61,9 @@ begin
         l.tickets := l.tickets - 1;
     else
         k := _use_offer(r, p_caller, p_worker, 1);
+        if w.options ? 'alone' then
+            update _worker set alone = true, allowance = granted where owner = p_worker;
+        end if;
     end if;
     v_ttl := _lease_ttl(r, w.options, k.lease_ttl);
     v_taken := _take_slots(r, l, k.host, v_weight);

@@ -7,14 +7,15 @@ language sql volatile as $$
 $$;
 
 -- The index of the offer that should get a lane's next job: one on a host where it fits, or comes
--- closest to fitting; then the caller's, which needs no notification; then the least busy.
+-- closest to fitting; then an empty one, if the job runs alone; then the caller's, which needs no
+-- notification; then the least busy.
 create or replace function _best_offer(
     r _resource, n _lane, p_offers _offer[], p_caller _caller, p_closed_hosts text[]
 ) returns integer language plpgsql stable as $$
 begin
     if cardinality(p_offers) = 1 then
         return 1;
-    elsif r.per_host is null and not n.shape ?| array['also', 'memory'] then
+    elsif r.per_host is null and not n.shape ?| array['also', 'memory', 'alone'] then
         for i in 1 .. cardinality(p_offers) loop
             if p_offers[i].owner = p_caller.worker
                 and _serves(p_offers[i].task_names, p_offers[i].options, n.shape)
@@ -34,6 +35,7 @@ begin
                     select min(case when weight > _largest_weight(resource, o.host, null) then -_everything()
                         else _host_room(resource, o.host) - weight end)
                     from _also(n.shape) where (resource).per_host is not null) end) desc,
+            case when n.shape ? 'alone' then exists (select from _lease where owner = o.owner and delivery is not null) end,
             o.owner is not distinct from p_caller.worker desc, o.room desc, o.owner
         limit 1);
 end $$;
@@ -229,7 +231,7 @@ begin
             perform _move_head(r, l.generation, lane, count(*)) from unnest(v_picked.lanes) lane group by lane;
         end if;
         if n.task is not null then
-            v_offer.room := v_offer.room - v_granted;
+            v_offer.room := case when n.shape ? 'alone' then 0 else v_offer.room - v_granted end;
             if v_offer.room > 0 then
                 v_offers[v_index] := v_offer;
             else

@@ -22,9 +22,7 @@ declare
 begin
     if s.task is null or e.state = 'cancelled' or not e.retry
         or (e.spend is not false and s.spent >= coalesce((v_options -> 'max_attempts')::bigint, 3))
-        -- Backpressure spends no attempt, so time is what bounds it.
-        or (e.cause = 'backpressure' and p_now >= _span(v_options -> 'queue_timeout')
-            + greatest(s.enqueued_at, (v_options ->> 'run_at')::timestamptz))
+        or (e.cause = 'backpressure' and _refused_too_long(s, v_options, p_now))
     then
         return null;
     end if;
@@ -40,6 +38,7 @@ returns void language plpgsql as $$
 declare
     w _waiting;
 begin
+    h.options := _next_options(h);
     insert into _waiting (
         id, resource_id, lane, enqueued_at, queued_at, ready_at, due_at, attempt, spent, parked, task,
         options, args)
@@ -91,7 +90,7 @@ begin
     l := _answer_marks(l, p_ids, p_retried);
     for v in
         with cleared as (
-            delete from _mark where id = any(p_ids) and (kind in ('stop', 'outcome') or id <> all(p_retried))
+            delete from _mark where id = any(p_ids) and (kind in ('stop', 'outcome', 'company') or id <> all(p_retried))
             returning *)
         select owner, array_agg(id) as ids from cleared where kind = 'watch' and r.notify group by owner
     loop

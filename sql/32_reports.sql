@@ -20,6 +20,7 @@ begin
         e.retry := true;
         e.spend := false;
     elsif e.cause = 'backpressure' and e.state <> 'completed' then
+        e.result := case when v_fault is null then _payload(e.result) end;  -- the rates read it
         e := _backpressure_ending(e);
     end if;
     if e.cause = 'uncommitted' and e.state = 'completed' then

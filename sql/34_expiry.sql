@@ -21,20 +21,36 @@ create or replace function _expire_leases(r _resource, inout l _ledger, out expi
 language plpgsql as $$
 declare
     v_endings _ending[];
+    v_owners text[];
+    v_judged _lease;
+    e _ending;
+    s _lease;
 begin
-    select array_agg(id), array_agg(row(
+    select array_agg(id), array_agg(owner) filter (where delivery is not null), array_agg(row(
         id, token, 'interrupted', 'lease_expired',
         format('the lease expired: %s stopped renewing it', coalesce(owner, 'its holder')),
         null, null, true,
         -- A job that its worker never fetched has not been tried.
-        (delivery > (select delivered from _worker where owner = s.owner)) is not true,
+        (delivery > (select delivered from _worker where owner = due.owner)) is not true,
         null, r.id, ctid, also_slots)::_ending)
-    into expired, v_endings
+    into expired, v_owners, v_endings
     from (
         select id, token, owner, delivery, ctid, also_slots, options from _lease
         where resource_id = r.id and expires_at between l.expiry_from and l.turn_at
-        order by expires_at limit 1000 for update skip locked) s
+        order by expires_at limit 1000 for update skip locked) due
     where also_slots is null or _lock_also(options);
+    if v_owners is not null then
+        perform _mark_company(r.id, v_owners);
+        for i in 1 .. cardinality(v_endings) loop
+            e := v_endings[i];
+            select * into s from _lease where id = e.id;
+            continue when not e.spend or s.delivery is null;
+            v_judged := _judge_loss(s);
+            update _lease set spent = v_judged.spent, options = v_judged.options
+            where id = e.id and spent <> v_judged.spent returning ctid into e.lease_row;
+            v_endings[i] := case when found then e else v_endings[i] end;
+        end loop;
+    end if;
     if v_endings is not null then
         l := _end_leases(r, l, v_endings);
     end if;

@@ -26,25 +26,70 @@ begin
     return coalesce((select max(finished_at) from _history where id = p_id) + p_ttl, '-infinity');
 end $$;
 
+create or replace function _check_same_task(p_key text, p_holder bigint, p_task text) returns void
+language plpgsql stable as $$
+declare
+    v_task text;
+    h _history;
+begin
+    select task into v_task from (
+        select task from _waiting where id = p_holder union all select task from _lease where id = p_holder) live;
+    if not found then
+        h := _last_attempt(p_holder);
+        v_task := case when h.id is null then p_task else h.task end;  -- this very call is adding it
+    end if;
+    if v_task is distinct from p_task then
+        perform _refuse(format('the idempotency key %s belongs to request %s, which is %s: give %s a key of its own',
+            _quoted(p_key), p_holder, _kind_of_request(v_task), _kind_of_request(p_task)), 'CO014');
+    end if;
+end $$;
+
+create or replace function _kind_of_request(p_task text) returns text
+language sql stable as $$
+    select case when p_task is null then 'a ticket' else 'a job of task ' || _quoted(p_task) end
+$$;
+
 -- The id that holds the key: p_id, unless an earlier request does.
-create or replace function _claim_key(r _resource, p_tenant text, p_key text, p_id bigint, p_now timestamptz)
+create or replace function _claim_key(r _resource, w _waiting, p_key text, p_id bigint)
 returns bigint language plpgsql as $$
 declare
+    v_tenant text := coalesce(w.options ->> 'tenant', '');
     k _key;
 begin
     perform _check_name('idempotency_key', p_key);
     loop
-        insert into _key values (r.id, p_tenant, p_key, p_id, p_now + r.key_ttl) on conflict do nothing;
+        insert into _key values (r.id, v_tenant, p_key, p_id, w.enqueued_at + r.key_ttl) on conflict do nothing;
         if found then
             return p_id;
         end if;
-        select * into k from _key where resource_id = r.id and tenant = p_tenant and key = p_key;
-        if k.check_at > p_now or (found and (_key_expiry(k.id, r.key_ttl) <= p_now) is not true) then
-            perform _await_standby();
+        select * into k from _key where resource_id = r.id and tenant = v_tenant and key = p_key;
+        if k.check_at > w.enqueued_at or (found and (_key_expiry(k.id, r.key_ttl) <= w.enqueued_at) is not true) then
+            perform _check_same_task(p_key, k.id, w.task), _await_standby();
             return k.id;
         end if;
-        delete from _key where resource_id = r.id and tenant = p_tenant and key = p_key and id = k.id;
+        delete from _key where resource_id = r.id and tenant = v_tenant and key = p_key and id = k.id;
     end loop;
+end $$;
+
+-- Null if the call id is new, or else the ids that its first call got.
+create or replace function _claim_call(p_call_id uuid, w _waiting, p_args jsonb, p_ids bigint[])
+returns bigint[] language plpgsql as $$
+declare
+    v_digest bigint := jsonb_hash_extended(coalesce(p_args, '{}'), hashtextextended(coalesce(w.task, ''), w.resource_id));
+    c _call;
+begin
+    insert into _call (id, made_at, ids, digest) values (p_call_id, w.enqueued_at, p_ids, v_digest)
+    on conflict do nothing;
+    if found then
+        return null;
+    end if;
+    select * into c from _call where id = p_call_id;
+    if c.digest <> v_digest then
+        perform _refuse(
+            'the call id, or Idempotency-Key, was already used for another task, resource or arguments', 'CO014');
+    end if;
+    perform _await_standby();
+    return c.ids;
 end $$;
 
 create or replace function _is_name(p_name text) returns boolean
@@ -62,13 +107,15 @@ begin
     elsif jsonb_array_length(p_args) > 10000 then
         perform _refuse(format(
             '%s jobs in one call; the limit is 10000', jsonb_array_length(p_args)), 'CO009');
-    elsif _payload_fault(p_args) is not null or p_args @? 'strict $[*] ? (@.type() != "object")' then
+    elsif p_args @? 'strict $[*] ? (@.type() != "object" || exists (@."coordinator:json"))'
+        or _size_fault(p_args) is not null
+    then
         select n, fault, code into v_place, v_fault, v_code from (
-            select n,
-                case when jsonb_typeof(args) = 'object' then _payload_fault(args)
-                    else 'a JSON ' || jsonb_typeof(args) || ', and must be an object' end as fault,
-                case when jsonb_typeof(args) = 'object' then 'CO009' else '22023' end as code
-            from jsonb_array_elements(p_args) with ordinality each_job (args, n)) checked
+            select n, coalesce(too_large, 'a JSON ' || nullif(type, 'object') || ', and must be an object') as fault,
+                case when too_large is null then '22023' else 'CO009' end as code
+            from (
+                select n, _payload_fault(args) as too_large, _payload_type(args) as type
+                from jsonb_array_elements(p_args) with ordinality each_job (args, n) offset 0) measured) checked
         where fault is not null limit 1;
         if found then
             perform _refuse(format('the arguments%s are %s',
@@ -149,6 +196,7 @@ declare
     v_count integer := jsonb_array_length(p_args);
     v_ids bigint[];
     v_new_ids bigint[];
+    v_first_ids bigint[];
     v_place integer;
     v_added bigint;
 begin
@@ -158,15 +206,13 @@ begin
         for v_place in
             select n from unnest(p_keys) with ordinality keys (key, n) where key is not null order by key, n
         loop
-            v_ids[v_place] := _claim_key(
-                r, coalesce(w.options ->> 'tenant', ''), p_keys[v_place], v_ids[v_place], w.enqueued_at);
+            v_ids[v_place] := _claim_key(r, w, p_keys[v_place], v_ids[v_place]);
         end loop;
     end if;
     if p_call_id is not null then
-        insert into _call values (p_call_id, w.enqueued_at, v_ids) on conflict do nothing;
-        if not found then
-            perform _await_standby();
-            return (select ids from _call where id = p_call_id);
+        v_first_ids := _claim_call(p_call_id, w, p_args, v_ids);
+        if v_first_ids is not null then
+            return v_first_ids;
         end if;
     end if;
 
@@ -194,18 +240,18 @@ language plpgsql as $$
 declare
     v_shape jsonb := _shape(w.task, w.options);
     v_id bigint := nextval('_request_id');
+    v_first_ids bigint[];
 begin
     w.id := v_id;
     w.lane := _lane_id(r.id, v_shape);
     if p_key is not null then
-        v_id := _claim_key(r, coalesce(w.options ->> 'tenant', ''), p_key, w.id, w.enqueued_at);
+        v_id := _claim_key(r, w, p_key, w.id);
         w.options := w.options || jsonb_build_object('idempotency_key', p_key);
     end if;
     if p_call_id is not null then
-        insert into _call values (p_call_id, w.enqueued_at, array[v_id]) on conflict do nothing;
-        if not found then
-            perform _await_standby();
-            return (select ids[1] from _call where id = p_call_id);
+        v_first_ids := _claim_call(p_call_id, w, w.args, array[v_id]);
+        if v_first_ids is not null then
+            return v_first_ids[1];
         end if;
     end if;
     if v_id = w.id then
@@ -259,7 +305,7 @@ declare
     w _waiting;
 begin
     args := coalesce(args, '{}');
-    if (_is_name(task) and jsonb_typeof(args) = 'object' and _payload_fault(args) is null) is not true then
+    if (_is_name(task) and _payload_fault(args) is null and _payload_type(args) = 'object') is not true then
         perform _check_name('task', task), _check_args(jsonb_build_array(args));
     end if;
     if num_nonnulls(
@@ -302,7 +348,8 @@ begin
     else
         perform _check_accepts(_find_resource((v.r).name));
         h.spent := 0;
-        h.options := h.options || jsonb_build_object('run_at', (v.l).turn_at);
+        h.cause := null;
+        h.options := _without_reruns(h.options) || jsonb_build_object('run_at', (v.l).turn_at);
         perform _requeue(h, (v.l).turn_at, (v.l).turn_at);
         perform _advance(v.r, v.l);
         status := 'queued';

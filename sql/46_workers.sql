@@ -106,6 +106,57 @@ begin
     end loop;
 end $$;
 
+-- Renews the grants that a worker has not acknowledged. Those that it has not even been sent, and
+-- that were cancelled meanwhile, are returned as endings, so that they never start.
+create or replace function _keep_unacknowledged(k _worker, p_seen bigint) returns _ending[]
+language plpgsql as $$
+declare
+    v_cancelled _ending[];
+begin
+    with renewed as (
+        update _lease s set expires_at = greatest(s.expires_at, _now() + s.ttl)
+        where s.owner = k.owner and s.delivery > p_seen returning id, token, delivery)
+    select array_agg(row(id, token, 'cancelled', 'cancelled', 'it was cancelled before its worker fetched it',
+        null, null, false, false, null, null, null, null)::_ending order by id)
+    into v_cancelled from renewed where delivery > k.delivered and _stop_requested(id);
+    return case when v_cancelled is null then '{}' else _try_leases(v_cancelled) end;
+end $$;
+
+-- A worker's grants after p_seen, in order, up to about 8 MiB. `sent` is the number of the last,
+-- and again_at is when to ask for the rest.
+create or replace function _deliver(k _worker, p_seen bigint, out jobs json, out sent bigint, out again_at timestamptz)
+language plpgsql as $$
+declare
+    v_jobs text[] := '{}';
+    v_bytes bigint := 0;
+    v record;
+begin
+    sent := k.granted;
+    for v in
+        select s.delivery, s.args, s.admitted_at, s.ttl, s.options ? 'alone' as alone,
+            -- By hand, since to_json of a row takes twice as long, and empty keys cost both sides.
+            '{"id":' || s.id::text || ',"token":' || s.token::text || ',"attempt":' || s.attempt::text
+            || ',"task":' || to_json(s.task)::text
+            || ',"resource":' || (select to_json(r.name)::text from _resource r where r.id = s.resource_id)
+            || ',"lease_ttl":' || extract(epoch from s.ttl)::text
+            || coalesce(',"slots":' || to_json(s.slots)::text, '')
+            || coalesce(',"options":' || nullif(s.declared || s.options, '{}')::text, '')
+            || coalesce(',"tenant":' || (s.options -> 'tenant')::text, '')
+            || coalesce(',"also":' || s.also_slots::text, '') as facts
+        from _lease s where s.owner = k.owner and s.delivery > p_seen order by s.delivery
+    loop
+        if v_bytes > 8388608 or (v.alone and _awaits_empty_worker(k.owner, v.delivery, v.admitted_at)) then
+            sent := v.delivery - 1;
+            again_at := _now() + case when v_bytes > 8388608 then '0' else v.ttl / 3 end;  -- asking renews it
+            exit;
+        end if;
+        v_jobs := array_append(v_jobs, v.facts || ',"args":' || _payload_text(v.args)
+            || coalesce(',"notes":' || _payload_notes(v.args)::text, '') || '}');
+        v_bytes := v_bytes + octet_length(v_jobs[cardinality(v_jobs)]);
+    end loop;
+    jobs := ('[' || array_to_string(v_jobs, ',') || ']')::json;
+end $$;
+
 -- Records finished jobs, frees their slots, promotes, and returns this worker's next jobs, in one
 -- transaction. Grants after number `seen` are returned until a later call acknowledges them.
 create or replace function exchange(
@@ -118,11 +169,12 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     v_reported _ending[] := '{}';
     v_locked _ending[] := '{}';
+    v_cancelled _ending[];
     v_visit bigint[] := '{}';
     v_due_at timestamptz;
     v_survey record;
-    v_acknowledged bigint := seen;
-    v_hungry boolean;
+    v_delivery record;
+    v_sent_before bigint;
     k _worker;
 begin
     if (want between 0 and 10000) is not true or seen is null then
@@ -130,18 +182,19 @@ begin
     end if;
     -- A restore can leave the count of grants behind what the worker has seen.
     update _worker w set
-        granted = greatest(w.granted, seen), delivered = greatest(w.granted, seen),
-        allowance = seen + want, expires_at = _now() + w.lease_ttl, attached = coalesce(attached, false),
+        granted = greatest(w.granted, seen), delivered = greatest(w.delivered, seen),
+        allowance = case when w.alone then 0 else seen + want end,
+        expires_at = _now() + w.lease_ttl, attached = coalesce(attached, false),
         was_idle = w.was_idle is not null and w.granted < w.allowance and w.expires_at > _now()
     where w.owner = owner
-    returning w.owner, w.granted, w.allowance, w.resources, w.was_idle
-    into k.owner, k.granted, k.allowance, k.resources, k.was_idle;
+    returning w.owner, w.granted, w.allowance, w.resources, w.was_idle, w.delivered, w.alone
+    into k.owner, k.granted, k.allowance, k.resources, k.was_idle, k.delivered, k.alone;
     if not found then
         perform _refuse_unknown_worker(owner);
     end if;
+    v_sent_before := k.delivered;
     if k.granted > seen then
-        update _lease s set expires_at = greatest(s.expires_at, _now() + s.ttl)
-        where s.owner = owner and s.delivery > seen;
+        v_cancelled := _keep_unacknowledged(k, seen);
     end if;
 
     refused := '[]';
@@ -156,6 +209,12 @@ begin
             where answers.status <> 'released';
         end if;
     end if;
+    v_locked := v_locked || v_cancelled;
+    if k.alone then  -- its offer stands again once that job has ended
+        update _worker w set alone = false, allowance = seen + want where w.owner = owner and not exists (
+            select from _lease s
+            where s.owner = owner and s.delivery = k.granted and s.id not in (select e.id from unnest(v_locked) e));
+    end if;
     v_visit := _resources_of(v_locked);
     if k.was_idle and cardinality(k.resources) = 1 and v_visit = '{}' then
         v_visit := k.resources;  -- it was most likely woken for a job, so a survey would only delay it
@@ -167,24 +226,21 @@ begin
     end if;
     v_due_at := least(v_due_at, _end_and_advance(v_locked, v_visit, row(owner, null, null)::_caller));
 
-    select w.granted, w.granted < w.allowance, ('[' || array_to_string(array(
-        select
-            -- By hand, since to_json of a row takes twice as long, and empty keys cost both sides.
-            '{"id":' || s.id::text || ',"token":' || s.token::text || ',"attempt":' || s.attempt::text
-            || ',"task":' || to_json(s.task)::text || ',"args":' || s.args::text
-            || ',"resource":' || (select to_json(r.name)::text from _resource r where r.id = s.resource_id)
-            || ',"lease_ttl":' || extract(epoch from s.ttl)::text
-            || coalesce(',"slots":' || to_json(s.slots)::text, '')
-            || coalesce(',"options":' || nullif(s.declared || s.options, '{}')::text, '')
-            || coalesce(',"tenant":' || (s.options -> 'tenant')::text, '')
-            || coalesce(',"also":' || s.also_slots::text, '') || '}'
-        from _lease s
-        where s.owner = owner and s.delivery > v_acknowledged and w.granted > v_acknowledged
-        order by s.delivery), ',') || ']')::json
-    into seen, v_hungry, jobs from _worker w where w.owner = owner;
+    select w.granted, w.allowance, w.delivered into k.granted, k.allowance, k.delivered
+    from _worker w where w.owner = owner;
+    jobs := '[]';
+    if k.granted > seen then
+        v_delivery := _deliver(k, seen);
+        jobs := v_delivery.jobs;
+        seen := v_delivery.sent;
+        v_due_at := least(v_due_at, v_delivery.again_at);
+        if k.delivered <> seen then
+            update _worker w set delivered = greatest(seen, v_sent_before) where w.owner = owner;
+        end if;
+    end if;
 
     -- An enqueue that is committing now may not have seen that this worker is idle.
-    if v_hungry and not k.was_idle then
+    if k.granted < k.allowance and not k.was_idle then
         if exists (
             select from _ledger l where l.resource_id = any(k.resources) and l.was_full is not true
                 and _arrival_missed(l.resource_id, l.resource_id = any(v_visit)))

@@ -20,7 +20,7 @@ create or replace function _step_fault(p_name text, p_result json) returns text
 language sql immutable as $$
     select case when coalesce(length(p_name), 0) not between 1 and 255
         then 'a step''s name must be text of 1 to 255 characters'
-        else 'the result is ' || _payload_fault(p_result::jsonb) end
+        else 'the result is ' || _size_fault(p_result::jsonb) end
 $$;
 
 -- Why a step was not inserted. Null if this is a repeat of the call that did insert it.
@@ -108,11 +108,14 @@ declare
     v_refusal jsonb;
 begin
     perform assert_fence(id, token);
-    v_refusal := (record_steps(json_build_array(json_build_object(
-        'id', id, 'token', token, 'name', name, 'result', result)))).refused -> 0;
+    v_refusal := coalesce(
+        (select jsonb_build_object('error', 'the result is ' || fault) from _payload_fault(result) fault where fault is not null),
+        (record_steps(json_build_array(json_build_object(
+            'id', id, 'token', token, 'name', name, 'result', _payload_text(result)::json)))).refused -> 0);
     if v_refusal is not null then
         perform _refuse(format('step %s: %s', _quoted(name), v_refusal ->> 'error'), 'CO030');
     end if;
+    result := _payload(result);
     details := '{}';
 end $$;
 comment on function record_step is
@@ -188,6 +191,12 @@ end $$;
 comment on function report_progress is
     'Replaces a running job''s progress report. The status is recorded or lease_lost.';
 
+create or replace function _recorded_work(p_id bigint, p_attempt bigint) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (select from _step where id = p_id and attempt = p_attempt);
+end $$;
+
 create or replace function _progress_of(p_id bigint) returns jsonb
 language plpgsql stable as $$
 begin
@@ -216,13 +225,13 @@ begin
 end $$;
 
 create or replace view steps as
-select id, name, nullif(receipt, '') as receipt, attempt, recorded_at,
+select id, name, case when (table _payloads_shown) then nullif(receipt, '') end as receipt, attempt, recorded_at,
     case when (table _payloads_shown) then result::jsonb end as result
 from _step;
 comment on view steps is 'The recorded steps of jobs that are live or in history.';
 comment on column steps.id is 'The job.';
 comment on column steps.name is 'The step''s name.';
-comment on column steps.receipt is 'The shared receipt that the result came from, if any.';
+comment on column steps.receipt is 'The shared receipt that the result came from, if any. Null without the right to read payloads.';
 comment on column steps.attempt is 'The attempt that recorded it.';
 comment on column steps.recorded_at is 'When it was recorded.';
 comment on column steps.result is 'What the step returned.';

@@ -40,8 +40,8 @@ begin
     perform _check_name('operation', operation), _check_name('owner', coalesce(owner, 'none'));
     if key is null then
         perform _refuse('a receipt needs a key');
-    elsif _payload_fault(key) is not null then
-        perform _refuse('the key is ' || _payload_fault(key), 'CO009');
+    elsif _size_fault(key) is not null then
+        perform _refuse('the key is ' || _size_fault(key), 'CO009');
     elsif stale_after <= '0' then
         perform _refuse('stale_after must be a positive time');
     elsif (lease_ttl between '1 millisecond' and '1 year') is not true then
@@ -163,7 +163,7 @@ create or replace function complete_receipt(
 set plan_cache_mode = force_generic_plan as $$
 declare
     f _receipt := _receipt_ending(id, token, receipt, lease, 'completed');
-    v_fault text := _payload_fault(output::jsonb);
+    v_fault text := _size_fault(output::jsonb);
 begin
     if v_fault is not null then
         perform _refuse('the output is ' || v_fault, 'CO009');
@@ -219,12 +219,14 @@ begin
 end $$;
 
 create or replace view receipts as
-select receipt, tenant, operation, case when (table _payloads_shown) then key end as key, state, id, attempt, claimed_at,
+select case when (table _payloads_shown) then receipt end as receipt,  -- the hash would confirm a guess at the key
+    tenant, operation, case when (table _payloads_shown) then key end as key, state, id, attempt, claimed_at,
     case when state = 'running' then expires_at end as expires_at, finished_at,
-    case when (table _payloads_shown) then output::jsonb end as output, error, kind, retryable
+    case when (table _payloads_shown) then output::jsonb end as output,
+    case when (table _payloads_shown) then error else _error_type(error) end as error, kind, retryable
 from _receipt;
 comment on view receipts is 'Work that jobs share under a key.';
-comment on column receipts.receipt is 'A hash of tenant, credential scope, operation and key.';
+comment on column receipts.receipt is 'A hash of tenant, credential scope, operation and key. Null without the right to read payloads.';
 comment on column receipts.tenant is 'The tenant whose jobs share it.';
 comment on column receipts.operation is 'The name of the step.';
 comment on column receipts.key is 'The first 255 characters of the key.';
@@ -235,6 +237,6 @@ comment on column receipts.claimed_at is 'When it was claimed last.';
 comment on column receipts.expires_at is 'While it runs: when another job may take over.';
 comment on column receipts.finished_at is 'When it was completed, failed or skipped.';
 comment on column receipts.output is 'The stored output.';
-comment on column receipts.error is 'The stored error.';
+comment on column receipts.error is 'The stored error. Only its type without the right to read payloads.';
 comment on column receipts.kind is 'The kind of failure.';
 comment on column receipts.retryable is 'Whether the next claim of a failed receipt does the work again.';

@@ -120,6 +120,7 @@ class AdmissionMachine(RuleBasedStateMachine):
             self.retry: 0.7 * bool(self.requests),
             self.advance: 3,
             self.recover: 0.5,
+            self.crash: 0.5 * bool(model.workers),
             self.configure: 2,
             self.join: 1 * (len(model.workers) < 3),
             self.leave: 0.3 * bool(model.workers),
@@ -169,12 +170,13 @@ class AdmissionMachine(RuleBasedStateMachine):
     def any_key(self):
         return self.pick("k1", "k2") if self.maybe(0.2) else None
 
-    def refusals(self, request, is_new):
+    def refusals(self, request, is_new, first):
         draining = [
             name for name in request.needs if self.model.resources[name].state == "draining"
         ]
         applies = {
             "22023": self.model.can_never_run(request),
+            "CO014": first is not None and first.task != request.task,
             "CO003": any(is_new or name != request.resource for name in draining),
         }
         return {sqlstate for sqlstate, does in applies.items() if does}
@@ -197,7 +199,7 @@ class AdmissionMachine(RuleBasedStateMachine):
         first = model.key_holder(request, key)
         answer = self.submit(
             lambda: self.kernel.acquire(name, idempotency_key=key, options=request.options),
-            self.refusals(request, is_new=not first),
+            self.refusals(request, not first, first),
             may_be_full=not first and len(model.queue(name)) >= max_depth,
         )
         if answer and first:
@@ -213,7 +215,7 @@ class AdmissionMachine(RuleBasedStateMachine):
         keys = [self.any_key(), *[None] * self.pick(0, 0, 1, 2)]
         firsts = [model.key_holder(like, key) for key in keys]
         added = firsts.count(None)
-        refusals = self.refusals(like, is_new=added > 0)
+        refusals = self.refusals(like, added > 0, firsts[0])
         has_idle_slots = resource.capacity < inf and resource.state != "paused"
         idle = max(resource.capacity - model.busy(resource.name), 0) if has_idle_slots else 0
         depth = len(model.queue(resource.name)) + added - idle
@@ -320,6 +322,13 @@ class AdmissionMachine(RuleBasedStateMachine):
         if any("also" in request.options for request in live):
             self.recover()
 
+    def crash(self):
+        """Workers take what they can, and then none renews."""
+        for _ in range(2):
+            self.exchange()
+        self.advance(WORKER_TTL)
+        self.recover()
+
     def recover(self):
         report = self.kernel.recover()
         expired = self.referee.follow(*self.model.resources)
@@ -399,11 +408,13 @@ class AdmissionMachine(RuleBasedStateMachine):
         model = self.model
         worker, want = self.pick(*model.workers.values()), self.pick(0, 1, 1, 2, 3, 5)
         worker.allowance, worker.expires_at = worker.seen + want, model.now + WORKER_TTL
-        for lease in worker.grants[worker.seen :]:
-            lease.fetched = True
-            if lease in model.leases:
-                model.renew(lease)
         finished, lost, turns = [], set(), {worker.resource}
+        for lease in worker.grants[worker.seen :]:
+            if lease in model.leases and lease.stop and not lease.fetched:
+                model.end(lease, "cancelled", spend=False)
+                turns |= lease.request.needs.keys()
+            elif lease in model.leases:
+                model.renew(lease)
         for lease in worker.grants[: worker.seen]:
             if not self.maybe(0.6 if lease in model.leases else 0.1):
                 continue
@@ -414,15 +425,16 @@ class AdmissionMachine(RuleBasedStateMachine):
                 turns |= lease.request.needs.keys()
             elif not self.was_released(lease.token, lease.request):
                 lost.add((lease.token, "lease_lost"))
+        worker.alone = worker.alone and worker.grants[-1] in model.leases
 
         reply = self.kernel.exchange(worker.owner, Jsonb(finished), want, worker.seen)
         self.referee.follow(*turns)
-        delivered = [lease for lease in worker.grants[worker.seen :] if lease in model.leases]
+        delivered, sent = model.deliverable(worker)
         assert sorted((j["id"], j["token"], j["attempt"]) for j in reply.jobs) == sorted(
             (lease.request.id, lease.token, lease.request.attempt) for lease in delivered
         )
         assert {(answer["token"], answer["status"]) for answer in reply.refused} == lost
-        assert reply.seen == len(worker.grants)
+        assert reply.seen == sent
         for lease in delivered:
             lease.fetched = True
         if self.maybe(0.85):  # or else the reply is lost

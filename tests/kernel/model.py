@@ -32,12 +32,17 @@ class Request:
     lapses_at: float = inf
     attempt: int = 1
     spent: int = 0
+    losses: int = 0
+    alone: bool = False
 
     def __post_init__(self):
         self.tenant = self.options.get("tenant")
         self.weight = self.options.get("weight", 1)
         self.needs = {self.resource: self.weight, **self.options.get("also", {})}
-        self.kind = repr([self.task, *map(self.options.get, ALIKE)])
+
+    @property
+    def kind(self):
+        return repr([self.task, self.alone, *map(self.options.get, ALIKE)])
 
     def cost(self, unit):
         return 1 if unit == "requests" else self.options.get("cost", {}).get(unit, 0)
@@ -55,6 +60,8 @@ class Lease:
     expires_at: int
     fetched: bool
     stop: bool = False
+    alone: bool = False
+    had_company: bool = False
 
 
 @dataclass(eq=False)
@@ -66,6 +73,7 @@ class Worker:
     expires_at: int
     seen: int = 0
     allowance: int = 0
+    alone: bool = False
     grants: list = field(default_factory=list)
 
 
@@ -163,7 +171,7 @@ class Model:
                 (w.owner, w.host)
                 for w in self.workers.values()
                 if (w.resource == request.resource and request.task in w.tasks)
-                and (len(w.grants) < w.allowance and w.expires_at > self.now)
+                and (len(w.grants) < w.allowance and not w.alone and w.expires_at > self.now)
             ]
         return [
             (owner, host)
@@ -258,6 +266,7 @@ class Model:
         self.leases.append(lease)
         if worker:
             worker.grants.append(lease)
+            worker.alone = lease.alone = request.alone
         for name in request.needs:
             self.resources[name].last_token = token
             for bucket in self.resources[name].buckets(request.tenant):
@@ -285,8 +294,31 @@ class Model:
         self.history.append(Ended(*outcome, waited, ran, used or 0))
         if used is not None:
             self._settle(lease, used)
+        if state != "interrupted" or not again:
+            request.losses, request.alone = 0, False
         if again:
             self.requeue(request, delay)
+
+    def lose(self, lease):
+        request = lease.request
+        if request.task and lease.fetched:
+            limit = request.options["max_attempts"]
+            if lease.had_company and limit > 1 and not request.alone:
+                request.losses += 1
+                request.alone = request.losses >= min(max(limit - request.spent - 1, 2), 5)
+                request.spent -= 1
+            else:
+                request.spent += request.losses
+                request.losses, request.alone = 0, False
+        self.end(lease, "interrupted", "lease_expired", spend=lease.fetched)
+
+    def deliverable(self, worker):
+        """Its unacknowledged grants, and their last number. One that runs alone may wait."""
+        held = [s for s in worker.grants if s in self.leases]
+        new = [s for s in worker.grants[worker.seen :] if s in held]
+        if new and new[-1].alone and len(held) > 1 and new[-1].admitted_at + 300 > self.now:
+            return new[:-1], len(worker.grants) - 1
+        return new, len(worker.grants)
 
     def _settle(self, lease, used):
         request = lease.request
@@ -304,6 +336,7 @@ class Model:
 
     def withdraw(self, request, cause):
         self.waiting.remove(request)
+        request.losses, request.alone = 0, False
         self.history.append(
             Ended(request, request.attempt, "cancelled", cause, None, True, self.now)
         )
@@ -313,8 +346,12 @@ class Model:
         expired = [
             s for s in self.leases if s.request.resource == name and s.expires_at <= self.now
         ]
+        for owner in {lease.owner for lease in expired if lease.request.task}:
+            jobs = [s for s in self.leases if s.owner == owner and s.fetched]
+            for lease in jobs:
+                lease.had_company |= len(jobs) > 1
         for lease in expired:
-            self.end(lease, "interrupted", "lease_expired", spend=lease.fetched)
+            self.lose(lease)
         for request in [r for r in self.waiting if r.resource == name]:
             request.delayed = request.ready_at > self.now
             if min(request.deadline, request.lapses_at) <= self.now:
