@@ -10,6 +10,9 @@ from coordinator.errors import InvalidArgument, TooLarge
 MAX_BYTES = 1 << 20
 
 _ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
+_STRING_OR_LARGE_FLOAT = re.compile(r'"(?:[^"\\]++|\\.)*+"|(-?[\d.]++e\+\d++)')
+# What json makes of a key that is not text.
+_CONVERTED_KEY = re.compile(r'"(?:-?\d[-+.\de]*+|true|false|null)": ')
 
 
 class Json(str):
@@ -29,23 +32,52 @@ _dump = json.JSONEncoder(
 
 
 def encode(value: Any, what: str, limit: int | None = MAX_BYTES) -> Json:
-    """Return `value` as JSON, or raise an error that calls it `what`."""
+    """Return `value` as JSON, or raise an error that calls it `what` and names the bad part."""
     try:
         text = _dump(value)
+        if "e+" in text and (limit is None or len(text) <= limit):
+            text = _STRING_OR_LARGE_FLOAT.sub(_in_full, text)
         size = len(text) if text.isascii() else len(text.encode())
-    except UnicodeEncodeError:
-        raise InvalidArgument(f"{what} cannot be stored: a string is not valid Unicode") from None
+        if "\\u0000" in text and _ESCAPED_NUL.search(text):
+            raise ValueError
+        if _CONVERTED_KEY.search(text) and _fault(value, only_keys=True):
+            raise ValueError
     except (TypeError, ValueError) as error:
-        raise InvalidArgument(f"{what} cannot be stored as JSON: {error}") from None
+        path, reason = _fault(value) or ("", str(error))
+        where = f"{path[1:]:.200}: " if path else ""
+        raise InvalidArgument(f"{what} cannot be stored as JSON: {where}{reason}") from None
     except RecursionError:
         raise InvalidArgument(
             f"{what} cannot be stored as JSON: circular, or nested too deeply"
         ) from None
     if limit is not None and size > limit:
         raise TooLarge(f"{what} cannot be stored: {size:,} bytes as JSON, over the {limit:,} limit")
-    if "\\u0000" in text and _ESCAPED_NUL.search(text):
-        raise InvalidArgument(f"{what} cannot be stored: a string holds a NUL character")
     return Json(text)
+
+
+def _in_full(match: re.Match[str]) -> str:
+    """With a decimal point, without which jsonb would hand 1e+22 back as an integer."""
+    return f"{Decimal(match[1]):.1f}" if match[1] else match[0]
+
+
+def _fault(value: Any, *, only_keys: bool = False) -> tuple[str, str] | None:
+    """The path of the first part that JSON cannot hold as it is, and why."""
+    if isinstance(value, dict | list | tuple):
+        for name, part in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(value, dict) and not isinstance(name, str):
+                return "", f"the key {name!r:.40} is not text, as JSON's keys must be"
+            if fault := _fault(name, only_keys=only_keys) or _fault(part, only_keys=only_keys):
+                return f".{clean_text(str(name))}{fault[0]}", fault[1]
+    elif not only_keys:
+        try:
+            _dump(value).encode()
+        except UnicodeEncodeError:
+            return "", "a string is not valid Unicode"
+        except (TypeError, ValueError) as error:
+            return "", str(error)
+        if isinstance(value, str) and "\0" in value:
+            return "", "a string holds a NUL character"
+    return None
 
 
 def decode(text: str | bytes) -> Any:
