@@ -308,7 +308,8 @@ cross join lateral (
 where b.retired_at is null or b.root_id is not null;
 
 create or replace view charges as
-select c.id, b.name as budget, b.root_id, c.tenant, c.reservation, c.request_id, c.attempt, k.kind,
+select c.id, b.name as budget, b.root_id, c.tenant,
+    case when (table _payloads_shown) then c.reservation end as reservation, c.request_id, c.attempt, k.kind,
     coalesce((c.granted -> k.kind)::numeric, 0) as reserved,
     (coalesce(c.used, c.granted) -> k.kind)::numeric as used, c.period_start, c.made_at as reserved_at,
     c.settled_at

@@ -163,11 +163,12 @@ set plan_cache_mode = force_generic_plan as $$
 begin
     return coalesce((
         select jsonb_build_object(
-            'id', s.id, 'token', s.token, 'task', s.task, 'args', s.args, 'attempt', s.attempt,
+            'id', s.id, 'token', s.token, 'task', s.task, 'args', _payload(s.args), 'attempt', s.attempt,
+            'notes', _payload_notes(s.args),
             'resource', r.name, 'tenant', s.options -> 'tenant', 'slots', coalesce(s.slots, '{}'),
             'also', s.also_slots, 'lease_ttl', _seconds(s.ttl), 'options', s.options,
             'job_id', _as_uuid(e.ids ->> 'jobId'), 'job_execution_id', e.execution_id,
-            'cancel', e.cancel_requested_at is not null)
+            'cancel', e.cancel_requested_at is not null) || _as_written('args', s.args)
         from _execution e
         join _lease s on s.id = e.request_id and s.token = e.token
         join _resource r on r.id = s.resource_id

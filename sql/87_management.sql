@@ -228,7 +228,8 @@ select i.id, i.provisioner_id, i.provider_runner_id, k.name as workspace, i.stat
     i.provider_kind, i.launch_kind, coalesce(i.reservation_id, i.intended_reservation_id) as reservation_id,
     i.session_id,
     (select request_id from _execution where session_id = i.session_id order by token desc limit 1) as job,
-    i.created_at, i.enrolled_at, i.assigned_at, i.reported_at, i.closed_at, i.reason
+    i.created_at, i.enrolled_at, i.assigned_at, i.reported_at, i.closed_at,
+    case when (table _payloads_shown) or i.reason ~ '^[a-z]+([-_][a-z]+)*$' then i.reason end as reason
 from _instance i left join _workspace k on k.id = i.workspace_id;
 comment on view runners is 'Machines that provisioners have started or reported.';
 comment on column runners.id is 'The runner instance''s id.';
@@ -248,7 +249,7 @@ comment on column runners.enrolled_at is 'When it first enrolled.';
 comment on column runners.assigned_at is 'When it got its workspace.';
 comment on column runners.reported_at is 'The time of its last report or control heartbeat.';
 comment on column runners.closed_at is 'When it stopped, failed or was terminated.';
-comment on column runners.reason is 'The last reason that was reported, or the server''s own.';
+comment on column runners.reason is 'The last reason that was reported, or the server''s own. Free text is null without the right to read payloads.';
 
 create or replace view runner_reservations as
 select v.id, v.provisioner_id, k.name as workspace, v.labels, v.kind, v.granted, v.units,
