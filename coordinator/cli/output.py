@@ -16,7 +16,9 @@ from coordinator.durations import duration as duration
 Row = Mapping[str, Any]
 
 # Control characters, line separators, direction overrides, and bytes that were not UTF-8.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 _STATE_COLOURS = {
     "completed": "32",
     "failed": "31",
