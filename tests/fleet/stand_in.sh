@@ -1,5 +1,6 @@
 #!/bin/bash
 # Plays docker, sbatch, squeue and scancel, as far as the examples use them. A machine is a process.
+# $IMAGE_SETTINGS is the image's variables, and then its entry point.
 set -eu
 names=state/stand-in
 mkdir -p $names/logs
@@ -35,7 +36,7 @@ case "$(basename "$0") $1" in
         esac
         shift
     done
-    launch "$name" env -i "${passed[@]}" "${@:2}"
+    launch "$name" env -i "${passed[@]}" $IMAGE_SETTINGS "${@:2}"
     ;;
 "docker ps") [ "${*: -1}" = "{{.Names}}" ] && list ;;
 "docker stop") stop "$2" ;;

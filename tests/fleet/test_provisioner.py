@@ -1,6 +1,8 @@
 """`coordinator provisioner`, with real processes for machines."""
 
+import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -134,7 +136,10 @@ def test_the_examples_work_with_stand_ins_for_their_programs(yard, example):
     text = (EXAMPLES / f"{example}.toml").read_text().replace("myapp.tasks:co", "TASKS")
     text = text.replace("https://coordinator.example.com", yard.url).replace('"10s"', "0.2")
     path = f"{programs}{os.pathsep}{os.environ['PATH']}"
-    provisioner = yard.provisioner(text, PATH=path)
+    image = (EXAMPLES.parents[1] / "ops/docker/Dockerfile").read_text()
+    entry_point = json.loads(re.search(r"ENTRYPOINT (.*)", image)[1])
+    settings = " ".join([*re.findall(r"COORDINATOR_\w+=\w+", image), *entry_point])
+    provisioner = yard.provisioner(text, PATH=path, IMAGE_SETTINGS=settings)
     held = yard.hold("deaf")
     machine = held.runner()
     yard.co.cancel(held.id)
