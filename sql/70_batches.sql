@@ -3,6 +3,9 @@
 -- A batch is a named list of shell lines. Each line is an ordinary job of the task 'shell:NAME', so
 -- its state lives in the kernel's tables. The batch adds only which job is which line, and whether
 -- its outcome has been printed yet.
+--
+-- Anyone may enqueue a job of that task, so its name proves nothing. A line also has the option
+-- `batch`, which no caller can give, and a batch's own workers get only jobs that have it.
 
 create or replace view batches as
 select name, resource, directory, created_at,
@@ -49,8 +52,8 @@ begin
             'a batch''s name is up to 100 letters, digits, dots, dashes and underscores, not %s',
             _quoted(name)));
     end if;
-    insert into _batch (name, resource, directory, created_at)
-    values (name, resource, directory, _now())
+    insert into _batch (name, resource, directory, created_at, closed)
+    values (name, resource, directory, _now(), false)
     on conflict do nothing;
     if not found then
         perform _refuse(format('batch %1$s exists: continue it with --resume %1$s', name));
@@ -64,15 +67,39 @@ create or replace function add_batch_lines(
 language plpgsql security definer set search_path from current as $$
 declare
     b _batch := _find_batch(batch);
-    v_ids bigint[] := enqueue_many(
-        task => 'shell:' || b.name, resource => b.resource, options => options,
-        args => (select jsonb_agg(settings || value order by ordinality)
-                 from jsonb_array_elements(lines) with ordinality));
+    r _resource := _find_resource(b.resource);
+    v_args jsonb := (
+        select jsonb_agg(settings || value order by ordinality) from jsonb_array_elements(lines) with ordinality);
+    v_ids bigint[];
+    w _waiting;
 begin
+    if b.closed is not false then
+        perform _refuse(format('batch %s has been opened, and takes no more lines', b.name));
+    end if;
+    perform _check_args(v_args);
+    w := _new_request(r, 'shell:' || b.name, options);
+    w.options := w.options || jsonb_build_object('batch', b.name);
+    v_ids := _submit(r, w, v_args, null, null);
     insert into _batch_line (batch_id, line, job_id)
     select b.id, (args -> 'line')::bigint, id
     from rows from (jsonb_array_elements(lines), unnest(v_ids)) as added (args, id);
 end $$;
+
+-- The options of a worker that registers. One that runs a batch's task alone is that batch's own.
+create or replace function _with_batch(p_worker_options jsonb, p_tasks jsonb) returns jsonb
+language sql stable as $$
+    select p_worker_options || coalesce((
+        select jsonb_build_object('batch', b.name)
+        from jsonb_object_keys(p_tasks) task join _batch b on b.name = substr(task, 7)
+        where starts_with(task, 'shell:') and p_tasks - task = '{}' and b.closed is not null), '{}')
+$$;
+
+-- The lines of a batch made by format 1 lack the option, so its workers ask before they run a job.
+create or replace function is_batch_line(batch text, id bigint) returns boolean
+language sql stable security definer set search_path from current as $$
+    select exists (
+        select from _batch_line l join _batch b on b.id = l.batch_id where b.name = $1 and l.job_id = $2)
+$$;
 
 -- Lines that were retried after their outcome was printed are to be printed again; with `replay`,
 -- every line is. `ended` counts the lines that remain printed, and `failed` is among those.
@@ -84,6 +111,7 @@ language plpgsql security definer set search_path from current as $$
 declare
     b _batch := _find_batch(batch);
 begin
+    update _batch set closed = true where id = b.id and not closed;
     update _batch_line set reported = null
     where batch_id = b.id and reported is not null
         and (replay or _is_live(job_id)
@@ -122,7 +150,7 @@ begin
         end if;
         return query
         select v_line.line, v_line.job_id, h.args ->> 'command', coalesce(h.state, 'forgotten'),
-            coalesce(h.error, h.cause), h.token, h.result, '{}'::jsonb
+            coalesce(h.error, h.cause), h.token, _payload(h.result), '{}'::jsonb
         from (select) as one left join _batch_attempt(v_line.job_id) h on true;
         v_returned := v_returned + 1;
         exit when v_returned = 200;
@@ -277,7 +305,8 @@ $$;
 
 comment on function create_batch is 'Starts a batch of shell lines. Call add_batch_lines in the same transaction.';
 comment on function add_batch_lines is 'Enqueues a job for each {"line", "command"} of a JSON array.';
-comment on function open_batch is 'Begins or resumes following a batch, and says how it stands.';
+comment on function open_batch is 'Begins or resumes following a batch, and says how it stands. It then takes no more lines.';
+comment on function is_batch_line is 'Whether a job is one of the batch''s lines.';
 comment on function batch_outcomes is 'The next lines that have ended and are still to be printed.';
 comment on function batch_progress is 'Records that lines were printed, and says what is left.';
 comment on function batch_summary is 'A batch''s outcomes, slot use and waits.';

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import psycopg
 import typer
-from typer.core import TyperArgument, TyperCommand, TyperGroup
+from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 
 from coordinator.cli.output import describe_error, say
 from coordinator.errors import CoordinatorError
@@ -96,6 +96,7 @@ def _adopt(command: Any, *, recurse: bool) -> None:
         if isinstance(parameter, TyperArgument) and (metavar := parameter.metavar):
             vars(parameter)["get_usage_pieces"] = lambda _, metavar=metavar: [metavar]
             parameter.hidden = not parameter.help
+    _refuse_repeats(command)
     app = _new_app()
     app.command()(_connection_options)
     taken = {flag for parameter in command.params for flag in parameter.opts}
@@ -108,6 +109,27 @@ def _adopt(command: Any, *, recurse: bool) -> None:
     if recurse:
         for subcommand in getattr(command, "commands", {}).values():
             _adopt(subcommand, recurse=True)
+
+
+def _refuse_repeats(command: Any) -> None:
+    """Typer would keep the last value of a flag that takes one, and drop the others unseen.
+
+    The names of the flags that were typed, also before a subcommand, go to `context.meta["typed"]`.
+    """
+    parse = command.parse_args
+
+    def parse_once_each(context: Any, args: list[str]) -> Any:
+        typed = context.meta.setdefault("typed", set())
+        _, _, parameters = command.make_parser(context).parse_args([*args])
+        for option in (each for each in parameters if isinstance(each, TyperOption)):
+            harmless = option.multiple or (option.is_flag and not option.secondary_opts)
+            if option.name in typed and not harmless:
+                flags = "/".join([*option.opts, *option.secondary_opts])
+                raise typer.BadParameter("it is given twice, and takes one value", param_hint=flags)
+            typed.add(option.name)
+        return parse(context, args)
+
+    command.parse_args = parse_once_each
 
 
 def _export(parameter: typer.CallbackParam, value: str | None) -> None:

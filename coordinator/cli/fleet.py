@@ -24,8 +24,12 @@ TokenFile = Annotated[
 ]
 
 
-def find_url(given: str | None) -> str:
-    if not (url := given or os.environ.get("COORDINATOR_URL") or service_url(None)):
+def find_url(context: typer.Context, given: str | None, in_file: str | None = None) -> str:
+    if "schema" in context.meta["typed"]:
+        raise typer.BadParameter("the service chooses the schema", param_hint="--schema")
+    if "dsn" in context.meta["typed"] and (given or not (given := service_url(None))):
+        raise typer.BadParameter("name the service once, by its URL", param_hint="--dsn")
+    if not (url := given or in_file or os.environ.get("COORDINATOR_URL") or service_url(None)):
         raise ConfigurationError("say where the service is, with --url or COORDINATOR_URL")
     return checked_url(url)
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -31,12 +31,34 @@ def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
         raise ValueError(f"{constant} is not a JSON value")
 
     try:
-        value = json.loads(text, parse_constant=refuse)
+        value = json.loads(text, parse_constant=refuse, object_pairs_hook=_each_once(what))
     except (ValueError, RecursionError) as error:
         raise typer.BadParameter(f"not JSON: {error}", param_hint=what) from None
     if not isinstance(value, dict):
         raise typer.BadParameter('not a JSON object such as {"path": "a.pdf"}', param_hint=what)
     return value
+
+
+def _each_once(what: str) -> Callable[[Iterable[tuple[str, Any]]], dict[str, Any]]:
+    """`dict`, but of two values for one name it does not just keep the last."""
+
+    def gather(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        values = {}
+        for name, value in pairs:
+            if name in values:
+                raise typer.BadParameter(f"{name[:80]!r} is given twice", param_hint=what)
+            values[name] = value
+        return values
+
+    return gather
+
+
+def refuse_flags(context: typer.Context, names: Iterable[str], reason: str) -> None:
+    """Refuse the first of these parameters that was typed, since it would have no effect."""
+    typed = context.meta["typed"].intersection(names)
+    for parameter in context.command.params:
+        if parameter.name in typed:
+            raise typer.BadParameter(f"it has no effect {reason}", param_hint=parameter.opts[0])
 
 
 def _parse_variable(name: str) -> str:
@@ -103,8 +125,16 @@ Lease = Annotated[
     float | None,
     duration_option("--lease", "--lease-ttl", help="How long a dead holder keeps its slot."),
 ]
+STOP_GRACE_HELP = "From SIGTERM to SIGKILL, when its command is stopped. Default: 10s."
+StopGrace = Annotated[float | None, duration_option(help=STOP_GRACE_HELP)]
 IdempotencyKey = Annotated[
-    str | None, text_option(metavar="KEY", help="A repeat with this key creates nothing.")
+    str | None,
+    text_option(
+        metavar="KEY",
+        help="A repeat on this resource and for this tenant gets the first request, even one that "
+        "failed or had other arguments, until the resource's key_ttl (default: 7d) after its end. "
+        "The key of another task is an error.",
+    ),
 ]
 Label = Annotated[str | None, text_option(help="A label, kept in history.")]
 Metadata = Annotated[str | None, text_option(metavar="JSON", help="An object, kept with it.")]
@@ -134,23 +164,25 @@ def request_options(
     **named: Any,
 ) -> dict[str, Any]:
     """The options that were given, under the kernel's names. The kernel validates them."""
-    options = dict(map(_parse_assignment, more or ()))
     if also:
-        options["also"] = dict(map(_parse_also, also))
+        named["also"] = _each_once("--also")(map(_parse_also, also))
     if cost:
-        options["cost"] = parse_amounts(cost)
+        named["cost"] = parse_amounts(cost)
     if metadata is not None:
-        options["metadata"] = parse_object(metadata, "--metadata")
-    return options | {k: v for k, v in named.items() if v is not None and v is not False}
+        named["metadata"] = parse_object(metadata, "--metadata")
+    flags = [(k, v) for k, v in named.items() if v is not None and v is not False]
+    return _each_once("the options")([*map(_parse_assignment, more or ()), *flags])
 
 
 def parse_amounts(texts: Sequence[str] | None) -> dict[str, Any]:
     """Numbers by unit, from tokens=500. The kernel says what is wrong with one."""
-    return dict(_parse_assignment(text, "an amount") for text in texts or ())
+    return _each_once("an amount")(_parse_assignment(text, "an amount") for text in texts or ())
 
 
 def task_filter(tasks: list[str] | None, batch: str | None) -> list[str] | None:
-    return tasks if batch is None else [*(tasks or ()), f"shell:{batch}"]
+    if tasks and batch is not None:
+        raise typer.BadParameter("give --task or --batch: a batch's lines are a task of their own")
+    return tasks if batch is None else [f"shell:{batch}"]
 
 
 def _parse_also(text: str) -> tuple[str, int]:
@@ -165,6 +197,6 @@ def _parse_assignment(text: str, what: str = "--option") -> tuple[str, Any]:
         raise typer.BadParameter(f"{text!r} is not NAME=VALUE", param_hint=what)
     name = name.replace("-", "_")
     try:
-        return name, json.loads(value)
+        return name, json.loads(value, object_pairs_hook=_each_once(what))
     except (ValueError, RecursionError):
         return name, value

@@ -9,13 +9,14 @@ import typer
 
 from coordinator.cli import fleet
 from coordinator.cli.logs import LogLevel, start_logging
-from coordinator.cli.output import print_table
+from coordinator.cli.output import print_table, say
 from coordinator.db.http.session import Session
-from coordinator.runners.provisioner.config import load
+from coordinator.runners.provisioner.config import load, unused_arguments
 from coordinator.runners.provisioner.main import provision
 
 
 def provisioner(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE")],
     url: fleet.Url = None,
     token_file: fleet.TokenFile = None,
@@ -29,11 +30,13 @@ def provisioner(
     SIGTERM or Ctrl-C stops the idle machines, and leaves the busy ones to finish.
     """
     config = load(file)
+    for key in unused_arguments(config):
+        say(f"{file}: templates.{key}.runner goes nowhere, since provider.start has no {{runner}}")
     if check:
         rows = [{"template": key, **dict(each)} for key, each in config.templates.items()]
         print_table(rows, ("template", "labels", "maximum", "warm", "cost"))
         return
-    url = fleet.find_url(url or config.url)
+    url = fleet.find_url(context, url, config.url)
     if not (token := fleet.take_token(token_file)):
         raise fleet.missing_token("provisioner")
     start_logging(log_level)

@@ -27,7 +27,7 @@ from coordinator.errors import (
     ResourceLocked,
     TicketLapsed,
 )
-from coordinator.worker.supervision import Launcher, grant_environment
+from coordinator.worker.supervision import STOP_GRACE, Launcher, grant_environment
 
 # The statuses of timeout(1) and env(1).
 TIMED_OUT, OUR_FAILURE, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127
@@ -54,9 +54,9 @@ def run(
     ] = None,
     lease: o.Lease = None,
     slots_variable: o.SlotsVariable = None,
-    grace: Annotated[
-        float, o.duration_option(help="From SIGTERM to SIGKILL, when it is cancelled.")
-    ] = 10,
+    stop_grace: Annotated[
+        float | None, o.duration_option("--stop-grace", "--grace", help=o.STOP_GRACE_HELP)
+    ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Do not say why it waits.")] = False,
     priority: o.Priority = None,
     interactive: o.Interactive = False,
@@ -83,8 +83,8 @@ def run(
 
     COMMAND finds its lease in COORDINATOR_SLOT, COORDINATOR_SLOTS, COORDINATOR_TOKEN and
     COORDINATOR_ID. It and its children are stopped if the lease is lost or cancelled, or if this
-    process dies. Status 124 means that no slot came in time, and 125 that coordinator failed or
-    stopped the command. With --memory or --model, RESOURCE may be left out.
+    process dies. Status 124 means that no slot came in time, and 125 that coordinator failed, or
+    stopped the command or what it left running. With --memory or --model, RESOURCE may be left out.
     """
     if (memory or model) and capacity is None and sys.argv[-len(words) - 1 :] == ["--", *words]:
         words = ["default", *words]
@@ -96,6 +96,7 @@ def run(
     _require_program(command[0])
     options = o.request_options(
         lease_ttl=lease,
+        stop_grace=stop_grace,
         priority=priority,
         interactive=interactive,
         verification=verification,
@@ -118,6 +119,7 @@ def run(
         metadata=metadata,
         more=more,
     )
+    grace = o.parse_duration(options.pop("stop_grace", STOP_GRACE))  # only we can stop a ticket
     # For `status` and `history`. The arguments stay out of the database: they may be secret.
     options.setdefault("metadata", {"program": printable(command[0])})
     try:
@@ -213,7 +215,9 @@ class _Supervisor:
             contextlib.closing(
                 self.launcher.start(
                     argv,
-                    grant_environment(lease, slots_variable) | _model_environment(lease),
+                    os.environ
+                    | grant_environment(lease, slots_variable)
+                    | _model_environment(lease),
                     streams=(0, 1, 2),
                     deadline=lease.deadline,
                     grace=self.grace,
@@ -243,13 +247,13 @@ class _Supervisor:
         if stopped_for:
             say(f"request {lease.id}: stopped the command, because {stopped_for}")
         elif ending.leftovers:
-            say(ending.leftovers_note)
+            say(str(ending))
         try:
             if ending.interruption:
                 lease.release("interrupted", error=ending.interruption)
             elif stopped_for:
                 lease.release("cancelled")
-            elif ending.status:
+            elif not ending.succeeded:
                 lease.release("failed", error=str(ending), result={"status": ending.status})
             else:
                 lease.release("completed")
@@ -258,7 +262,9 @@ class _Supervisor:
                 say(f"the command ended, but that was not recorded: {describe_error(error)}")
         if interrupted and ending.returncode == -signal.SIGINT:
             raise _Signalled(signal.SIGINT)
-        return OUR_FAILURE if stopped_for else ending.status
+        if stopped_for:
+            return OUR_FAILURE
+        return 0 if ending.succeeded else ending.status or OUR_FAILURE
 
 
 class _Signalled(BaseException):

@@ -25,6 +25,7 @@ _MANAGED_IDLE_SECONDS = 30.0
 
 
 def runner(
+    context: typer.Context,
     target: Annotated[str | None, typer.Argument(metavar="[MODULE:ATTR]")] = None,
     labels: Annotated[
         list[str] | None,
@@ -70,11 +71,16 @@ def runner(
         raise typer.BadParameter("name a Coordinator as MODULE:ATTR, or give --shell")
     if not (names := " ".join(labels or ()).replace(",", " ").lower().split()):
         raise typer.BadParameter("say what this machine has, such as --labels linux,gpu")
-    url = fleet.find_url(url)
+    if target is None:
+        o.refuse_flags(context, ["processes"], "without MODULE:ATTR")
+    url = fleet.find_url(context, url)
     token = fleet.take_token(token_file)
     bootstrap = os.environ.pop("COORDINATOR_BOOTSTRAP_TOKEN", "").strip()
     if not (token or bootstrap):
         raise fleet.missing_token("runner")
+    if bootstrap:
+        unused = ["token_file"] if max_jobs == 1 else ["token_file", "max_jobs"]
+        o.refuse_flags(context, unused, "with COORDINATOR_BOOTSTRAP_TOKEN, which is for one job")
     if idle_timeout is None:
         idle_timeout = _MANAGED_IDLE_SECONDS if bootstrap else math.inf
     provider_kind = os.environ.get("COORDINATOR_PROVIDER", "unknown") if bootstrap else None

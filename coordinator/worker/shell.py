@@ -2,24 +2,28 @@
 
 import asyncio
 import contextlib
+import functools
 import os
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+from coordinator.credentials import without_credentials
 from coordinator.db.operations import Call
 from coordinator.errors import JobError, PermanentFailure
+from coordinator.shelltext import redirects_as_bash
+from coordinator.worker import warden
 from coordinator.worker.job import RunningJob, current_job
 from coordinator.worker.mixins import TaskHost
 from coordinator.worker.outcomes import Outcome, outcome_of
-from coordinator.worker.supervision import Command, Ending, Launcher, grant_environment
+from coordinator.worker.supervision import STOP_GRACE, Command, Ending, Launcher, grant_environment
 
 STREAMS = ("stdout", "stderr")
 MAX_OUTPUT_BYTES = 1 << 30  # of each stream
 PART_BYTES = 1 << 20
 # JSON may spend six bytes on one, and both streams must fit in a result of 1 MiB.
 _INLINE_BYTES = 1 << 16
-_STOP_GRACE = 2.0  # within the time that a worker which shuts down gives its handlers to unwind
 
 
 @contextlib.contextmanager
@@ -36,6 +40,8 @@ def serving_shell_lines(coordinator: TaskHost, batch: str = "*") -> Iterator[str
             **_: Any,
         ) -> dict[str, Any]:
             job = current_job()
+            if batch != "*":
+                await _require_line_of(batch, job)
             with contextlib.closing(_Line(job)) as line:
                 result = await line.run(launcher, command, timeout, slots_variable)
             if line.failure is None:
@@ -64,6 +70,36 @@ def serving_shell_commands(coordinator: TaskHost) -> Iterator[None]:
         yield
 
 
+def _options(job: RunningJob) -> dict[str, Any]:
+    return job._grant.get("options") or {}
+
+
+async def _require_line_of(batch: str, job: RunningJob) -> None:
+    if "batch" not in _options(job):  # see sql/70_batches.sql
+        (row,) = await job._core.arun(Call("is_batch_line", {"batch": batch, "id": job.id}))
+        if not row["is_batch_line"]:
+            raise PermanentFailure(f"not run: it is not a line of batch {batch}")
+
+
+def _inherited_environment(job: RunningJob) -> dict[str, str]:
+    """Only the installation's own users, who have its credentials, get this process's."""
+    options, service = _options(job), job._grant.get("service")
+    from_token = "batch" not in options and options.keys() & {"tenant", "enqueued_by", "parent"}
+    if not (service or from_token):
+        return dict(os.environ)
+    warden.hide_this_process()
+    if not service:
+        return without_credentials()
+    # On a runner this is the attempt's own token, which can do what its job may.
+    token = os.environ["COORDINATOR_API_TOKEN"]
+    return without_credentials() | {"COORDINATOR_DSN": service, "COORDINATOR_API_TOKEN": token}
+
+
+@functools.cache
+def _sh_redirects_as_bash() -> bool:
+    return subprocess.call(["/bin/sh", "-c", "false &>/dev/null"], env={}) != 0
+
+
 class _Interrupted(Exception):
     """The line was stopped through no fault of its own."""
 
@@ -80,13 +116,20 @@ class _Line:
         self._captured = captured
         self.failure: tuple[str, str] | None = None  # the error and its cause
         self._job = job
+        self._grace: float = _options(job).get("stop_grace", STOP_GRACE)
         self._captures: list[_Capture] = []
         self._command: Command | None = None
 
     async def run(
         self, launcher: Launcher, text: str, timeout: float | None, slots_variable: str | None
     ) -> dict[str, Any]:
-        environment = grant_environment(self._job, slots_variable) | {
+        if redirects_as_bash(text) and not _sh_redirects_as_bash():
+            raise PermanentFailure(
+                "not run: this /bin/sh reads &> as &, and would report success without waiting "
+                "(write >FILE 2>&1)"
+            )
+        environment = _inherited_environment(self._job) | {
+            **grant_environment(self._job, slots_variable),
             "COORDINATOR_ATTEMPT": str(self._job.attempt),
             "COORDINATOR_WORKER_PID": str(os.getpid()),
         }
@@ -107,7 +150,7 @@ class _Line:
                 environment,
                 streams=streams,
                 deadline=self._job._deadline,
-                grace=_STOP_GRACE,
+                grace=self._grace,
                 attached=False,
             )
         ending = await self._supervise(self._command, timeout)
@@ -117,16 +160,14 @@ class _Line:
         result: dict[str, Any] = {"status": ending.status}
         for capture in self._captures:
             result |= await capture.store(self._job)
-        if ending.leftovers and not self.failure:
-            result["note"] = ending.leftovers_note
-        if ending.status and not self.failure:
+        if not (ending.succeeded or self.failure):
             self.failure = str(ending), "error"
         return result
 
     def fail(self, error: str, cause: str) -> None:
         if self._command and not self.failure:
             self.failure = error, cause
-            self._command.stop(_STOP_GRACE)
+            self._command.stop(self._grace)
 
     def close(self) -> None:
         if self._command:
@@ -144,6 +185,8 @@ class _Line:
         )
         try:
             while not ended.is_set():
+                if self._job.lost:  # which may also happen during the grace
+                    command.stop_for_lost_lease()
                 try:
                     async with asyncio.timeout(command.extend(self._job._deadline)):
                         await ended.wait()
@@ -152,10 +195,7 @@ class _Line:
                 except asyncio.CancelledError:
                     # The worker knows why it stopped the job, and records that with our result.
                     self.failure = "stopped", "cancelled"
-                    if self._job.lost:
-                        command.stop_for_lost_lease()
-                    else:
-                        command.stop(_STOP_GRACE)
+                    command.stop(self._grace)
             return command.wait()
         finally:
             loop.remove_reader(command)

@@ -1,6 +1,7 @@
 """Run a command that cannot outlive this process or its lease. `warden.py` tells how."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -10,7 +11,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from coordinator.credentials import without_credentials
 from coordinator.worker import warden
+
+STOP_GRACE = 10.0  # seconds from SIGTERM to SIGKILL, unless the request has `stop_grace`
+
+_stopping: dict["Command", float] = {}  # with the time at which each is killed
+
+
+def last_grace_ends() -> float:
+    """The `time.monotonic()` until which this process must live: its end would kill a command that
+    is saving its work. Safe from any thread."""
+    return max(_stopping.copy().values(), default=-math.inf)
 
 
 class Grant(Protocol):
@@ -29,7 +41,7 @@ class Grant(Protocol):
 
 
 def grant_environment(grant: Grant, slots_variable: str | None) -> dict[str, str]:
-    """This process's environment, and what the command should know of its lease."""
+    """What a command should know of its lease."""
     slots = ",".join(map(str, grant.slots))
     variables = {
         "COORDINATOR_ID": str(grant.id),
@@ -43,7 +55,7 @@ def grant_environment(grant: Grant, slots_variable: str | None) -> dict[str, str
         variables[f"COORDINATOR_SLOTS_{suffix}"] = ",".join(map(str, numbers))
     if slots_variable:
         variables[slots_variable] = slots
-    return {**os.environ, **variables}
+    return variables
 
 
 @dataclass(frozen=True)
@@ -58,11 +70,17 @@ class Ending:
         return self.returncode if self.returncode >= 0 else 128 - self.returncode
 
     @property
-    def leftovers_note(self) -> str:
-        processes = "1 process" if self.leftovers == 1 else f"{self.leftovers} processes"
-        return f"stopped {processes} that the command left running"
+    def succeeded(self) -> bool:
+        """Status 0 is not enough: what had to be stopped may have been doing the work."""
+        return not (self.returncode or self.leftovers or self.interruption)
 
     def __str__(self) -> str:
+        if self.leftovers:
+            processes = "1 process" if self.leftovers == 1 else f"{self.leftovers} processes"
+            return (
+                f"stopped {processes} that the command left running when it exited with status "
+                f"{self.returncode} (it must wait for what it starts)"
+            )
         if self.returncode >= 0:
             return f"exit status {self.returncode}"
         return f"killed by signal {-self.returncode} ({signal.strsignal(-self.returncode)})"
@@ -82,7 +100,7 @@ class Launcher:
             self._pid = os.posix_spawn(
                 sys.executable,
                 [sys.executable, "-I", "-S", warden.__file__],
-                os.environ,
+                without_credentials(),  # a command can read its parent's
                 file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)],
                 setsigmask=signal.valid_signals(),
             )
@@ -157,6 +175,7 @@ class Command:
 
     def stop(self, grace: float) -> None:
         """SIGTERM for the command and its children now, and SIGKILL after `grace` seconds."""
+        _stopping[self] = min(_stopping.get(self, math.inf), time.monotonic() + grace)
         self._send(("stop", grace))
 
     def stop_for_lost_lease(self) -> None:
@@ -172,6 +191,7 @@ class Command:
 
     def close(self) -> None:
         """Kill whatever still runs."""
+        _stopping.pop(self, None)
         self._channel.close()
 
     def _send(self, message: object) -> None:

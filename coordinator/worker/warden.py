@@ -27,6 +27,7 @@ LAUNCH = 0  # any other byte sent to the launcher asks whether it has received t
 LINGER = 2.0  # seconds for a command's leftovers, such as the gzip in `> >(gzip)`, to finish
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 _libc = ctypes.CDLL(None)
 
@@ -43,6 +44,11 @@ def receive(channel: socket.socket) -> Any:
         return marshal.loads(channel.recv(size, socket.MSG_WAITALL)) if size else None
     except (OSError, EOFError):
         return None
+
+
+def hide_this_process() -> None:
+    """Keep other processes of this user from reading its environment and memory, on Linux."""
+    _prctl(_PR_SET_DUMPABLE, 0)
 
 
 def _launch_until_holder_ends() -> None:
@@ -89,7 +95,7 @@ class _Warden:
         self.deadline: float = order["deadline"]
         self.terminate_at = self.kill_at = float("inf")
         self.status: int | None = None
-        self.expired = False
+        self.expired = self.signalled = False
         self.leftovers = 0
 
         # Out of the holder's group, so that killing or suspending that group spares the warden.
@@ -173,9 +179,7 @@ class _Warden:
             self.terminate_at = float("inf")
             self.kill_at = now + 0.05  # again, for any that were being forked
         elif now >= self.terminate_at:
-            count = self._signal_all(signal.SIGTERM, signal.SIGCONT)
-            if self.status is not None and self.status >= 0:
-                self.leftovers = count
+            self._signal_all(signal.SIGTERM, signal.SIGCONT)
             self.terminate_at = float("inf")
             self.kill_at = min(self.kill_at, now + self.order["grace"])
 
@@ -186,7 +190,7 @@ class _Warden:
                 pid, status = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
                 if not self.order["attached"] and sys.platform != "linux":
-                    _kill(-self.command, signal.SIGKILL)  # orphans are not ours there
+                    self.leftovers += _kill(-self.command, signal.SIGKILL)  # orphans are not ours
                 return False
             if pid == 0:
                 return True
@@ -195,7 +199,7 @@ class _Warden:
                 if self.kill_at == float("inf"):
                     self.terminate_at = time.monotonic() + (LINGER if self.status >= 0 else 0)
 
-    def _signal_all(self, *signals: int) -> int:
+    def _signal_all(self, *signals: int) -> None:
         children: dict[int, list[int]] = {}
         for pid, parent in _parents():
             children.setdefault(parent, []).append(pid)
@@ -204,7 +208,9 @@ class _Warden:
             descendants.extend(children.pop(pid, ()))
             for number in signals:
                 _kill(pid, number)
-        return len(descendants)
+        if self.status is not None and self.status >= 0 and not self.signalled:
+            self.leftovers = len(descendants)
+        self.signalled = True
 
 
 def _parents() -> list[tuple[int, int]]:
@@ -222,11 +228,12 @@ def _parents() -> list[tuple[int, int]]:
     return pairs
 
 
-def _kill(pid: int, number: int) -> None:
-    try:  # noqa: SIM105 (contextlib is slow to import)
+def _kill(pid: int, number: int) -> bool:
+    try:
         os.kill(pid, number)
     except (ProcessLookupError, PermissionError):
-        pass
+        return False
+    return True
 
 
 def _prctl(option: int, value: int) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -28,8 +29,14 @@ _INTERRUPTIONS = 4  # that a line survives, beyond its retries
 _MAX_WORKERS = 256
 _MAX_DEFAULT_CONCURRENCY = 128
 
+# Parameters, by the part of the work that reads them.
+_FOR_WORKERS = {"concurrency", "directory"}
+_FOR_FOLLOWING = {"replay", "keep_order", "progress", *_FOR_WORKERS}
+_FOR_RESUMING = {"resume", "retry_failed", "resource", "capacity", "detach", "workers"}
+
 
 def batch(
+    context: typer.Context,
     file: Annotated[str | None, typer.Argument(metavar="[FILE]")] = None,
     resource: Annotated[
         str | None, o.text_option("--resource", "-r", help="Each line takes a slot of this.")
@@ -70,7 +77,7 @@ def batch(
     ] = False,
     directory: Annotated[
         str | None,
-        o.text_option(metavar="DIR", help="Where lines run. Default: where the batch was made."),
+        o.text_option(metavar="DIR", help="Where local workers run. Default: where it was made."),
     ] = None,
     list_batches: Annotated[bool, typer.Option("--list", help="List the batches.")] = False,
     keep_order: Annotated[
@@ -84,6 +91,7 @@ def batch(
     timeout: Annotated[
         float | None, o.duration_option(help="Stop and fail a line that runs longer.")
     ] = None,
+    stop_grace: o.StopGrace = None,
     lease: o.Lease = None,
     slots_variable: o.SlotsVariable = None,
     priority: o.Priority = None,
@@ -103,9 +111,10 @@ def batch(
     printed whole when it ends. The status is 1 unless every line completed. After Ctrl-C or a
     crash, --resume NAME continues without the file, and repeats no finished line.
     """
-    settings = o.request_options(retries=retries, timeout=timeout, slots_variable=slots_variable)
+    _refuse_idle_flags(context)
     options = o.request_options(
         lease_ttl=lease,
+        stop_grace=stop_grace,
         priority=priority,
         tenant=tenant,
         weight=weight,
@@ -116,6 +125,11 @@ def batch(
         metadata=metadata,
         more=more,
     )
+    if type(attempts := options.get("max_attempts")) is int:
+        if (retries or 0) >= attempts > 0:
+            raise typer.BadParameter(f"max_attempts={attempts} leaves no room for --retries")
+        retries = attempts - 1 if retries is None else retries
+    settings = o.request_options(retries=retries, timeout=timeout, slots_variable=slots_variable)
     if (retry_failed or replay) and resume is None:
         raise typer.BadParameter("--retry-failed and --replay need --resume NAME")
     if capacity is not None and resource is None and resume is None:
@@ -130,19 +144,18 @@ def batch(
         if resume is None:
             name = _invent_name(file) if name is None else name
             options = {"max_attempts": 1 + (retries or 0) + _INTERRUPTIONS} | options
-            new = {"name": name, "resource": resource or "default"}
+            new = {"name": name, "resource": "default" if resource is None else resource}
             new["directory"] = _checked_directory(directory or ".")
             _create(coordinator, file, new, capacity, settings, options)
         else:
-            if file or name or settings or options:
-                say("a batch keeps the lines and job options that it was made with")
             name = resume
+            for earlier in read(coordinator, "batches", name=name) if resource is not None else ():
+                if (own := earlier["resource"]) != resource:
+                    raise CoordinatorError(f"batch {name} runs on {own}, not {resource}")
             if retry_failed:
                 change_batch(coordinator, name, "retry")
 
         (opened,) = call(coordinator, "open_batch", batch=name, replay=replay)
-        if resource not in (None, opened["resource"]):
-            raise CoordinatorError(f"batch {name} runs on {opened['resource']}, not {resource}")
         if resume and capacity is not None:
             coordinator.register_resource(opened["resource"], capacity, create_only=True)
         if detach:
@@ -179,6 +192,24 @@ def batch(
     raise typer.Exit(0 if summary["completed"] == summary["lines"] else 1)
 
 
+def _refuse_idle_flags(context: typer.Context) -> None:
+    given = context.params
+    if given["directory"] == "":
+        raise typer.BadParameter("it is empty", param_hint="--directory")
+    if given["file"] is not None and (given["list_batches"] or given["resume"] is not None):
+        raise typer.BadParameter("--list and --resume read no FILE")
+    if given["list_batches"]:
+        o.refuse_flags(context, given.keys() - {"list_batches", "as_json"}, "with --list")
+    if given["resume"] is not None:
+        fixed = given.keys() - {"as_json", *_FOR_RESUMING, *_FOR_FOLLOWING}
+        o.refuse_flags(context, fixed, "with --resume: a batch keeps what it was made with")
+    if given["detach"]:
+        idle = _FOR_FOLLOWING | ({"workers"} if given["workers"] else set())
+        o.refuse_flags(context, idle, "with --detach, which runs and prints no line")
+    if given["workers"] == 0:
+        o.refuse_flags(context, _FOR_WORKERS, "with --workers 0: it is for local workers")
+
+
 def _create(
     coordinator: Coordinator,
     file: str | None,
@@ -201,6 +232,8 @@ def _create(
             for page in pages:
                 lines = shared | {"lines": Json(page)}
                 coordinator._core.run(Call("add_batch_lines", lines, conn=transaction))
+            # Closed before anyone else can see it, and add a line.
+            coordinator._core.run(Call("open_batch", {"batch": new["name"]}, conn=transaction))
 
 
 def _invent_name(file: str | None) -> str:
@@ -225,7 +258,8 @@ def _report_detached(name: str, opened: Row, as_json: bool) -> None:
         print_json({"batch": name, "resource": opened["resource"], "lines": opened["lines"]})
         return
     print(name, flush=True)
-    say(f"to run its lines, on any host: coordinator worker --shell -r {opened['resource']}")
+    resource = shlex.quote(opened["resource"])
+    say(f"to run its lines, on any host: coordinator worker --shell -r {resource}")
     say(f"to see their output: coordinator batch --resume {name} --workers 0")
 
 

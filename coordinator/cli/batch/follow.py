@@ -35,6 +35,8 @@ class Follower:
                 workers.start(count)
                 self._follow(workers)
             finally:
+                if self.stopped_by and count:
+                    self.display.note("stopping: running lines have their --stop-grace to end")
                 workers.stop()
                 self.display.write("stderr", workers.errors())
                 self.display.finish()
@@ -83,8 +85,6 @@ class Follower:
             for stream in STREAMS:
                 self.display.write(stream, self._output(outcome, stream))
         self.display.ended += 1
-        if note := (outcome["result"] or {}).get("note"):
-            self.display.note(f"line {outcome['line']}: {note}")
         if outcome["state"] != "completed":
             self.display.failed += 1
         if outcome["state"] in ("failed", "interrupted"):

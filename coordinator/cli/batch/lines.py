@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from coordinator.errors import CoordinatorError
+from coordinator.shelltext import why_unfinished
 
 MAX_LINE_BYTES = 100_000  # Linux passes at most 128 KiB in one argument to `sh -c`
 _PAGE_LINES = 2000
@@ -34,12 +35,18 @@ def _commands(path: str) -> Iterator[tuple[int, str]]:
     name, source = ("standard input", sys.stdin.fileno()) if path == "-" else (path, path)
     with open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=path != "-") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 2), ""), 1):
-            if fault := _fault(line.removesuffix("\n")):
-                raise CoordinatorError(f"{name}, line {number}: {fault}; nothing was enqueued")
             # Files joined with cat have a byte order mark in the middle.
             command = line.removesuffix("\n").lstrip("\ufeff").lstrip()
+            if fault := _fault(line.removesuffix("\n")) or _unfinished(command):
+                raise CoordinatorError(f"{name}, line {number}: {fault}; nothing was enqueued")
             if command and not command.startswith("#"):
                 yield number, command
+
+
+def _unfinished(command: str) -> str | None:
+    """Its halves would run as two jobs, and in any order: think of `cd build &&` and `rm *`."""
+    reason = why_unfinished(command)
+    return reason and f"{reason}, but each line is a job of its own (write a command on one line)"
 
 
 def _fault(line: str) -> str | None:

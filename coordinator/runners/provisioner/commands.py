@@ -7,6 +7,7 @@ import signal
 import tempfile
 from collections.abc import Mapping, Sequence
 
+from coordinator.credentials import without_credentials
 from coordinator.runners.provisioner import config
 from coordinator.runners.provisioner.providers import Launch, ProviderError
 
@@ -22,15 +23,17 @@ class CommandProvider:
         self._prefix = prefix
 
     async def start(self, launch: Launch) -> None:
-        await self._run("start", launch.expand(self._settings.start or ()), launch.environment)
+        # A command such as sbatch hands its whole environment to the machine.
+        environment = {**without_credentials(), **launch.environment}
+        await self._run("start", launch.expand(self._settings.start or ()), environment)
 
     async def list(self) -> set[str]:
         argv = [part.format(prefix=self._prefix) for part in self._settings.list or ()]
-        return set((await self._run("list", argv, {})).split())
+        return set((await self._run("list", argv, os.environ)).split())
 
     async def stop(self, name: str) -> None:
         argv = [part.format(prefix=self._prefix, name=name) for part in self._settings.stop or ()]
-        await self._run("stop", argv, {})
+        await self._run("stop", argv, os.environ)
 
     async def remove(self, name: str) -> None:
         # A machine that has halted may still cost money. Most have gone, and then this fails.
@@ -49,7 +52,7 @@ class CommandProvider:
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=output,
                     stderr=errors,
-                    env={**os.environ, **variables},
+                    env=variables,
                     start_new_session=True,
                 )
             except OSError as error:

@@ -16,6 +16,10 @@ from coordinator.errors import ConfigurationError
 from coordinator.tomlfile import read_toml
 
 MACHINE_PLACEHOLDERS = ("name", "prefix", "template", "labels")
+_OUR_VARIABLES = {
+    f"COORDINATOR_{name}"
+    for name in ("URL", "BOOTSTRAP_TOKEN", "LABELS", "IDLE_TIMEOUT", "MACHINE", "PROVIDER")
+}
 
 
 def _matching(pattern: str, rule: str) -> AfterValidator:
@@ -146,6 +150,8 @@ def _faults(config: Config) -> Iterator[str]:
     for key, template in config.templates.items():
         for name in template.vars.keys() & {*MACHINE_PLACEHOLDERS, "runner"}:
             yield f"templates.{key}.vars.{name}: the provisioner sets this one itself"
+        for name in template.env.keys() & _OUR_VARIABLES:
+            yield f"templates.{key}.env.{name}: the provisioner sets this one itself"
         if provider.kind == "local" and not (template.runner or provider.start):
             yield f'templates.{key}.runner is missing: give arguments such as ["myapp.tasks:co"]'
     for action in ("start", "list", "stop"):
@@ -155,6 +161,23 @@ def _faults(config: Config) -> Iterator[str]:
         if provider.kind == "local" and argv and action != "start":
             yield f'provider.{action} needs provider.kind = "command"'
         yield from _placeholder_faults(config, action, argv or [])
+    if provider.kind == "local":
+        for name in provider.model_fields_set & {"timeout", "list_delay"}:
+            yield f'provider.{name} needs provider.kind = "command"'
+    for key, template in config.templates.items():
+        for name in template.vars.keys() - _placeholders(provider):
+            yield f"templates.{key}.vars.{name} has no effect: provider.start has no {{{name}}}"
+
+
+def unused_arguments(config: Config) -> list[str]:
+    """The templates whose `runner` reaches no machine. A start script may have its own."""
+    if not config.provider.start or "runner" in _placeholders(config.provider):
+        return []
+    return [key for key, template in config.templates.items() if template.runner]
+
+
+def _placeholders(provider: Provider) -> set[str | None]:
+    return {field[1] for word in provider.start or () for field in string.Formatter().parse(word)}
 
 
 def _placeholder_faults(config: Config, action: str, argv: list[str]) -> Iterator[str]:

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 
+from coordinator.credentials import without_credentials
 from coordinator.runners.provisioner import config
 from coordinator.runners.provisioner.providers import Launch, ProviderError
 
@@ -91,6 +92,7 @@ class LocalProvider:
         with theirs:
             self._starter = subprocess.Popen(
                 [sys.executable, "-P", "-m", "coordinator.runners.provisioner.starter"],
+                env=without_credentials(),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,

@@ -9,6 +9,7 @@ from pathlib import Path
 import filelock
 import platformdirs
 
+from coordinator.credentials import withheld_variables
 from coordinator.db.http.session import Request, Session
 from coordinator.errors import ConfigurationError
 from coordinator.runners.provisioner.commands import CommandProvider
@@ -17,12 +18,14 @@ from coordinator.runners.provisioner.fleet import Fleet
 from coordinator.runners.provisioner.local import LocalProvider
 from coordinator.runners.provisioner.loop import Provisioner
 from coordinator.runners.provisioner.providers import Provider
+from coordinator.worker.warden import hide_this_process
 
 log = logging.getLogger("coordinator.provisioner")
 
 
 async def provision(config: Config, session: Session) -> None:
     """Run until SIGTERM or SIGINT."""
+    hide_this_process()  # local runners are this user's, and its token was in its environment
     identity = await session.asend(Request("GET", "provisioners/me", patience=30))
     prefix = config.name or f"co-{identity['id'][-8:]}"
     home = config.state_dir or platformdirs.user_state_path("coordinator") / "provisioners"
@@ -46,5 +49,7 @@ async def provision(config: Config, session: Session) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
         log.info("%s offers %s; its files are in %s", prefix, ", ".join(config.templates), folder)
+        if withheld := withheld_variables():
+            log.info("machines do not inherit %s", ", ".join(withheld))
         fleet = Fleet(config.templates, prefix, folder)
         await Provisioner(config, session, provider, fleet, prefix).run(stop)

@@ -22,6 +22,7 @@ from coordinator.worker.execution import Executor
 from coordinator.worker.job import RunningJob
 from coordinator.worker.mixins import TaskHost
 from coordinator.worker.outcomes import LEASE_LOST, SHUT_DOWN, Outcome
+from coordinator.worker.supervision import last_grace_ends
 
 log = logging.getLogger("coordinator.runner")
 
@@ -119,6 +120,7 @@ class Attempt:
                 job._stop(SHUT_DOWN)
             if job._stopped and (terms.single_use or terms.stop_by < math.inf):
                 force_at = min(force_at, now + _UNWIND_SECONDS)
+                force_at = max(force_at, last_grace_ends() + _UNWIND_SECONDS)
                 if now >= force_at:
                     output.restore()
                     self._end_by_force(job._stopped)
