@@ -36,6 +36,7 @@ language sql immutable as $$ select '{
     "capabilities":           {"type": "names", "only": "job", "min": 1},
     "secrets":                {"type": "names", "only": "job", "default": []},
     "labels":                 {"type": "array", "only": "job", "lane": true},
+    "batch":                  {"private": true, "lane": true},
     "enqueued_by":            {"type": "name", "only": "job"},
     "max_attempts":           {"type": "integer", "only": "job", "min": 1},
     "timeout":                {"type": "seconds", "only": "job", "min": 0.001},

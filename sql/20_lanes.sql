@@ -133,14 +133,15 @@ create or replace function _task_family(p_task text) returns text
 language sql immutable return left(p_task, strpos(p_task, ':')) || '*';
 
 -- Whether a worker could run the jobs of a lane. Labels alone decide for a runner job, and a worker
--- with a tenant runs only that tenant's.
+-- with a tenant or a batch runs only that one's.
 create or replace function _serves(p_task_names text[], p_worker_options jsonb, p_shape jsonb)
 returns boolean language sql immutable
 return case when p_shape ? 'labels' then ((p_worker_options -> 'labels') @> (p_shape -> 'labels')) is true
         else (p_shape ->> 'task' = any(p_task_names) or _task_family(p_shape ->> 'task') = any(p_task_names))
             and coalesce(p_shape -> 'release' = p_worker_options -> 'release',
                 not (p_shape ? 'release' or p_worker_options ? 'pinned_only')) end
-        and (not p_worker_options ? 'tenant' or (p_shape -> 'tenant' = p_worker_options -> 'tenant') is true);
+        and (not p_worker_options ? 'tenant' or (p_shape -> 'tenant' = p_worker_options -> 'tenant') is true)
+        and (not p_worker_options ? 'batch' or (p_shape -> 'batch' = p_worker_options -> 'batch') is true);
 
 create or replace function _offers(p_resource_id bigint, p_now timestamptz) returns _offer[]
 language plpgsql stable as $$

@@ -34,7 +34,7 @@ begin
         perform _check_name('task', v_name);
         v_tasks := v_tasks || jsonb_build_object(v_name, _checked_options('job', v_declared));
     end loop;
-    options := _with_release_state(coalesce(options, '{}'));
+    options := _with_batch(_with_release_state(coalesce(options, '{}')), tasks);
     perform _fire_schedules(_now());  -- a worker that leaves once the queue is empty never calls maintain
     insert into _worker as k (
         owner, granted, delivered, allowance, expires_at, started_at, lease_ttl, host, resources,
