@@ -5,17 +5,20 @@
 -- none is charged. One that keeps losing its workers gets one to itself (`alone`), and if that
 -- dies too, all its losses count.
 
--- What a lease that expired, after its worker had fetched it, has cost: sets `spent` and `options`.
-create or replace function _judge_loss(inout s _lease)
+-- The ending of a job whose worker had fetched it and then stopped renewing. Its lease is locked.
+create or replace function _judge_loss(inout e _ending)
 language plpgsql as $$
 declare
-    v_max bigint := coalesce(((coalesce(s.declared, '{}') || s.options) -> 'max_attempts')::bigint, 3);
+    s _lease := (select t from _lease t where id = e.id);
+    v_options jsonb := coalesce(s.declared, '{}') || s.options;
+    v_max bigint := coalesce((v_options -> 'max_attempts')::bigint, 3);
     v_losses bigint := coalesce((s.options -> 'losses')::bigint, 0);
 begin
     -- max_attempts 1 is how a job says that it must never start twice.
     if v_max > 1 and not s.options ? 'alone' and exists (select from _mark where id = s.id and kind = 'company') then
         s.spent := s.spent - 1;
         s.options := s.options || jsonb_build_object('losses', v_losses + 1);
+        e.error := e.error || '; it had other jobs too, so this attempt does not count';
         -- Running alone idles a worker, so wait for the last attempt, but for 2 to 5 losses.
         if v_losses + 1 >= least(greatest(v_max - s.spent - 1, 2), 5) then
             s.options := s.options || '{"alone": true}';
@@ -23,7 +26,12 @@ begin
     elsif v_losses > 0 then
         s.spent := s.spent + v_losses;
         s.options := s.options - 'losses' - 'alone';
+        e.error := e.error || format('; it had no other job, so the %s lost before count too', v_losses);
+        e.delay := _seconds(_backoff(v_options, s.spent));  -- its former neighbours go first
+    else
+        return;
     end if;
+    update _lease set spent = s.spent, options = s.options where id = s.id returning ctid into e.lease_row;
 end $$;
 
 -- Marks those of the owners' fetched jobs that are not alone on their worker. A worker's leases may
@@ -49,6 +57,17 @@ returns boolean language plpgsql as $$
 begin
     return p_admitted_at > _now() - interval '5 minutes'
         and exists (select from _lease where owner = p_owner and delivery < p_delivery);
+end $$;
+
+-- What `why` adds to its reason.
+create or replace function _rerun_note(p_id bigint) returns text
+language plpgsql stable as $$
+begin
+    return coalesce((
+        select format('; it has lost %s workers, and so runs alone on one, once that one''s other jobs have ended',
+            options -> 'losses')
+        from (select options from _waiting where id = p_id union all select options from _lease where id = p_id) live
+        where options ? 'alone'), '');
 end $$;
 
 -- Backpressure. It ends a job after the job's queue_timeout or, without one, after a day of nothing else.

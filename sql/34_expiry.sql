@@ -22,9 +22,6 @@ language plpgsql as $$
 declare
     v_endings _ending[];
     v_owners text[];
-    v_judged _lease;
-    e _ending;
-    s _lease;
 begin
     select array_agg(id), array_agg(owner) filter (where delivery is not null), array_agg(row(
         id, token, 'interrupted', 'lease_expired',
@@ -41,15 +38,7 @@ begin
     where also_slots is null or _lock_also(options);
     if v_owners is not null then
         perform _mark_company(r.id, v_owners);
-        for i in 1 .. cardinality(v_endings) loop
-            e := v_endings[i];
-            select * into s from _lease where id = e.id;
-            continue when not e.spend or s.delivery is null;
-            v_judged := _judge_loss(s);
-            update _lease set spent = v_judged.spent, options = v_judged.options
-            where id = e.id and spent <> v_judged.spent returning ctid into e.lease_row;
-            v_endings[i] := case when found then e else v_endings[i] end;
-        end loop;
+        v_endings := array(select case when e.spend then _judge_loss(e) else e end from unnest(v_endings) e);
     end if;
     if v_endings is not null then
         l := _end_leases(r, l, v_endings);
