@@ -6,7 +6,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "coordinator"
 LAYERS = [
     {"errors", "logs", "models"},
-    {"durations", "tomlfile"},
+    {"credentials", "durations", "shelltext", "tomlfile"},
     {"db"},
     {"client", "tables"},
     {"worker"},
