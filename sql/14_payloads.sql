@@ -1,11 +1,11 @@
 -- Payloads are arguments, results, the text of errors, and keys. A plain reader sees none of them.
 
 create or replace view payloads as
-select id, attempt, args, null::jsonb as result from _waiting
+select id, attempt, _payload(args) as args, null::jsonb as result from _waiting
 union all
-select id, attempt, args, null from _lease
+select id, attempt, _payload(args), null from _lease
 union all
-select id, attempt, args, result from _history;
+select id, attempt, _payload(args), _payload(result) from _history;
 
 -- Other views hide their payload columns from a reader who may not select from that one. Grants on
 -- columns would do too, but would refuse that reader every `select *`.

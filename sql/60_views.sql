@@ -47,7 +47,7 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant,
     w.options ->> 'assignment' as assignment, w.options ->> 'execution' as execution,
     case when (table _payloads_shown) then w.options ->> 'idempotency_key' end as idempotency_key,
     w.options -> 'also' as also,
-    w.options -> 'metadata' as metadata, case when (table _payloads_shown) then w.args end as args,
+    w.options -> 'metadata' as metadata, case when (table _payloads_shown) then _payload(w.args) end as args,
     (w.options -> 'parent')::bigint as parent, coalesce((w.options -> 'root')::bigint, w.id) as root,
     w.options ->> 'release' as release, w.options -> 'depends_on' as depends_on, w.options -> 'labels' as labels
 from _waiting w
@@ -65,7 +65,7 @@ select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.att
     s.options ->> 'mission' as mission, s.options ->> 'assignment' as assignment,
     s.options ->> 'execution' as execution,
     case when (table _payloads_shown) then s.options ->> 'idempotency_key' end as idempotency_key,
-    s.also_slots as also, s.options -> 'metadata' as metadata, case when (table _payloads_shown) then s.args end as args,
+    s.also_slots as also, s.options -> 'metadata' as metadata, case when (table _payloads_shown) then _payload(s.args) end as args,
     (s.options -> 'parent')::bigint as parent, coalesce((s.options -> 'root')::bigint, s.id) as root,
     s.options ->> 'release' as release, s.options -> 'labels' as labels
 from _lease s
@@ -87,8 +87,8 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     coalesce((h.options -> 'priority')::integer, 0) as priority,
     case when (table _payloads_shown) then h.options ->> 'idempotency_key' end as idempotency_key,
     h.also_slots as also,
-    h.options -> 'metadata' as metadata, case when (table _payloads_shown) then h.args end as args,
-    case when (table _payloads_shown) then h.result end as result,
+    h.options -> 'metadata' as metadata, case when (table _payloads_shown) then _payload(h.args) end as args,
+    case when (table _payloads_shown) then _payload(h.result) end as result,
     (h.options -> 'parent')::bigint as parent, coalesce((h.options -> 'root')::bigint, h.id) as root,
     h.options ->> 'release' as release, h.options -> 'labels' as labels
 from _history h

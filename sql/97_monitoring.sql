@@ -28,7 +28,7 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant, w.att
     w.enqueued_at, w.ready_at, w.deadline, w.parked as waits_for,
     (w.options -> 'parent')::bigint as parent, coalesce((w.options -> 'root')::bigint, w.id) as root,
     w.options ->> 'release' as release, w.options -> 'metadata' as metadata,
-    case when (table _payloads_shown) then w.args end as args
+    case when (table _payloads_shown) then _payload(w.args) end as args
 from _waiting w
 join _resource r on r.id = w.resource_id;
 comment on view waiting is 'The rows of queue without their order, so that finding one by id reads only it.';

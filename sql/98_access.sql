@@ -11,7 +11,7 @@ language sql immutable as $$ select '{
     skip_receipt, complete, report_progress, spawn, spawn_many, spawned, await_children, child_outcomes, sleep,
     charge_tree, tree, tree_totals, set_schedule, cron_times, issue_attempt_token, job_authority,
     create_batch, add_batch_lines, open_batch, batch_outcomes, batch_progress, batch_summary, change_batch,
-    write_batch_output, read_batch_output, prune_batches, plan_residency, plan_model, explain_residency,
+    write_batch_output, read_batch_output, is_batch_line, prune_batches, plan_residency, plan_model, explain_residency,
     report_runtime_failure, report_inference_backpressure, register_model_host, sync_model_host
 }'::text[] $$;
 
