@@ -1,7 +1,9 @@
 -- The rate gate. Each rule is a token bucket, and one _bucket row holds all the rules of a resource
 -- or of a tenant. An adaptive rate is one more rule, whose amount is learned (29_permits.sql).
 -- Here `d` is a declaration and `b` its bucket; a tenant of '' stands for the whole resource.
+-- A workspace may also have a copy of the resource's bucket (29_workspace_reports.sql).
 
+-- The declaration that a tenant's bucket follows, with the bucket's name as its tenant.
 create or replace function _rate_for(p_resource_id bigint, p_tenant text) returns _rate
 language plpgsql stable as $$
 declare
@@ -11,11 +13,52 @@ begin
     where resource_id = p_resource_id and per_tenant = (p_tenant <> '') and tenant = p_tenant;
     if not found and p_tenant <> '' then
         select * into d from _rate where resource_id = p_resource_id and per_tenant and tenant = '';
+        d.tenant := p_tenant;
     end if;
     return d;
 end $$;
 
--- The buckets that a request may draw on, the narrow one first.
+create or replace function _rate_of(b _bucket) returns _rate
+language plpgsql stable as $$
+begin
+    return _rate_for(b.resource_id, case when b.per_tenant then b.tenant else '' end);
+end $$;
+
+-- The same as _rate_for, for a workspace's copy. Null unless it has one.
+create or replace function _copied_rate(p_resource_id bigint, p_tenant text) returns _rate
+language plpgsql stable as $$
+declare
+    d _rate;
+begin
+    perform from _bucket where resource_id = p_resource_id and tenant = p_tenant and not per_tenant;
+    if found then
+        d := _rate_for(p_resource_id, '');
+        d.tenant := p_tenant;
+    end if;
+    return d;
+end $$;
+
+-- The rates of all the buckets that a request draws on, the narrow ones first.
+create or replace function _rates_of(r _resource, p_options jsonb) returns _rate[]
+language plpgsql stable as $$
+declare
+    v_tenant text := p_options ->> 'tenant';
+    v_rates _rate[] := '{}';
+    d _rate;
+begin
+    foreach d in array array[
+        case when v_tenant is not null and 'tenant_rate' = any(r.gates) then _rate_for(r.id, v_tenant) end,
+        case when v_tenant is not null and 'rate' = any(r.gates) then _copied_rate(r.id, v_tenant) end,
+        case when 'rate' = any(r.gates) then _rate_for(r.id, '') end]
+    loop
+        if d.resource_id is not null then
+            v_rates := array_append(v_rates, d);
+        end if;
+    end loop;
+    return v_rates;
+end $$;
+
+-- The declared buckets that a request may draw on, the narrow one first.
 create or replace function _bucket_names(r _resource, p_options jsonb) returns text[]
 language sql immutable
 return array_remove(array[
@@ -44,10 +87,10 @@ declare
     v_rule _rule;
     v_levels jsonb := '{}';
 begin
-    select * into b from _bucket where resource_id = d.resource_id and tenant = p_tenant;
+    select * into b from _bucket where resource_id = d.resource_id and tenant = p_tenant and per_tenant = d.per_tenant;
     if not found then
         b := row(d.resource_id, p_tenant, '{}', p_now, null, null, null, null, 0, 0, 0, p_now, null,
-            p_now + interval '10 minutes');
+            p_now + interval '10 minutes', d.per_tenant, null, null);
     end if;
     b.learned := _learned(d, b);
     foreach v_rule in array _rules(d, b) loop
@@ -65,8 +108,9 @@ begin
         levels = b.levels, filled_at = b.filled_at, blocked_until = b.blocked_until,
         awaited_until = b.awaited_until, learned = b.learned, latency = b.latency,
         successes = b.successes, backpressures = b.backpressures,
-        successes_at_change = b.successes_at_change, changed_at = b.changed_at, decreased_at = b.decreased_at
-    where resource_id = b.resource_id and tenant = b.tenant;
+        successes_at_change = b.successes_at_change, changed_at = b.changed_at, decreased_at = b.decreased_at,
+        minute_ends_at = b.minute_ends_at, heard_until = b.heard_until
+    where resource_id = b.resource_id and tenant = b.tenant and per_tenant = b.per_tenant;
     if not found then
         insert into _bucket select b.*;
     end if;
@@ -82,11 +126,10 @@ $$;
 -- Whether a bucket refuses a cost. Holders that wait for a permit go first: all of them, or those
 -- before p_place. p_ahead counts further requests like this one, for an estimate.
 create or replace function _bucket_refusal(
-    r _resource, p_tenant text, p_options jsonb, p_now timestamptz, p_place bigint default null,
+    r _resource, d _rate, p_options jsonb, p_now timestamptz, p_place bigint default null,
     p_ahead bigint default 0
 ) returns _refusal language plpgsql stable as $$
 declare
-    d _rate := _rate_for(r.id, p_tenant);
     b _bucket;
     v_rule _rule;
     v_worst _rule;
@@ -100,7 +143,7 @@ begin
     if d.resource_id is null then
         return null;
     end if;
-    b := _bucket_now(d, p_tenant, p_now);
+    b := _bucket_now(d, d.tenant, p_now);
     foreach v_rule in array _rules(d, b) loop
         -- A cost above a burst that has since been lowered goes when the bucket is full.
         v_missing := least(_estimate(p_options, v_rule.unit), v_rule.burst) * (1 + p_ahead)
@@ -108,7 +151,7 @@ begin
         if b.awaited_until > p_now then
             select coalesce(sum(_estimate(options, v_rule.unit)), 0), max(lapses_at)
             into v_promised, v_promised_until from _permit_wait
-            where resource_id = r.id and tenant = p_tenant and lapses_at > p_now
+            where resource_id = r.id and tenant = d.tenant and lapses_at > p_now
                 and (place < p_place) is not false;
         end if;
         continue when v_missing + v_promised <= 1e-9;
@@ -124,15 +167,19 @@ begin
         return null;
     end if;
 
-    v_whose := case when p_tenant = '' then _quoted(r.name)
-        else format('tenant %s on %s', _quoted(p_tenant), _quoted(r.name)) end;
+    v_whose := case when d.tenant = '' then _quoted(r.name)
+        else format('%s %s on %s',
+            case when d.per_tenant then 'tenant' else 'workspace' end, _quoted(d.tenant), _quoted(r.name)) end;
     return row(
-        case when b.blocked_until > p_now then 'backpressure' when p_tenant = '' then 'rate' else 'tenant_rate' end,
-        case when p_tenant = '' then 'resource' else 'tenant' end,
+        case when b.blocked_until > p_now then 'backpressure' when d.per_tenant then 'tenant_rate' else 'rate' end,
+        case when d.tenant = '' then 'resource' else 'tenant' end,
         case when b.blocked_until > p_now then format('the provider asked %s to wait until %s',
                 v_whose, date_trunc('second', b.blocked_until))
             when v_worst.key = 'adaptive' then format('%s is at its learned rate of %s a second',
                 v_whose, trim_scale(round(v_worst.amount::numeric, 6)))
+            when (b.levels -> v_worst.key)::numeric < 0 then format(
+                '%s has a debt of %s %s at its rate of %s, from use above the estimates', v_whose,
+                trim_scale(round(-(b.levels -> v_worst.key)::numeric, 2)), v_worst.unit, v_worst.label)
             else format('%s is at its rate of %s: this request needs %s, and %s are available',
                 v_whose, v_worst.label, _estimate(p_options, v_worst.unit),
                 trim_scale(trunc((b.levels -> v_worst.key)::numeric, 2))) end,
@@ -161,20 +208,17 @@ begin
 end $$;
 
 -- Takes a cost from a request's buckets. Returns the part in units that are settled later.
-create or replace function _draw(r _resource, p_options jsonb, p_now timestamptz) returns jsonb
-language plpgsql as $$
+create or replace function _draw(r _resource, p_options jsonb, p_now timestamptz, p_admitting boolean)
+returns jsonb language plpgsql as $$
 declare
     v_charged jsonb := '{}';
-    v_tenant text;
     v_rule _rule;
     v_cost numeric;
     d _rate;
     b _bucket;
 begin
-    foreach v_tenant in array _bucket_names(r, p_options) loop
-        d := _rate_for(r.id, v_tenant);
-        continue when d.resource_id is null;
-        b := _bucket_now(d, v_tenant, p_now);
+    foreach d in array _rates_of(r, p_options) loop
+        b := _bucket_now(d, d.tenant, p_now);
         foreach v_rule in array _rules(d, b) loop
             v_cost := _estimate(p_options, v_rule.unit);
             b.levels := b.levels || jsonb_build_object(v_rule.key, (b.levels -> v_rule.key)::numeric - v_cost);
@@ -182,6 +226,9 @@ begin
                 v_charged := v_charged || jsonb_build_object(v_rule.unit, v_cost);
             end if;
         end loop;
+        if p_admitting then  -- it has queued with the others, and so earns a new minute
+            b.minute_ends_at := null;
+        end if;
         perform _save_bucket(b);
     end loop;
     return v_charged;
@@ -190,40 +237,53 @@ end $$;
 create or replace function _charge_rates(r _resource, w _waiting, p_now timestamptz) returns void
 language plpgsql as $$
 declare
-    v_charged jsonb := _draw(r, w.options, p_now);
+    v_charged jsonb := _draw(r, w.options, p_now, true);
 begin
     if v_charged <> '{}' then
-        insert into _permit values (w.id, r.id, v_charged, p_now, false);
+        insert into _permit values (w.id, r.id, v_charged, p_now, false, false);
     end if;
 end $$;
 
+-- Gives a bucket back what was charged and not used, by unit. An amount below zero takes more.
+create or replace function _refunded(d _rate, inout b _bucket, p_unused jsonb)
+language plpgsql immutable as $$
+declare
+    v_rule _rule;
+begin
+    foreach v_rule in array _rules(d, b) loop
+        continue when not p_unused ? v_rule.unit;
+        b.levels := b.levels || jsonb_build_object(v_rule.key,
+            least((b.levels -> v_rule.key)::numeric + (p_unused -> v_rule.unit)::numeric, v_rule.burst::numeric));
+    end loop;
+end $$;
+
 -- Corrects the estimates by what was used, and learns from how the attempt ended.
-create or replace function _settle_rates(r _resource, h _history, p_now timestamptz) returns void
-language plpgsql as $$
+create or replace function _settle_rates(r _resource, h _history, p_replayed boolean, p_now timestamptz)
+returns void language plpgsql as $$
 declare
     v_permit _permit;
-    v_tenant text;
-    v_rule _rule;
-    v_unused numeric;
+    v_unused jsonb;
+    v_limited boolean;
     d _rate;
-    b _bucket;
 begin
     delete from _permit where id = h.id and resource_id = r.id returning * into v_permit;
     if found then
         delete from _permit_wait where id = h.id and resource_id = r.id;
     end if;
-    if v_permit.charged <> '{}' and h.usage is not null then
-        foreach v_tenant in array _bucket_names(r, h.options) loop
-            d := _rate_for(r.id, v_tenant);
-            continue when d.resource_id is null;
-            b := _bucket_now(d, v_tenant, p_now);
-            foreach v_rule in array d.rules loop
-                v_unused := (v_permit.charged -> v_rule.unit)::numeric - _actual(h.usage, v_rule.unit);
-                continue when v_unused is null;
-                b.levels := b.levels || jsonb_build_object(
-                    v_rule.key, least((b.levels -> v_rule.key)::numeric + v_unused, v_rule.burst::numeric));
-            end loop;
-            perform _save_bucket(b);
+    if p_replayed then
+        v_unused := coalesce(v_permit.charged, '{}') || jsonb_build_object('requests', _estimate(h.options, 'requests'));
+    elsif v_permit.charged <> '{}' and h.usage is not null then
+        select jsonb_strip_nulls(jsonb_object_agg(key, value::numeric - _actual(h.usage, key)))
+        into v_unused from jsonb_each(v_permit.charged);
+    end if;
+    if v_unused <> '{}' then
+        v_limited := v_unused @? '$.* ? (@ < 0)' and _is_workspace(h.options ->> 'tenant');
+        foreach d in array _rates_of(r, h.options) loop
+            if d.per_tenant or not v_limited then
+                perform _save_bucket(_refunded(d, _bucket_now(d, d.tenant, p_now), v_unused));
+            elsif d.tenant = '' then
+                perform _settle_for_workspace(d, h.options ->> 'tenant', v_unused, p_now);
+            end if;
         end loop;
     end if;
 
@@ -244,10 +304,10 @@ declare
 begin
     v_by_tenant.fair_share := true;
     return (
-        select max((_bucket_refusal(part, bucket, w.options, _now(), null,
-            case when bucket = '' then p_position else _position(v_by_tenant, w, null) end - 1)).retry_at)
+        select max((_bucket_refusal(part, d, w.options, _now(), null,
+            case when d.tenant = '' then p_position else _position(v_by_tenant, w, null) end - 1)).retry_at)
         from (select r union all select resource from _also(w.options)) parts (part),
-            unnest(_bucket_names(part, w.options)) bucket);
+            unnest(_rates_of(part, w.options)) d);
 end $$;
 
 -- A tenant's bucket that is full and has learned nothing lately is the same as none.
@@ -261,14 +321,16 @@ begin
     for b in select * from _bucket where tenant <> '' and check_at <= p_now order by check_at limit 200 loop
         continue when not _try_ledger(b.resource_id);
         v_count := v_count + 1;
-        d := _rate_for(b.resource_id, b.tenant);
+        d := _rate_of(b);
         delete from _bucket t
-        where t.resource_id = b.resource_id and t.tenant = b.tenant
-            and (greatest(t.blocked_until, t.awaited_until) > p_now) is not true
-            and (d.adaptive is not true or t.filled_at < p_now - interval '7 days')
+        where t.resource_id = b.resource_id and t.tenant = b.tenant and t.per_tenant = b.per_tenant
+            and (greatest(t.blocked_until + _quiet_time(), t.minute_ends_at + _quiet_time(), t.awaited_until)
+                > p_now) is not true
+            and (d.adaptive is not true
+                or t.filled_at < p_now - case when t.per_tenant then interval '7 days' else _quiet_time() end)
             and not exists (select from unnest(d.rules) u where _level(u, t, p_now) < u.burst);
         update _bucket set check_at = p_now + interval '1 hour'
-        where resource_id = b.resource_id and tenant = b.tenant;
+        where resource_id = b.resource_id and tenant = b.tenant and per_tenant = b.per_tenant;
     end loop;
     return v_count = 200;
 end $$;

@@ -1,5 +1,6 @@
 -- Budgets. An estimate counts as used from the moment it is granted, and settlement corrects it.
 -- Here `b` is a budget and `a` one of its accounts: the only one, or a tenant's.
+-- In a budget that is not per tenant, an account with a tenant holds that workspace's own debt.
 --
 -- A budget may serve several resources, so it has a lock of its own, which comes just before the
 -- ledgers in the lock order. A turn only tries it.
@@ -122,6 +123,33 @@ begin
         case when v.periods <= 10000 then _period_end(b, a.period_start, v.periods::integer) end)::_refusal;
 end $$;
 
+-- _shortfall, with the debt that counts against this tenant alone.
+create or replace function _tenant_shortfall(
+    b _budget, a _account, p_tenant text, p_amounts jsonb, p_now timestamptz, p_locked boolean
+) returns _refusal language plpgsql as $$
+declare
+    v_refusal _refusal := _shortfall(b, a, p_amounts);
+    v_own _account;
+    v_alone _refusal;
+begin
+    if p_tenant is null or b.per_tenant or b.root_id is not null then
+        return v_refusal;
+    end if;
+    v_own := _balance(b, p_tenant, p_now, p_locked);
+    if not v_own.used @? '$.* ? (@ > 0)' then
+        return v_refusal;
+    end if;
+    a.tenant := p_tenant;
+    a.used := _add_amounts(a.used, v_own.used);
+    v_refusal := _shortfall(b, a, p_amounts);
+    if v_refusal.gate is not null then  -- a new period pays off both accounts at once
+        v_alone := _shortfall(b, v_own, p_amounts);
+        v_refusal.retry_at := case when v_alone.gate is null then _period_end(b, a.period_start) else v_alone.retry_at end;
+        v_refusal.reason := format('%s; that includes its own debt of %s', v_refusal.reason, v_own.used);
+    end if;
+    return v_refusal;
+end $$;
+
 create or replace function _find_budget(p_name text) returns _budget
 language plpgsql stable as $$
 declare
@@ -199,8 +227,9 @@ begin
                     p_now + interval '5 milliseconds')::_refusal;
             end if;
         end if;
-        v_refusal := _shortfall(
-            b, _balance(b, _account_name(b, w.options ->> 'tenant'), p_now, p_admitting), _estimates(b, w.options));
+        v_refusal := _tenant_shortfall(
+            b, _balance(b, _account_name(b, w.options ->> 'tenant'), p_now, p_admitting), w.options ->> 'tenant',
+            _estimates(b, w.options), p_now, p_admitting);
         if v_refusal.gate is not null then
             if p_admitting then
                 insert into _budget_waiter values (b.id, w.resource_id) on conflict do nothing;
@@ -242,16 +271,25 @@ declare
             select key, value::numeric - coalesce((c.granted -> key)::numeric, 0) as change
             from jsonb_each(p_used)) changes
         where change <> 0);
+    v_debt jsonb;
 begin
     update _reservation set used = p_used, settled_at = p_now where id = c.id;
-    if v_change is not null then
+    if c.account = '' and not c.of_tree and v_change @? '$.* ? (@ > 0)' and _is_workspace(c.tenant) then
+        v_debt := _past_limits(c.budget_id, v_change, p_now);
+    end if;
+    if v_debt is not null then
+        insert into _correction values (c.budget_id, c.tenant, c.period_start, p_now, v_debt);
+        v_change := v_change - array(select jsonb_object_keys(v_debt));
+    end if;
+    if v_change <> '{}' then
         insert into _correction values (c.budget_id, c.account, c.period_start, p_now, v_change);
     end if;
     return coalesce(v_change @? '$.* ? (@ < 0)', false);
 end $$;
 
 -- A provider does not bill a call that it refused, so such an attempt pays only for what it reported.
-create or replace function _settle_budgets(inout l _ledger, h _history)
+-- One that only replayed pays nothing.
+create or replace function _settle_budgets(inout l _ledger, h _history, p_replayed boolean)
 language plpgsql as $$
 declare
     c _reservation;
@@ -259,7 +297,7 @@ begin
     for c in select * from _reservation where request_id = h.id and reservation is null and settled_at is null loop
         if _close_reservation(c, (
             select jsonb_object_agg(key, coalesce(
-                _actual(h.usage, key), case when h.cause = 'backpressure' then 0 else value::numeric end))
+                _actual(h.usage, key), case when h.cause = 'backpressure' or p_replayed then 0 else value::numeric end))
             from jsonb_each(c.granted)), l.turn_at)
         then
             l.neighbours := l.neighbours

@@ -49,7 +49,10 @@ begin
         v_refusal := _tenant_refusal(r, w.options ->> 'tenant', p_weight);
     end if;
     if v_refusal.gate is null and 'tenant_rate' = any(r.gates) and w.options ? 'tenant' then
-        v_refusal := _bucket_refusal(r, w.options ->> 'tenant', w.options, l.turn_at);
+        v_refusal := _bucket_refusal(r, _rate_for(r.id, w.options ->> 'tenant'), w.options, l.turn_at);
+    end if;
+    if v_refusal.gate is null and 'rate' = any(r.gates) and w.options ? 'tenant' then
+        v_refusal := _bucket_refusal(r, _copied_rate(r.id, w.options ->> 'tenant'), w.options, l.turn_at);
     end if;
     if v_refusal.gate is null and w.options ? 'budget' and r.id = w.resource_id then
         v_refusal := _budget_refusal(w, l.turn_at, p_admitting);
@@ -58,7 +61,7 @@ begin
         v_refusal := _slot_refusal(r, l, w, p_host, p_weight);
     end if;
     if v_refusal.gate is null and 'rate' = any(r.gates) then
-        v_refusal := _bucket_refusal(r, '', w.options, l.turn_at);
+        v_refusal := _bucket_refusal(r, _rate_for(r.id, ''), w.options, l.turn_at);
     end if;
     -- Last, since it starts loads and evictions, and only once however many resources are named.
     if v_refusal.gate is null and _needs_memory(w.options) and r.id = w.resource_id then
@@ -86,10 +89,28 @@ begin
     end if;
 end $$;
 
+-- Whether an attempt only replayed earlier ones, and was suspended again: it reported no usage,
+-- recorded no step and took no permit. Admission cannot know that, so the estimate is given back.
+create or replace function _only_replayed(h _history) returns boolean
+language plpgsql stable as $$
+begin
+    if h.state <> 'suspended' or h.attempt = 1 or h.usage <> '{}' then
+        return false;
+    end if;
+    return not exists (select from _step where id = h.id and attempt = h.attempt)
+        and not exists (select from _permit where id = h.id and further)
+        and (exists (select from _step where id = h.id) or exists (
+            select from _history
+            where id = h.id and attempt < h.attempt and state = 'suspended' and finished_at >= h.enqueued_at));
+end $$;
+
 -- Also runs for a request that ends without having been admitted: then h.token is null.
 create or replace function _settle(
     r _resource, inout l _ledger, h _history, p_weight integer, p_slots integer[]
 ) language plpgsql as $$
+declare
+    v_replayed boolean := h.state = 'suspended' and (r.gates && '{rate,tenant_rate}' or h.options ? 'budget')
+        and _only_replayed(h);
 begin
     if h.token is not null and r.per_host is not null then
         perform _free_host_slots(r.id, h.host, p_slots);
@@ -98,10 +119,10 @@ begin
         l := _count_tenant(r, l, h.options ->> 'tenant', 0, -p_weight);
     end if;
     if h.token is not null and r.gates && '{rate,tenant_rate}' then
-        perform _settle_rates(r, h, l.turn_at);
+        perform _settle_rates(r, h, v_replayed, l.turn_at);
     end if;
     if h.token is not null and h.options ? 'budget' and r.id = h.resource_id then
-        l := _settle_budgets(l, h);
+        l := _settle_budgets(l, h, v_replayed);
     end if;
     if _needs_memory(h.options) and r.id = h.resource_id then
         l := _settle_residency(l, h);

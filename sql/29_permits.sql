@@ -1,24 +1,5 @@
 -- What a holder tells and asks of its resources' rates: further permits, successes and backpressure.
 
--- A Retry-After value as a time: seconds, an HTTP date in any of its three forms, or ISO 8601. It
--- comes from the provider, so one that cannot be read is null and no error. At most a day ahead.
-create or replace function _retry_after(p_value text, p_now timestamptz) returns timestamptz
-language plpgsql stable set timezone = 'UTC' set datestyle = 'ISO, DMY' as $$
-declare
-    v_text text := btrim(left(p_value, 100), E' \t\r\n');
-    v_time timestamptz;
-begin
-    if v_text ~* '^[0-9]*\.?[0-9]+(e[-+]?[0-9]{1,2})?$' then
-        return p_now + least(v_text::numeric, 86400)::double precision * interval '1 second';
-    elsif v_text !~ '[0-9]{2}:[0-9]{2}' or v_text is null then
-        return null;
-    end if;
-    v_time := regexp_replace(v_text, '([0-9]{2})-([A-Za-z]{3})-([0-9]{2}) ', '\1 \2 20\3 ')::timestamptz;
-    return least(greatest(v_time, p_now), p_now + interval '24 hours');
-exception when data_exception or feature_not_supported then
-    return null;
-end $$;
-
 -- An attempt that ends in backpressure is not spent. Without a Retry-After it pauses briefly.
 create or replace function _backpressure_ending(e _ending) returns _ending
 language plpgsql as $$
@@ -31,74 +12,82 @@ begin
     return e;
 end $$;
 
--- The bucket that stands for the provider's key, and so takes the feedback: the tenant's if that
--- is adaptive or the only one, else the resource's.
-create or replace function _learner(r _resource, p_options jsonb, out d _rate, out tenant text)
+-- The buckets that stand for the provider's key, and so take the feedback: the tenant's if that
+-- is adaptive or the only one, else the resource's and the workspace's copy of it.
+create or replace function _learners(r _resource, p_options jsonb) returns _rate[]
 language plpgsql stable as $$
 declare
-    v_name text;
-    v_found _rate;
+    v_rates _rate[] := _rates_of(r, p_options);
 begin
-    foreach v_name in array _bucket_names(r, p_options) loop
-        v_found := _rate_for(r.id, v_name);
-        continue when v_found.resource_id is null;
-        d := v_found;
-        tenant := v_name;
-        exit when v_found.adaptive;
-    end loop;
+    return case when (v_rates[1]).per_tenant is not true or cardinality(v_rates) = 1 then v_rates
+        when (v_rates[1]).adaptive then v_rates[:1] else v_rates[2:] end;
 end $$;
 
--- Returns whether the rate rose.
-create or replace function _learn_success(
-    r _resource, p_options jsonb, p_latency double precision, p_now timestamptz
-) returns boolean language plpgsql as $$
-declare
-    v record := _learner(r, p_options);
-    d _rate := v.d;
-    b _bucket;
-    v_due boolean;
+create or replace function _after_success(
+    d _rate, inout b _bucket, p_latency double precision, p_now timestamptz
+) language plpgsql stable as $$
 begin
-    if d.adaptive is not true then
-        return false;
-    end if;
-    b := _bucket_now(d, v.tenant, p_now);
     b.successes := b.successes + 1;
     b.latency := round((0.8 * coalesce(b.latency, p_latency) + 0.2 * p_latency)::numeric, 9);
-    v_due := p_now >= b.changed_at + interval '1 second' and (b.blocked_until > p_now) is not true
-        and b.successes - b.successes_at_change >= b.learned and b.learned < d.max_rate;
-    if v_due then
+    if p_now >= b.changed_at + interval '1 second' and (b.blocked_until > p_now) is not true
+        and b.successes - b.successes_at_change >= b.learned and b.learned < d.max_rate
+    then
         b.learned := least(d.max_rate, b.learned + case when b.decreased_at is null then b.learned else d.step end);
         b.changed_at := p_now;
         b.successes_at_change := b.successes;
     end if;
-    perform _save_bucket(b);
-    return v_due;
 end $$;
 
 -- Only a call permitted after the last decrease halves the rate again. The others belong to the
 -- burst that caused it, and with many hosts would drive the rate to its minimum.
-create or replace function _learn_backpressure(
-    r _resource, p_options jsonb, p_permitted_at timestamptz, p_retry_at timestamptz, p_now timestamptz
-) returns void language plpgsql as $$
-declare
-    v record := _learner(r, p_options);
-    d _rate := v.d;
-    b _bucket;
+create or replace function _after_backpressure(
+    d _rate, inout b _bucket, p_permitted_at timestamptz, p_retry_at timestamptz, p_now timestamptz,
+    p_may_halve boolean default true
+) language plpgsql stable as $$
 begin
-    if d.resource_id is null then
-        return;
-    end if;
-    b := _bucket_now(d, v.tenant, p_now);
     b.backpressures := b.backpressures + 1;
     b.blocked_until := greatest(b.blocked_until, p_retry_at);
-    if d.adaptive and (p_permitted_at <= b.decreased_at) is not true then
+    if d.adaptive and p_may_halve and (p_permitted_at <= b.decreased_at) is not true then
         b.learned := greatest(d.min_rate, b.learned / 2);
         b.levels := b.levels || jsonb_build_object('adaptive', least((b.levels -> 'adaptive')::numeric, 0));
         b.decreased_at := p_now;
         b.changed_at := p_now;
         b.successes_at_change := b.successes;
     end if;
-    perform _save_bucket(b);
+end $$;
+
+-- Returns whether a rate rose.
+create or replace function _learn_success(
+    r _resource, p_options jsonb, p_latency double precision, p_now timestamptz
+) returns boolean language plpgsql as $$
+declare
+    v_rose boolean := false;
+    v_before _bucket;
+    d _rate;
+    b _bucket;
+begin
+    foreach d in array _learners(r, p_options) loop
+        exit when not d.adaptive;
+        v_before := _bucket_now(d, d.tenant, p_now);
+        b := _after_success(d, v_before, p_latency, p_now);
+        v_rose := v_rose or b.learned > v_before.learned;
+        perform _save_bucket(b);
+    end loop;
+    return v_rose;
+end $$;
+
+create or replace function _learn_backpressure(
+    r _resource, p_options jsonb, p_permitted_at timestamptz, p_retry_at timestamptz, p_now timestamptz,
+    p_seen boolean default false
+) returns void language plpgsql as $$
+declare
+    d _rate := (_learners(r, p_options))[1];
+begin
+    if not d.per_tenant and _is_workspace(p_options ->> 'tenant') then
+        perform _backpressure_for_workspace(d, p_options ->> 'tenant', p_permitted_at, p_retry_at, p_now, p_seen);
+    elsif d.resource_id is not null then
+        perform _save_bucket(_after_backpressure(d, _bucket_now(d, d.tenant, p_now), p_permitted_at, p_retry_at, p_now));
+    end if;
 end $$;
 
 -- Locks the ledgers of a lease's resources that have a rate, or of the one named. The lease cannot
@@ -136,28 +125,34 @@ create or replace function _note_permit(
 ) returns timestamptz language plpgsql as $$
 begin
     insert into _permit as p
-    values (s.id, r.id, p_charged, coalesce(p_permitted_at, s.admitted_at), coalesce(p_reported, false))
+    values (s.id, r.id, p_charged, coalesce(p_permitted_at, s.admitted_at), coalesce(p_reported, false), true)
     on conflict (id, resource_id) do update set
         charged = _add_amounts(p.charged, p_charged), permitted_at = coalesce(p_permitted_at, p.permitted_at),
-        reported = coalesce(p_reported, p.reported)
+        reported = coalesce(p_reported, p.reported), further = true
     returning permitted_at into p_permitted_at;
     return p_permitted_at;
 end $$;
 
 -- Keeps a refused holder's place until a second after its permit is due, so that neither admissions
--- nor cheaper permits can starve it.
+-- nor cheaper permits can starve it. A workspace keeps the others waiting only within its minute.
 create or replace function _await_permit(
-    s _lease, r _resource, p_tenant text, p_place bigint, p_call_id uuid, p_options jsonb,
+    s _lease, r _resource, d _rate, p_place bigint, p_call_id uuid, p_options jsonb,
     p_due timestamptz, p_now timestamptz
 ) returns void language plpgsql as $$
 declare
-    b _bucket := _bucket_now(_rate_for(r.id, p_tenant), p_tenant, p_now);
+    v_until timestamptz := p_due + interval '1 second';
+    b _bucket;
 begin
+    if d.tenant = '' and _is_workspace(s.options ->> 'tenant') then
+        b := _with_minute(_workspace_copy(d, s.options ->> 'tenant', p_now), p_now);
+        perform _save_bucket(b);
+        v_until := least(v_until, b.minute_ends_at);
+    end if;
     delete from _permit_wait where id = s.id and lapses_at <= p_now;
     insert into _permit_wait values (
-        r.id, p_tenant, coalesce(p_place, nextval('_permit_place')), s.id, p_call_id, p_options,
-        p_due + interval '1 second');
-    b.awaited_until := greatest(b.awaited_until, p_due + interval '1 second');
+        r.id, d.tenant, coalesce(p_place, nextval('_permit_place')), s.id, p_call_id, p_options, v_until);
+    b := _bucket_now(d, d.tenant, p_now);
+    b.awaited_until := greatest(b.awaited_until, v_until);
     perform _save_bucket(b), _note_permit(s, r, '{}', null, null);
 end $$;
 
@@ -174,13 +169,21 @@ declare
     v_options jsonb;
     v_now timestamptz;
     v_place bigint;
-    v_tenant text;
     v_refusal _refusal;
+    d _rate;
 begin
     perform _check_amounts('cost', coalesce(cost, '{}'));
     v := _open_paced(id, token, resource);
     s := v.s;
     details := '{}';
+    if s.options ? 'tenant' then
+        -- Once its workspace's minute is over, what waits for admission goes first.
+        perform _take_turn(b.resource_id) from unnest(v.paced) u
+        join _bucket b on b.resource_id = u.id and b.tenant = s.options ->> 'tenant' and b.minute_ends_at <= _now();
+        if found then
+            select * into s from _lease x where x.id = id and x.token = token;
+        end if;
+    end if;
     if s.id is null then
         status := 'lease_lost';
         return;
@@ -193,17 +196,17 @@ begin
     select min(place) into v_place from left_line where lapses_at > v_now;
 
     foreach r in array v.paced loop
-        foreach v_tenant in array _bucket_names(r, v_options) loop
-            v_refusal := _bucket_refusal(r, v_tenant, v_options, v_now, v_place);
+        foreach d in array _rates_of(r, v_options) loop
+            v_refusal := _bucket_refusal(r, d, v_options, v_now, v_place);
             continue when v_refusal.gate is null;
-            perform _await_permit(s, r, v_tenant, v_place, call_id, v_options, v_refusal.retry_at, v_now);
+            perform _await_permit(s, r, d, v_place, call_id, v_options, v_refusal.retry_at, v_now);
             status := 'wait';
             wait := _seconds(v_refusal.retry_at - v_now);
             details := jsonb_build_object('gate', v_refusal.gate, 'reason', v_refusal.reason);
             return;
         end loop;
     end loop;
-    perform _note_permit(s, u, _draw(u, v_options, v_now), v_now, false) from unnest(v.paced) u;
+    perform _note_permit(s, u, _draw(u, v_options, v_now, false), v_now, false) from unnest(v.paced) u;
     status := 'granted';
     wait := 0;
     permitted_at := v_now;
@@ -241,24 +244,23 @@ begin
     where resource_id = p_resource_id and tenant = p_tenant and blocked_until is not null;
 end $$;
 
-create or replace function report_backpressure(
-    id bigint, token bigint, retry_after text default null, resource text default null,
-    permitted_at timestamptz default null,
+-- p_seen: the refusal was seen by the inference gateway, and is not just the holder's word.
+create or replace function _report_backpressure(
+    id bigint, token bigint, retry_after text, resource text, permitted_at timestamptz, p_seen boolean,
     out status text, out rate double precision, out retry_at timestamptz, out details jsonb
-) language plpgsql security definer set search_path from current set lock_timeout = '5s'
-set plan_cache_mode = force_generic_plan as $$
+) language plpgsql as $$
 declare
     v record := _open_paced(id, token, resource);
     s _lease := v.s;
     v_now timestamptz := _now();
     v_asked timestamptz := _retry_after(retry_after, v_now);
     v_latest timestamptz;
-    v_learner record;
     r _resource;
+    d _rate;
     b _bucket;
 begin
     details := case when v_asked is null and retry_after ~ '\S' then jsonb_build_object('warning', format(
-        'Retry-After %s is neither seconds nor a date, and was left out', _quoted(retry_after))) else '{}' end;
+        'Retry-After %s is neither a duration nor a time, and was left out', _quoted(retry_after))) else '{}' end;
     if s.id is null then
         status := 'lease_lost';
         return;
@@ -267,15 +269,27 @@ begin
     retry_at := v_asked;
     details := _with_named(details, jsonb_build_object('wait', _seconds(v_asked - v_now)));
     foreach r in array v.paced loop
-        v_learner := _learner(r, s.options);
-        continue when v_learner.tenant is null;
+        continue when _learners(r, s.options) = '{}';
         v_latest := _note_permit(s, r, '{}', null, true);
-        perform _learn_backpressure(r, s.options, least(permitted_at, v_latest), v_asked, v_now);
-        b := _bucket_now(v_learner.d, v_learner.tenant, v_now);
+        perform _learn_backpressure(r, s.options, least(permitted_at, v_latest), v_asked, v_now, p_seen);
         status := 'recorded';
-        rate := least(rate, b.learned);
-        retry_at := greatest(retry_at, case when b.blocked_until > v_now then b.blocked_until end);
+        foreach d in array _learners(r, s.options) loop
+            b := _bucket_now(d, d.tenant, v_now);
+            rate := least(rate, b.learned);
+            retry_at := greatest(retry_at, case when b.blocked_until > v_now then b.blocked_until end);
+        end loop;
     end loop;
+end $$;
+
+create or replace function report_backpressure(
+    id bigint, token bigint, retry_after text default null, resource text default null,
+    permitted_at timestamptz default null,
+    out status text, out rate double precision, out retry_at timestamptz, out details jsonb
+) language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+begin
+    select * into status, rate, retry_at, details
+    from _report_backpressure(id, token, retry_after, resource, permitted_at, false);
 end $$;
 
 create or replace function suggested_parallelism(resource text, tenant text default null) returns integer
@@ -287,10 +301,9 @@ begin
     -- A rule's burst is no pace, so it is the shortest rule and the learned rate that count.
     return greatest(1, least(64, _largest_weight(r, null, tenant), (
         select ceil(min(least(
-            (_bucket_now(d, bucket, v_now)).learned,
+            (_bucket_now(d, d.tenant, v_now)).learned,
             case when (d.rules[1]).unit = 'requests' then (d.rules[1]).amount / (d.rules[1]).seconds end)))
-        from unnest(_bucket_names(r, jsonb_build_object('tenant', tenant))) bucket, _rate_for(r.id, bucket) d
-        where d.resource_id is not null)));
+        from unnest(_rates_of(r, jsonb_build_object('tenant', tenant))) d)));
 end $$;
 
 create or replace view rates as
@@ -305,12 +318,12 @@ select r.name as resource, nullif(k.tenant, '') as tenant, d.per_tenant, u.label
 from (
     select resource_id, per_tenant, tenant from _rate
     union
-    select resource_id, tenant <> '', tenant from _bucket) k
+    select resource_id, per_tenant, tenant from _bucket where per_tenant) k
 join _resource r on r.id = k.resource_id
 join _rate d on (d.resource_id, d.per_tenant) = (k.resource_id, k.per_tenant) and d.tenant = coalesce((
     select o.tenant from _rate o
     where (o.resource_id, o.per_tenant, o.tenant) = (k.resource_id, k.per_tenant, k.tenant)), '')
-left join _bucket b on (b.resource_id, b.tenant <> '', b.tenant) = (k.resource_id, k.per_tenant, k.tenant)
+left join _bucket b on (b.resource_id, b.per_tenant, b.tenant) = (k.resource_id, k.per_tenant, k.tenant)
 cross join lateral unnest(_rules(d, b)) u;
 
 comment on function take_permit is
@@ -322,7 +335,7 @@ comment on function report_success is
     'last permit. The status is recorded or lease_lost.';
 comment on function report_backpressure is
     'Reports a refusal by the provider, such as HTTP 429. An adaptive rate halves, once for each burst, '
-    'and nothing is permitted until retry_after, which is seconds or a date. permitted_at is that of '
+    'and nothing is permitted until retry_after, which is a duration or a time. permitted_at is that of '
     'the refused call''s permit, by default the latest. The status is recorded, no_rate or lease_lost.';
 comment on function suggested_parallelism is
     'How many calls to start at once: the smallest of the requests allowed a second, the slots and 64.';

@@ -93,10 +93,10 @@ begin
 
     v_now := _now();
     a := _balance(b, v_account, v_now, true);
-    v_refusal := _shortfall(b, a, p_up_to);
+    v_refusal := _tenant_shortfall(b, a, p_tenant, p_up_to, v_now, true);
     if v_refusal.gate is not null then
         p_up_to := p_charges;
-        v_refusal := _shortfall(b, a, p_charges);
+        v_refusal := _tenant_shortfall(b, a, p_tenant, p_charges, v_now, true);
     end if;
     if v_refusal.gate is not null then
         perform _refuse(concat(v_refusal.reason, '; it has room again at ' || v_refusal.retry_at), 'CO010');
@@ -228,10 +228,11 @@ end $$;
 
 create or replace function reserve(
     budget text, reservation text, charges jsonb, tenant text default null, up_to jsonb default null,
-    out granted jsonb, out details jsonb
+    by_workspace boolean default false, out granted jsonb, out details jsonb
 ) language plpgsql security definer set search_path from current
 set plan_cache_mode = force_generic_plan as $$
 begin
+    perform _check_budget_given(k, budget) from _workspace k where by_workspace and k.name = tenant;
     granted := _reserve(_find_budget(budget), tenant, reservation, charges, up_to);
     details := '{}';
 end $$;
@@ -294,18 +295,24 @@ select b.name as budget, b.root_id, nullif(a.tenant, '') as tenant, k.kind, n."l
     _period_end(b, a.period_start) as period_end
 from _budget b
 cross join lateral (
-    select t from _account t where t.budget_id = b.id
-    union all
-    select row(b.id, '', null, _period_start(b, (select _now())), '{}')::_account
-    where not exists (select from _account t where t.budget_id = b.id and t.tenant = '')) stored (account)
-cross join lateral _account_at(b, stored.account, array(
-    select c from _correction c where c.budget_id = b.id and c.account = (stored.account).tenant
-    order by c.made_at), (select _now())) a
+    select x::_account as account, first_value(x.used) over (order by x.tenant) as common
+    from (
+        select t from _account t where t.budget_id = b.id
+        union all
+        select row(b.id, unsaved, null, _period_start(b, (select _now())), '{}')::_account
+        from (select '' union select c.account from _correction c where c.budget_id = b.id) named (unsaved)
+        where not exists (select from _account t where t.budget_id = b.id and t.tenant = unsaved)) stored (account)
+    cross join lateral _account_at(b, stored.account, array(
+        select c from _correction c where c.budget_id = b.id and c.account = (stored.account).tenant
+        order by c.made_at), (select _now())) x) present
+cross join lateral unnest(array[present.account]) a
 cross join lateral jsonb_object_keys(b.limits) k (kind)
+cross join lateral (select a.tenant <> '' and not b.per_tenant as is_own_debt) w
 cross join lateral (
     select _amount(_limits(b, a), k.kind) as "limit",
-        trim_scale(coalesce((a.used -> k.kind)::numeric, 0)) as used) n
-where b.retired_at is null or b.root_id is not null;
+        trim_scale(coalesce((a.used -> k.kind)::numeric, 0)
+            + coalesce(case when w.is_own_debt then (present.common -> k.kind)::numeric end, 0)) as used) n
+where (b.retired_at is null or b.root_id is not null) and (not w.is_own_debt or (a.used -> k.kind)::numeric > 0);
 
 create or replace view charges as
 select c.id, b.name as budget, b.root_id, c.tenant,
@@ -324,13 +331,16 @@ comment on function drop_budget is
     'Removes a budget. Requests that wait for it go ahead, and its charges stay in the record.';
 comment on function reserve is
     'Charges a budget all of the amounts or none (CO010). Grants the larger block up_to if that fits. '
-    'A repeat of the reservation id returns the first grant; with other charges it raises CO012.';
+    'A repeat of the reservation id returns the first grant; with other charges it raises CO012. '
+    'With by_workspace, which the HTTP service sets, the tenant must be allowed to use the budget.';
 comment on function settle is
     'Replaces a reservation''s estimate by what was used, even past the limit. A repeat changes nothing.';
 comment on view budgets is 'What each budget has left: a row for each kind of charge, and for each tenant.';
 comment on column budgets.budget is 'The budget''s name. Null for that of a tree of jobs.';
 comment on column budgets.root_id is 'The root job, for the budget of a tree.';
-comment on column budgets.tenant is 'The tenant. In a per-tenant budget, the row with none shows the default.';
+comment on column budgets.tenant is
+    'The tenant. In a per-tenant budget, the row with none shows the default. In any other, a workspace '
+    'has a row while it has a debt of its own, which that row adds to the common use.';
 comment on column budgets.kind is 'The kind of charge.';
 comment on column budgets."limit" is 'The limit. Null: none.';
 comment on column budgets.used is 'Settled use, open estimates, and debt from earlier periods.';

@@ -1,48 +1,5 @@
--- Workspaces and bearer tokens. A secret is made here, returned once and stored as its SHA-256.
+-- Bearer tokens. A secret is made here, returned once and stored as its SHA-256.
 -- Callers present that hash, so no secret ever appears in a statement or in the server's log.
-
-create or replace function _ensure_workspace(p_name text, p_id uuid default null) returns _workspace
-language plpgsql as $$
-begin
-    perform _check_name('workspace', p_name);
-    insert into _workspace (id, name, created_at)
-    values (coalesce(p_id, gen_random_uuid()), p_name, _now()) on conflict do nothing;
-    return (select k from _workspace k where name = p_name);
-end $$;
-
--- Clients of the runner protocol refuse ids that have no UUID version or variant.
-create or replace function _is_uuid(p_text text) returns boolean
-language sql immutable
-return p_text ~* '^[0-9a-f]{8}-[0-9a-f]{4}-[1-8][0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$'
-    or p_text in ('00000000-0000-0000-0000-000000000000', 'ffffffff-ffff-ffff-ffff-ffffffffffff');
-
-create or replace function set_workspace(
-    name text, state text default null, inout id uuid default null, out details jsonb
-) language plpgsql security definer set search_path from current as $$
-#variable_conflict use_variable
-declare
-    k _workspace;
-begin
-    if state not in ('active', 'suspended', 'deleted') then
-        perform _refuse(format('state must be active, suspended or deleted, not %s', _quoted(state)));
-    elsif not _is_uuid(id::text) then
-        perform _refuse(format('id %s has no UUID version or variant, so runners would refuse it', id));
-    end if;
-    k := _ensure_workspace(name, id);
-    if k.id is null then
-        perform _refuse(format('another workspace has the id %s', id));
-    elsif k.id <> id then
-        perform _refuse(format('workspace %s exists with the id %s', _quoted(name), k.id));
-    end if;
-    id := k.id;
-    update _workspace w set state = state where w.id = id and w.state <> state;
-    if found then
-        perform _signal_demand(name);
-    end if;
-    details := jsonb_build_object('state', coalesce(state, k.state));
-end $$;
-comment on function set_workspace is
-    'Creates a workspace, with the given id or a new one, or sets its state: active, suspended or deleted.';
 
 -- Stores t under a new secret, and returns the secret.
 create or replace function _mint(t _token) returns text
@@ -98,12 +55,17 @@ begin
         perform _refuse('ttl must be positive');
     elsif jsonb_typeof(settings) <> 'object' or octet_length(settings::text) > 65536 then
         perform _refuse('settings must be a JSON object of at most 65536 bytes');
-    elsif settings ->> 'role' not in ('admin-observer', 'admin-operator', 'admin-owner') then
+    elsif settings - '{role,priority,max_priority}'::text[] <> '{}' then
+        perform _refuse(format('a token has no setting %s: there are role, priority and max_priority', _quoted(key)))
+        from jsonb_object_keys(settings - '{role,priority,max_priority}'::text[]) key;
+    elsif settings ? 'role' and (settings ->> 'role' in ('admin-observer', 'admin-operator', 'admin-owner')) is not true then
         perform _refuse('role must be admin-observer, admin-operator or admin-owner');
+    elsif settings ?| '{priority,max_priority}' and kind not in ('client', 'operator') then
+        perform _refuse('priority and max_priority are only for a client or operator token');
     elsif settings ? 'role' and (kind <> 'operator' or workspace is not null) then
         perform _refuse('a role is only for an operator token without a workspace');
     end if;
-    perform _checked_call_priority(key, settings ->> key) from unnest('{priority,max_priority}'::text[]) key;
+    perform _checked_call_priority(key, coalesce(value, 'null')) from jsonb_each_text(settings - 'role');
     if workspace is not null or kind in ('client', 'runner') then
         t.workspace_id := (_ensure_workspace(coalesce(workspace, 'default'))).id;
     end if;
@@ -171,17 +133,11 @@ begin
     workspace_id := k.id;
     subject := t.subject;
     settings := t.settings;
-    details := jsonb_build_object('name', t.name, 'workspace_state', k.state, 'expired', t.expires_at <= v_now);
+    details := jsonb_build_object('name', t.name, 'workspace_state', k.state, 'expired', t.expires_at <= v_now)
+        || jsonb_strip_nulls(jsonb_build_object('workspace_max_priority', k.max_priority));
 end $$;
 comment on function authenticate is
     'Looks up a token by the SHA-256 of its secret, in hex. Status: active, expired, revoked or unknown.';
-
-create or replace view workspaces as select name, id, state, created_at from _workspace order by name;
-comment on view workspaces is 'Tenants that have tokens or runners.';
-comment on column workspaces.name is 'The tenant of its requests.';
-comment on column workspaces.id is 'Its name in the runner protocol.';
-comment on column workspaces.state is 'active; suspended: its runners get no work; deleted: its tokens are refused.';
-comment on column workspaces.created_at is 'When it was made.';
 
 create or replace view tokens as
 select t.id, t.kind, k.name as workspace, t.workspace_id, t.name, t.prefix,

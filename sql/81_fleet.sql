@@ -264,10 +264,16 @@ return e.announced_status is not null and e.cause is distinct from 'lease_expire
 -- Why a machine that is still up should be stopped, or null.
 create or replace function _reason_to_terminate(i _instance, p_now timestamptz) returns text
 language plpgsql stable as $$
+declare
+    e _execution;
 begin
     if i.session_id is not null then
-        if (_bound_execution(i.session_id, p_now)).cancel_requested_at is not null then
-            return 'cancelled';
+        e := _bound_execution(i.session_id, p_now);
+        if e.cancel_requested_at is not null then
+            -- A provider's own patience covers the default grace, but not a longer one.
+            return case when not exists (
+                select from _lease s where s.id = e.request_id and s.token = e.token
+                    and e.cancel_requested_at + _span(s.options -> 'stop_grace') > p_now) then 'cancelled' end;
         end if;
         return (
             select 'spent' from _session s

@@ -55,17 +55,21 @@ select n.workspace, labels, n.queued,
                 coalesce(t.slot_limit, (u).tenant_limit) - coalesce(t.running, 0)
             from needs left join _tenant t on t.resource_id = (u).id and t.tenant = n.workspace
             union all
-            select format('rate/%s/%s/%s', (u).id, rule.key, bucket),
+            select format('rate/%s/%s/%s/%s', (u).id, rule.key, own, bucket),
                 least(_lane_cost((select options from head), rule.unit), rule.burst::numeric),
                 case when b.blocked_until > (select _now()) then -1
                     else _level(rule, b, (select _now()))::numeric end
             from needs
-            cross join unnest(_bucket_names(u, n.shape)) bucket
+            cross join lateral (
+                select name, name <> '' from unnest(_bucket_names(u, n.shape)) name
+                union all
+                select c.tenant, false from _bucket c
+                where c.resource_id = (u).id and c.tenant = n.workspace and not c.per_tenant) drawn (bucket, own)
             cross join lateral (
                 select d from _rate d
-                where d.resource_id = (u).id and d.per_tenant = (bucket <> '') and d.tenant in (bucket, '')
+                where d.resource_id = (u).id and d.per_tenant = own and d.tenant in (bucket, '')
                 order by d.tenant desc limit 1) declared
-            left join _bucket b on b.resource_id = (u).id and b.tenant = bucket
+            left join _bucket b on b.resource_id = (u).id and b.tenant = bucket and b.per_tenant = own
             cross join unnest(_rules(declared.d, b)) rule
             union all
             select format('budget/%s/%s/%s', to_json(name), to_json(kind), case when per_tenant then n.workspace end),

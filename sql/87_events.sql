@@ -93,12 +93,18 @@ begin
         return jsonb_build_object('applied', false, 'id', e.request_id);
     elsif k.state = 'deleted' then
         return _refused('workspace-inactive');
+    elsif k.state = 'suspended' and workspace is not null then
+        return _refused('workspace-suspended');
     end if;
     r := _find_resource(coalesce(event ->> 'resource', 'default'));
     w := _new_request(r, 'runner:execution', jsonb_build_object(
         'labels', event -> 'requiredLabels', 'tenant', k.name, 'priority', event -> 'priority',
         'max_attempts', 1, 'execution', event -> 'jobExecutionId'));
     w.queued_at := coalesce((event ->> 'queuedAt')::timestamptz, w.queued_at);
+    if workspace is not null then
+        w.options := _within_workspace(w.options);
+        w.queued_at := greatest(w.queued_at, w.enqueued_at - interval '1 minute');  -- age is priority too
+    end if;
     w.id := (_submit(r, w, jsonb_build_array(
         _event_ids(event) || jsonb_build_object('projectId', event -> 'projectId')), null, null))[1];
     insert into _execution (id, execution_id, ids, project_id, workspace_id, request_id, attempt, created_at)

@@ -46,6 +46,17 @@ declare
 begin
     perform _require_capability(p_parent, 'run.child');
     p_child := coalesce(p_child, '{}');
+    if p_parent ? 'tenant' then
+        perform _check_active(p_parent ->> 'tenant');
+    end if;
+    if p_parent ? 'priority_ceiling' then
+        p_child := p_child || jsonb_build_object('priority_ceiling', p_parent -> 'priority_ceiling');
+    end if;
+    if p_child ? 'by_workspace' and p_child -> 'priority' = p_parent -> 'priority' then
+        -- It did not ask for what it inherits, so that is cut and not refused.
+        p_child := p_child || jsonb_build_object('priority', least(
+            (p_parent -> 'priority')::integer, (select max_priority from _workspace where name = p_parent ->> 'tenant')));
+    end if;
     foreach v_list in array array['capabilities', 'secrets'] loop
         v_held := case v_list when 'secrets' then coalesce(p_parent -> v_list, '[]')
             else _capabilities(p_parent) end;

@@ -73,7 +73,9 @@ begin
     if l.resource_id is not null and r.state = 'available' and not r.dropped and r.gates <@ '{rate,adaptive}'
         and _has_room(r, l.busy) and (l.due_at <= l.turn_at) is not true
     then
-        if (r.gates = '{}' or (_bucket_refusal(r, '', p_options, l.turn_at)).gate is null)
+        if (r.gates = '{}' or not exists (
+                select from unnest(_rates_of(r, p_options)) d
+                where (_bucket_refusal(r, d, p_options, l.turn_at)).gate is not null))
             and _try_model_hosts(p_options, v_host) is not null
         then
             m := _ready_copy(r, w, v_host, l.turn_at);
@@ -112,6 +114,8 @@ begin
         or t.details ->> 'workspace_state' = 'deleted' or t.settings ->> 'role' = 'admin-observer'
     then
         perform _refuse('this token may not call models', 'CO051');
+    elsif t.details ->> 'workspace_state' = 'suspended' then
+        perform _check_active(t.workspace);
     elsif api = 'ollama' then
         perform _refuse(format(
             'model %s runs on llama-server, which has no Ollama routes: call it under /v1', _quoted(model)))
@@ -120,7 +124,7 @@ begin
     end if;
     v_priority := least(
         coalesce(_checked_call_priority('the priority', priority), _call_priority(t.settings ->> 'priority'), 0),
-        _call_priority(t.settings ->> 'max_priority'));
+        _call_priority(t.settings ->> 'max_priority'), (t.details -> 'workspace_max_priority')::integer);
     r := _inference_resource(model);
     options := _checked_options('ticket', coalesce(options, '{}') || jsonb_build_object(
         'model', model, 'tenant', t.workspace, 'interactive', v_priority = 100,
@@ -134,19 +138,20 @@ begin
 end $$;
 comment on function acquire_inference is
     'acquire, for a call to a model by the token with this SHA-256. The tenant is the token''s workspace, '
-    'and the priority (interactive, batch or -99 to 99) is cut to the token''s max_priority.';
+    'and the priority (interactive, batch or -99 to 99) is cut to the max_priority of the token and of its workspace.';
 
 -- A queue gets its rate at the first refusal, so that calls to runtimes that never refuse pay for none.
 create or replace function report_inference_backpressure(
     id bigint, token bigint, retry_after text default null, out status text, out details jsonb
-) language plpgsql security definer set search_path from current as $$
+) language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
 #variable_conflict use_variable
 begin
     perform set_rate(r.name, adaptive => true, initial_rate => 100, min_rate => 1, max_rate => 10000)
     from _lease s join _resource r on r.id = s.resource_id
     where s.id = id and s.token = token and not 'rate' = any(r.gates)
         and (r.name = 'inference' or starts_with(r.name, 'inference:'));
-    select b.status, b.details into status, details from report_backpressure(id, token, retry_after) b;
+    select b.status, b.details into status, details
+    from _report_backpressure(id, token, retry_after, null, null, true) b;
 end $$;
 comment on function report_inference_backpressure is
     'report_backpressure, for a lease from acquire_inference. A queue without a rate gets an adaptive one.';

@@ -11,9 +11,11 @@ from coordinator.client.core import Core
 from coordinator.client.options import Duration, deadline_after, seconds
 from coordinator.client.plans import Plan, one, sleep
 from coordinator.db.operations import Call, Row
-from coordinator.errors import LeaseLost, QueueTimeout, RetryAfter, retry_after_text
+from coordinator.errors import LeaseLost, QueueTimeout
+from coordinator.retry_after import RetryAfter, retry_after_text
 
 _CHECK_SECONDS = 0.2  # how soon a caller that waits for a permit learns that it should stop
+_ASK_AGAIN_SECONDS = 10.0  # and that an operator has cleared the hold
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +60,7 @@ def take_permit(
         if due > deadline:
             reason = answer["details"]["reason"]
             raise QueueTimeout(f"no permit in time: {reason}", waited=time.monotonic() - began)
-        yield from sleep_until(holder, due)
+        yield from sleep_until(holder, min(due, time.monotonic() + _ASK_AGAIN_SECONDS))
 
 
 def report_success(

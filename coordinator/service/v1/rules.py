@@ -59,7 +59,7 @@ FUNCTIONS: dict[str, Rule] = {
         " set_tree_budget set_budget drop_budget drain_release set_schedule drop_schedule"
         " pause_schedule resume_schedule run_schedule open_batch"
         " batch_outcomes batch_progress batch_summary change_batch"
-        " read_batch_output prune_batches apply set_retention"
+        " read_batch_output is_batch_line prune_batches apply set_retention"
         " unload_model pin_model extend_model register_model_host"
         " sync_model_host drop_model_host",
         Rule("operator"),
