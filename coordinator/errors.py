@@ -4,11 +4,9 @@ A class that sets `sqlstate` is raised for that SQLSTATE of the SQL functions.
 """
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
 from typing import Any, ClassVar
 
-RetryAfter = str | float | timedelta | datetime | None
-"""A Retry-After header as it came, or seconds, or a time."""
+from coordinator.retry_after import RetryAfter, retry_after_text
 
 _BY_SQLSTATE: dict[str, type["CoordinatorError"]] = {}
 
@@ -283,14 +281,6 @@ class Backpressure(CoordinatorError):
     def __str__(self) -> str:
         until = f", Retry-After: {self.retry_after}" if self.retry_after else ""
         return f"the provider refused the call{until}"
-
-
-def retry_after_text(value: RetryAfter) -> str | None:
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    elif isinstance(value, datetime):
-        value = value.astimezone().isoformat()
-    return None if value is None else "".join(filter(str.isprintable, str(value)[:100]))
 
 
 class JobStopped(CoordinatorError):

@@ -9,6 +9,8 @@ language sql immutable as $$ select '{
     "interactive":            {"type": "boolean", "lane": true, "default": false},
     "verification":           {"type": "boolean", "lane": true, "default": false},
     "unblocks":               {"type": "integer", "lane": true, "default": 0, "min": 0},
+    "priority_ceiling":       {"type": "integer", "lane": true},
+    "by_workspace":           {"type": "boolean", "default": false},
     "tenant":                 {"type": "name", "lane": true},
     "weight":                 {"type": "integer", "lane": true, "default": 1, "min": 1, "max": 100000},
     "also":                   {"type": "object", "lane": true, "default": {}},
@@ -195,10 +197,10 @@ $$;
 
 create or replace function _static_priority(r _resource, p_options jsonb) returns bigint
 language sql immutable
-return coalesce((p_options -> 'priority')::bigint, 0)
+return least((p_options -> 'priority_ceiling')::bigint, coalesce((p_options -> 'priority')::bigint, 0)
     + case when p_options ? 'interactive' then r.interactive_bonus else 0 end
     + case when p_options ? 'verification' then r.verification_bonus else 0 end
-    + least(coalesce((p_options -> 'unblocks')::bigint, 0) * r.unblock_bonus, r.unblock_cap);
+    + least(coalesce((p_options -> 'unblocks')::bigint, 0) * r.unblock_bonus, r.unblock_cap));
 
 -- Lower goes first, then the earlier, then the lower id. Effective priority rises at the same pace
 -- for everyone, so this order does not depend on the time.

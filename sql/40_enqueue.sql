@@ -144,6 +144,9 @@ begin
     end if;
     w.options := _checked_options(
         v_kind, case when p_options ? 'release' then _trim_release(p_options) else p_options end);
+    if w.options ? 'by_workspace' then
+        w.options := _within_workspace(w.options);
+    end if;
     if r.gates <> '{}' or _has_gates(w.options) then
         perform _check_request(r, v_kind, w.options, _weight(w.options));
         if w.options ? 'also' then
