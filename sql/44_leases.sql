@@ -139,7 +139,7 @@ begin
     if found then
         insert into _mark (id, kind) values (p_id, 'stop') on conflict do nothing;
         perform _notify(s.owner, jsonb_build_object('cancel', p_id)) where r.notify;
-        l := _cancel_descendants(l, _path(s.id, s.options));
+        l := _cancel_descendants(l, s.id, s.options, _cancelled_by(s.id, r.id, s.options));
         status := 'running';
         details := jsonb_build_object('token', s.token);
     end if;
@@ -149,11 +149,13 @@ create or replace function cancel(id bigint, out status text, out details jsonb)
 language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 declare
-    v_resource_id bigint := _live_resource(id);
+    v_resource_id bigint;
     v record;
     v_outcome record;
     h _history;
 begin
+    perform _lock_for_cancelling(array[id]);
+    v_resource_id := _live_resource(id);
     if v_resource_id is not null then
         v := _open(v_resource_id);
         v_outcome := _cancel(v.r, v.l, id, null);
@@ -166,4 +168,5 @@ begin
         status := case when _cancel_orphans(h) then 'cancelled' else 'not_found' end;
         details := jsonb_strip_nulls(jsonb_build_object('state', h.state));
     end if;
+    perform _stop_descendants(path) from _replay t where t.id = cancel.id;
 end $$;

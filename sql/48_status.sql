@@ -9,12 +9,6 @@ begin
         (select resource_id from _lease where id = p_id));
 end $$;
 
-create or replace function _last_attempt(p_id bigint) returns _history
-language plpgsql stable as $$
-begin
-    return (select h from _history h where id = p_id order by attempt desc limit 1);
-end $$;
-
 create or replace function _priority_details(r _resource, w _waiting) returns jsonb
 language plpgsql as $$
 declare
@@ -84,11 +78,13 @@ language plpgsql stable as $$
 declare
     v_weight integer := _weight(w.options);
     v_largest integer := _largest_weight(r, w.options ->> 'host', w.options ->> 'tenant');
-    v_refusal _refusal;
+    v_refusal _refusal := _cancellation_refusal(r, w);
     v_taker record;
     l _ledger;
 begin
-    if w.parked is not null then
+    if v_refusal.gate is not null then
+        return v_refusal;
+    elsif w.parked is not null then
         return _parked_reason(w);
     elsif r.state = 'paused' then
         return row('paused', 'resource', format('%s is paused', _quoted(r.name)), null)::_refusal;
@@ -171,7 +167,7 @@ begin
             'cause', h.cause, 'error', h.error, 'usage', h.usage, 'finished_at', h.finished_at,
             'waited', greatest(_seconds(coalesce(h.admitted_at, h.finished_at) - h.ready_at), 0)));
         if h.result is not null then  -- added last, so that nulls inside it survive
-            a.details := a.details || jsonb_build_object('result', h.result);
+            a.details := a.details || jsonb_build_object('result', _payload(h.result)) || _as_written('result', h.result);
         end if;
     end if;
     return a;
@@ -226,7 +222,7 @@ declare
     w _waiting;
 begin
     status := a.status;
-    details := a.details - 'result';
+    details := a.details - 'result' - 'result_text';
     if status = 'unknown' then
         perform _refuse(format('unknown request %s', id), 'CO008');
     elsif status = 'admitted' then
@@ -244,6 +240,10 @@ begin
         gate := v_refusal.gate;
         reason := v_refusal.reason;
         estimated_start := _estimated_start(r, w, "position", v_refusal);
+    end if;
+    reason := reason || _rerun_note(id);
+    if not _caller_sees_payloads() then
+        select * into reason, details from _without_payloads(gate, reason, details);
     end if;
 end $$;
 

@@ -205,10 +205,10 @@ begin
     exception when lock_not_available then
         null;  -- the next round tries again, and a turn that needs one makes it
     end;
-    details := details || jsonb_build_object('prune_history', exists (
-        select from _partitions_before(v_now - (select retention from _housekeeping))));
     v_more := true = any(array[
         _keep_totals(v_now),
+        _search_old_history(),
+        _file_days(v_now),
         _prune_keys(v_now),
         _prune_dead_tokens(v_now),
         _prune_calls(v_now),
@@ -224,6 +224,8 @@ begin
         _maintain_fleet(v_now),
         _visit_idle_resources(v_now)
     ]);
+    details := details || jsonb_build_object('prune_history', exists (
+        select from _days_to_drop(_day(v_now - (select retention from _housekeeping)))));
     update _housekeeping set next_at = v_now + case when v_more then '0' else interval '5 seconds' end;
     if v_more then
         wake_in := 0.05;

@@ -18,15 +18,20 @@ begin
     select id, 0, 'epoch', 0, 0, 0, p_announce and notify, '{}' from _resource where id = p_resource_id;
 end $$;
 
-create or replace function _send(
-    inout l _ledger, p_resource_id bigint, p_kind text, p_id bigint, p_about bigint default null,
-    p_path text default null
-) language plpgsql as $$
+create or replace function _call_for_mail(inout l _ledger, p_resource_id bigint)
+language plpgsql as $$
 begin
-    insert into _mail (resource_id, kind, id, about, reply_to, path)
-    values (p_resource_id, p_kind, p_id, p_about, l.resource_id, p_path);
     perform _ask_for_turn(p_resource_id, p_resource_id <> l.resource_id);
     l := _owe_turn(l, p_resource_id);
+end $$;
+
+create or replace function _send(
+    inout l _ledger, p_resource_id bigint, p_kind text, p_id bigint, p_about bigint default null
+) language plpgsql as $$
+begin
+    insert into _mail (resource_id, kind, id, about, reply_to)
+    values (p_resource_id, p_kind, p_id, p_about, l.resource_id);
+    l := _call_for_mail(l, p_resource_id);
 end $$;
 
 create or replace function _owe_turn(inout l _ledger, p_resource_id bigint)
@@ -37,24 +42,29 @@ begin
     end if;
 end $$;
 
--- Acts on up to 1,000 letters, or on one sweep of as many jobs.
+-- Acts on up to 1,000 letters, and on as many jobs of trees (64_cancellation.sql).
 create or replace function _read_mail(r _resource, inout l _ledger)
 language plpgsql as $$
 declare
     v_after bigint := 0;
-    v_left integer := 1000;
+    v_tree_jobs integer := 1000;
     v record;
     m _mail;
     w _waiting;
 begin
-    while v_left > 0 loop
-        delete from _mail where resource_id = r.id and number = (
-            select number from _mail where resource_id = r.id and number > v_after order by number limit 1)
-        returning * into m;
+    for i in 1 .. 1000 loop
+        select * into m from _mail
+        where resource_id = r.id and number > v_after and (path is null or v_tree_jobs > 0) order by number limit 1;
         exit when not found;
         v_after := m.number;
-        v_left := v_left - 1;
-        if m.kind = 'await' and _live_resource(m.id) is null then
+        if m.path is not null then
+            v := _read_tree_mail(r, l, v_tree_jobs);
+            l := v.l;
+            v_tree_jobs := v.p_limit;
+            continue;
+        end if;
+        delete from _mail where resource_id = r.id and number = m.number;
+        if m.kind = 'await' and not _is_pending(m.id) then
             l := _send(l, m.reply_to, 'ended', m.about, m.id);
         elsif m.kind = 'await' then
             insert into _mark values (m.id, 'awaited', m.about::text, to_jsonb(m.reply_to))
@@ -62,10 +72,6 @@ begin
             perform _count_unblocked(r, m.id);
         elsif m.kind = 'recount' then
             perform _count_unblocked(r, m.id);
-        elsif m.kind = 'cancel' then
-            v := _sweep(r, l, m.path, v_left + 1);
-            l := v.l;
-            v_left := v_left - v.swept;
         else
             select * into w from _waiting where id = m.id for update;
             if w.parked = 'children' then
@@ -98,9 +104,10 @@ declare
 begin
     for m in select * from _mark where id = any(p_ids) and kind in ('awaited', 'stop') loop
         if m.kind = 'stop' then
-            -- It may have spawned just as it was told to stop, and then ended some other way.
             h := _last_attempt(m.id);
-            l := _cancel_descendants(l, _path(h.id, h.options));
+            if h.state <> 'cancelled' then  -- which _after_unfinished has seen to
+                l := _after_stop(l, h, m.data::bigint);
+            end if;
         elsif m.id <> all(p_retried) then
             l := _send(l, m.data::bigint, 'ended', m.owner::bigint, m.id);
         elsif m.id <> all(v_recounted) then  -- jobs may have come to depend on it while it ran

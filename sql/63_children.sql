@@ -1,4 +1,4 @@
--- Child jobs: spawning under a key, the guards, and cancellation down the tree.
+-- Child jobs: spawning under a key, and the guards.
 
 create or replace function _path(p_id bigint, p_options jsonb) returns text
 language sql immutable return coalesce(p_options ->> 'path', '') || p_id::text || '/';
@@ -119,9 +119,18 @@ begin
         p_id, _quoted(p_key), p_what), 'CO022');
 end $$;
 
+create or replace function _refuse_if_stopped(p_id bigint) returns void
+language plpgsql as $$
+begin
+    if _stop_requested(p_id) then
+        perform _refuse(format('job %s was cancelled, and can spawn no more', p_id), 'CO023');
+    end if;
+end $$;
+
 create or replace function spawn_many(
     id bigint, token bigint, key text, task text, args jsonb, resource text default null,
     options jsonb default null, first_index bigint default 0, is_last boolean default true,
+    fingerprint text default null,
     out children bigint[], out details jsonb
 ) language plpgsql security definer set search_path from current set lock_timeout = '30s'
 set plan_cache_mode = force_generic_plan as $$
@@ -129,12 +138,14 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     s _lease := _make_replayable(_running_job(id, token));
     v_path text := _path(id, s.options);
-    v_digest bytea := sha256(convert_to(args::text, 'UTF8'));
+    v_digest bytea;
     p _spawn;
     r _resource;
     w _waiting;
 begin
     perform _check_name('key', key), _check_name('task', task), _check_args(args);
+    v_digest := sha256(convert_to(coalesce((
+        select jsonb_agg(_payload(each_job)) from jsonb_array_elements(args) each_job), '[]')::text, 'UTF8'));
     if first_index is null or is_last is null or (args = '[]' and not is_last) then
         perform _refuse('first_index and is_last must be given, and only a last page may be empty');
     end if;
@@ -143,7 +154,7 @@ begin
     if found then
         if p.task <> task then
             perform _refuse_other_spawn(id, key, 'the task ' || _quoted(p.task));
-        elsif p.digest <> v_digest or p.is_last <> is_last then
+        elsif (p.digest = v_digest or p.fingerprint = fingerprint) is not true or p.is_last <> is_last then
             perform _refuse_other_spawn(id, key, 'other arguments');
         end if;
         children := p.ids;
@@ -152,9 +163,8 @@ begin
     p := _last_page(v_path, key);
     if p.is_last or p.task <> task or first_index <> coalesce(p.first_index + cardinality(p.ids), 0) then
         perform _refuse_other_spawn(id, key, 'pages that this one does not continue');
-    elsif _stop_requested(id) then
-        perform _refuse(format('job %s was cancelled, and can spawn no more', id), 'CO023');
     end if;
+    perform _refuse_if_stopped(id);
 
     r := _find_resource(coalesce(resource, 'default'));
     if p.resource_id <> r.id then
@@ -166,7 +176,8 @@ begin
         perform _check_no_cycle(v_path, w.options -> 'depends_on');
     end if;
     children := _submit(r, w, args, null, null);
-    insert into _spawn values (v_path, key, first_index, r.id, is_last, task, v_digest, children);
+    insert into _spawn (path, key, first_index, resource_id, is_last, task, digest, ids, fingerprint)
+    values (v_path, key, first_index, r.id, is_last, task, v_digest, children, left(fingerprint, 255));
     if children <> '{}' then  -- last, since the whole tree shares the budget's row
         perform _charge_tree(
             s.id, s.options, 'children/' || children[1], jsonb_build_object('children', cardinality(children)));
@@ -174,7 +185,8 @@ begin
 end $$;
 comment on function spawn_many is
 'Spawns one page of children under a key of the running job, and returns their ids. A page that was
-spawned before gives the same ids. Pages follow each other from first_index 0 up to the one that is_last.';
+spawned before gives the same ids. Pages follow each other from first_index 0 up to the one that is_last.
+A replay must give equal args or, where they hold generated values, the same fingerprint.';
 
 create or replace function spawn(
     id bigint, token bigint, key text, task text, args jsonb default '{}', resource text default null,
@@ -204,92 +216,3 @@ begin
 end $$;
 comment on function spawned is
 'How many children the running job has under a key, and whether their last page is among them.';
-
--- The resources on which a job has ever had descendants.
-create or replace function _descendants_resources(p_path text) returns setof bigint
-language plpgsql stable as $$
-begin
-    return query select distinct resource_id from _spawn where path >= p_path and path < _path_end(p_path);
-end $$;
-
-create or replace function _has_live_descendants(p_path text) returns boolean
-language plpgsql stable as $$
-begin
-    return exists (
-        select from _descendants_resources(p_path) r (id)
-        where exists (
-                select from _waiting where resource_id = r.id and options ? 'path'
-                    and (options ->> 'path') collate "C" >= p_path
-                    and (options ->> 'path') collate "C" < _path_end(p_path) offset 0)
-            or exists (
-                select from _lease where resource_id = r.id and options ? 'path'
-                    and (options ->> 'path') collate "C" >= p_path
-                    and (options ->> 'path') collate "C" < _path_end(p_path) offset 0));
-end $$;
-
-create or replace function _cancel_descendants(inout l _ledger, p_path text)
-language plpgsql as $$
-declare
-    v_resource_id bigint;
-begin
-    for v_resource_id in select * from _descendants_resources(p_path) loop
-        l := _send(l, v_resource_id, 'cancel', null, null, p_path);
-    end loop;
-end $$;
-
--- Cancels a job's descendants on this resource: all that run, and up to p_limit that wait.
-create or replace function _sweep(r _resource, inout l _ledger, p_path text, p_limit integer, out swept integer)
-language plpgsql as $$
-declare
-    v_reason text := format('job %s, which it descends from, was cancelled', split_part(p_path, '/', -2));
-    v_id bigint;
-    v record;
-    w _waiting;
-begin
-    swept := 0;
-    for v_id in
-        select id from _lease where resource_id = r.id and options ? 'path'
-            and (options ->> 'path') collate "C" >= p_path and (options ->> 'path') collate "C" < _path_end(p_path)
-            and not _stop_requested(id)
-    loop
-        insert into _mark (id, kind) values (v_id, 'stop');
-        perform _notify(owner, jsonb_build_object('cancel', id)) from _lease where id = v_id and r.notify;
-    end loop;
-    for w in
-        select * from _waiting where resource_id = r.id and options ? 'path'
-            and (options ->> 'path') collate "C" >= p_path and (options ->> 'path') collate "C" < _path_end(p_path)
-        order by (options ->> 'path') collate "C" limit p_limit for update
-    loop
-        l := _withdraw(r, l, w, 'cancelled', v_reason);
-        swept := swept + 1;
-    end loop;
-    if swept = p_limit then
-        l := _send(l, r.id, 'cancel', null, null, p_path);
-    end if;
-end $$;
-
--- For a job that has ended and left descendants behind. Returns whether it had.
-create or replace function _cancel_orphans(h _history) returns boolean
-language plpgsql as $$
-declare
-    v record;
-begin
-    if h.id is null or not _has_live_descendants(_path(h.id, h.options)) then
-        return false;
-    end if;
-    v := _open(h.resource_id);
-    perform _advance(v.r, _cancel_descendants(v.l, _path(h.id, h.options)));
-    return true;
-end $$;
-
--- What follows a history row of a job that did not complete.
-create or replace function _after_unfinished(inout l _ledger, h _history)
-language plpgsql as $$
-begin
-    if h.state = 'cancelled' then
-        l := _cancel_descendants(l, _path(h.id, h.options));
-    end if;
-    if h.token is null and h.options ? 'depends_on' then
-        l := _unlink_dependencies(l, h.id);
-    end if;
-end $$;

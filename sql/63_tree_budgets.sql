@@ -97,9 +97,7 @@ declare
 begin
     for v in select * from _replay where check_at <= p_now order by check_at limit 500 for update skip locked loop
         v_count := v_count + 1;
-        if _live_resource(v.id) is not null or exists (select from _history where id = v.id)
-            or _has_live_descendants(v.path)
-        then
+        if _is_known(v.id) or _has_live_descendants(v.path) then
             update _replay set check_at = p_now + interval '1 day' where id = v.id;
         elsif _retire_root_budget(v.id) then
             delete from _spawn where path = v.path;

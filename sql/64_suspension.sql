@@ -29,7 +29,8 @@ begin
              where s.resource_id = resource_id and s.options ? 'path'
                 and (s.options ->> 'path') collate "C" = p_path
                 and (s.options ->> 'spawn_key') collate "C" = p_keys[i]
-             order by s.id desc limit 1));
+             order by s.id desc limit 1),
+            (select t.id from _returning(resource_id, p_path) t where t.key = p_keys[i] order by t.id desc limit 1));
         if child is not null then
             place := i;
             return;
@@ -125,20 +126,21 @@ begin
     select * into p from _spawn where path = p_path and key = p_key and first_index <= p_first_index
     order by first_index desc limit 1;
     index := p_first_index;
-    details := '{}';
     for child, state, cause, error, result in
         select asked, coalesce(h.state, 'unknown'), h.cause, h.error, h.result
         from unnest(p.ids[least(index - p.first_index, 10000) + 1 : least(index - p.first_index, 10000) + 1000]) asked
-        left join lateral (select * from _history where id = asked order by attempt desc limit 1) h on true
+        left join lateral (select * from _attempts_of(asked) order by attempt desc limit 1) h on true
     loop
         if state <> 'completed' then  -- a completed job never runs again
-            if _live_resource(child) is not null then
+            if _is_pending(child) then
                 select null, null, null, null into state, cause, error, result;
             end if;
         end if;
+        details := _as_written('result', result);
+        result := _payload(result);
         return next;
         index := index + 1;
-        v_bytes := v_bytes + coalesce(octet_length(result::text), 0) + coalesce(octet_length(error), 0);
+        v_bytes := v_bytes + octet_length(details::text) + coalesce(octet_length(result::text), 0) + coalesce(octet_length(error), 0);
         exit when v_bytes > 4194304;
     end loop;
 end $$;

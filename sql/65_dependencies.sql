@@ -7,7 +7,7 @@ begin
     select t.resource_id, t.options into resource_id, options from (
         select w.resource_id, w.options from _waiting w where w.id = p_id
         union all select s.resource_id, s.options from _lease s where s.id = p_id
-        union all select h.resource_id, h.options from _history h where h.id = p_id) t
+        union all select h.resource_id, h.options from _attempts_of(p_id) h) t
     limit 1;
 end $$;
 
@@ -30,6 +30,7 @@ begin
         if _option_fault('{"type": "integer", "max": 9223372036854775807}', v_target) is not null then
             perform _refuse(format('depends_on must hold ids, not %s', left(v_target::text, 80)));
         end if;
+        perform _hold_history(v_target::bigint);
         v := _whereabouts(v_target::bigint);
         -- To a tenant, the requests of others do not exist.
         if v.resource_id is null
@@ -56,12 +57,14 @@ begin
     end if;
     with linked as (
         insert into _dependency (id, target, target_resource_id, path, target_path)
-        select waiter, t.target, t.resource_id, _path(waiter, w.options), _path(t.target, t.options)
+        -- The job's own resource answers for a target whose history is gone.
+        select waiter, t.target, coalesce(t.resource_id, w.resource_id), _path(waiter, w.options),
+            _path(t.target, t.options)
         from (
             select * from (
                 select distinct value::bigint as target from jsonb_array_elements(w.options -> 'depends_on')) ids,
                 _whereabouts(target)
-            where resource_id is not null offset 0) t, unnest(p_ids) waiter
+            offset 0) t, unnest(p_ids) waiter
         returning *),
     sent as (
         insert into _mail (resource_id, kind, id, about, reply_to)
@@ -100,8 +103,9 @@ begin
             continue;
         end if;
         delete from _dependency where id = w.id and target = d.target;
-        if h.state <> 'completed' and v_policy <> 'run' then
-            l := _withdraw(r, l, w, 'dependency', format('it depends on %s, which ended as %s', d.target, h.state),
+        if h.state is distinct from 'completed' and v_policy <> 'run' then
+            l := _withdraw(r, l, w, 'dependency', format('it depends on %s, %s', d.target,
+                    coalesce('which ended as ' || h.state, 'whose history is gone, so it may not have completed')),
                 case v_policy when 'fail' then 'failed' else 'cancelled' end);
             return;
         end if;
@@ -117,7 +121,7 @@ language plpgsql stable as $$
 declare
     h _history;
 begin
-    if _live_resource(p_id) is null then
+    if not _is_pending(p_id) then
         h := _last_attempt(p_id);
         h.id := p_id;
     end if;

@@ -15,8 +15,8 @@ begin
         union all
         select s.task, s.resource_id, 'running', s.attempt, null, s.options from _lease s where s.id = p_id
         union all
-        (select h.task, h.resource_id, h.state, h.attempt, h.error, h.options from _history h
-         where h.id = p_id order by h.attempt desc)) anywhere
+        (select h.task, h.resource_id, h.state, h.attempt, h.error, h.options from _attempts_of(p_id) h
+         order by h.attempt desc)) anywhere
     limit 1;
 end $$;
 

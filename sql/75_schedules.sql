@@ -209,8 +209,9 @@ select s.name, s.cron, s.timezone, s.task, s.resource, s.options ->> 'tenant' as
     coalesce(
         (select 'running' from _lease where id = s.last_id),
         (select 'waiting' from _waiting where id = s.last_id),
-        (select state from _history where id = s.last_id order by attempt desc limit 1)) as last_state,
-    s.runs, s.skips, s.skipped_at, s.skip_reason, case when (table _payloads_shown) then s.args end as args, s.options
+        (select state from history_of(s.last_id) order by attempt desc limit 1)) as last_state,
+    s.runs, s.skips, s.skipped_at, s.skip_reason,
+    case when (table _payloads_shown) then _payload(s.args) end as args, s.options
 from _schedule s
 order by s.name;
 comment on view schedules is 'Each schedule, with its next time and its last run.';

@@ -61,6 +61,11 @@ begin
         and coalesce(p_options -> 'metadata', '{}') @> coalesce(f -> 'metadata', '{}');
 end $$;
 
+create or replace view _live as
+select id, resource_id, task, options, enqueued_at, 'waiting' as state from _waiting
+union all
+select id, resource_id, task, options, enqueued_at, 'running' from _lease;
+
 -- Goes from new to old, so it leaves alone what arrives meanwhile, and a slot that it frees does
 -- not start a request that it has yet to reach.
 create or replace function cancel_where(
@@ -74,7 +79,6 @@ declare
     v_since timestamptz := coalesce(f ->> 'since', '-infinity');
     v_until timestamptz := coalesce(f ->> 'until', 'infinity');
     v_ids bigint[] := '{}';
-    v_resource_ids bigint[] := '{}';
     v_seen integer := 0;
     v record;
 begin
@@ -94,12 +98,19 @@ begin
             and _matches(f, v.resource_id, v.task, v.state, v.options)
         then
             v_ids := v_ids || v.id;
-            v_resource_ids := v_resource_ids || v.resource_id;
         end if;
     end loop;
     changed := cardinality(v_ids);
     if dry_run is not true then
-        perform _lock_ledgers(v_resource_ids);
+        perform _lock_for_cancelling(v_ids);
+        -- Those whose ancestor matches too end for its sake, so that its retry brings them back.
+        insert into _mark (id, kind, data)
+        select job.id, 'stop', to_jsonb(min(above.id))
+        from _live job, unnest(string_to_array(rtrim(job.options ->> 'path', '/'), '/')::bigint[]) ancestor,
+            lateral (select * from _live where id = ancestor offset 0) above
+        where job.id = any(v_ids) and above.enqueued_at >= v_since
+            and _matches(f, above.resource_id, above.task, above.state, above.options)
+        group by job.id on conflict do nothing;
         select count(*) into changed from unnest(v_ids) id, cancel(id) c
         -- One may have started since it was seen waiting, or ended along with another.
         where c.status <> 'not_found' or c.details ->> 'state' = 'cancelled';
@@ -127,9 +138,10 @@ declare
     v_last bigint;
     v record;
 begin
-    for v in
-        select id, resource_id, task, options, state, cause, attempt, retry_at from _history
-        where id >= coalesce(from_id, 0) and finished_at >= v_since and finished_at < v_until order by id
+    for v in execute  -- planned for these times, so that it locks only their days
+        'select id, resource_id, task, options, state, cause, attempt, retry_at from _attempts
+         where id >= $1 and finished_at >= $2 and finished_at < $3 order by id'
+        using coalesce(from_id, 0), v_since, v_until
     loop
         v_seen := v_seen + 1;
         if (v_seen > 50000 or cardinality(v_ids) >= 200) and v.id > v_last then
@@ -146,8 +158,10 @@ begin
     end loop;
     changed := cardinality(v_ids);
     if dry_run is not true then
+        perform _hold_history(id) from unnest(v_ids) id;
         perform _lock_ledgers(v_resource_ids);
-        select count(*) into changed from unnest(v_ids) id, retry(id) r where r.status = 'queued';
+        select count(*) into changed from unnest(v_ids) id, retry(id) r
+        where r.status in ('queued', 'not_ended');  -- one may have come back along with its parent
     end if;
     details := '{}';
 end $$;

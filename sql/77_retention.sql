@@ -11,7 +11,10 @@ begin
 end $$;
 
 create or replace view retention as
-select retention as history, totals_retention as totals, (select min(finished_at) from _history) as oldest_at,
+select retention as history, totals_retention as totals, (
+        -- Not what is kept for a job's sake from days that are gone.
+        select min(finished_at) from _attempts where finished_at >= (select _midnight(min(day)) from _history_day)
+    ) as oldest_at,
     nullif(totalled_to, '-infinity') as totalled_to
 from _housekeeping;
 
@@ -21,14 +24,18 @@ begin
     execute format($procedure$
         create or replace procedure run_maintenance() language plpgsql as $body$
         declare
-            v_more boolean;
+            v_pruned boolean := false;
+            v record;
         begin
             for i in 1 .. 10000 loop
-                v_more := (%1$I.maintain()).wake_in < 1;
+                v := %1$I.maintain();
                 commit;
-                exit when not v_more;
+                continue when v.wake_in < 1;
+                exit when v_pruned and (v.details -> 'prune_history' = 'true') is not true;
+                perform %1$I.prune_history();
+                commit;
+                v_pruned := true;
             end loop;
-            perform %1$I.prune_history();
         end $body$
     $procedure$, current_schema());
 end $$;
@@ -36,9 +43,9 @@ end $$;
 comment on function set_retention is
     'Sets how long history is kept, and how long hourly totals and changes of settings are.';
 comment on procedure run_maintenance is
-    'Calls maintain until it has caught up, then prune_history. For pg_cron; call it outside a transaction.';
+    'Calls maintain and prune_history until they have caught up. For pg_cron; call it outside a transaction.';
 comment on view retention is 'How long the record is kept. It has one row.';
 comment on column retention.history is 'For history, and for the steps, receipts, charges and events beside it.';
 comment on column retention.totals is 'For hourly totals and changes of settings.';
-comment on column retention.oldest_at is 'When the oldest attempt in history ended.';
+comment on column retention.oldest_at is 'When the oldest attempt in history ended, apart from those that stay because a job needs them.';
 comment on column retention.totalled_to is 'How far maintenance has summed history into the hourly totals.';

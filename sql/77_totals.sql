@@ -14,11 +14,11 @@ select finished_at, _hour(finished_at) as hour, resource_id, coalesce(options ->
     greatest(coalesce(admitted_at, finished_at) - ready_at, '0') as wait_time,
     coalesce(_usage(usage, 'input_tokens'), 0) as input_tokens,
     coalesce(_usage(usage, 'output_tokens'), 0) as output_tokens
-from _history
+from _attempts
 union all
 select h.finished_at, hour, held.resource_id, coalesce(h.options ->> 'tenant', ''), coalesce(h.task, ''), null,
     greatest(least(h.finished_at, hour + '1 hour') - greatest(h.admitted_at, hour), '0') * held.weight, '0', 0, 0
-from _history h,
+from _attempts h,
     lateral (
         select h.resource_id, h.weight
         union all
@@ -41,7 +41,7 @@ $$;
 -- Totals about 20,000 more attempts, of those before p_until. Returns whether some are left. The
 -- caller holds the housekeeping row.
 create or replace function _total_up_to(p_until timestamptz) returns boolean
-language plpgsql set enable_hashagg = on as $$
+language plpgsql set enable_hashagg = on set plan_cache_mode = force_custom_plan as $$
 declare
     v_from timestamptz := (select totalled_to from _housekeeping);
     v_to timestamptz;
@@ -50,7 +50,7 @@ begin
         return false;
     end if;
     v_to := least(p_until, (
-        select finished_at from _history where finished_at > v_from order by finished_at offset 20000 limit 1));
+        select finished_at from _attempts where finished_at > v_from order by finished_at offset 20000 limit 1));
     insert into _hourly as t select * from _summed_use(v_from, v_to)
     on conflict (hour, resource_id, tenant, task) do update set
         attempts = t.attempts + excluded.attempts, completed = t.completed + excluded.completed,
@@ -133,7 +133,7 @@ group by hour, r.name;
 
 -- The next two views read history an hour at a time, so a filter on `hour` spares the other hours.
 create or replace view _history_hours as
-select generate_series(_hour(min(finished_at)), max(finished_at), '1 hour') as hour from _history;
+select generate_series(_hour(oldest_at), (select max(finished_at) from _attempts), '1 hour') as hour from retention;
 
 create or replace view hourly_percentiles as
 select hour, (select name from _resource where id = resource_id) as resource, task, attempts,
@@ -143,7 +143,7 @@ from _history_hours, lateral (
     select resource_id, task, count(*) as attempts,
         percentile_disc('{0.5,0.95,0.99,1}'::float8[]) within group (order by greatest(admitted_at - ready_at, '0')) as waits,
         percentile_disc('{0.5,0.95,0.99,1}'::float8[]) within group (order by finished_at - admitted_at) as runs
-    from _history
+    from _attempts
     where finished_at >= hour and finished_at < hour + '1 hour' and admitted_at is not null
     group by resource_id, task) of_hour;
 
@@ -153,7 +153,7 @@ select hour, (select name from _resource where id = resource_id) as resource, te
 from _history_hours, lateral (
     select resource_id, options ->> 'tenant' as tenant, task, state, cause, count(*) as attempts,
         count(*) filter (where retry_at is null) as final, max(id) as example_id
-    from _history
+    from _attempts
     where finished_at >= hour and finished_at < hour + '1 hour' and state not in ('completed', 'suspended')
     group by 1, 2, 3, 4, 5) of_hour;
 

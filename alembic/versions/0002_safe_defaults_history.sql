@@ -1,0 +1,46 @@
+-- Where history is, and what must stay of it. sql/52_partitions.sql explains how these work together.
+
+-- The attempts of quiet days, and those past the retention that a job still needs.
+create table _archive (like _history, primary key (id, attempt, finished_at))
+    with (autovacuum_vacuum_scale_factor = 0.02);
+create index _archive_time on _archive (finished_at);
+
+create table _history_day (
+    day date primary key,
+    unread int8range default '(,)',        -- its partition may hold these ids, besides those in _history_block
+    last_id bigint,                        -- no later request ended by this day; null while it is open
+    quiet boolean not null default false,  -- its attempts go to the archive
+    moved_by xid8                          -- the last transaction that moved some
+);
+create index _history_day_unread on _history_day (day) where unread is not null;
+insert into _history_day (day)
+select to_date(right(c.relname, 8), 'YYYYMMDD') from pg_inherits i join pg_class c on c.oid = i.inhrelid
+where i.inhparent = '_history'::regclass and c.relname ~ '^_history_\d{8}$';
+
+-- The ids in a day's partition, in blocks of 1,024.
+create table _history_block (
+    block bigint not null,
+    day date not null references _history_day on delete cascade,
+    ids int8multirange not null,
+    primary key (block, day)
+);
+create index _history_block_day on _history_block (day);
+
+-- Jobs that ended unfinished, and would need other requests if they were retried.
+create table _retryable (
+    id bigint primary key,
+    resource_id bigint not null,
+    ended_at timestamptz not null,
+    cancelled_by bigint,     -- the ancestor whose cancellation ended it
+    task text not null,
+    ties bigint[] not null,  -- its root, then its dependencies
+    path text collate "C",   -- its parent's, and the key under which that spawned it
+    key text collate "C"
+);
+create index _retryable_cancelled on _retryable (resource_id, path, key, id) where cancelled_by is not null;
+create index _retryable_root on _retryable ((ties[1]));
+create index _retryable_age on _retryable (ended_at);
+
+-- History before this time has yet to be searched for such jobs. Null: there is none.
+alter table _housekeeping add unsearched_to timestamptz;
+update _housekeeping set unsearched_to = 'infinity' where exists (select from _history_day);
