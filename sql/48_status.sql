@@ -15,10 +15,15 @@ declare
     v_static bigint := _static_priority(r, w.options);
     v_aging numeric := _aging_points(w.queued_at, _now(), r.aging);
     v_details jsonb := jsonb_build_object('aging', v_aging, 'static', v_static, 'effective', v_static + v_aging);
+    v_options jsonb := w.options - 'priority_ceiling';
+    v_asked bigint := _static_priority(r, v_options);
     v_term text;
 begin
+    if v_asked > v_static then
+        v_details := v_details || jsonb_build_object('ceiling', v_static - v_asked);
+    end if;
     foreach v_term in array array['priority', 'interactive', 'verification', 'unblocks'] loop
-        v_details := v_details || jsonb_build_object(v_term, v_static - _static_priority(r, w.options - v_term));
+        v_details := v_details || jsonb_build_object(v_term, v_asked - _static_priority(r, v_options - v_term));
     end loop;
     return v_details;
 end $$;

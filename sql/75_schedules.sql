@@ -115,6 +115,7 @@ comment on function resume_schedule is
 create or replace function _enqueue_scheduled(s _schedule, p_for timestamptz, p_call_id uuid)
 returns bigint language plpgsql as $$
 begin
+    perform _check_active(s.options ->> 'tenant');
     return enqueue(s.task, s.args, s.resource, call_id => p_call_id, options => s.options || jsonb_build_object(
         'metadata', coalesce(s.options -> 'metadata', '{}') || jsonb_build_object(
             'schedule', s.name,
