@@ -99,11 +99,12 @@ begin
 end $$;
 
 -- Grants until nothing more can run. Each round either grants, or rules out a lane or an offer.
-create or replace function _promote(r _resource, inout l _ledger, p_caller _caller, out claiming bigint[])
-language plpgsql as $$
+create or replace function _promote(
+    r _resource, inout l _ledger, p_caller _caller, p_closed_lanes bigint[], out claiming bigint[]
+) language plpgsql as $$
 declare
     v_offers _offer[];
-    v_passed bigint[] := '{}';
+    v_passed bigint[] := p_closed_lanes;
     v_alike bigint[];
     v_closed_hosts text[] := '{}';
     v_closed_tenants text[] := '{}';

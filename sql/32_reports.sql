@@ -83,8 +83,8 @@ begin
     return case
         when exists (select from _lease where id = p_id and token = p_token) then 'busy'
         when exists (
-            select from _history
-            where id = p_id and token = p_token and cause is distinct from 'lease_expired')
+            select from _attempts_of(p_id)
+            where token = p_token and cause is distinct from 'lease_expired')
             then 'released'
         else 'lease_lost' end;
 end $$;

@@ -124,6 +124,7 @@ declare
     v_old_token bigint := l.last_token;
     v_old_passed bigint[] := l.passed;
     v_claiming bigint[] := '{}';
+    v_closed bigint[] := '{}';
     v_simple boolean := r.gates <@ '{tenants}' and not l.linked and (l.due_at <= l.turn_at) is not true
         and _has_room(r, l.busy);
     v_busy bigint;
@@ -134,6 +135,8 @@ begin
         v := _expire(r, l);
         l := v.l;
         p_changed := true;
+        v_closed := _closed_lanes(r, l);
+        v_simple := v_simple and v_closed = '{}';
     end if;
     l.alarm_at := null;
     if (l.due_at <= l.turn_at) is not true then  -- or else the head of the queue may have lapsed
@@ -145,7 +148,7 @@ begin
             exit when l.busy = v_busy;
         end loop;
         if l.depth > 0 and _has_room(r, l.busy) then
-            v := _promote(r, l, p_caller);
+            v := _promote(r, l, p_caller, v_closed);
             l := v.l;
             v_claiming := v.claiming;
         end if;

@@ -23,7 +23,7 @@ begin
     if exists (select from _waiting where id = p_id) or exists (select from _lease where id = p_id) then
         return null;
     end if;
-    return coalesce((select max(finished_at) from _history where id = p_id) + p_ttl, '-infinity');
+    return coalesce((select max(finished_at) from _attempts_of(p_id)) + p_ttl, '-infinity');
 end $$;
 
 create or replace function _check_same_task(p_key text, p_holder bigint, p_task text) returns void
@@ -63,7 +63,10 @@ begin
             return p_id;
         end if;
         select * into k from _key where resource_id = r.id and tenant = v_tenant and key = p_key;
-        if k.check_at > w.enqueued_at or (found and (_key_expiry(k.id, r.key_ttl) <= w.enqueued_at) is not true) then
+        -- A key that this very call claimed has no request yet. Any other's may have left history.
+        if k.check_at = w.enqueued_at + r.key_ttl
+            or (found and (_key_expiry(k.id, r.key_ttl) <= w.enqueued_at) is not true)
+        then
             perform _check_same_task(p_key, k.id, w.task), _await_standby();
             return k.id;
         end if;
@@ -337,6 +340,7 @@ declare
     v record;
 begin
     details := '{}';
+    perform _hold_history(id);
     if h.id is not null then
         v := _open(h.resource_id);
         h := _last_attempt(id);
@@ -354,7 +358,7 @@ begin
         h.cause := null;
         h.options := _without_reruns(h.options) || jsonb_build_object('run_at', (v.l).turn_at);
         perform _requeue(h, (v.l).turn_at, (v.l).turn_at);
-        perform _advance(v.r, v.l);
+        perform _advance(v.r, _after_retry(v.l, h));
         status := 'queued';
         details := jsonb_build_object('attempt', h.attempt + 1);
     end if;

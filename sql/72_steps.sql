@@ -213,8 +213,7 @@ begin
     delete from _progress where ctid = any(array(
         select ctid from _progress where _live_resource(id) is null limit 5000 for update skip locked));
     with due as (
-        select ctid as row, _live_resource(id) is not null
-            or exists (select from _history h where h.id = t.id offset 0) as needed
+        select ctid as row, _is_known(id) as needed
         from _step t where checked_at < v_before order by checked_at limit 20000 for update skip locked),
     kept as (
         update _step set checked_at = v_before + interval '1 day'

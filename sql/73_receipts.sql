@@ -209,10 +209,14 @@ create or replace function _prune_receipts(p_now timestamptz) returns boolean
 language plpgsql as $$
 declare
     v_before timestamptz := p_now - (select retention from _housekeeping);
+    v_gone_before timestamptz := (select _midnight(min(day)) from _history_day);
     v_count integer;
 begin
     delete from _receipt where ctid = any(array(
         select ctid from _receipt where claimed_at < v_before and coalesce(finished_at, expires_at) < v_before
+            -- An outcome that is no step of its job's stays for as long as that job may be replayed.
+            and case when (state = 'completed' and not remember) or not retryable
+                then claimed_at < v_gone_before and not _is_known(id) else true end
         order by claimed_at limit 20000 for update skip locked));
     get diagnostics v_count = row_count;
     return v_count = 20000;

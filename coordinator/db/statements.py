@@ -155,7 +155,13 @@ def _render_read(schema: str, read: Read) -> Statement:
         conditions.append(f"{keys[0]} {sign} {values[0]}")
 
     text = f"select {', '.join(map(quote, read.columns)) or '*'}"
-    text += f" from {quote(schema)}.{quote(read.view)}"
+    source = quote(read.view)
+    for column, comparison, value in read.where:
+        if (read.view, column) == ("history", "id") and value is not None:
+            ids = value if comparison == "in" else [value]
+            if comparison in ("=", "in") and len(ids) <= 1000:  # the view locks every busy day
+                source = f"history_of(variadic {bind(column, ids)})"
+    text += f" from {quote(schema)}.{source}"
     if conditions:
         text += " where " + " and ".join(conditions)
     if keys:
