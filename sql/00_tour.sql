@@ -24,6 +24,8 @@
 -- Offers. A worker's _worker row says what it runs and how many more jobs it can start. Promotion
 -- grants a ticket to its owner and a job to an offer, and passes over lanes that have no taker.
 --
+-- Payloads. Arguments and results may be stored in an envelope: read them as 05_envelopes.sql says.
+--
 -- Runners. A job with `labels` goes to no worker: a runner claims it over HTTP (81_fleet.sql).
 --
 -- Parking. A job that waits for a time, its children or its dependencies stays in _waiting, outside

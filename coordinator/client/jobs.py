@@ -11,6 +11,7 @@ from coordinator.client.options import BulkOptions, JobOptions, name_of, options
 from coordinator.client.plans import Plan, T, one
 from coordinator.db.jsontext import MAX_BYTES, Json, encode
 from coordinator.db.operations import Call
+from coordinator.db.payloads import encode_arguments, needs_envelope, restore
 from coordinator.errors import CoordinatorError, InvalidArgument
 from coordinator.models import Admission, CallOutcome, Explanation
 
@@ -45,7 +46,9 @@ def _enqueue(task: str, args: Arguments | None, conn: Any, options: Any) -> Plan
         "enqueue",
         {
             "task": name_of("task", task),
-            "args": _encode_one({} if args is None else args, f"the arguments of {task!r}"),
+            "args": encode_arguments(
+                {} if args is None else args, f"the arguments of {task!r}"
+            ).stored,
             "resource": options.pop("resource", None),
             "idempotency_key": options.pop("idempotency_key", None),
             "options": options_json(options) if options else None,
@@ -123,7 +126,9 @@ def _enqueue_many(
 
 def inspect(core: Core, id: int) -> Plan[Admission]:
     """Where a ticket or job stands. Changes nothing."""
-    return Admission((yield from one(Call("inspect", {"id": id}))))
+    row = yield from one(Call("inspect", {"id": id}))
+    restore(row["details"], "result")
+    return Admission(row)
 
 
 def why(core: Core, id: int) -> Plan[Explanation]:
@@ -152,12 +157,6 @@ def retry(core: Core, id: int) -> Plan[CallOutcome]:
     return outcome
 
 
-def _encode_one(args: object, what: str) -> Json:
-    if not isinstance(args, Mapping):
-        raise InvalidArgument(f"{what} must be a dict, not {type(args).__name__}")
-    return encode(args if type(args) is dict else dict(args), what)
-
-
 def _runs(task: str, args: Iterable[Arguments]) -> Iterator[tuple[str, int]]:
     """Encoded jobs, separated by commas, and how many they are."""
     # An iterator may hand out huge items, or one dict that it changes each time.
@@ -168,16 +167,19 @@ def _runs(task: str, args: Iterable[Arguments]) -> Iterator[tuple[str, int]]:
             yield text, len(run)
         else:
             for n, item in enumerate(run, done):
-                yield _encode_one(item, f"the arguments of {task!r} at index {n}"), 1
+                yield encode_arguments(item, f"the arguments of {task!r} at index {n}").stored, 1
         done += len(run)
 
 
 def _encode_run(run: list[Arguments]) -> str | None:
-    """None if the jobs need a look one by one, to name a bad one or to measure each."""
+    """None if the jobs need a look one by one, to name a bad one, or to measure or enclose each."""
+    if set(map(type, run)) != {dict} or len(run[0]) > 1:
+        return None
     try:
-        return encode(run, "", MAX_BYTES)[1:-1] if set(map(type, run)) == {dict} else None
+        text = encode(run, "", MAX_BYTES)[1:-1]
     except InvalidArgument:
         return None
+    return None if needs_envelope(text) else text
 
 
 def _pages(task: str, args: Iterable[Arguments]) -> Iterator[tuple[Json, int]]:

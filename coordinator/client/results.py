@@ -10,6 +10,7 @@ from coordinator.client.options import Duration, deadline_after, time_left
 from coordinator.client.plans import Emit, Plan, Stream, Wait
 from coordinator.client.polling import Endings, Watch, pages
 from coordinator.db.operations import Call
+from coordinator.db.payloads import restore
 from coordinator.errors import ClientClosed, ResultTimeout
 from coordinator.models import Admission
 
@@ -30,6 +31,7 @@ def as_ended(core: Core, ids: Sequence[int], timeout: Duration | None) -> Stream
                     if row["status"] == "unknown":
                         raise job_error(row)
                     watch.pending.discard(row["id"])
+                    restore(row["details"], "result")
                     yield Emit(Admission(row))
             if not watch.pending:
                 return

@@ -8,8 +8,8 @@ from uuid import uuid4
 from coordinator.client.core import Core
 from coordinator.client.options import BulkOptions, name_of, options_json
 from coordinator.client.plans import Plan, one, scalar
-from coordinator.db.jsontext import encode
 from coordinator.db.operations import Call, Read
+from coordinator.db.payloads import encode_arguments
 from coordinator.errors import UnknownSchedule
 from coordinator.models import Record
 
@@ -57,14 +57,14 @@ def set_schedule(
     **options: Unpack[ScheduleOptions],
 ) -> Plan[Schedule]:
     """Create or replace a schedule, which enqueues `task` at each time of the cron line."""
-    stored = dict(args) if isinstance(args, Mapping) else args
+    stored = encode_arguments({} if args is None else args, f"the arguments of {task!r}").stored
     yield Call(
         "set_schedule",
         {
             "name": name_of("name", name),
             "cron": name_of("cron", cron),
             "task": name_of("task", task),
-            "args": None if args is None else encode(stored, f"the arguments of {task!r}"),
+            "args": stored,
             "resource": options.pop("resource", None),
             "timezone": options.pop("timezone", None),
             "missed": options.pop("missed", None),

@@ -1,6 +1,8 @@
 """A task's arguments, checked against its function's annotations on the way in and out."""
 
+import hashlib
 import inspect
+import json
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -11,7 +13,12 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticSerializationError, SchemaSerializer, to_json
 from typing_extensions import TypedDict
 
+from coordinator.db.jsontext import encode
+from coordinator.db.payloads import Encoded
 from coordinator.errors import ConfigurationError, InvalidArgument
+from coordinator.worker import values
+from coordinator.worker.tasks import signature_of
+from coordinator.worker.values import Changed
 
 _PROBLEMS_SHOWN = 5
 
@@ -19,7 +26,7 @@ _PROBLEMS_SHOWN = 5
 class Arguments:
     def __init__(self, task: str, function: Callable[..., Any]) -> None:
         self._task = task
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         try:
             self._adapter = self._build(function)
         except (NameError, PydanticUserError) as error:
@@ -48,10 +55,11 @@ class Arguments:
                 hints[each.name] = Annotated[hints[each.name], each.default]
             elif each.default is not each.empty:
                 hints[each.name] = NotRequired[hints[each.name]]
-        config = ConfigDict(extra="forbid" if len(named) == len(parameters) else "allow")
+        extra: Any = "forbid" if len(named) == len(parameters) else "allow"
         shape = typing.cast(Any, TypedDict)("Arguments", hints)
+        config = ConfigDict(extra=extra, populate_by_name=True)
         adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(with_config(config)(shape))
-        adapter.rebuild()  # raises now for a model with an unresolved reference
+        adapter.validator.title  # noqa: B018 (raises now for a model with an unresolved reference)
         return adapter
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -63,30 +71,94 @@ class Arguments:
             raise self._refusal(f"{min(twice)}: given both by position and by name")
         return positional | kwargs
 
-    def dump(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Checked arguments as JSON values."""
+    def dump(self, arguments: object) -> Encoded:
+        """Checked arguments as JSON, from which `load` is seen to make the same values."""
+        if not isinstance(arguments, Mapping):
+            raise self._refusal(f"they must be a dict, not {type(arguments).__name__}")
         try:
             checked = self._adapter.validate_python(arguments)
-            dumped: dict[str, Any] = self._serializer.to_python(
-                checked, mode="json", by_alias=True, round_trip=True
-            )
+            values.check_nothing_dropped(arguments, checked)
+            return self._store(arguments, checked)
         except ValidationError as error:
             raise self._refusal(_problems(error)) from None
-        except (PydanticSerializationError, ValueError) as error:
-            raise self._refusal(str(error)) from None
-        return dumped
+        except Changed as change:
+            raise self._refusal(f"{'.'.join(map(str, change.path)):.200}: {change}") from None
 
-    def load(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """Stored arguments as the values that the function expects."""
+    def _store(self, given: Mapping[str, Any], checked: dict[str, Any]) -> Encoded:
+        """pydantic's own JSON of each argument or, where that reads back wrong, ours."""
+        untried = set(checked)
         try:
-            # Through JSON, because only there does a strict model take a date or a tuple back.
-            loaded: dict[str, Any] = self._validate_json(to_json(stored))
+            stored = self._serialized(checked)
+        except (PydanticSerializationError, ValueError, TypeError):
+            stored = {name: self._written(name, given, checked, untried) for name in checked}
+        while True:
+            text = encode(stored, f"the arguments of {self._task!r}")
+            try:
+                notes = values.compare(checked, self._read_back(text))
+            except Changed as change:
+                if not (change.path and (name := change.path[0]) in untried):
+                    raise
+                stored[name] = _as_input(name, given.get(name, checked[name]))
+                untried.remove(name)
+            else:
+                return Encoded(text, None if notes is None else encode(notes, "the arguments"))
+
+    def _serialized(self, checked: dict[str, Any]) -> dict[str, Any]:
+        dumped = self._serializer.to_python(
+            checked, mode="json", by_alias=True, round_trip=True, warnings=False
+        )
+        # Parameters go by their own names, since an alias may be for reading or writing alone.
+        return dict(zip(checked, dumped.values(), strict=True))
+
+    def _written(
+        self, name: str, given: Mapping[str, Any], checked: dict[str, Any], untried: set[str]
+    ) -> Any:
+        try:
+            return self._serialized({name: checked[name]})[name]
+        except (PydanticSerializationError, ValueError, TypeError):
+            untried.remove(name)
+            return _as_input(name, given.get(name, checked[name]))
+
+    def _read_back(self, text: str) -> dict[str, Any]:
+        try:
+            return self._validated(text)
+        except ValidationError as error:
+            problem = error.errors(include_input=False)[0]
+            reason = f"its JSON would not be read back: {problem['msg']}"
+            raise Changed(reason, *problem["loc"]) from None
+
+    def _validated(self, text: str | bytes) -> dict[str, Any]:
+        # From JSON, because only there does a strict model take a date or a tuple back.
+        loaded: dict[str, Any] = self._validate_json(text)
+        return loaded
+
+    def load(self, stored: dict[str, Any], notes: values.Notes | None = None) -> dict[str, Any]:
+        """A job's arguments as the values that the function expects."""
+        try:
+            loaded = self._validated(to_json(stored))
         except ValidationError as error:
             raise self._refusal(_problems(error)) from None
+        if notes:
+            values.apply(loaded, notes)
         return loaded
+
+    def fingerprint(self, arguments: Mapping[str, Any], stored: Encoded) -> bytes:
+        """The same for equal arguments, whatever the order of sets or what factories made."""
+        try:
+            text = json.dumps(values.as_input(arguments, generated=False), sort_keys=True)
+        except (PydanticSerializationError, ValueError):  # only its annotation can write it
+            text = stored.text
+        return hashlib.sha256(text.encode()).digest()
 
     def _refusal(self, reason: str) -> InvalidArgument:
         return InvalidArgument(f"invalid arguments for task {self._task!r}: {reason}")
+
+
+def _as_input(name: str, value: Any) -> Any:
+    try:
+        return values.as_input(value)
+    except (PydanticSerializationError, ValueError) as error:
+        raise Changed(str(error), name) from None
 
 
 def _problems(error: ValidationError) -> str:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, cast
 import psycopg
 from psycopg.pq import TransactionStatus
 
-from coordinator.db.jsontext import clean_text, encode
+from coordinator.db.jsontext import clean_text
 from coordinator.db.operations import Call
+from coordinator.db.payloads import stored_result
 from coordinator.errors import InvalidArgument
 from coordinator.worker.outcomes import Outcome
 from coordinator.worker.recorder import recorder_of
@@ -56,7 +57,7 @@ class Effects:
 def _completion(job: "RunningJob", conn: Any, result: object) -> Call:
     require_transaction(conn, "complete")
     job._completes_itself = True
-    stored = None if result is None else encode(result, "the result")
+    stored = stored_result(result)
     return Call("complete", {"id": job.id, "token": job.token, "result": stored}, conn=conn)
 
 

@@ -8,6 +8,7 @@ from coordinator.client.core import Core
 from coordinator.client.plans import Emit, Plan, Stream, Wait, one
 from coordinator.db.jsontext import Json, decode, encode
 from coordinator.db.operations import Call, Row
+from coordinator.db.payloads import enclose
 from coordinator.db.waiting import Flag
 from coordinator.errors import CoordinatorError, InvalidArgument, InvalidStep, JobError, LeaseLost
 from coordinator.worker.effects import require_transaction
@@ -70,10 +71,10 @@ class Journal:
             raise
         if conn is None:
             yield from self.save(name, result)
-            work.value = decode(result)
         else:
-            call = Call("record_step", self.fence | {"name": name, "result": result}, conn=conn)
-            work.value = (yield from one(call))["result"]
+            step = self.fence | {"name": name, "result": enclose(result)}
+            yield Call("record_step", step, conn=conn)
+        work.value = decode(result)
 
     def check_may_start(self, job: "RunningJob") -> None:
         job.raise_if_stopping()

@@ -8,6 +8,7 @@ from coordinator.client.core import until_emit
 from coordinator.client.endings import job_error
 from coordinator.client.plans import Emit, Plan, Stream, one
 from coordinator.db.operations import Row
+from coordinator.db.payloads import restore
 from coordinator.errors import CoordinatorError, InvalidArgument, JobFailed
 from coordinator.worker.outcomes import Outcome, describe, failed_for_good, outcome_of
 
@@ -113,6 +114,7 @@ def _results(spawned: _Spawned, return_exceptions: bool) -> Stream[Any]:
                 yield from _wait(parent, [spawned])
                 break
             index += 1
+            row.update(restore(row["details"], "result"))
             if row["state"] == "completed":
                 yield Emit(row["result"])
             elif return_exceptions:

@@ -1,12 +1,14 @@
 """Sending a running job's children to the database, in pages bounded by count and by bytes."""
 
+import hashlib
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from coordinator.client import tracing
 from coordinator.client.options import options_json
 from coordinator.client.plans import Plan, one
-from coordinator.db.jsontext import Json, encode
+from coordinator.db.jsontext import Json
+from coordinator.db.payloads import Encoded, encode_arguments
 from coordinator.errors import InvalidArgument, JobStopped
 from coordinator.worker.offspring import Child, Children
 from coordinator.worker.tasks import Task
@@ -44,11 +46,13 @@ class Spawning:
             merged["trace"] = tracing.carrier()
         self._options = options_json(merged)
         self._page: list[str] = []
+        self._fingerprint = hashlib.sha256()
         self._bytes = self._sent = 0
         parent._use_once("spawn", key)
 
     def only(self, args: Mapping[str, Any] | None) -> Plan[Child]:
-        self._page.append(self._encode({} if args is None else args))
+        args = {} if args is None else args
+        self._append(args, self._encode(args))
         (child,) = yield from self._send(is_last=True)
         return Child(self._parent, self._key, child)
 
@@ -75,26 +79,29 @@ class Spawning:
 
     def _add(self, item: Mapping[str, Any]) -> Plan[None]:
         try:
-            text = self._encode(item)
+            encoded = self._encode(item)
         except InvalidArgument as error:
             index = self._sent + len(self._page)
             raise type(error)(f"item {index} of {self._key!r}: {error}") from None
-        size = len(text.encode())
+        size = len(encoded.text.encode())
         if len(self._page) == _PAGE_JOBS or self._bytes + size > _PAGE_BYTES:
             yield from self._send(is_last=False)
-        self._page.append(text)
+        self._append(item, encoded)
         self._bytes += size
+
+    def _append(self, args: Mapping[str, Any], encoded: Encoded) -> None:
+        self._page.append(encoded.stored)
+        if isinstance(self._task, Task):
+            self._fingerprint.update(self._task._arguments.fingerprint(args, encoded))
 
     def _finish(self) -> Plan[Children]:
         yield from self._send(is_last=True)
         return Children(self._parent, self._key, self._sent)
 
-    def _encode(self, args: Mapping[str, Any]) -> str:
-        what = f"the arguments of {self._name!r}"
-        if not isinstance(args, Mapping):
-            raise InvalidArgument(f"{what} must be a dict, not {type(args).__name__}")
-        checked = self._task._arguments.dump(args) if isinstance(self._task, Task) else dict(args)
-        return encode(checked, what)
+    def _encode(self, args: Mapping[str, Any]) -> Encoded:
+        if isinstance(self._task, Task):
+            return self._task._arguments.dump(args)
+        return encode_arguments(args, f"the arguments of {self._name!r}")
 
     def _send(self, *, is_last: bool) -> Plan[list[int]]:
         self._parent.raise_if_stopping()
@@ -107,6 +114,7 @@ class Spawning:
             options=self._options,
             first_index=self._sent,
             is_last=is_last,
+            fingerprint=self._fingerprint.hexdigest() if isinstance(self._task, Task) else None,
         )
         try:
             children: list[int] = (yield from one(call))["children"]
@@ -115,5 +123,5 @@ class Spawning:
             self._parent._told = True
             raise
         self._sent += len(children)
-        self._page, self._bytes = [], 0
+        self._page, self._bytes, self._fingerprint = [], 0, hashlib.sha256()
         return children

@@ -3,7 +3,8 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
@@ -103,7 +104,8 @@ class Task(Generic[P, R]):
         return AsyncJobs(core, await core.adrive(self._many(arguments, idempotency_keys)))
 
     def _one(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        checked = self._arguments.dump(self._arguments.by_name(args, kwargs) if args else kwargs)
+        named = self._arguments.by_name(args, kwargs) if args else kwargs
+        checked: Any = self._arguments.dump(named)
         return jobs.enqueue(self._host._core, self.name, checked, **self._options)
 
     def _many(
@@ -111,10 +113,11 @@ class Task(Generic[P, R]):
     ) -> Any:
         if "idempotency_key" in self._options:
             raise InvalidArgument("one idempotency_key cannot name many jobs: use idempotency_keys")
+        checked: Iterable[Any] = map(self._arguments.dump, arguments)
         return jobs.enqueue_many(
             self._host._core,
             self.name,
-            map(self._arguments.dump, arguments),
+            list(checked) if isinstance(arguments, Sequence) else checked,  # a list: all or none
             idempotency_keys=keys,
             **self._options,
         )
@@ -137,10 +140,18 @@ class Task(Generic[P, R]):
         }
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):  # where an annotation may name what is not defined yet
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def _check_shape(name: str, function: Callable[..., Any]) -> None:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidArgument(f"task {name!r} is a generator, whose body a call would not run")
-    for parameter in inspect.signature(function).parameters.values():
+    for parameter in signature_of(function).parameters.values():
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
             raise InvalidArgument(
                 f"task {name!r} cannot take {parameter.name!r} by position only: "
