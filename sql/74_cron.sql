@@ -31,7 +31,7 @@ declare
     v_last integer;
 begin
     foreach v_term in array string_to_array(p_text, ',') loop
-        v_parts := regexp_match(v_term, '^(\w+)(?:#([1-5])|(?<=[0-7])l)$');
+        v_parts := regexp_match(v_term, '^(\w+)(?:#([1-5])|(?<=[0-7]|sun|mon|tue|wed|thu|fri|sat|day)l)$');
         if p_field = 'weekday' and v_parts is not null then
             v_values := v_values
                 || _cron_value(p_line, p_field, v_parts[1], 0, 7) % 7 + 10 * coalesce(v_parts[2], '6')::integer;
@@ -63,11 +63,41 @@ begin
     return array(select distinct n from unnest(v_values) n order by n);
 end $$;
 
+create or replace function _cron_words(p_line text) returns text[]
+language sql immutable
+return string_to_array(btrim(regexp_replace(lower(p_line collate "C"), '[\s\u00a0\ufeff]+', ' ', 'g')), ' ');
+
+-- Why a line may not mean what it would be read as, if so. Such a line is refused when it is
+-- declared; one that an earlier release took goes on as it was read then.
+create or replace function _cron_doubt(p_line text) returns text
+language sql immutable return (
+    select case
+        when n not in (5, 6, 7) then null
+        when n = 7 or (n = 6 and (f[6] ~ '^[12]\d{3}\M' or f[5] ~ 'sun|mon|tue|wed|thu|fri|sat'))
+            then 'there is no field for the year: write five fields (minute, hour, day, month, weekday), '
+                'or six with seconds first'
+        when exists (
+            select from generate_series(1, n) i where strpos(f[i], '?') > 0 and (f[i] <> '?' or i not in (n - 2, n)))
+            then 'a ? can only stand for the whole of the day or the weekday' || case
+                when n = 6 and '?' in (f[3], f[5])
+                then '. Six fields are read with seconds first; if the last is a year, as in EventBridge, '
+                    'leave it out and name the weekdays'
+                else '' end
+        -- Those with a weekday 0 cannot be Quartz's.
+        when f[n - 2] = '?' and f[n] ~ '(^|[,-])0*[1-7]' and f[n] !~ '(^|,)0+($|\D)'
+            then 'with a ?, weekday 1 is Sunday to Quartz and EventBridge, and Monday to others: '
+                'name the weekdays, as in mon-fri, fri#2 or friL'
+        when exists (
+            select from regexp_matches(f[n], '(?:^|,)([1-6]|mon|tue|wed|thu|fri|sat)[a-z]*/([1-6])\M', 'g') m
+            where (7 - strpos('123456', m[1]) - (strpos('montuewedthufrisat', m[1]) + 2) / 3) % m[2]::integer = 0)
+            then 'schedulers differ on whether a step from a weekday goes on to Sunday: give its end, as in mon-sat/2'
+        end
+    from _cron_words(p_line) f, cardinality(f) n);
+
 create or replace function _parse_cron(p_line text) returns _cron
 language plpgsql as $$
 declare
-    v_text text := replace(btrim(regexp_replace(
-        lower(p_line collate "C"), '[\s\u00a0\ufeff]+', ' ', 'g')), '?', '*');
+    v_text text := replace(array_to_string(_cron_words(p_line), ' '), '?', '*');
     f text[];
 begin
     if length(p_line) > 1000 then
@@ -88,6 +118,15 @@ begin
         _cron_field(p_line, 'second', f[1], 0, 59), _cron_field(p_line, 'day', f[4], 1, 31),
         _cron_field(p_line, 'month', f[5], 1, 12), _cron_field(p_line, 'weekday', f[6], 0, 7),
         f[4] not like '*%' and f[6] not like '*%', f[2] not like '*%' and f[3] not like '*%')::_cron;
+end $$;
+
+create or replace function _checked_cron(p_line text) returns _cron
+language plpgsql as $$
+begin
+    if length(p_line) <= 1000 and _cron_doubt(p_line) is not null then
+        perform _refuse_cron(p_line, _cron_doubt(p_line));
+    end if;
+    return _parse_cron(p_line);
 end $$;
 
 create or replace function _cron_has_day(c _cron, p_day date) returns boolean
@@ -226,7 +265,7 @@ create or replace function cron_times(
 ) returns table (at timestamptz, details jsonb)
 language plpgsql security definer set search_path from current as $$
 declare
-    c _cron := _parse_cron(cron);
+    c _cron := _checked_cron(cron);
     v_zone text := _checked_zone(timezone);
 begin
     if (count between 1 and 1000) is not true or not isfinite(after) then

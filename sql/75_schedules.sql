@@ -52,7 +52,7 @@ begin
     s.timezone := case when timezone = v_old.timezone then timezone else _checked_zone(timezone) end;
     -- An unchanged timetable keeps its place, or a restart would forget the run that it missed.
     next_at := case when (s.cron, s.timezone) = (v_old.cron, v_old.timezone) then v_old.next_at
-        else _cron_next(_parse_cron(cron), s.timezone, _now()) end;
+        else _cron_next(_checked_cron(cron), s.timezone, _now()) end;
     if next_at is null then
         perform _refuse_cron(cron, 'no such day ever comes');
     end if;

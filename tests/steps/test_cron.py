@@ -96,6 +96,44 @@ def test_spellings_of_one_line(sql):
     assert times(sql, "@daily", "america/new york") == times(sql, "@daily", "America/New_York")
 
 
+def test_a_line_that_schedulers_read_differently_is_refused(sql):
+    for cause, lines in {
+        "if the last is a year": ["30 23 * * ? *", "0 9 ? * 2 *", "0/15 * ? * * *"],
+        "can only stand for": ["? * * * *", "0 0 * ? *", "0 0 ?/2 * *", "0 0 1,? * *"],
+        "no field for the year": ["0 0 12 * * ? *", "0 12 * * * 2031", "0 9 ? * MON-FRI *"],
+        "name the weekdays": ["0 0 9 ? * 2-6", "0 9 ? * 1", "0 0 9 ? * 6L", "0 0 9 ? * 6#3"],
+        "goes on to Sunday": ["0 0 * * 1/2", "0 0 * * thu/3"],
+    }.items():
+        for line in lines:
+            with pytest.raises(psycopg.errors.InvalidParameterValue, match=cause):
+                times(sql, line)
+            with pytest.raises(psycopg.errors.InvalidParameterValue, match=cause):
+                sql.execute("select coordinator.set_schedule('s', %s, 't')", [line])
+
+
+def test_a_line_that_has_one_meaning_is_read(sql):
+    for line, plain in {
+        "0 30 23 * * ?": "30 23 * * *",
+        "0 0 9 ? * MON-FRI": "0 9 * * 1-5",
+        "0 0 9 ? * FRIL": "0 9 * * 5L",
+        "0 0 9 ? * fri#3": "0 9 * * 5#3",
+        "0 9 ? * 0-4": "0 9 * * sun-thu",
+        "0 9 15 * ?": "0 9 15 * *",
+        "0 9 * * 2/2": "0 9 * * tue,thu,sat",
+    }.items():
+        assert times(sql, line) == times(sql, plain), line
+
+
+def test_a_doubtful_line_that_an_earlier_release_took_goes_on_firing(sql, clock):
+    declare = "select status from coordinator.set_schedule('s', %s, 't')"
+    sql.execute(declare, ["0 0 9 * * *"])
+    sql.execute("update coordinator._schedule set cron = '0 0 9 ? * 1-7'")
+    assert sql.execute(declare, ["0 0 9 ? * 1-7"]).fetchone().status == "unchanged"
+    clock.advance(86400)
+    sql.execute("select coordinator.maintain()")
+    assert sql.execute("select runs from coordinator.schedules").fetchone().runs == 1
+
+
 def test_bad_lines_and_zones_are_refused_with_the_cause(sql):
     for line, cause in {
         "": "five fields",
