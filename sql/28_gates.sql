@@ -100,8 +100,7 @@ begin
     return not exists (select from _step where id = h.id and attempt = h.attempt)
         and not exists (select from _permit where id = h.id and further)
         and (exists (select from _step where id = h.id) or exists (
-            select from _history
-            where id = h.id and attempt < h.attempt and state = 'suspended' and finished_at >= h.enqueued_at));
+            select from _attempts_of(h.id) where attempt < h.attempt and state = 'suspended'));
 end $$;
 
 -- Also runs for a request that ends without having been admitted: then h.token is null.

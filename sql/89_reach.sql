@@ -18,7 +18,7 @@ begin
             select w.task, w.options, w.options ->> 'owner' from _waiting w
             where w.id = asked and not holding
             union all
-            (select h.task, h.options, h.owner from _history h where h.id = asked order by h.attempt desc limit 1)
+            (select h.task, h.options, h.owner from _attempts_of(asked) h order by h.attempt desc limit 1)
             limit 1) q
         where q.options ->> 'tenant' is not distinct from tenant and case
             when holding or (q.task is null and job is not null) then starts_with(q.owner, owner_prefix)

@@ -15,8 +15,9 @@ from coordinator.client.keeper import Held, Keeper
 from coordinator.client.pacing import AsyncPaced, Holds, Paced
 from coordinator.client.permits import Holder, report_backpressure
 from coordinator.client.plans import Plan, one, sleep
-from coordinator.db.jsontext import clean_text, encode
+from coordinator.db.jsontext import clean_text
 from coordinator.db.operations import Call, Row
+from coordinator.db.payloads import stored_result
 from coordinator.db.waiting import Flag
 from coordinator.errors import (
     Backpressure,
@@ -170,7 +171,7 @@ class BaseLease(Holds):
             "token": self.token,
             "state": state or ("cancelled" if holding.cancel_requested else "completed"),
             "error": None if error is None else clean_text(str(error)[:20_000]),
-            "result": None if result is None else encode(result, "the result"),
+            "result": stored_result(result),
             "usage": self._usage or None,
         }
         if self.lost:

@@ -5,7 +5,8 @@ from uuid import uuid4
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from coordinator.db.jsontext import clean_text
+from coordinator.db.jsontext import clean_text, decode, encode
+from coordinator.db.payloads import enclose, restore
 from coordinator.runners import dto
 from coordinator.service.auth import Allow, Principal, anyone, hash_of
 from coordinator.service.backend import Db
@@ -158,7 +159,7 @@ async def heartbeat_job(caller: Holder, db: Db, body: dto.HeartbeatBody | None =
 @router.get("/runners/jobs/{job_id}", response_model=dto.RunnerJobResponse)
 async def read_job(caller: Holder, db: Db) -> Any:
     """What to run."""
-    return accepted(await db.value("read_job", execution=caller.subject))
+    return restore(accepted(await db.value("read_job", execution=caller.subject)), "args")
 
 
 @router.post("/runners/jobs/{job_id}/output", response_model=dto.JobOutputResponse)
@@ -180,5 +181,7 @@ async def finish_job(caller: Holder, body: dto.JobResultBody, db: Db) -> Any:
     """End the attempt. `busy`: a fenced transaction is still open, so send it again."""
     if body.error:
         body.error = clean_text(body.error)
+    if body.result is not None:
+        body.result = decode(enclose(encode(body.result, "the result", None)))
     outcome = as_json("the result", body)
     return accepted(await db.value("finish_job", execution=caller.subject, outcome=outcome))

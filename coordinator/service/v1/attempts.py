@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from coordinator.db.jsontext import encode
 from coordinator.db.operations import Call, Filter, Row
+from coordinator.db.payloads import encode_arguments, stored_result
 from coordinator.service.v1.authority import Fenced
 from coordinator.service.v1.caller import Anybody, Person
 from coordinator.service.v1.gateway import call, perform
@@ -20,7 +21,6 @@ from coordinator.service.v1.shapes import (
     PathId,
     Seconds,
     WaitSeconds,
-    as_json,
 )
 
 router = APIRouter(tags=["attempts"])
@@ -106,7 +106,7 @@ class Receipt(ViewRow):
 @router.post("/steps", status_code=204)
 async def record_step(caller: Anybody, body: StepBody) -> None:
     """Record a step's result, for this and later attempts of the job."""
-    result = as_json(body.result, "the result")
+    result = stored_result(body.result)
     await call(caller, "record_step", **body.under_lease(caller) | {"result": result})
 
 
@@ -131,7 +131,9 @@ async def report_progress(caller: Anybody, body: ProgressBody) -> Row:
 @router.post("/children", status_code=201)
 async def spawn(caller: Anybody, body: ChildBody) -> Child:
     """Start a child of the running job. It never has more authority than its parent."""
-    return Child(id=(await call(caller, "spawn", **body.under_lease(caller)))["child"])
+    args = encode_arguments(body.args, "the arguments").stored
+    row = await call(caller, "spawn", **body.under_lease(caller) | {"args": args})
+    return Child(id=row["child"])
 
 
 @router.post("/receipts/claim", response_model=Claim)
@@ -162,7 +164,8 @@ async def heartbeat_receipt(caller: Anybody, receipt: ReceiptId, body: Claimed) 
 @router.post("/receipts/{receipt}/complete", response_model=Outcome)
 async def complete_receipt(caller: Anybody, receipt: ReceiptId, body: CompletionBody) -> Row:
     """Store the work's output: `completed` or `lease_lost`."""
-    asked = body.under_lease(caller) | {"output": as_json(body.output, "the output")}
+    output = None if body.output is None else encode(body.output, "the output")
+    asked = body.under_lease(caller) | {"output": output}
     return await call(caller, "complete_receipt", receipt=receipt, **asked)
 
 

@@ -15,6 +15,7 @@ from coordinator import errors
 from coordinator.db.http.wire import code_of
 from coordinator.db.jsontext import decode, encode
 from coordinator.db.operations import Call, Operation, Read, Row
+from coordinator.db.payloads import ENVELOPE_KEY
 from coordinator.service.errors import ApiError
 from coordinator.service.v1.caller import Caller
 from coordinator.service.v1.rules import FUNCTIONS, SHARED_COLUMNS, VIEWS, Rule
@@ -23,9 +24,10 @@ _OPERATOR_ONLY = "needs an operator token without a workspace"
 _MAX_IDS = 100_000
 _MAX_ROWS = 100_000
 _MAX_ZEROS = 24 << 20
-_LARGE_EXPONENT = re.compile(r"[eE][-+]?\d\d")
+_LARGE_EXPONENT = re.compile(r"[eE][-+]?\d\d|\\u")  # an escape may spell one in an envelope
 _STATUSES: list[tuple[type[errors.CoordinatorError], int]] = [
     (errors.TooLarge, 413),
+    (errors.KeyConflict, 409),
     (errors.InvalidArgument, 400),
     (errors.SchemaError, 400),
     (errors.NotAuthorized, 403),
@@ -248,8 +250,12 @@ def _check_exponents(name: str, value: Any) -> None:
     if not (isinstance(value, str) and _LARGE_EXPONENT.search(value)):
         return
     numbers: list[str] = []
-    with contextlib.suppress(ValueError, RecursionError):  # it may be plain text
-        json.loads(value, parse_float=numbers.append, parse_int=str)
+
+    def read(text: str, hook: Any = None) -> None:
+        with contextlib.suppress(ValueError, RecursionError):  # it may be plain text
+            json.loads(text, parse_float=numbers.append, parse_int=str, object_hook=hook)
+
+    read(value, lambda each: read(str(each.get(ENVELOPE_KEY, ""))))
     if sum(abs(float(each.lower().partition("e")[2] or 0)) for each in numbers) > _MAX_ZEROS:
         raise errors.TooLarge(f"the numbers in {name} are too long when written out in full")
 

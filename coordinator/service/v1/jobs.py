@@ -6,8 +6,9 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from coordinator.db.jsontext import encode
+from coordinator.db.jsontext import Json
 from coordinator.db.operations import Call, Row
+from coordinator.db.payloads import encode_arguments
 from coordinator.service.v1.caller import Anybody, Person
 from coordinator.service.v1.gateway import call, perform
 from coordinator.service.v1.shapes import (
@@ -33,6 +34,7 @@ class JobSettings(RequestBody):
     depends_on: list[Id] | None = Field(None, description="Jobs that must complete first.")
     max_attempts: int | None = None
     timeout: Seconds | None = None
+    stop_grace: Seconds | None = None
     delay: Seconds | None = None
     capabilities: list[str] | None = None
     secrets: list[str] | None = None
@@ -71,7 +73,7 @@ async def enqueue(caller: Anybody, body: JobBody, call_id: CallId) -> Enqueued:
         caller,
         "enqueue",
         task=body.task,
-        args=body.args,
+        args=encode_arguments(body.args, "the arguments").stored,
         resource=body.resource,
         idempotency_key=body.idempotency_key,
         options=body.all_options("task", "args", "resource", "idempotency_key"),
@@ -83,11 +85,15 @@ async def enqueue(caller: Anybody, body: JobBody, call_id: CallId) -> Enqueued:
 @router.post("/batch", status_code=201)
 async def enqueue_many(caller: Anybody, body: JobsBody, call_id: CallId) -> ManyEnqueued:
     """Add jobs of one task: all, or none."""
+    stored = [
+        encode_arguments(args, f"the arguments of job {number}").stored
+        for number, args in enumerate(body.args, 1)
+    ]
     row = await call(
         caller,
         "enqueue_many",
         task=body.task,
-        args=encode(body.args, "the arguments", None),
+        args=Json(f"[{','.join(stored)}]"),
         resource=body.resource,
         idempotency_keys=body.idempotency_keys,
         options=body.all_options("task", "args", "resource", "idempotency_keys"),

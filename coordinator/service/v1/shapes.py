@@ -7,8 +7,6 @@ from uuid import uuid4
 from fastapi import Depends, Header, Path, Query
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
-from coordinator.db.jsontext import Json, encode
-
 Name = Annotated[str, Field(min_length=1, max_length=255)]
 Id = Annotated[int, Field(ge=0, le=2**53)]
 PathId = Annotated[int, Path(ge=0, le=2**53)]
@@ -75,10 +73,6 @@ class Admission(BaseModel):
 class Outcome(BaseModel):
     status: str
     details: dict[str, Any]
-
-
-def as_json(value: Any, what: str) -> Json | None:
-    return None if value is None else encode(value, what)
 
 
 def as_interval(seconds: float | None) -> str | None:

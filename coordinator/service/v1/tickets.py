@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 
 from coordinator.db.operations import Row
+from coordinator.db.payloads import restore, stored_result
 from coordinator.service.errors import ApiError
 from coordinator.service.v1.caller import Anybody, Caller
 from coordinator.service.v1.gateway import call
@@ -22,7 +23,6 @@ from coordinator.service.v1.shapes import (
     PathId,
     RequestBody,
     WaitSeconds,
-    as_json,
 )
 
 router = APIRouter(prefix="/tickets", tags=["tickets"])
@@ -103,7 +103,7 @@ async def renew(caller: Anybody, id: PathId, body: Fence) -> Row:
 @router.post("/{id}/release", response_model=Release)
 async def release(caller: Anybody, id: PathId, body: ReleaseBody) -> Row:
     """Give the slots back. Safe to repeat."""
-    fields = body.model_dump() | {"result": as_json(body.result, "the result")}
+    fields = body.model_dump() | {"result": stored_result(body.result)}
     return await call(caller, "release", id=id, **fields)
 
 
@@ -116,6 +116,7 @@ async def cancel_ticket(caller: Anybody, id: PathId) -> Row:
 def known(admission: Row) -> Row:
     if admission["status"] == "unknown":
         raise ApiError(404, "unknown-request", f"unknown request {admission['id']}")
+    restore(admission["details"], "result")
     return admission
 
 
