@@ -94,6 +94,10 @@ def _change(
     **filters: Any,
 ) -> None:
     filters["metadata"] = None if metadata is None else o.parse_object(metadata, "--metadata")
+    if filters["metadata"] == {}:
+        raise typer.BadParameter("it is empty", param_hint="--metadata")
+    if everything and any(filters[name] for name in filters.keys() - {"state"}):
+        raise typer.BadParameter("give --all or filters such as --task, not both")
     where = {name: value for name, value in (filters | {"all": everything}).items() if value}
     if bool(ids) + (batch is not None) + bool(where) != 1:
         raise typer.BadParameter("give either ids, or --batch NAME, or filters such as --task")

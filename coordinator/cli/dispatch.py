@@ -13,6 +13,7 @@ import typer
 from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 
 from coordinator.cli.output import describe_error, say
+from coordinator.db.target import service_url
 from coordinator.errors import CoordinatorError
 
 
@@ -96,7 +97,7 @@ def _adopt(command: Any, *, recurse: bool) -> None:
         if isinstance(parameter, TyperArgument) and (metavar := parameter.metavar):
             vars(parameter)["get_usage_pieces"] = lambda _, metavar=metavar: [metavar]
             parameter.hidden = not parameter.help
-    _refuse_repeats(command)
+    _check_flags(command)
     app = _new_app()
     app.command()(_connection_options)
     taken = {flag for parameter in command.params for flag in parameter.opts}
@@ -111,14 +112,14 @@ def _adopt(command: Any, *, recurse: bool) -> None:
             _adopt(subcommand, recurse=True)
 
 
-def _refuse_repeats(command: Any) -> None:
+def _check_flags(command: Any) -> None:
     """Typer would keep the last value of a flag that takes one, and drop the others unseen.
 
     The names of the flags that were typed, also before a subcommand, go to `context.meta["typed"]`.
     """
     parse = command.parse_args
 
-    def parse_once_each(context: Any, args: list[str]) -> Any:
+    def checked(context: Any, args: list[str]) -> Any:
         typed = context.meta.setdefault("typed", set())
         _, _, parameters = command.make_parser(context).parse_args([*args])
         for option in (each for each in parameters if isinstance(each, TyperOption)):
@@ -127,9 +128,12 @@ def _refuse_repeats(command: Any) -> None:
                 flags = "/".join([*option.opts, *option.secondary_opts])
                 raise typer.BadParameter("it is given twice, and takes one value", param_hint=flags)
             typed.add(option.name)
-        return parse(context, args)
+        rest = parse(context, args)
+        if "schema" in typed and not hasattr(command, "commands") and service_url(None):
+            raise typer.BadParameter("the service chooses the schema", param_hint="--schema")
+        return rest
 
-    command.parse_args = parse_once_each
+    command.parse_args = checked
 
 
 def _export(parameter: typer.CallbackParam, value: str | None) -> None:

@@ -92,9 +92,9 @@ def history(
     ] = False,
     as_json: o.Json = False,
     form: Annotated[
-        Format,
+        Format | None,
         typer.Option("--format", case_sensitive=False, help="All but table stream every match."),
-    ] = Format.TABLE,
+    ] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="The same as --format csv.")] = False,
     as_lines: Annotated[bool, typer.Option("--jsonl", help="The same as --format jsonl.")] = False,
 ) -> None:
@@ -116,9 +116,10 @@ def history(
         "until": until,
     }
     asked = {Format.JSON: as_json, Format.JSONL: as_lines, Format.CSV: as_csv}
-    forms = {each for each, given in asked.items() if given} | {form} - {Format.TABLE}
+    forms = {each for each, given in asked.items() if given} | ({form} if form else set())
     if len(forms) > 1:
         raise typer.BadParameter(f"choose one of {' and '.join(sorted(forms))}")
+    forms.discard(Format.TABLE)
     if limit is None and not forms:
         limit = TABLE_ROWS
     with Coordinator() as coordinator:

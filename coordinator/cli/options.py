@@ -171,7 +171,11 @@ def request_options(
     if metadata is not None:
         named["metadata"] = parse_object(metadata, "--metadata")
     flags = [(k, v) for k, v in named.items() if v is not None and v is not False]
-    return _each_once("the options")([*map(_parse_assignment, more or ()), *flags])
+    options = _each_once("the options")([*map(_parse_assignment, more or ()), *flags])
+    if taken := options.keys() & {"self", "task", "args", "conn", "name", "cron"}:
+        # Python would take it for a parameter of the method that gets these.
+        raise typer.BadParameter(f"there is no setting or option {min(taken)!r}")
+    return options
 
 
 def parse_amounts(texts: Sequence[str] | None) -> dict[str, Any]:

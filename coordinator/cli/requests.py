@@ -31,6 +31,7 @@ def enqueue(
     ] = None,
     max_attempts: Annotated[int | None, o.number_option(help="Default: the task's, or 3.")] = None,
     timeout: Annotated[float | None, o.duration_option(help="Each attempt's time limit.")] = None,
+    stop_grace: o.StopGrace = None,
     backoff: Annotated[float | None, o.duration_option(help="The first retry's delay.")] = None,
     depends_on: Annotated[
         list[int] | None,
@@ -72,6 +73,7 @@ def enqueue(
         run_at=run_at,
         max_attempts=max_attempts,
         timeout=timeout,
+        stop_grace=stop_grace,
         backoff=backoff,
         depends_on=depends_on,
         on_dependency_failure=on_dependency_failure,
@@ -96,6 +98,10 @@ def enqueue(
         metadata=metadata,
         more=more,
     )
+    if "on_dependency_failure" in options and "depends_on" not in options:
+        raise typer.BadParameter("--on-dependency-failure needs --depends-on ID")
+    if "labels" in options and "release" in options:
+        raise typer.BadParameter("give --label or --release: a runner has no release")
     with Coordinator() as coordinator:
         job = coordinator.enqueue(task, arguments, **options)
         if not wait:

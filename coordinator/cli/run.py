@@ -120,6 +120,8 @@ def run(
         more=more,
     )
     grace = o.parse_duration(options.pop("stop_grace", STOP_GRACE))  # only we can stop a ticket
+    if "resource" in options or (host is not None and "host" in options):
+        raise typer.BadParameter("the resource or the host is given twice", param_hint="--option")
     # For `status` and `history`. The arguments stay out of the database: they may be secret.
     options.setdefault("metadata", {"program": printable(command[0])})
     try:

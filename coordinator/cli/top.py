@@ -32,6 +32,7 @@ _SPARE_LINES = 10  # the summary, and each table's title, heading and gap
 
 
 def top(
+    context: typer.Context,
     resource: OneResource = None,
     interval: Annotated[float, o.duration_option(help="Between refreshes.")] = 1,
     once: Annotated[
@@ -41,6 +42,8 @@ def top(
     """Watch resources, what runs, and what waits and why. Press q to quit."""
     if interval < 0.1:
         raise typer.BadParameter("it must be at least 0.1s", param_hint="--interval")
+    if once:
+        o.refuse_flags(context, ["interval"], "with --once")
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 160)
     with Coordinator() as coordinator:
         if resource is not None:

@@ -12,8 +12,9 @@ spec:
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # Scaling down may pick a busy pod, whose job then has --grace to finish.
-      terminationGracePeriodSeconds: 615
+      # Scaling down may pick a busy pod, whose job then has --grace to finish, and a
+      # shell command its stop_grace after that.
+      terminationGracePeriodSeconds: 620
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -75,6 +76,12 @@ def test_retries_are_counted(cli, rows):
 
 
 @pytest.mark.slow
+def test_max_attempts_alone_also_retries(cli, rows):
+    cli("batch", "-o", "max_attempts=2", "-o", "backoff=0", feed="false\n", status=1)
+    assert [row.state for row in rows("history")] == ["failed"] * 2
+
+
+@pytest.mark.slow
 def test_a_line_over_its_time_limit_fails_with_its_output(cli, rows):
     done = cli("batch", "--timeout", 1.5, feed="echo so far; sleep 600\n", status=1)
     assert done.stdout == "so far\n"
@@ -122,8 +129,9 @@ def test_a_file_saved_on_windows_gives_the_same_result(cli):
         ("echo a\n".encode("utf-16"), "line 1: not UTF-8"),
         (b"echo a\necho \0\n", "line 2: a NUL byte"),
         (b"true\n" * 5000 + b"x" * (MAX_LINE_BYTES + 1), "line 5001: over the limit"),
+        (b"true\r\nrm -r build \\ \r\n  --dry-run\r\n", "line 2: it ends in a backslash"),
     ],
-    ids=["utf-16", "nul", "long"],
+    ids=["utf-16", "nul", "long", "backslash"],
 )
 def test_a_bad_line_is_named_and_nothing_is_enqueued(cli, rows, content, cause):
     (cli.folder / "jobs.txt").write_bytes(content)
@@ -140,6 +148,17 @@ def test_a_bad_line_is_named_and_nothing_is_enqueued(cli, rows, content, cause):
         ("jobs.txt -r gpu --weight 3", 1, "weight"),
         ("jobs.txt --capacity 2", 2, "needs --resource"),
         ("jobs.txt --name *", 1, "a batch's name"),
+        ("jobs.txt -r gpu -r default", 2, "--resource/-r: it is given twice"),
+        ("jobs.txt --detach --directory .", 2, "--directory: it has no effect with --detach"),
+        ("jobs.txt --detach -w 2", 2, "--workers: it has no effect with --detach"),
+        ("jobs.txt --detach -k", 2, "--keep-order: it has no effect"),
+        ("jobs.txt -w 0 --concurrency 2", 2, "--concurrency: it has no effect"),
+        ("jobs.txt --retries 2 -o max_attempts=2", 2, "no room for --retries"),
+        ("jobs.txt --resource=", 1, 'unknown resource ""'),
+        ("jobs.txt --list", 2, "read no FILE"),
+        ("jobs.txt --resume b", 2, "read no FILE"),
+        ("--list -r gpu", 2, "--resource: it has no effect with --list"),
+        ("--resume b --timeout 5", 2, "--timeout: it has no effect with --resume"),
         ("--resume nothing", 1, 'unknown batch "nothing"'),
     ],
 )
@@ -247,3 +266,30 @@ def test_a_batch_is_forgotten_after_its_history(cli, sql, clock):
     assert "1 forgotten" in cli("batch", "--resume", "ended", "--replay", status=1).stderr
     assert prune() == {"waiting"}
     assert sql.execute("table coordinator._batch_output").fetchall() == []
+
+
+@pytest.mark.slow
+def test_the_manuals_recipe_never_runs_a_files_name(cli):
+    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    recipe = re.search(r"^\$ (.*) > jobs.txt$", manual, re.MULTILINE)[1]
+    flac = cli.folder / "flac"
+    flac.write_text('#!/bin/sh\ntest $# = 1 && test -f "$1" && echo "$1"')
+    flac.chmod(0o755)
+    env = {"PATH": f"{cli.folder}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+    def batch(names, status):
+        for name in names:
+            (cli.folder / name).touch()
+        lines = subprocess.check_output(recipe, shell=True, cwd=cli.folder, env=env, text=True)
+        return cli("batch", feed=lines, env=env, status=status)
+
+    names = [
+        "$(touch ran).wav",
+        "`touch ran`.wav",
+        'a"; touch ran; ".wav',
+        "it's &> é.wav",
+        "-f.wav",
+    ]
+    assert sorted(batch(names, 0).stdout.splitlines()) == sorted(f"./{name}" for name in names)
+    assert "leaves a quote" in batch(["a\ntouch ran\n.wav"], 1).stderr
+    assert not (cli.folder / "ran").exists()

@@ -211,10 +211,13 @@ def test_a_cancelled_command_keeps_its_slot_until_it_is_dead(cli, rows):
 
 @linux_only
 @pytest.mark.slow
-def test_leftovers_get_a_moment_and_are_then_stopped(cli):
-    done = cli("run", "gpu", "--", "sh", "-c", "(sleep 0.1; echo flushed) & sleep 600 &")
-    assert done.stdout == "flushed\n"
+@pytest.mark.parametrize("grace", [10, 0])
+def test_a_command_whose_leftovers_had_to_be_stopped_did_not_complete(cli, rows, grace):
+    run = ("run", "gpu", "--stop-grace", grace, "--", "sh", "-c")
+    assert cli(*run, "(sleep 0.1; echo flushed) &").stdout == "flushed\n"
+    done = cli(*run, "sleep 600 &", status=125)
     assert "stopped 1 process that the command left running" in done.stderr
+    assert [row.state for row in rows("history")] == ["completed", "failed"]
 
 
 def test_an_interactive_command_has_the_terminal_and_job_control(cli, rows):

@@ -38,6 +38,11 @@ def environment():
 
 
 @co.task
+def variables(names: list[str]):
+    return [os.environ.get(name) for name in names]
+
+
+@co.task
 def second_time_lucky():
     job = current_job()
     first = job.step("note", lambda: job.attempt)

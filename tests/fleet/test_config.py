@@ -58,6 +58,9 @@ def test_a_mistake_is_reported_with_its_key(read):
         (CLEAN + COMMANDS.replace("up {name}", "up {image}"), "small.vars.image is missing"),
         (CLEAN + COMMANDS.replace('"ls"', '"ls {.Names}"'), "write a brace"),
         (CLEAN + COMMANDS.replace("up {name}", "up 'x"), "provider.start.*quotation"),
+        (CLEAN + "vars = {image = 'x'}", "small.vars.image has no effect"),
+        (CLEAN + "env = {COORDINATOR_URL = 'x'}", "env.COORDINATOR_URL: the provisioner sets"),
+        (CLEAN + "[provider]\ntimeout = 5", "provider.timeout needs provider.kind"),
     ]:
         with pytest.raises(ConfigurationError, match=cause):
             read(text)
@@ -69,3 +72,5 @@ def test_the_command_checks_a_file_and_asks_for_what_it_lacks(tmp_path):
     assert "--url" in run_inline(["provisioner", file], 1).stderr
     assert "token" in run_inline(["provisioner", file, "--url=https://example.com"], 1).stderr
     assert "absent.toml" in run_inline(["provisioner", tmp_path / "absent.toml"], 1).stderr
+    file.write_text(CLEAN + COMMANDS)
+    assert "small.runner goes nowhere" in run_inline(["provisioner", file, "--check"]).stderr

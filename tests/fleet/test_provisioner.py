@@ -55,6 +55,27 @@ def test_it_starts_the_cheapest_machines_that_fit_up_to_their_maximum(yard):
     assert yard.sql.execute(reserved, [yard.workspace]).fetchone() == (6,)
 
 
+def test_machines_inherit_no_credential_that_they_are_not_given(yard):
+    ours = {"PGPASSWORD": "hunter2", "STORE": "postgresql://db/a", "PGHOST": "db", "MINE": "kept"}
+    text = template(env='{DATABASE_URL = "postgresql://db/given"}')
+    provisioner = yard.provisioner(text, COORDINATOR_PASS_ENV="PGHOST", **ours)
+    seen = yard.enqueue("variables", names=[*ours, "DATABASE_URL"]).result(60)
+    assert seen == [None, None, "db", "kept", "postgresql://db/given"]
+    assert re.search("do not inherit .*PGPASSWORD, .*STORE", provisioner.log())
+
+
+def test_a_machine_is_not_killed_during_its_jobs_stop_grace(yard):
+    yard.provisioner("[provider]\nstop_grace = 0.1\n" + template(runner='["--shell"]'))
+    saves = "trap 'sleep 12; echo > saved; exit' TERM; echo > started; sleep 600 & wait"
+    job = yard.enqueue("shell", options={"stop_grace": 60}, command=saves)
+    wait_until((yard.folder / "started").exists, 60)
+    yard.co.cancel(job.id)
+    with pytest.raises(JobCancelled):
+        job.result(60)
+    assert (yard.folder / "saved").exists()
+    empty(yard)
+
+
 def test_a_warm_pool_is_used_refilled_and_stopped_at_the_end(yard):
     provisioner = yard.provisioner(template(warm=1))
     wait_until(lambda: yard.instances("running"), 60)
@@ -112,17 +133,18 @@ def test_commands_that_fail_are_quoted_and_start_nothing_blind(yard):
     provider = """[provider]
         kind = "command"
         interval = 0.1
-        start = ["sh", "-c", "touch started; echo full: $COORDINATOR_BOOTSTRAP_TOKEN >&2; exit 7"]
+        start = ["sh", "-c", "env > started; echo full: $COORDINATOR_BOOTSTRAP_TOKEN >&2; exit 7"]
         list = "cat machines"
         stop = "true"
     """
     yard.enqueue("square", n=1)
-    provisioner = yard.provisioner(provider + template())
+    provisioner = yard.provisioner(provider + template(), PGPASSWORD="hunter2")
     wait_until(lambda: "provider.list exited with status 1" in provisioner.log(), 60)
     assert not (yard.folder / "started").exists()
     (yard.folder / "machines").touch()
     wait_until(lambda: "exited with status 7: full: ***" in provisioner.log())
     assert yard.instances("failed")
+    assert "hunter2" not in wait_until((yard.folder / "started").read_text)
 
 
 @pytest.mark.parametrize("example", ["docker", "slurm"])

@@ -81,10 +81,14 @@ def test_it_runs_shell_commands_and_shows_their_output_as_it_comes(yard):
 
 def test_mistakes_are_named(site, yard):
     token = {"COORDINATOR_API_TOKEN": "co_mrt_wrong"}
+    managed = {"COORDINATOR_BOOTSTRAP_TOKEN": "co_boo_wrong"}
     for arguments, env, status, cause in [
         (["--labels=a"], token, 2, "MODULE:ATTR"),
         (["--shell"], token, 2, "--labels"),
         (["--shell", "--labels=a"], token, 1, "--url"),
+        (["--shell", "--labels=a", "--processes"], token, 2, "--processes: it has no effect"),
+        (["--shell", "--labels=a", "--dsn=dbname=x"], token, 2, "name the service once"),
+        (["--shell", "-l", "a", "--url", site.url, "--max-jobs=2"], managed, 2, "for one job"),
         (["--shell", "--labels=a", "--url", site.url], {}, 1, "token create --kind runner"),
     ]:
         assert cause in run_inline(["runner", *arguments], status, env).stderr
@@ -179,3 +183,31 @@ def test_it_registers_again_when_its_session_ends_and_leaves_when_revoked(yard):
     yard.enqueue("square", n=4)
     assert runner.wait(60) == 1
     assert "revoked" in runner.log()
+
+
+SAVES = "trap 'sleep 4; echo > saved; exit' TERM; echo > started; sleep 600 & wait"
+
+
+@pytest.mark.slow
+def test_a_command_saves_its_work_before_a_runner_that_shuts_down_gives_it_back(yard):
+    runner = yard.runner("--shell", "--grace=0")
+    job = yard.enqueue("shell", command=SAVES)
+    wait_until((yard.folder / "started").exists, 60)
+    runner.terminate()
+    assert wait_until(lambda: yard.attempts(job), 60) == [("interrupted", "shutdown")]
+    assert (yard.folder / "saved").exists()
+    assert runner.wait(30) == 0
+    yard.co.cancel(job.id)
+
+
+@pytest.mark.slow
+def test_a_command_gets_its_attempts_token_and_no_other_credential(site, yard):
+    secrets = {"COORDINATOR_DSN": site.dsn, "PGPASSWORD": "hunter2", "SPARE": yard.token("client")}
+    token = {"COORDINATOR_API_TOKEN": yard.token("runner")}
+    yard.start("runner", "--shell", "-l", "linux", MINE="kept", **secrets, **token)
+    seen = yard.enqueue("shell:x", command="env").result(60)["stdout"]
+    assert [value for value in (secrets | token).values() if value in seen] == []
+    assert {"MINE=kept", f"COORDINATOR_DSN={yard.url}"} <= set(seen.splitlines())
+    assert "COORDINATOR_API_TOKEN=co_at_" in seen
+    with pytest.raises(JobFailed, match="left running"):
+        yard.enqueue("shell", options=ONCE, command="sleep 600 &").result(60)
