@@ -36,10 +36,11 @@ language sql stable as $$
         or exists (select from _lease where id = p_id)
 $$;
 
-create or replace function _batch_attempt(p_id bigint) returns setof _history
-language sql stable as $$
-    select * from _history where id = p_id order by attempt desc, finished_at desc limit 1
-$$;
+create or replace function _batch_attempt(p_id bigint) returns setof _archive
+language plpgsql stable rows 1 as $$
+begin
+    return query select * from _attempts_of(p_id) order by attempt desc, finished_at desc limit 1;
+end $$;
 
 -- Call this and add_batch_lines in one transaction, so that a batch is whole or absent.
 create or replace function create_batch(name text, resource text, directory text) returns void
@@ -115,7 +116,7 @@ begin
     update _batch_line set reported = null
     where batch_id = b.id and reported is not null
         and (replay or _is_live(job_id)
-            or exists (select from _history where id = job_id and finished_at > reported));
+            or exists (select from _attempts_of(job_id) where finished_at > reported));
     return query
     select b.resource, b.directory, count(*), count(reported),
         count(*) filter (where reported is not null and exists (
@@ -186,7 +187,7 @@ begin
     return (
         with attempts as materialized (
             select l.line, h.state, h.weight, h.ready_at, h.admitted_at, h.finished_at, h.attempt
-            from _batch_line l join _history h on h.id = l.job_id
+            from _batch_line l, _attempts_of(l.job_id) h
             where l.batch_id = b.id
         ), outcomes as materialized (
             select l.line, l.job_id,
@@ -298,8 +299,7 @@ language sql security definer set search_path from current as $$
         where created_at < _now() - (select retention from _housekeeping)
             and not exists (
                 select from _batch_line
-                where batch_id = b.id
-                    and (_is_live(job_id) or exists (select from _history h where h.id = job_id)))
+                where batch_id = b.id and _is_known(job_id))
         limit 4 for update skip locked)
 $$;
 
