@@ -62,6 +62,8 @@ class JobLink:
 def result_body(outcome: Outcome) -> dict[str, Any]:
     fields = json.loads(report(0, 0, outcome))
     del fields["id"], fields["token"]
+    if "result" in fields:
+        fields["result"] = outcome.result  # the service puts it in its envelope
     return {"state": "completed", **fields}
 
 
