@@ -5,6 +5,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "coordinator"
 LAYERS = [
+    {"retry_after"},
     {"errors", "logs", "models"},
     {"credentials", "durations", "shelltext", "tomlfile"},
     {"db"},

@@ -12,12 +12,14 @@ from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.logs import LogLevel, start_logging
 from coordinator.errors import ConfigurationError
+from coordinator.worker.forced_end import Restart
 from coordinator.worker.lifecycle import DEFAULT_CONCURRENCY
 from coordinator.worker.mixins import TaskHost
 from coordinator.worker.shell import serving_shell_lines
 
 
 def worker(
+    context: typer.Context,
     target: Annotated[str | None, typer.Argument(metavar="[MODULE:ATTR]")] = None,
     concurrency: Annotated[
         int, o.number_option("--concurrency", "-c", help="Jobs at once.")
@@ -58,14 +60,18 @@ def worker(
     """
     if target is None and not shell:
         raise typer.BadParameter("name a Coordinator as MODULE:ATTR, or give --shell")
+    if target is None:
+        o.refuse_flags(context, ["processes"], "without MODULE:ATTR")
+    restart = Restart()
     coordinator = import_coordinator(target) if target else Coordinator()
+    _refuse_overruled_flags(context, coordinator)
     start_logging(log_level)
 
     with contextlib.ExitStack() as stack:
         if shell:
             shell_task = stack.enter_context(serving_shell_lines(coordinator))
             tasks = tasks and [*tasks, shell_task]
-        coordinator.worker(
+        worker = coordinator.worker(
             concurrency,
             resources=resources,
             tasks=tasks,
@@ -74,7 +80,16 @@ def worker(
             grace=grace,
             host=host,
             release=release,
-        ).run()
+        )
+        worker._restart = restart
+        worker.run()
+
+
+def _refuse_overruled_flags(context: typer.Context, coordinator: TaskHost) -> None:
+    """--dsn and --schema reach the module through the environment, which it need not read."""
+    for name in sorted(context.meta["typed"] & {"dsn", "schema"}):
+        if getattr(coordinator, name) != getattr(Coordinator(), name):
+            o.refuse_flags(context, [name], f"on a Coordinator that is given its own {name}")
 
 
 def import_coordinator(target: str) -> TaskHost:
@@ -93,9 +108,9 @@ def import_coordinator(target: str) -> TaskHost:
         raise ConfigurationError(f"there is no module {name} in {directory} or installed") from None
 
     found = {key: value for key, value in vars(module).items() if isinstance(value, TaskHost)}
-    if not attribute and len(found) == 1:
-        return found.popitem()[1]
-    if isinstance(chosen := getattr(module, attribute, None), TaskHost):
+    only = next(iter(found.values())) if len(found) == 1 else None
+    if isinstance(chosen := getattr(module, attribute, None) if attribute else only, TaskHost):
+        chosen._module = name
         return chosen
     choices = " or ".join(f"{name}:{key}" for key in found)
     hint = f"try {choices}" if found else f"{name} has none"

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from coordinator.client.background import Background
 from coordinator.db.operations import Call, Row
 from coordinator.db.transport import Lane
-from coordinator.db.waiting import Alarm
+from coordinator.db.waiting import Alarm, Flag
 from coordinator.errors import CoordinatorError
 
 log = logging.getLogger("coordinator")
@@ -19,6 +19,7 @@ log = logging.getLogger("coordinator")
 _RENEW_AFTER = 1 / 3
 _TRUST_FOR = 0.9
 _REMEMBERED_CANCELS = 1024
+_RETRY_SECONDS = 0.5
 
 
 class Held:
@@ -72,6 +73,9 @@ class Keeper:
         self._running = False
         self._closed = False
         self._cancels: OrderedDict[int, None] = OrderedDict()
+        self._works = False  # whether the last call was answered
+        self._trial_at = math.inf  # when to make a call although no lease is due
+        self._watchers: set[Flag] = set()
 
     def __len__(self) -> int:
         return len(self._held)
@@ -86,11 +90,21 @@ class Keeper:
         self._renewal.set(held.renew_at)
         self._expiry.set(held.deadline)
         if not self._running:
-            self._background.keep_running(self._renew_forever)
-            self._background.keep_running(self._expire_forever)
-            self._running = True
+            self._start()
         if self._closed:
             self._lose(held)
+
+    def can_renew(self, changed: Flag) -> bool:
+        """Whether renewal is known to work. If not, it is tried. `changed` is set on any change."""
+        self._watchers.add(changed)
+        if not self._works and self._trial_at == math.inf:
+            self._trial_at = 0.0
+            self._renewal.set(0.0)
+            self._start()
+        return self._works
+
+    def forget(self, changed: Flag) -> None:
+        self._watchers.discard(changed)
 
     def discard(self, held: Held) -> None:
         self._held.discard(held)
@@ -113,20 +127,25 @@ class Keeper:
         for held in self._held.copy():
             self._lose(held)
 
+    def _start(self) -> None:
+        self._background.keep_running(self._renew_forever)
+        self._background.keep_running(self._expire_forever)
+        self._running = True
+
     async def _renew_forever(self) -> None:
         while True:
             now = time.monotonic()
             # Those that are due soon go along, so that renewals gather into one call.
             due = [h for h in self._held.copy() if h.renew_at - h.ttl / 6 <= now and not h.lost]
-            if due:
+            if due or self._trial_at <= now:
                 await self._renew(due)
             live = (h.renew_at for h in self._held.copy() if not h.lost)
-            self._renewal.set(min(live, default=math.inf))
+            self._renewal.set(min(self._trial_at, min(live, default=math.inf)))
             await self._renewal.ring()
 
     async def _renew(self, due: list[Held]) -> None:
-        started, shortest = time.monotonic(), min(held.ttl for held in due)
-        again = min(shortest / 20, 0.5)
+        started, shortest = time.monotonic(), min((h.ttl for h in due), default=math.inf)
+        again = min(shortest / 20, _RETRY_SECONDS)
         for held in due:
             held.renew_at = math.inf
         try:
@@ -141,10 +160,14 @@ class Keeper:
             )
         except CoordinatorError as error:
             if self.problem is None:
-                log.warning("cannot renew %d leases, and will keep trying: %s", len(due), error)
+                log.warning(
+                    "cannot renew leases (%d are due), and will keep trying: %s", len(due), error
+                )
             self.problem, rows = str(error), []
         else:
-            self.problem, self.renewed_at = None, started
+            self.problem = None
+            self.renewed_at = started if due else self.renewed_at
+        self._note(works=self.problem is None)
 
         answers = {(row["id"], row["token"]): row for row in rows}
         for held in due:
@@ -160,6 +183,14 @@ class Keeper:
                     self._cancel(held)
                 elif asked_again:
                     held.renew_at = 0.0
+
+    def _note(self, *, works: bool) -> None:
+        changed, self._works = works != self._works, works
+        watchers = self._watchers.copy()
+        self._trial_at = time.monotonic() + _RETRY_SECONDS if watchers and not works else math.inf
+        if changed:
+            for flag in watchers:
+                flag.set()
 
     async def _expire_forever(self) -> None:
         """Apart from renewal, so that a call that hangs cannot delay the news."""

@@ -12,6 +12,7 @@ import psycopg
 from coordinator.db import failures
 from coordinator.db.connection import Connection, Silence
 from coordinator.db.operations import Call, Operation, Row
+from coordinator.db.spares import spares_of
 from coordinator.db.statements import render
 from coordinator.db.waiting import Flag
 from coordinator.errors import DatabaseUnavailable
@@ -46,11 +47,14 @@ class DatabaseLane:
 
     def __init__(self, database: "Database", size: int) -> None:
         self._database = database
-        self._free = [_Seat() for _ in range(size)]
+        self._seats = [_Seat() for _ in range(size)]
+        self._free = self._seats.copy()
         self._waiting: OrderedDict[_Turn, None] = OrderedDict()
         self._lock = threading.RLock()
         self._closed = False
         self._outage: tuple[float, str] | None = None
+        self._spares = spares_of(database)
+        self._spares.add(self)
 
     def run(self, operation: Operation) -> list[Row]:
         effort = _Effort(self, operation)
@@ -62,7 +66,7 @@ class DatabaseLane:
                     effort.give_up_if_hopeless()
                 assert turn.seat
                 if not (connection := turn.seat.open_connection()):
-                    connection = turn.seat.connection = self._database.connect()
+                    connection = turn.seat.connection = self._connect()
                 statement = render(self._database.schema, operation)
                 effort.sending()
                 return connection.run(statement, effort.silence, prepare=effort.prepare)
@@ -82,7 +86,7 @@ class DatabaseLane:
                     effort.give_up_if_hopeless()
                 assert turn.seat
                 if not (connection := turn.seat.open_connection()):
-                    connection = turn.seat.connection = await self._database.aconnect()
+                    connection = turn.seat.connection = await self._aconnect()
                 statement = render(self._database.schema, operation)
                 effort.sending()
                 return await connection.arun(statement, effort.silence, prepare=effort.prepare)
@@ -100,6 +104,39 @@ class DatabaseLane:
                 if seat.connection:
                     seat.connection.close()
 
+    def offer_idle_connections(self) -> int:
+        """Let the lanes that wait for one have them. Returns how many are still open here."""
+        with self._lock:
+            for seat in self._free:
+                self._offer(seat)
+            return sum(bool(seat.connection and seat.connection.usable) for seat in self._seats)
+
+    def _offer(self, seat: _Seat) -> None:
+        if (connection := seat.open_connection()) and self._spares.give(connection):
+            seat.connection = None
+
+    def _connect(self) -> Connection:
+        if self._spares.scarce and (spare := self._spares.take()):
+            return spare
+        try:
+            return self._database.connect()
+        except DatabaseUnavailable as refusal:
+            if not (spare := self._spares.take()):
+                raise
+            self._spares.taken_after(refusal)
+            return spare
+
+    async def _aconnect(self) -> Connection:
+        if self._spares.scarce and (spare := await self._spares.atake()):
+            return spare
+        try:
+            return await self._database.aconnect()
+        except DatabaseUnavailable as refusal:
+            if not (spare := await self._spares.atake()):
+                raise
+            self._spares.taken_after(refusal)
+            return spare
+
     def _join(self, turn: _Turn) -> Flag | None:
         with self._lock:
             if self._free:
@@ -111,6 +148,8 @@ class DatabaseLane:
 
     def _leave(self, turn: _Turn) -> None:
         with self._lock:
+            if turn.seat and self._spares.waiting:
+                self._offer(turn.seat)
             if turn.seat is None:
                 self._waiting.pop(turn, None)
             elif self._waiting:

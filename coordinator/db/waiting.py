@@ -12,7 +12,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # A signal that lands just before a wait, or on another thread, does not interrupt it. Python runs
-# the handler only when the main thread wakes, so that one never sleeps longer than this.
+# the handler only when the main thread wakes, and interrupts a job's thread only when that
+# wakes. So no thread sleeps longer than this.
 _SIGNAL_CHECK_SECONDS = 1.0
 
 
@@ -39,8 +40,7 @@ class Flag:
         gate = threading.Lock()
         gate.acquire()
         left = math.inf if timeout is None else max(timeout, 0)
-        is_main = threading.get_ident() == threading.main_thread().ident
-        longest = _SIGNAL_CHECK_SECONDS if is_main else threading.TIMEOUT_MAX
+        longest = _SIGNAL_CHECK_SECONDS
         self._wakers.append(wake := gate.release)
         try:
             while not (self.is_set or gate.acquire(timeout=min(left, longest)) or left <= longest):

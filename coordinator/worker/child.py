@@ -4,21 +4,24 @@ import asyncio
 import contextlib
 import contextvars
 import fcntl
-import importlib
-import multiprocessing.spawn
+import gc
 import os
 import pickle
 import signal
 import socket
 import sys
 import threading
+from collections.abc import Coroutine
 from typing import Any
 
+from coordinator.worker import django_connections, garbage, offloads
 from coordinator.worker.authority import act_through_service
-from coordinator.worker.children import LENGTH, Location, frame, importing
+from coordinator.worker.children import LENGTH, frame
+from coordinator.worker.forks import catch_stop_signals
 from coordinator.worker.handlers import call_async, call_plain
-from coordinator.worker.hooks import call_hook
+from coordinator.worker.hooks import settle
 from coordinator.worker.job import RunningJob, running
+from coordinator.worker.loading import Location, load
 from coordinator.worker.outcomes import Outcome, describe
 from coordinator.worker.tasks import Task
 
@@ -26,36 +29,46 @@ from coordinator.worker.tasks import Task
 class Server:
     def __init__(self) -> None:
         self._tasks: dict[Location, Task[..., Any]] = {}
-        self._main_loaded = False
         self._runner = asyncio.Runner()  # one loop for life, so that async clients can be kept
 
-    def load(self, location: Location, preparation: dict[str, Any]) -> str | None:
+    def load(self, location: Location, _: object) -> str | None:
         """Import a task. Returns what went wrong, if anything."""
         try:
-            importing.set()
-            if not self._main_loaded:
-                multiprocessing.spawn.prepare(preparation)
-                self._main_loaded = location.module == "__main__"
-            task = getattr(importlib.import_module(location.module), location.attribute)
-            importing.clear()
+            task = load(location)
             task._arguments  # noqa: B018 (built before the job's time starts to count)
             if not self._tasks:
+                offloads.watch(self._runner.get_loop())
                 for hook in task._host._hooks.child_startup:
-                    self._runner.run(call_hook(hook))
+                    # Called outside the loop, as a plain handler is: Django insists on that.
+                    self._runner.run(settle(hook()))
         except BaseException as error:
             return describe(error)
         self._tasks[location] = task
         return None
 
     def run(self, location: Location, grant: dict[str, Any]) -> Outcome:
+        start = garbage.mark()
         job = RunningJob(self._tasks[location], grant, None)
         if url := grant.get("service"):  # the worker is a runner
             act_through_service(job._core, url)
-        context = contextvars.copy_context()
-        context.run(running.set, job)
+        if django_connections.in_use():
+            django_connections.close_stale(before_job=True)
+        outcome = contextvars.copy_context().run(self._call, job)
+        job._end()
+        if django_connections.in_use():
+            django_connections.close_stale(before_job=False)
+        if outcome._failed:
+            gc.collect(garbage.generation_since(start))
+        return outcome
+
+    def _call(self, job: RunningJob) -> Outcome:
+        running.set(job)
         if job._task._is_async:
-            return self._runner.run(call_async(job), context=context)
-        return context.run(call_plain, job)
+            return self._finish(job, call_async(job))
+        return call_plain(job, self._finish)
+
+    def _finish(self, _: RunningJob, rest: Coroutine[Any, Any, Outcome]) -> Outcome:
+        return self._runner.run(rest, context=contextvars.copy_context())
 
 
 def _die_with_worker(lifeline: int) -> None:
@@ -80,8 +93,7 @@ def main() -> None:
     _die_with_worker(int(sys.argv[2]))
     # A service manager may signal every process of the unit; draining is the worker's decision.
     # Unlike SIG_IGN, a handler is not inherited by the programs that a job starts.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+    catch_stop_signals(lambda *_: None)
     server, requests = Server(), channel.makefile("rb")
     while header := requests.read(LENGTH.size):
         action, location, details = pickle.loads(requests.read(*LENGTH.unpack(header)))

@@ -12,54 +12,18 @@ import signal
 import socket
 import struct
 import sys
-import threading
 from collections.abc import AsyncIterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from coordinator.errors import ConfigurationError, JobError
+from coordinator.errors import JobError
 from coordinator.worker.job import RunningJob
+from coordinator.worker.loading import Location
 from coordinator.worker.outcomes import Outcome
-from coordinator.worker.tasks import Task
 
 LENGTH = struct.Struct("!Q")
 
 # The worker's sys.path comes first, since this package itself may be found only through it.
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from coordinator.worker.child import main; main()"
-
-# Set in a child while it imports a task. A script that started a worker then would multiply.
-importing = threading.Event()
-
-
-class Location(NamedTuple):
-    """Where a fresh interpreter finds a task."""
-
-    module: str
-    attribute: str
-
-
-def locate(task: Task[..., Any]) -> Location:
-    # A function may have been made a task in another module than its own.
-    for name in [task.function.__module__, *sys.modules]:
-        if name != "__mp_main__" and (name != "__main__" or _main_module()):
-            for attribute, value in list(getattr(sys.modules.get(name), "__dict__", {}).items()):
-                if value is task:
-                    return Location(name, attribute)
-    raise ConfigurationError(
-        f"task {task.name!r} cannot run in a child process, which must import it: "
-        "declare it at the top level of a module or script file"
-    )
-
-
-def _main_module() -> dict[str, str]:
-    """How `multiprocessing.spawn.prepare` can load this program's `__main__`; empty if not."""
-    main = sys.modules["__main__"]
-    spec, path = getattr(main, "__spec__", None), getattr(main, "__file__", None)
-    if spec and not spec.name.endswith("__main__"):
-        return {"init_main_from_name": spec.name}
-    if not spec and path and Path(path).is_file():
-        return {"init_main_from_path": str(Path(path).absolute())}
-    return {}
 
 
 def frame(message: object) -> bytes:
@@ -101,8 +65,7 @@ class Child:
     async def load(self, location: Location) -> None:
         """Have the child import the task and run its start-up hooks, if it has not yet."""
         if location not in self._loaded:
-            main = _main_module() if location.module == "__main__" else {}
-            if failure := await self._ask(("load", location, {"sys_argv": sys.argv, **main})):
+            if failure := await self._ask(("load", location, {})):
                 raise JobError(f"the child process could not start: {failure}")
             self._loaded.add(location)
 

@@ -1,13 +1,14 @@
 """The worker's main loop: trade outcomes for jobs, as soon as the last trade is back."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
 from typing import Any
 
 from coordinator.client.core import Core
-from coordinator.client.keeper import Held
+from coordinator.client.keeper import Held, Keeper
 from coordinator.db.waiting import Flag
 from coordinator.errors import (
     DatabaseError,
@@ -17,14 +18,12 @@ from coordinator.errors import (
     ResourceLocked,
 )
 from coordinator.worker.execution import Executor
-from coordinator.worker.job import RunningJob
-from coordinator.worker.link import Link, Reply
+from coordinator.worker.job import RunningJob, log_fields
+from coordinator.worker.link import MAX_REPORTS, Link, Reply, fitting
 from coordinator.worker.outcomes import LEASE_LOST, SHUT_DOWN, Outcome, failed_for_good, report
 
 logger = logging.getLogger("coordinator.worker")
 
-_MAX_BATCH = 5_000
-_MAX_BATCH_CHARACTERS = 8 << 20
 # From this size on, a batch costs more than the call that carries it.
 _WORTH_SPLITTING = 100
 _LAUNCH_AT_ONCE = 50
@@ -56,13 +55,12 @@ class Exchange:
         self, core: Core, link: Link, executor: Executor, concurrency: int, until_empty: bool
     ) -> None:
         self._core = core
-        self._keeper = core.keeper
         self._link = link
         self._executor = executor
         self._concurrency = concurrency
         self._until_empty = until_empty
         # Asking for half at a time lets handlers run one half while the database fetches the other.
-        self._most_wanted = min(max(concurrency // 2, _WORTH_SPLITTING), _MAX_BATCH)
+        self._most_wanted = min(max(concurrency // 2, _WORTH_SPLITTING), MAX_REPORTS)
         self._listener = link.listener(self._hear)
         self._loop = asyncio.get_running_loop()
 
@@ -70,15 +68,26 @@ class Exchange:
         self._running: dict[Attempt, asyncio.Task[None] | None] = {}
         self._finished: list[Attempt] = []
         self._fenced: list[Attempt] = []  # refused while a fenced transaction is open
-        self._batch_limit = _MAX_BATCH
+        self._batch_limit = MAX_REPORTS
+        # A handler that has lost its lease may still run when the database grants its place again.
+        self._in_use: set[object] = set()
+        self._held_back: set[Attempt] = set()
 
         self._news = Flag()  # there is a reason to call now
         self._due = math.inf  # when to call without one
         self._draining = False
+        self._paused = False
         self._give_up_at = math.inf
+
+    @property
+    def _keeper(self) -> Keeper:
+        return self._core.keeper  # another one, if the program has closed its client meanwhile
 
     async def run(self) -> None:
         """Work until drained or, if asked, until no job is left. No handler outlives this."""
+        # If connections are scarce, renewal needs one more than listening does.
+        if not self._keeper.can_renew(self._news):
+            await self._news.await_set(_DEAF_POLL_SECONDS)
         listening = asyncio.create_task(self._listener.run())
         try:
             await self._trade_until_done()
@@ -92,12 +101,23 @@ class Exchange:
                 await self._news.await_set()
             for attempt in self._attempts:
                 self._keeper.discard(attempt)
+            self._keeper.forget(self._news)
 
     def drain(self, grace: float) -> None:
         """Take no more jobs. If the database is away, wait as long as a lease could still hold."""
         self._draining = True
         self._give_up_at = min(self._give_up_at, time.monotonic() + grace + self._core.lease_ttl)
         self._news.set()
+
+    def pause(self, paused: bool) -> None:
+        """Take no jobs for now, or take them again."""
+        self._paused = paused
+        self._news.set()
+
+    def stuck(self) -> tuple[int, int]:
+        """How many handlers are stuck, and how many others run."""
+        stuck = sum(bool(attempt.job and attempt.job._stuck) for attempt in self._running)
+        return stuck, len(self._running) - len(self._held_back) - stuck
 
     def stop_handlers(self) -> None:
         for attempt in list(self._running):
@@ -146,7 +166,8 @@ class Exchange:
         """Make one call. Returns whether another should follow at once."""
         self._news.clear()
         batch = self._take_batch()
-        free = 0 if self._draining else self._concurrency - len(self._running)
+        taking = not (self._draining or self._paused) and self._keeper.can_renew(self._news)
+        free = self._concurrency - len(self._running) if taking else 0
         want = max(min(free, self._most_wanted), 0)
         reports = [attempt.report for attempt in batch]
         try:
@@ -161,16 +182,11 @@ class Exchange:
         self._start(reply)
         self._due = math.inf if reply.wake_in is None else time.monotonic() + reply.wake_in
         offer_used_up = len(reply.jobs) >= want and len(self._running) < self._concurrency
-        return bool(self._finished) or (offer_used_up and not self._draining)
+        return bool(self._finished) or (offer_used_up and taking and not self._draining)
 
     def _take_batch(self) -> list[Attempt]:
         waiting, self._fenced = self._finished + self._fenced, []
-        count = size = 0
-        for attempt in waiting[: self._batch_limit]:
-            count += 1
-            size += len(attempt.report)
-            if size > _MAX_BATCH_CHARACTERS:
-                break
+        count = fitting(attempt.report for attempt in waiting[: self._batch_limit])
         self._finished = waiting[count:]
         return waiting[:count]
 
@@ -188,7 +204,7 @@ class Exchange:
         attempt.report = replacement
 
     def _settle(self, batch: list[Attempt], refused: list[dict[str, Any]]) -> None:
-        self._batch_limit = min(2 * self._batch_limit, _MAX_BATCH)
+        self._batch_limit = min(2 * self._batch_limit, MAX_REPORTS)
         if refused:
             busy = {(each["id"], each["token"]) for each in refused if each["status"] == "busy"}
             self._fenced = [each for each in batch if (each.id, each.token) in busy]
@@ -200,20 +216,21 @@ class Exchange:
                     extra={"job_id": job_id},
                 )
         self._attempts.difference_update(batch)
+        discard = self._keeper.discard
         for attempt in batch:
-            self._keeper.discard(attempt)
+            discard(attempt)
 
     def _start(self, reply: Reply) -> None:
         self._link.seen = reply.seen
-        task_for, since = self._executor.task_for, reply.since
+        task_for, since, keeper = self._executor.task_for, reply.since, self._keeper
         attempts = []
         for grant in reply.jobs:
             attempt = Attempt(grant["id"], grant["token"], grant["lease_ttl"], since)
             attempt.job = RunningJob(task_for(grant["task"]), grant, attempt)
             attempts.append(attempt)
-            self._keeper.add(attempt)
+            keeper.add(attempt)
         self._attempts.update(attempts)
-        if self._draining:
+        if self._draining or self._paused:
             for attempt in attempts:
                 self._finish(attempt, SHUT_DOWN)
         else:
@@ -230,10 +247,33 @@ class Exchange:
             self._loop.call_soon(self._launch, attempts, end)
 
     async def _run(self, attempt: Attempt) -> None:
-        assert attempt.job
-        outcome = await self._executor.run(attempt.job)
+        job = attempt.job
+        assert job
+        places = _places(job._grant)
+        if not self._in_use.isdisjoint(places):
+            await self._hold_back(attempt, job, places)
+        if job._stopped and not self._in_use.isdisjoint(places):
+            outcome = job._stopped
+        else:
+            self._in_use.update(places)
+            outcome = await self._executor.run(job)
+            self._in_use.difference_update(places)
         del self._running[attempt]
         self._finish(attempt, outcome)
+
+    async def _hold_back(self, attempt: Attempt, job: RunningJob, places: list[object]) -> None:
+        """Its lease is renewed meanwhile, which also keeps other workers off the slot."""
+        logger.warning(
+            "job %d waits for a handler that has lost its lease and still runs in its place",
+            job.id,
+            extra=log_fields(job),
+        )
+        self._keeper.renew_now()  # that handler may not have been told yet
+        self._held_back.add(attempt)
+        while not job._stopped and (self._paused or not self._in_use.isdisjoint(places)):
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(_RETRY_SECONDS)
+        self._held_back.remove(attempt)
 
     def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
         attempt.report = report(attempt.id, attempt.token, outcome)
@@ -256,3 +296,13 @@ class Exchange:
         # A "wake_in" hint is rare, and the answer to a call repeats it.
         if "work" in message or "wake_in" in message:
             self._news.set()
+
+
+def _places(grant: dict[str, Any]) -> list[object]:
+    """What no two handlers may share: the job itself, and each of its slots."""
+    places = [grant["id"]]
+    if slots := grant.get("slots"):
+        places += [(grant["resource"], slot) for slot in slots]
+    if also := grant.get("also"):
+        places += [(resource, slot) for resource, slots in also.items() for slot in slots or ()]
+    return places

@@ -1,21 +1,30 @@
 """Running one job to its outcome. Nothing here knows where jobs come from or outcomes go."""
 
 import asyncio
+import contextlib
+import contextvars
+import functools
 import logging
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-from coordinator.worker.children import Children, locate
-from coordinator.worker.handlers import call_async, call_plain, conclude
+from coordinator.client.permits import report_backpressure
+from coordinator.errors import CoordinatorError
+from coordinator.worker import django_connections, garbage, offloads
+from coordinator.worker.children import Children
+from coordinator.worker.handlers import call_async, call_plain, conclude, failed
 from coordinator.worker.hooks import Hooks, call_hook
 from coordinator.worker.job import RunningJob, log_fields, running
-from coordinator.worker.outcomes import Outcome, raised, timed_out
+from coordinator.worker.loading import locate
+from coordinator.worker.outcomes import Outcome, timed_out
+from coordinator.worker.overruns import Overrun
 from coordinator.worker.tasks import Task
 from coordinator.worker.threads import HandlerThread, Threads
 
 logger = logging.getLogger("coordinator.worker")
 
-_OVERSTAY_WARNING_SECONDS = 10
+_OVERSTAY_SECONDS = 5  # after the grace
 
 
 class Executor:
@@ -23,10 +32,16 @@ class Executor:
 
     def __init__(self, tasks: Iterable[Task[..., Any]], hooks: Hooks, processes: bool) -> None:
         self.tasks = {task.name: task for task in tasks}
+        self.on_stuck: Callable[[RunningJob], None] = lambda job: None
+        """Called when a job's thread has outlasted both its interruption and the grace."""
         self._hooks = hooks
         self._loop = asyncio.get_running_loop()
         self._threads = Threads()
         self._children = Children()
+        self._collector = garbage.Collector()
+        self._overruns: dict[RunningJob, Overrun] = {}
+        self._running = 0
+        offloads.watch(self._loop)
         self._in_child = {
             task: locate(task)
             for task in self.tasks.values()
@@ -46,14 +61,18 @@ class Executor:
         that takes, so that the job's slot can safely go to another.
         """
         running.set(job)
+        self._running += 1
+        start = garbage.mark()
         location = self._in_child.get(job._task)
         thread = timer = None
-        job._interrupt = self._interrupt
+        job._on_stop = self._on_stop
         try:
             if location or job._task._is_async:
                 job._runner = asyncio.current_task(self._loop)
             else:
-                thread = self._threads.borrow()
+                thread = job._thread = self._threads.borrow()
+                if django_connections.in_use():
+                    await _close_stale_connections(thread, before_job=True)
             for hook in self._hooks.before_job:
                 await call_hook(hook, job, thread=thread)
             if job._stopped is not None:
@@ -62,20 +81,37 @@ class Executor:
                 async with self._children.lend(location) as child:
                     timer = self._start_clock(job)
                     outcome = await child.run(location, job)
+            elif thread:
+                timer = self._start_clock(job)
+                outcome = await thread.call(call_plain, job, self._finish_on_loop)
             else:
                 timer = self._start_clock(job)
-                outcome = await (thread.call(call_plain, job) if thread else call_async(job))
+                outcome = await call_async(job)
         except BaseException as error:
-            outcome = conclude(job, raised(error))
-        job._interrupt = job._runner = None
+            outcome = conclude(job, failed(job, error))
+        job._on_stop = job._runner = job._thread = None
         if timer:
             timer.cancel()
+        if overrun := self._overruns.pop(job, None):
+            overrun.close()
         if outcome.state != "completed" or logger.isEnabledFor(logging.DEBUG):
             _log(job, outcome)
+        if outcome._backpressure and outcome.cause != "backpressure":
+            await _report_backpressure(job, *outcome._backpressure)
         if self._hooks.after_job:
             await self._after(job, outcome, thread)
+        job._end()
         if thread:
-            self._threads.give_back(thread)
+            if django_connections.in_use():
+                await _close_stale_connections(thread, before_job=False)
+            if overrun and overrun.interrupted:
+                thread.close()  # what libraries keep for each thread may be half made
+            else:
+                self._threads.give_back(thread)
+        if outcome._failed and not location:
+            fully = bool(job.slots or job.also) or self._running == 1
+            await self._collector.collect(start, fully=fully)
+        self._running -= 1
         return outcome
 
     async def close(self) -> None:
@@ -91,25 +127,62 @@ class Executor:
         for hook in reversed(self._hooks.after_job):
             try:
                 await call_hook(hook, job, outcome, thread=thread)
-            except BaseException:
+            except BaseException as error:
                 logger.exception("job %d: an after_job hook failed", job.id, extra=log_fields(job))
+                garbage.release_frames(error)
 
-    def _interrupt(self, job: RunningJob) -> None:
-        self._loop.call_soon_threadsafe(self._cancel_runner, job)
+    def _finish_on_loop(self, job: RunningJob, rest: Coroutine[Any, Any, Outcome]) -> Outcome:
+        async def finish() -> Outcome:
+            job._runner = asyncio.current_task()
+            if job._stopped:
+                _cancel_runner(job)
+            try:
+                return await rest
+            finally:
+                job._runner = None
 
-    def _cancel_runner(self, job: RunningJob) -> None:
-        if job._runner:
-            job._told = True
-            job._runner.cancel()
-        if job._interrupt:
-            self._loop.call_later(_OVERSTAY_WARNING_SECONDS, _warn_of_overstay, job)
+        return asyncio.run_coroutine_threadsafe(finish(), self._loop).result()
+
+    def _on_stop(self, job: RunningJob, reason: Outcome) -> None:
+        # A timer keeps its context alive, and the handler's may hold its objects.
+        self._loop.call_soon_threadsafe(self._stop, job, reason, context=contextvars.Context())
+
+    def _stop(self, job: RunningJob, reason: Outcome) -> None:
+        if not job._on_stop:
+            return  # it has ended meanwhile
+        is_limit = reason.cause in ("timeout", "lease_expired")
+        if reason is job._stopped or is_limit:
+            _cancel_runner(job)
+        if is_limit:
+            if job not in self._overruns:
+                self._overruns[job] = Overrun(job, self.on_stuck)
+            self._overruns[job].add(reason)
+        if reason is job._stopped:
+            overstay = job._stop_grace + _OVERSTAY_SECONDS
+            self._loop.call_later(overstay, _warn_of_overstay, weakref.ref(job), overstay)
 
 
-def _warn_of_overstay(job: RunningJob) -> None:
-    if job._interrupt and job._stopped:
+def _cancel_runner(job: RunningJob) -> None:
+    if job._runner:
+        job._told = True
+        job._runner.cancel()
+
+
+async def _close_stale_connections(thread: HandlerThread, *, before_job: bool) -> None:
+    await thread.call(functools.partial(django_connections.close_stale, before_job=before_job))
+
+
+async def _report_backpressure(job: RunningJob, wait: str | None, resource: str | None) -> None:
+    """The outcome says something else, and the rate must slow down all the same."""
+    with contextlib.suppress(CoordinatorError, asyncio.CancelledError):
+        await job._core.adrive(report_backpressure(job._as_holder(), wait, resource=resource))
+
+
+def _warn_of_overstay(reference: "weakref.ref[RunningJob]", seconds: float) -> None:
+    if (job := reference()) and job._on_stop and job._stopped and not job._stuck:
         logger.warning(
             "job %d (%s) was told to stop %d s ago (%s) and keeps its slot until its handler ends",
-            *(job.id, job.task, _OVERSTAY_WARNING_SECONDS, job._stopped.error),
+            *(job.id, job.task, seconds, job._stopped.error),
             extra=log_fields(job),
         )
 

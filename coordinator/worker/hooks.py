@@ -37,7 +37,11 @@ class Hooks:
 async def call_hook(hook: Hook, *args: Any, thread: HandlerThread | None = None) -> None:
     """Call a plain or async hook; given a job's thread, with that thread's context variables."""
     if thread is None:
-        if inspect.isawaitable(value := hook(*args)):
-            await value
-    elif inspect.iscoroutine(value := await thread.call(hook, *args)):
-        await asyncio.create_task(value, context=thread.context)
+        await settle(hook(*args))
+    elif inspect.isawaitable(value := await thread.call(hook, *args)):
+        await asyncio.create_task(settle(value), context=thread.context)
+
+
+async def settle(value: object) -> None:
+    while inspect.isawaitable(value):
+        value = await value

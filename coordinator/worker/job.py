@@ -22,10 +22,13 @@ from coordinator.worker.cron import Scheduled
 from coordinator.worker.effects import Effects
 from coordinator.worker.outcomes import CANCELLED, LEASE_LOST, Outcome
 from coordinator.worker.steps import Steps
+from coordinator.worker.supervision import STOP_GRACE
 from coordinator.worker.tree import TreeMethods
 
 if TYPE_CHECKING:
+    from coordinator.worker.offloads import Offloads
     from coordinator.worker.tasks import Task
+    from coordinator.worker.threads import HandlerThread
 
 running: ContextVar["RunningJob"] = ContextVar("coordinator_job")
 
@@ -44,8 +47,14 @@ class RunningJob(Steps, Effects, Authorised, TreeMethods, Scheduled, PacedEither
     # Defaults live on the class, because a worker makes tens of thousands of these a second.
     _stopped: Outcome | None = None  # why the handler was told to stop; the first reason stays
     _told = False  # whether the handler has learnt of it
-    _interrupt: Callable[["RunningJob"], None] | None = None  # set by the executor while it runs
+    _asked = False  # whether it learnt by asking, and so may be winding up
+    _on_stop: Callable[["RunningJob", Outcome], None] | None = None  # set while the handler runs
     _runner: asyncio.Task[Any] | None = None  # what to cancel; None for a handler in a thread
+    _thread: "HandlerThread | None" = None
+    _offloads: "Offloads | None" = None
+    _stuck = False  # its thread was interrupted, and outlasted the grace
+    _forked = False  # this is a copy, in a process that the handler forked
+    _ended = False
     _cancel_requested = False
     _usage: dict[str, float] | None = None
 
@@ -166,8 +175,13 @@ class RunningJob(Steps, Effects, Authorised, TreeMethods, Scheduled, PacedEither
         """The `time.monotonic()` up to which the lease is surely held."""
         return math.inf if self._lease is None else self._lease.deadline
 
+    @property
+    def _stop_grace(self) -> float:
+        return float(self._option("stop_grace", STOP_GRACE))
+
     def _tell(self, news: bool) -> bool:
-        self._told |= news
+        if news:
+            self._told = self._asked = True
         return news
 
     def _cancel(self) -> None:
@@ -176,15 +190,21 @@ class RunningJob(Steps, Effects, Authorised, TreeMethods, Scheduled, PacedEither
 
     def _stop(self, reason: Outcome) -> None:
         """Tell the handler to stop. Safe from any thread."""
-        if self._stopped is not None:
-            return
-        self._stopped = reason
+        self._stopped = self._stopped or reason
         if alarm := vars(self).get("_alarm"):
             alarm.set()
         self._end_step_waits()
-        if interrupt := self._interrupt:
+        # A time limit or a lost lease binds a handler that has ignored an earlier reason, too.
+        reasons = vars(self).setdefault("_reasons", set())
+        if reason.cause not in reasons and (on_stop := self._on_stop):
+            reasons.add(reason.cause)
             with contextlib.suppress(RuntimeError):  # the loop was closed under the worker
-                interrupt(self)
+                on_stop(self, reason)
+
+    def _end(self) -> None:
+        self._ended = True
+        if self._offloads:
+            self._offloads.end()
 
 
 class JobLogFilter(logging.Filter):

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from coordinator.client.options import options_json
 from coordinator.errors import ConfigurationError, InvalidArgument
-from coordinator.worker.children import importing
 from coordinator.worker.exchange import Exchange
 from coordinator.worker.execution import Executor
+from coordinator.worker.forced_end import Restart, end_process
 from coordinator.worker.link import Link
+from coordinator.worker.loading import importing
 from coordinator.worker.signals import stopping_on_signals
 from coordinator.worker.tasks import Task
 
@@ -27,6 +28,9 @@ logger = logging.getLogger("coordinator.worker")
 
 DEFAULT_CONCURRENCY = 8
 MAX_CONCURRENCY = 100_000
+
+_LOOK_SECONDS = 0.1
+_HOOK_SECONDS = 5.0  # before a replacement
 
 
 class WorkOptions(TypedDict, total=False):
@@ -81,6 +85,8 @@ class Worker:
         self._link: Link | None = None
         self._exchange: Exchange | None = None
         self._shutdown_hooks_due = False
+        self._restart: Restart | None = None  # only where the process is the worker's alone
+        self._replacing: asyncio.Task[None] | None = None
 
     def run(self) -> None:
         """Work, on an event loop of its own in this thread, until stopped."""
@@ -106,7 +112,7 @@ class Worker:
         """Work on the running loop until stopped. Cancelling this is `stop(grace=0)`."""
         if importing.is_set():
             raise ConfigurationError(
-                "a child process started a worker while it imported a task: "
+                "a child process started a worker while it imported the program: "
                 'put the call under `if __name__ == "__main__":`'
             )
         if self._started:
@@ -173,6 +179,9 @@ class Worker:
             self._exchange = Exchange(
                 core, self._link, executor, self._concurrency, self._until_empty
             )
+            if self._restart:
+                self._restart.spare_present_children()
+                executor.on_stuck = self._on_stuck
             self._drain()  # `stop` may have come first
             working = asyncio.create_task(self._exchange.run())
             try:
@@ -182,6 +191,22 @@ class Worker:
                 await working
                 raise
         logger.info("worker %s stopped", self._link.owner)
+
+    def _on_stuck(self, _: object) -> None:
+        if self._exchange and (self._replacing is None or self._replacing.done()):
+            self._replacing = asyncio.create_task(self._replace_process(self._exchange))
+
+    async def _replace_process(self, exchange: Exchange) -> None:
+        logger.warning("taking no more jobs: once the others have ended, this process is replaced")
+        exchange.pause(True)
+        while all(counts := exchange.stuck()):  # noqa: ASYNC110 (rare, and cheaper than news)
+            await asyncio.sleep(_LOOK_SECONDS)
+        if counts[0]:
+            logger.warning("replacing this process, to end a thread that does not stop")
+            threading.Thread(target=end_process, args=(self, _HOOK_SECONDS)).start()
+        else:
+            logger.info("the thread has ended after all: taking jobs again")
+            exchange.pause(False)
 
     async def _run_shutdown_hooks(self) -> None:
         if self._shutdown_hooks_due:

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 from coordinator.client.core import Core
@@ -12,6 +13,19 @@ from coordinator.db.transport import Listener, Message
 from coordinator.errors import UnknownWorker
 
 _PATIENCE_SECONDS = 5.0
+MAX_REPORTS = 5_000
+_MAX_REPORT_BYTES = 4 << 20  # in one call; escaped again for HTTP, they still fit in a body
+
+
+def fitting(reports: Iterable[str]) -> int:
+    """How many of the first reports go into one call. One always does: each has its own limit."""
+    count = size = 0
+    for report in islice(reports, MAX_REPORTS):
+        size += len(report) if report.isascii() else len(report.encode())
+        if count and size > _MAX_REPORT_BYTES:
+            break
+        count += 1
+    return count
 
 
 class Reply(NamedTuple):

@@ -23,6 +23,8 @@ AfterHook = TypeVar("AfterHook", bound=Callable[[RunningJob, Outcome], object])
 
 
 class TaskHost(CronHost):
+    _module: str | None = None  # where a command found it; otherwise the worker is `__main__`
+
     @functools.cached_property
     def _tasks(self) -> dict[str, Task[..., Any]]:
         return {}

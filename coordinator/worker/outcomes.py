@@ -11,18 +11,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from coordinator.client.groups import backpressure_in, leaves
 from coordinator.db.jsontext import clean_text, encode
+from coordinator.db.payloads import enclose
 from coordinator.errors import (
     Backpressure,
     BudgetExhausted,
     CoordinatorError,
     JobError,
+    JobStopped,
     PermanentFailure,
 )
 
 # The kernel keeps the first 16,384 characters; a traceback's useful part is its end.
 _SUMMARY_LENGTH = 4_000
 _TRACEBACK_LENGTH = 12_000
+_CAUSE_LENGTH = 255
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,16 @@ class Outcome:
     usage: Mapping[str, float] | None = None
     _result: str | None = None  # JSON text
     _instructions: Mapping[str, Any] | None = None  # further keys for `exchange`, such as "retry"
+    _backpressure: tuple[str | None, str | None] | None = None  # met beside what ended the attempt
+
+    @property
+    def _failed(self) -> bool:
+        """Whether it ended early, other than to wait and run again."""
+        return self.state not in ("completed", "suspended") and self.cause != "backpressure"
+
+    @property
+    def _is_final(self) -> bool:
+        return (self._instructions or {}).get("retry") is False
 
     @property
     def result(self) -> Any:
@@ -55,7 +69,11 @@ def timed_out(seconds: float) -> Outcome:
 
 
 def failed_for_good(error: str) -> Outcome:
-    return Outcome("failed", clean_text(error), "error", _instructions={"retry": False})
+    return Outcome("failed", _shortened(error), "error", _instructions={"retry": False})
+
+
+def _shortened(error: str) -> str:
+    return clean_text(error[: _SUMMARY_LENGTH + _TRACEBACK_LENGTH])
 
 
 def returned(value: object, outcome: Outcome = COMPLETED) -> Outcome:
@@ -92,8 +110,8 @@ def outcome_of(error: BaseException) -> Outcome:
 def _reported(error: JobError) -> Outcome:
     failure = Outcome(
         "failed",
-        clean_text(str(error)[: _SUMMARY_LENGTH + _TRACEBACK_LENGTH]),
-        error.cause,
+        _shortened(str(error)),
+        error.cause and error.cause[:_CAUSE_LENGTH],
         _instructions={"retry": False} if isinstance(error, PermanentFailure) else None,
     )
     return returned(error.result, failure)
@@ -110,6 +128,31 @@ def _exhausted(error: BudgetExhausted) -> Outcome:
     return replace(failed_for_good(str(error)), cause="budget")
 
 
+@outcome_of.register(BaseExceptionGroup)
+def _grouped(group: BaseExceptionGroup[BaseException]) -> Outcome:
+    """What no retry can mend decides, then any other failure, and backpressure only by itself."""
+    every, refusal = leaves(group), backpressure_in(group)
+    # A cancellation or a suspension unwinds its neighbours, which is no failure of theirs.
+    failures = [
+        each
+        for each in every
+        if isinstance(each, Exception | SystemExit)
+        and not isinstance(each, Backpressure | JobStopped)
+    ]
+    if not failures:
+        decisive = refusal or every[0]
+    else:
+        ours = (each for each in failures if isinstance(each, CoordinatorError))
+        decisive = next((each for each in ours if raised(each)._is_final), failures[0])
+    outcome = raised(decisive)
+    if outcome.state == "failed" and (len(every) > 1 or not isinstance(decisive, CoordinatorError)):
+        summary = (outcome.error or "").partition("\n\nTraceback")[0][:_SUMMARY_LENGTH]
+        outcome = replace(outcome, error=clean_text(f"{summary}\n\n{_traceback(group)}".rstrip()))
+    if refusal and len(every) > 1:
+        outcome = replace(outcome, _backpressure=(refusal.retry_after, refusal.resource))
+    return outcome
+
+
 def _unexpected(error: BaseException) -> Outcome:
     return Outcome("failed", describe(error), "error")
 
@@ -122,11 +165,14 @@ def describe(error: BaseException) -> str:
             summary = f"{summary}: {message[:_SUMMARY_LENGTH]}"
     except BaseException:
         summary = f"{summary}: <its str() failed>"
+    return clean_text(f"{summary}\n\n{_traceback(error)}".rstrip())
+
+
+def _traceback(error: BaseException) -> str:
     try:
-        trace = "".join(traceback.format_exception(error))[-_TRACEBACK_LENGTH:]
+        return "".join(traceback.format_exception(error))[-_TRACEBACK_LENGTH:]
     except BaseException:
-        trace = ""
-    return clean_text(f"{summary}\n\n{trace}".rstrip())
+        return ""
 
 
 def report(job_id: int, token: int, outcome: Outcome) -> str:
@@ -144,5 +190,5 @@ def report(job_id: int, token: int, outcome: Outcome) -> str:
         }
         text += "," + json.dumps({k: v for k, v in fields.items() if v is not None})[1:-1]
     if outcome._result is not None:
-        text += f',"result":{outcome._result}'
+        text += f',"result":{enclose(outcome._result)}'
     return text + "}"

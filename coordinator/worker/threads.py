@@ -6,7 +6,7 @@ import contextvars
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -15,7 +15,9 @@ class HandlerThread:
     def __init__(self) -> None:
         self.context = contextvars.Context()
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        threading.Thread(target=self._serve, name="coordinator-handler", daemon=True).start()
+        thread = threading.Thread(target=self._serve, name="coordinator-handler", daemon=True)
+        thread.start()
+        self.id = cast(int, thread.ident)
 
     def _serve(self) -> None:
         while call := self._calls.get():
@@ -46,6 +48,7 @@ class HandlerThread:
         return values[0]
 
     def close(self) -> None:
+        self.context = contextvars.Context()
         self._calls.put(None)
 
 

@@ -1,0 +1,105 @@
+"""A handler's threads, once it is past its time limit or its lease: interrupt, then give up."""
+
+import asyncio
+import ctypes
+import logging
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from coordinator.db.connection import Connection
+from coordinator.db.waiting import Flag
+from coordinator.worker.job import RunningJob, log_fields
+from coordinator.worker.outcomes import Outcome
+
+logger = logging.getLogger("coordinator.worker")
+
+# For a handler that looks at `job.stopping` now and then to see it, before it is interrupted.
+_NOTICE_SECONDS = 1.0
+_LOOK_SECONDS = 0.02
+
+# Where the library waits, it is ready for Ctrl-C, and so for this.
+_WAITS = (Flag.wait.__code__, Connection.run.__code__)
+
+
+class Interrupted(BaseException):
+    """Raised in a handler's thread. It is no `Exception`, so that a retry loop lets it pass."""
+
+
+class Overrun:
+    """Lives on the worker's loop, until the handler ends."""
+
+    def __init__(self, job: RunningJob, on_stuck: Callable[[RunningJob], None]) -> None:
+        self.interrupted: set[int] = set()
+        self._job = job
+        self._on_stuck = on_stuck
+        self._began = time.monotonic()
+        self._lease_lost = False
+        self._watching = asyncio.create_task(self._watch())
+
+    def add(self, reason: Outcome) -> None:
+        self._lease_lost |= reason.cause == "lease_expired"
+
+    def close(self) -> None:
+        self._watching.cancel()
+
+    async def _watch(self) -> None:
+        job = self._job
+        await asyncio.sleep(_NOTICE_SECONDS)
+        # One that has seen it may be saving its work, which is safe while the slot is its own.
+        while job._asked and not self._lease_lost:
+            if time.monotonic() >= self._began + job._stop_grace:
+                break
+            await asyncio.sleep(_LOOK_SECONDS)
+        give_up_at = time.monotonic() + max(job._stop_grace, _NOTICE_SECONDS)
+        while True:
+            for thread in self._threads() - self.interrupted:
+                if _interrupt(thread, lambda thread: thread in self._threads()):
+                    job._told = True
+                    self.interrupted.add(thread)
+            if not job._stuck and time.monotonic() >= give_up_at and self._threads():
+                self._give_up()
+            await asyncio.sleep(_NOTICE_SECONDS if job._stuck else _LOOK_SECONDS)
+
+    def _threads(self) -> set[int]:
+        job = self._job
+        threads = set(job._offloads.threads.copy()) if job._offloads else set()
+        # While the job has a runner, its own thread only waits for that.
+        return threads | {job._thread.id} if job._thread and not job._runner else threads
+
+    def _give_up(self) -> None:
+        job = self._job
+        assert job._stopped
+        logger.error(
+            "job %d (%s) must stop (%s), but its thread does not, and keeps the slot until it ends:"
+            " give the task process=True, so that it can be killed",
+            *(job.id, job.task, job._stopped.error or "it is suspended"),
+            extra=log_fields(job),
+        )
+        job._stuck = True
+        self._on_stuck(job)
+
+
+def _interrupt(thread: int, works_for_the_job: Callable[[int], bool]) -> bool:
+    """Raise `Interrupted` where the thread next runs Python, unless that is a bad place now."""
+    frame = sys._current_frames().get(thread)
+    if frame is None or not _is_safe(frame) or not works_for_the_job(thread):
+        return False
+    arguments = ctypes.c_ulong(thread), ctypes.py_object(Interrupted)
+    unmoved = sys._current_frames().get(thread) is frame
+    return unmoved and bool(ctypes.pythonapi.PyThreadState_SetAsyncExc(*arguments))
+
+
+def _is_safe(top: FrameType) -> bool:
+    """Not where the damage would outlast the job: a module half imported, a lock of `logging`
+    held for ever, or the library's own state, which all jobs share."""
+    packages = []
+    frame: FrameType | None = top
+    while frame:
+        packages.append(str(frame.f_globals.get("__name__")).partition(".")[0])
+        frame = frame.f_back
+    if "importlib" in packages or "logging" in packages:
+        return False
+    callers = (name for name in packages if name not in sys.stdlib_module_names | {"psycopg"})
+    return top.f_code in _WAITS or next(callers, "coordinator") != "coordinator"
