@@ -87,9 +87,23 @@ select 'open_to_public', 'error', 'functions',
     format('every role may call %s functions that run with their owner''s rights', count(*)),
     format('run: revoke all on all routines in schema %s from public', pronamespace::regnamespace)
 from pg_proc
-where pronamespace = (select relnamespace from pg_class where oid = '_ledger'::regclass) and prosecdef
+where (tableoid, oid) in (select classid, objid from _contents where ours) and prosecdef
     and has_function_privilege('public', oid, 'execute')
-group by pronamespace;
+group by pronamespace
+union all
+select 'shared_roles', 'warning', 'roles',
+    format('the roles %s also have rights in %s, so their members can use both',
+        string_agg(distinct role, ', '), string_agg(distinct place, ', ')) collate "default",
+    'run what `coordinator db roles` prints, grant the new roles to this database''s logins, then call '
+    'revoke_access for each old one; or, if it is meant: alter database '
+        || quote_ident(current_database()) collate "default" || ' set coordinator.shared_roles = on'
+from _standard_roles join _roles_elsewhere using (role)
+having count(*) > 0
+union all
+select 'foreign_object', 'warning', name,
+    format('%s is in coordinator''s schema and is not its own, so `coordinator db uninstall` would refuse', name),
+    'move it to another schema; a login with the name of the schema makes its tables there unless its search_path is set'
+from _contents where not ours and name !~ '^(index|trigger|policy|rule|table constraint|sequence) ';
 
 create or replace view diagnoses as
 select code, severity, subject::text collate "default", problem collate "default", cure collate "default"
@@ -99,7 +113,7 @@ select code, severity, subject, problem collate "default", cure collate "default
 
 comment on view diagnoses is 'What is wrong now, with the cure. It is empty when all is well.';
 comment on column diagnoses.code is
-    'old_snapshot, bloat, durability, no_worker, ledger, locked, maintenance or open_to_public.';
+    'old_snapshot, bloat, durability, no_worker, ledger, locked, maintenance, open_to_public, shared_roles or foreign_object.';
 comment on column diagnoses.severity is 'error or warning.';
 comment on column diagnoses.subject is 'The backend, table, setting or resource concerned.';
 comment on column diagnoses.problem is 'The cause, in a sentence.';

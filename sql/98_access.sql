@@ -18,13 +18,14 @@ language sql immutable as $$ select '{
 create or replace function _namespace() returns oid
 language sql stable as $$ select oid from pg_namespace where nspname = current_schema() $$;
 
--- What follows "grant" for each object of a level.
-create or replace function _privileges(p_level text) returns setof text
+-- What follows "grant" for each object of a level. p_theirs is what others have put in the schema.
+create or replace function _privileges(p_level text, p_theirs oid[]) returns setof text
 language sql stable as $$
     -- A view's functions are checked against its reader. They run with the reader's own rights.
     with recursive used (classid, objid) as (
         select 'pg_rewrite'::regclass::oid, r.oid
-        from pg_rewrite r join pg_class c on c.oid = r.ev_class where c.relnamespace = _namespace()
+        from pg_rewrite r join pg_class c on c.oid = r.ev_class
+        where c.relnamespace = _namespace() and c.oid <> all(p_theirs)
         union
         select d.refclassid, p.oid
         from used
@@ -34,13 +35,13 @@ language sql stable as $$
     select format('usage on schema %I', current_schema())
     union all
     select format('select on %s', oid::regclass) from pg_class
-    where relnamespace = _namespace() and relkind = 'v' and relname !~ '^_' and case
+    where relnamespace = _namespace() and oid <> all(p_theirs) and relkind = 'v' and relname !~ '^_' and case
         when relname = 'payloads' then p_level <> 'reader'
         when relname = 'tokens' then p_level = 'admin'
         else p_level <> 'payloads' end
     union all
     select format('execute on routine %s', oid::regprocedure) from pg_proc
-    where pronamespace = _namespace() and p_level <> 'payloads' and (
+    where pronamespace = _namespace() and oid <> all(p_theirs) and p_level <> 'payloads' and (
         (tableoid, oid) in (table used) or proname in ('schema_version', 'why')
         or (p_level = 'worker' and proname = any(_worker_functions()))
         or (p_level = 'admin' and proname !~ '^_'))
@@ -49,10 +50,13 @@ $$;
 create or replace function _apply_access() returns void
 language plpgsql as $$
 declare
+    v_theirs constant oid[] := array(select objid from _contents where not ours);
     v_statement text;
 begin
     delete from _access where role not in (select rolname from pg_roles);
-    for v_statement in select format('grant %s to %I', privilege, role) from _access, _privileges(level) privilege loop
+    for v_statement in
+        select format('grant %s to %I', privilege, role) from _access, _privileges(level, v_theirs) privilege
+    loop
         execute v_statement;
     end loop;
 end $$;
@@ -61,7 +65,7 @@ create or replace function grant_access(role text, level text) returns void
 language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 begin
-    if (level in ('reader', 'payloads', 'worker', 'admin')) is not true then
+    if (level = any(_levels())) is not true then
         perform _refuse(format('level must be reader, payloads, worker or admin, not %s', _quoted(level)));
     elsif not exists (select from pg_roles where rolname = role) then
         perform _refuse(format('there is no role %s: create it first', _quoted(role)));
@@ -76,51 +80,25 @@ language plpgsql security definer set search_path from current as $$
 begin
     delete from _access a where a.role = role;
     if role <> current_user and exists (select from pg_roles where rolname = role) then
-        execute format(
-            'revoke all on all routines in schema %1$I from %2$I; revoke all on all tables in schema %1$I from %2$I; '
-            'revoke all on schema %1$I from %2$I', current_schema(), role);
+        execute (
+            select format('revoke all on routine %2$s from %1$I; revoke all on %3$s from %1$I; '
+                    'revoke all on schema %4$I from %1$I', role,
+                string_agg(objid::regprocedure::text, ', ') filter (where classid = 'pg_proc'::regclass),
+                string_agg(objid::regclass::text, ', ') filter (where c.relkind in ('r', 'p', 'v')), current_schema())
+            from _contents left join pg_class c on (c.tableoid, c.oid) = (classid, objid) where ours);
     end if;
 end $$;
 
--- Roles belong to the whole server, so an installation in another schema has its own.
-create or replace function _role_name(p_level text) returns text
-language sql stable as $$
-    select 'coordinator_' || case
-        when current_schema() = 'coordinator' then ''
-        when current_schema() ~ '^[a-z0-9_]{1,40}$' then current_schema() || '_'
-        else left(encode(sha256(convert_to(current_schema(), 'UTF8')), 'hex'), 12) || '_' end || p_level
-$$;
-
-create or replace function missing_roles() returns setof text
-language sql stable security definer set search_path from current as $$
-    select statement from unnest(array['reader', 'payloads', 'worker', 'admin']) level,
-        _role_name(level) role, unnest(array[
-            case when to_regrole(role) is null then format('create role %I nologin;', role) end,
-            format('select %I.grant_access(%L, %L);', current_schema(), role, level)]) statement
-    where statement is not null and not exists (
-        select from _access a where a.role = _role_name(a.level) and a.level = level.level and to_regrole(a.role) is not null)
-$$;
-
--- For a fresh installation. Whatever this role may not do is left for missing_roles() to report.
-create or replace function _create_roles() returns void
+-- The installer's last step, so that the grants cover everything.
+create or replace function _set_up_access() returns void
 language plpgsql as $$
-declare
-    v_level text;
 begin
-    foreach v_level in array array['reader', 'payloads', 'worker', 'admin'] loop
-        begin
-            if to_regrole(_role_name(v_level)) is null then
-                execute format('create role %I nologin', _role_name(v_level));
-            end if;
-        exception when insufficient_privilege or duplicate_object or unique_violation then
-            null;  -- the last two: an installer in another database was quicker
-        end;
-        insert into _access values (_role_name(v_level), v_level) on conflict do nothing;
-    end loop;
+    if obj_description('_revision'::regclass, 'pg_class') is null and not exists (table _access) then
+        perform _create_roles();  -- only once, since the installer goes on to write that comment
+    end if;
+    perform _apply_access();
 end $$;
 
 comment on function grant_access is
     'Gives a database role one level of access, now and after every upgrade: reader, payloads, worker or admin.';
 comment on function revoke_access is 'Takes away all that a role was granted in this schema.';
-comment on function missing_roles is
-    'The statements with which a DBA can set up the standard roles that the installer could not create.';

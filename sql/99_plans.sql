@@ -8,6 +8,7 @@ begin
         select oid from pg_proc
         where pronamespace = (select oid from pg_namespace where nspname = current_schema())
             and 'plan_cache_mode=force_generic_plan' = any(proconfig)
+            and oid <> all(current_setting('coordinator.strange_routines')::oid[])
     loop
         execute format(
             'alter function %s set enable_seqscan = off set enable_bitmapscan = off '

@@ -13,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict
 from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.connection import call, read
-from coordinator.cli.output import plural, print_json, print_record
+from coordinator.cli.output import Row, plural, print_json, print_record
 from coordinator.db.embedded import Cluster, default_home
 from coordinator.db.sources import BUNDLED
 from coordinator.db.target import configured_dsn, resolve_dsn, resolve_schema, start_embedded
@@ -38,7 +38,10 @@ def upgrade() -> None:
     before, after, changed = migration.upgrade(dsn, schema)
     if before == 0:
         print(f"Installed version {after} in schema {schema!r}.")
-        if statements := _missing_roles(dsn):
+        names, statements = _roles(dsn)
+        if not all(each["usual"] for each in names):
+            print(f"Another installation has the usual roles. This one's are {_listed(names)}.")
+        if statements:
             print("This role may not create roles. To have the standard ones, ask a DBA to run:")
             print(*statements, sep="\n")
     elif before < after:
@@ -72,8 +75,9 @@ def sql(
 
 @app.command()
 def roles() -> None:
-    """Print the SQL with which a DBA can set up any standard role that is missing."""
-    print(*_missing_roles(None) or ["-- The standard roles are set up."], sep="\n")
+    """Name the standard roles, or print the SQL that sets up those that are missing or shared."""
+    names, statements = _roles(None)
+    print(*statements or [f"-- The standard roles are set up: {_listed(names)}."], sep="\n")
 
 
 @app.command()
@@ -131,9 +135,15 @@ def uninstall(
         print(f"coordinator is not installed in schema {schema!r}: nothing was dropped.")
 
 
-def _missing_roles(dsn: str | None) -> list[str]:
+def _roles(dsn: str | None) -> tuple[list[Row], list[str]]:
+    """The standard roles that there are, and the statements that would make the others."""
     with Coordinator(dsn) as coordinator:
-        return [row["missing_roles"] for row in call(coordinator, "missing_roles")]
+        statements = [row["missing_roles"] for row in call(coordinator, "missing_roles")]
+        return call(coordinator, "standard_roles"), statements
+
+
+def _listed(roles: list[Row]) -> str:
+    return ", ".join(each["role"] for each in roles)
 
 
 def _unmigrated_dsn() -> str:

@@ -1,7 +1,7 @@
 """Installing, upgrading and removing the schema, directly or as a script for a DBA.
 
-Both ways take the same steps in one transaction: prepare the schema, run the due revisions, install
-`sql/`, set the functions' privileges. The steps' own SQL is in `installer/`.
+Both ways take the same steps in one transaction: prepare the schema, note what in it is not ours,
+run the due revisions, install `sql/`, set privileges. The steps' own SQL is in `installer/`.
 """
 
 import io
@@ -30,6 +30,7 @@ from coordinator.errors import ConfigurationError, SchemaError
 LOCK_TIMEOUT = "500ms"
 PATIENCE = 60.0
 
+_INSTALLER = Path(__file__).with_name("installer")
 _T = TypeVar("_T")
 _Run = Callable[[str, str], None]  # takes a step's name and its SQL
 _alembic_in_use = threading.Lock()  # Alembic keeps its context in module globals
@@ -69,6 +70,7 @@ def upgrade(
         found = read_installed(conn, schema)
         if not found.is_behind(sources):
             return Upgrade(found.version, found.version, changed=False)
+        _take_inventory(run, found.version)
         _run_revisions(Config(attributes={"run": run, "connection": connection}), sources)
         _install_code(run, sources, replacing=found.version > 0)
         return Upgrade(found.version, sources.version, changed=True)
@@ -80,14 +82,19 @@ def uninstall(dsn: str, schema: str = DEFAULT_SCHEMA, *, patience: float = PATIE
     """Drop the schema with all its data, and say whether it was installed."""
 
     def work(conn: psycopg.Connection[Any], _: sqlalchemy.Connection) -> bool:
-        if read_installed(conn, schema).version == 0:
+        if (version := read_installed(conn, schema).version) == 0:
             return False
         run = partial(_execute, conn)
         _prepare(run, schema)
+        _take_inventory(run, version)
         _run_step(run, "uninstall")
         return True
 
-    return _transact(dsn, schema, "uninstall", work, patience)
+    # A long history goes in several transactions, so a later failure must not read as a refusal.
+    installed = _transact(dsn, schema, "uninstall", work, patience)
+    while installed and _transact(dsn, schema, "finish uninstalling", work, patience):
+        pass
+    return installed
 
 
 def script(
@@ -112,6 +119,7 @@ def script(
     )
     _prepare(run, schema)
     _run_step(run, "expect_version", from_version=str(from_version))
+    _take_inventory(run, from_version)
     _run_revisions(Config(attributes={"run": run}, output_buffer=output), sources, from_version)
     _install_code(run, sources, replacing=from_version > 0)
     output.write("commit;\n")
@@ -123,11 +131,18 @@ def _prepare(run: _Run, schema: str) -> None:
     run(
         "settings",
         "set local client_min_messages = warning;\n"
+        "set local standard_conforming_strings = on;\n"
         "set local statement_timeout = 0;\n"
         "set local lock_timeout = 0;",
     )
     _run_step(run, "prepare", schema=schema)
     run("settings", f"set local lock_timeout = '{LOCK_TIMEOUT}';")
+
+
+def _take_inventory(run: _Run, version: int) -> None:
+    # Format 1 kept no list of what it made.
+    made = (_INSTALLER / "format_1.txt").read_text(encoding="utf-8") if version == 1 else ""
+    _run_step(run, "inventory", format_1=made.strip())
 
 
 def _run_revisions(config: Config, sources: Sources, offline_from: int | None = None) -> None:
@@ -153,8 +168,7 @@ def _run_step(run: _Run, name: str, **arguments: str) -> None:
     settings = [
         f"set local coordinator.{key} = {_quote(text)};\n" for key, text in arguments.items()
     ]
-    path = Path(__file__).with_name("installer") / f"{name}.sql"
-    run(name, "".join(settings) + path.read_text(encoding="utf-8"))
+    run(name, "".join(settings) + (_INSTALLER / f"{name}.sql").read_text(encoding="utf-8"))
 
 
 def _quote(text: str) -> str:

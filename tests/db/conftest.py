@@ -7,6 +7,7 @@ import pytest
 
 from coordinator.db import migration
 from coordinator.db.sources import BUNDLED, Sources
+from tests.promises import frozen
 from tests.support import pooling
 from tests.support.server import with_options
 
@@ -65,6 +66,13 @@ def install(request, psql):
             assert (result.returncode, result.stderr) == (0, "")
 
     return install
+
+
+@pytest.fixture
+def format_1(empty_dsn, template):
+    """The DSN of a database that release 0.1.0 made and used. The template has made its roles."""
+    frozen.restore(empty_dsn, frozen.read(frozen.RELEASES / "0.1.0", "database.sql"))
+    return empty_dsn
 
 
 @pytest.fixture

@@ -22,10 +22,14 @@ FAST = {"fsync": "off", "full_page_writes": "off"}
 
 @contextlib.contextmanager
 def database(server_dsn, template="template0", dispose=operator.call, direct=False):
-    """Yield the DSN of a new database, and then have `dispose` call a function that drops it."""
+    """Yield the DSN of a new database, and then have `dispose` call a function that drops it.
+
+    They all share the usual roles, so that a test can name those.
+    """
     name = f"coordinator_test_{uuid.uuid4().hex}"
     with psycopg.connect(server_dsn, autocommit=True) as conn:
         conn.execute(f"create database {name} template {template} strategy file_copy")
+        conn.execute(f"alter database {name} set coordinator.shared_roles = on")
     try:
         dsn = with_options(server_dsn, dbname=name)
         with contextlib.nullcontext(dsn) if direct else pooling.route(dsn) as routed:

@@ -29,7 +29,7 @@ begin
         return;
     end if;
 
-    -- An upgrade drops functions that it does not know, and uninstalling drops the schema.
+    -- Uninstalling drops the schema.
     select pg_describe_object(classid, objid, 0) into v_stranger
     from pg_depend
     where refclassid = 'pg_namespace'::regclass and refobjid = v_namespace and deptype = 'n'

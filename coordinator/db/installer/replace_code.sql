@@ -15,7 +15,7 @@ declare
                 pg_get_function_identity_arguments(oid), pg_get_function_result(oid)),
             'defaults', pronargdefaults)), '[]')
         from pg_proc
-        where pronamespace = $1
+        where pronamespace = $1 and oid <> all(current_setting('coordinator.strange_routines')::oid[])
     $query$;
     v_old jsonb;
     v_new jsonb;
@@ -61,6 +61,7 @@ begin
         join pg_proc successor on successor.pronamespace = v_namespace and successor.proname = o.name
         where acl.grantee not in (0, retired.proowner)
             and successor.oid not in (select id from jsonb_to_recordset(v_old) as kept(id oid))
+            and successor.oid <> all(current_setting('coordinator.strange_routines')::oid[])
     loop
         execute format('grant execute on routine %s to %s %s', v_row.routine, v_row.grantee,
             case when v_row.is_grantable then 'with grant option' end);
