@@ -154,7 +154,7 @@ create or replace function _declare_rate(l _ledger, p_per_tenant boolean, p_tena
 returns void language plpgsql as $$
 declare
     d _rate := _checked_rate(p_given);
-    v_tenant text;
+    b _bucket;
 begin
     d.resource_id := l.resource_id;
     d.per_tenant := p_per_tenant;
@@ -163,18 +163,17 @@ begin
         return;
     end if;
     -- Time that has passed refills at the old rate.
-    for v_tenant in
-        select tenant from _bucket
-        where resource_id = l.resource_id and (tenant <> '') = p_per_tenant and p_tenant in ('', tenant)
+    for b in
+        select * from _bucket
+        where resource_id = l.resource_id and per_tenant = p_per_tenant and p_tenant in ('', tenant)
     loop
-        perform _save_bucket(_bucket_now(_rate_for(l.resource_id, v_tenant), v_tenant, l.turn_at));
+        perform _save_bucket(_bucket_now(_rate_of(b), b.tenant, l.turn_at));
     end loop;
     delete from _rate where resource_id = l.resource_id and per_tenant = p_per_tenant and tenant = p_tenant;
     if d.rules <> '{}' or d.adaptive then
         insert into _rate select d.*;
     else
-        delete from _bucket
-        where resource_id = l.resource_id and (_rate_for(resource_id, tenant)).resource_id is null;
+        delete from _bucket t where resource_id = l.resource_id and (_rate_of(t)).resource_id is null;
         if not exists (select from _rate where resource_id = l.resource_id) then
             perform _drop_rates(l.resource_id);
         end if;

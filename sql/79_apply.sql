@@ -150,6 +150,14 @@ begin
     end loop;
 end $$;
 
+-- Its state is left alone unless it is declared: an operator may have suspended it.
+create or replace function _apply_workspace(p_name text, p_path text, p_value jsonb) returns void
+language plpgsql as $$
+begin
+    perform _apply_call(p_path, 'set_workspace', '{"max_priority": 100, "max_lease_ttl": "1h", "budgets": []}'
+        || _settings(p_path, p_value, '{state,id,max_priority,max_lease_ttl,budgets}') || jsonb_build_object('name', p_name));
+end $$;
+
 create or replace function _apply_schedule(p_name text, p_path text, p_value jsonb) returns void
 language plpgsql as $$
 declare
@@ -165,7 +173,7 @@ returns table (kind text, name text, part text, setting text, old jsonb, new jso
 language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
 #variable_conflict use_column
 declare
-    s jsonb := _settings(null, settings, '{resources,budgets,schedules,retention}');
+    s jsonb := _settings(null, settings, '{resources,budgets,workspaces,schedules,retention}');
     v_last_change bigint := coalesce((select max(id) from _change), 0);
     v_changes _change[];
 begin
@@ -175,6 +183,7 @@ begin
         perform _lock_ledgers(array(select id from _resource where s -> 'resources' ? name));
         perform _apply_budget(name, path, value) from _named('budgets', s -> 'budgets');
         perform _apply_resource(name, path, value) from _named('resources', s -> 'resources');
+        perform _apply_workspace(name, path, value) from _named('workspaces', s -> 'workspaces');
         perform _apply_schedule(name, path, value) from _named('schedules', s -> 'schedules');
         perform _apply_call('retention', 'set_retention', _settings('retention', s -> 'retention', '{history,totals}'))
         where s ? 'retention';
@@ -194,5 +203,5 @@ begin
 end $$;
 
 comment on function apply is
-    'Makes the resources, budgets and schedules in `settings` as declared, all or none, and returns what changed. '
+    'Makes the resources, budgets, workspaces and schedules in `settings` as declared, all or none, and returns what changed. '
     'What is not named is left alone. With dry_run it returns the same and changes nothing.';

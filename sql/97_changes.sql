@@ -33,8 +33,8 @@ begin
             else tg_argv[1:] end) setting,
         nullif(v_old -> setting, 'null') before, nullif(v_new -> setting, 'null') after
     where before is distinct from after
-        -- A new resource's defaults are nobody's choice.
-        and (v_kind <> 'resource' or tg_op <> 'INSERT' or setting = 'state');
+        -- A new resource's or workspace's defaults are nobody's choice.
+        and (v_kind not in ('resource', 'workspace') or tg_op <> 'INSERT' or setting = 'state');
     return null;
 end $$;
 
@@ -56,7 +56,7 @@ begin
             ('_account', 'budget', '%1$s.limits is not null', 'limits'),
             ('_schedule', 'schedule', 'true', 'cron, timezone, missed, overlap, task, resource, args, options, paused'),
             ('_draining_release', 'release', 'true', 'since'),
-            ('_workspace', 'workspace', 'true', 'state'),
+            ('_workspace', 'workspace', 'true', 'state, max_priority, max_lease_ttl, budgets'),
             ('_token', 'token', '%1$s.subject is null', 'kind, name, expires_at, revoked_at'),
             ('_model_host', 'model_host', 'true', 'budget, max_loaded, min_dwell, anti_thrash, max_wait'),
             ('_model', 'model', 'true', 'bytes, parallel, priority, pinned'),
