@@ -5,7 +5,7 @@ select id, attempt, _payload(args) as args, null::jsonb as result from _waiting
 union all
 select id, attempt, _payload(args), null from _lease
 union all
-select id, attempt, _payload(args), _payload(result) from _history;
+select id, attempt, _payload(args), _payload(result) from _attempts;
 
 -- Other views hide their payload columns from a reader who may not select from that one. Grants on
 -- columns would do too, but would refuse that reader every `select *`.

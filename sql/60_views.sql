@@ -91,7 +91,7 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     case when (table _payloads_shown) then _payload(h.result) end as result,
     (h.options -> 'parent')::bigint as parent, coalesce((h.options -> 'root')::bigint, h.id) as root,
     h.options ->> 'release' as release, h.options -> 'labels' as labels
-from _history h
+from _attempts h
 join _resource r on r.id = h.resource_id;
 comment on column history.labels is 'What a runner must have to claim it. Null: not a runner job.';
 

@@ -53,7 +53,7 @@ select h.id, h.attempt, r.name as resource, h.task, h.options ->> 'tenant' as te
     h.finished_at - h.admitted_at as ran,
     _usage(h.usage, 'input_tokens')::bigint as input_tokens,
     _usage(h.usage, 'output_tokens')::bigint as output_tokens
-from _history h
+from _attempts h
 join _resource r on r.id = h.resource_id
 where h.options ? 'model';
 

@@ -166,6 +166,7 @@ begin
         from (
             select resource_id, ready_at, admitted_at, finished_at from _history
             where finished_at between v_now - interval '5 minutes' and v_now
+                and finished_at >= _midnight(_first_planned_day())  -- so that the plan locks no other day
             order by finished_at desc limit 5000) latest
         where admitted_at is not null group by resource_id) recent on recent.resource_id = r.id
     where not r.dropped or l.busy > 0 or queued.head_at is not null

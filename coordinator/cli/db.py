@@ -100,10 +100,15 @@ def retention(
 def maintain() -> None:
     """Do the housekeeping that is due. Live clients do it by themselves."""
     with Coordinator() as coordinator:
-        while call(coordinator, "maintain")[0]["wake_in"] < 1:
-            pass
-        [dropped] = call(coordinator, "prune_history")
-    print(f"Dropped {plural(dropped['prune_history'], 'day')} of history.")
+        dropped: list[int] = []
+        while True:
+            [due] = call(coordinator, "maintain")
+            if due["wake_in"] < 1:
+                continue
+            if dropped and not due["details"].get("prune_history"):
+                break
+            dropped.append(call(coordinator, "prune_history")[0]["prune_history"])
+    print(f"Dropped {plural(sum(dropped), 'day')} of history.")
 
 
 @app.command()
