@@ -27,6 +27,8 @@ class Call:
     """Seconds without a reply after which the connection counts as dead."""
     sent: int = 0
     """How often it went out and may have taken effect. Kept by the transport."""
+    max_bytes: int | None = None
+    """Only for the service's own calls: see `pages`."""
 
 
 @dataclass(slots=True)
@@ -41,6 +43,8 @@ class Read:
     columns: Sequence[str] = ()
     start: Sequence[Any] = ()
     """Values of the leading `order_by` columns at which to start, inclusive."""
+    max_bytes: int | None = None
+    """Ask for one page, and pass it to `pages.is_cut`."""
 
 
 Operation = Call | Read

@@ -1,0 +1,39 @@
+"""Answers that are bounded in bytes.
+
+An operation with `max_bytes` gets rows until they hold that much, and always at least one. The
+database measures them, so what does not fit never leaves it.
+"""
+
+from dataclasses import replace
+
+from coordinator.db.operations import Read, Row
+
+PAGE_BYTES = 8 << 20
+
+FULL = "_page_is_full"
+
+
+def bounded(query: bytes, max_bytes: int) -> bytes:
+    # A condition on a running count, unlike one on a sum, lets PostgreSQL 15 stop the scan.
+    return b"""select (r).*, _end >= %(max)d as %(full)b from (
+        select r, _end, count(*) filter (where _end - _size >= %(max)d) over so_far as _beyond
+        from (
+            select r, _size, sum(_size) over (rows unbounded preceding) as _end
+            from (select r, octet_length(r::text) as _size from (%(query)b) r offset 0) sized
+        ) summed
+        window so_far as (rows unbounded preceding)) counted
+    where _beyond < 1""" % {b"query": query, b"max": max_bytes, b"full": FULL.encode()}
+
+
+def is_cut(rows: list[Row]) -> bool:
+    """Whether more rows may follow these. It takes the mark off them, so ask once."""
+    marks = [row.pop(FULL) for row in rows]
+    return any(marks)
+
+
+def rest_of(read: Read, rows: list[Row]) -> Read | None:
+    """What to read after this page, if anything."""
+    if not is_cut(rows) or len(rows) == read.limit:
+        return None
+    limit = read.limit and read.limit - len(rows)
+    return replace(read, limit=limit, offset=read.offset + len(rows))
