@@ -13,12 +13,13 @@ from typing import Any, TypedDict, TypeVar, Unpack
 from coordinator.client import permits
 from coordinator.client.budgets import Amounts
 from coordinator.client.core import until_emit
+from coordinator.client.groups import only_backpressure
 from coordinator.client.options import Duration, deadline_after
 from coordinator.client.permits import Holder
 from coordinator.client.plans import Emit, Plan, Stream, Wait, scalar
 from coordinator.db.operations import Call
 from coordinator.db.waiting import Flag
-from coordinator.errors import Backpressure, InvalidArgument, JobStopped
+from coordinator.errors import InvalidArgument, JobStopped
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -81,11 +82,15 @@ class _Dispatch:
             holder.check()
         finally:
             self._abandoned = True
-        if not self._options.get("return_exceptions"):
-            for item in started:
-                if item.error is not None:
-                    raise item.error
-        return [item.value if item.error is None else item.error for item in started]
+        try:
+            if not self._options.get("return_exceptions"):
+                for item in started:
+                    if item.error is not None:
+                        raise item.error
+            return [item.value if item.error is None else item.error for item in started]
+        finally:
+            for item in started:  # a traceback holds its item, and the cycle would hold both
+                item.error = None
 
     def tries(self, item: _Item) -> Stream[None]:
         """Emits whenever the function should be called, and finds the outcome in `item`."""
@@ -101,7 +106,7 @@ class _Dispatch:
                 if item.error is None:
                     latency = time.monotonic() - began
                     yield from permits.report_success(holder, latency, resource=resource)
-                if not isinstance(refusal := item.error, Backpressure):
+                if (refusal := only_backpressure(item.error)) is None:
                     return
                 answer = yield from holder.ask(
                     "report_backpressure",
@@ -137,6 +142,9 @@ def map_in_threads(
         for _ in holder.core.iterate(dispatch.tries(item)):
             try:
                 item.value = function(item.given)
+                if inspect.iscoroutine(item.value):
+                    item.value.close()
+                    raise InvalidArgument("the function is async: use the async form of map")
             except BaseException as error:
                 item.error = error
 

@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from coordinator.client.core import Core
+from coordinator.client.groups import backpressure_in
 from coordinator.client.keeper import Held, Keeper
 from coordinator.client.pacing import AsyncPaced, Holds, Paced
 from coordinator.client.permits import Holder, report_backpressure
@@ -20,7 +21,6 @@ from coordinator.db.operations import Call, Row
 from coordinator.db.payloads import stored_result
 from coordinator.db.waiting import Flag
 from coordinator.errors import (
-    Backpressure,
     CoordinatorError,
     InvalidArgument,
     LeaseLost,
@@ -150,10 +150,12 @@ class BaseLease(Holds):
         if error is None or (isinstance(error, SystemExit) and not error.code):
             yield from self._release(None, None, None)
             return
-        if isinstance(error, Backpressure):
+        if refusal := backpressure_in(error):
             with contextlib.suppress(CoordinatorError):  # the release matters more
                 holder = self._as_holder()
-                yield from report_backpressure(holder, error.retry_after, resource=error.resource)
+                yield from report_backpressure(
+                    holder, refusal.retry_after, resource=refusal.resource
+                )
         failed = isinstance(error, Exception | SystemExit)
         text = f"{type(error).__name__}: {error}".removesuffix(": ")
         try:
