@@ -11,8 +11,10 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
+from coordinator.db.hiding import as_plain_reader, hiding_payloads
 from coordinator.db.jsontext import Json, encode
 from coordinator.db.operations import Call, Operation, Read
+from coordinator.db.pages import bounded
 from coordinator.errors import InvalidArgument
 
 Statement = tuple[bytes, list[bytes]]
@@ -26,6 +28,13 @@ _COMPARISONS = {"in": "= any({})", "contains": "@> {}", "= or null": "= {} is no
 
 
 def render(schema: str, operation: Operation) -> Statement:
+    text, parameters = _render(schema, operation)
+    if operation.max_bytes is not None:
+        text = bounded(text, operation.max_bytes)
+    return as_plain_reader(text) if hiding_payloads.get() else text, parameters
+
+
+def _render(schema: str, operation: Operation) -> Statement:
     if isinstance(operation, Read):
         return _render_read(schema, operation)
     given = given_arguments(operation)
