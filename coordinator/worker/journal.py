@@ -29,9 +29,11 @@ class Work:
 
     def encoded(self, name: str) -> Json:
         """The value as JSON. Raises what the function raised."""
-        if error := self.error:
-            self.error = None
-            raise error
+        if self.error is not None:
+            try:
+                raise self.error
+            finally:
+                self.error = None  # its traceback holds this frame, and the cycle would hold both
         return step_json(self.value, f"the result of step {name!r}")
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
+from coordinator.client.groups import leaves
 from coordinator.client.plans import Emit, Plan, Stream, Wait, one
 from coordinator.db.jsontext import Json, decode
 from coordinator.db.operations import Call, Row
@@ -162,8 +163,15 @@ class SharedStep:
 
 def _ending(error: BaseException, fence: dict[str, Any]) -> Call:
     """Only what the work itself raised says anything about the key."""
-    if not isinstance(error, Exception) or isinstance(error, ScopeChanged | JobStopped | LeaseLost):
+    failures = [
+        each
+        for each in leaves(error)
+        if isinstance(each, Exception)
+        and not isinstance(each, ScopeChanged | JobStopped | LeaseLost)
+    ]
+    if not failures:
         return Call("skip_receipt", fence, patience=0)
+    error = next((each for each in failures if isinstance(each, PermanentFailure)), failures[0])
     failure = {
         "error": describe(error).partition("\n\n")[0],
         "kind": error.cause if isinstance(error, JobError) else type(error).__name__,
