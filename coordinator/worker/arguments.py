@@ -1,5 +1,6 @@
 """A task's arguments, checked against its function's annotations on the way in and out."""
 
+import functools
 import hashlib
 import inspect
 import json
@@ -47,7 +48,7 @@ class Arguments:
         written = {p.name: Any if p.annotation is p.empty else p.annotation for p in named}
         hints = typing.get_type_hints(
             types.SimpleNamespace(__annotations__=written),
-            getattr(inspect.unwrap(function), "__globals__", {}),
+            _globals_of(function),
             include_extras=True,
         )
         for each in named:
@@ -152,6 +153,15 @@ class Arguments:
 
     def _refusal(self, reason: str) -> InvalidArgument:
         return InvalidArgument(f"invalid arguments for task {self._task!r}: {reason}")
+
+
+def _globals_of(function: Any) -> dict[str, Any]:
+    """Where the names in its annotations are looked up."""
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    if not inspect.isroutine(function):
+        function = inspect.unwrap(type(function).__call__)
+    return getattr(function, "__globals__", {})
 
 
 def _as_input(name: str, value: Any) -> Any:

@@ -20,7 +20,7 @@ from coordinator.db.waiting import Flag
 from coordinator.errors import ClientClosed, CoordinatorError
 
 _BATCH_STEPS = 5_000
-_BATCH_CHARACTERS = 8 << 20
+_BATCH_BYTES = 8 << 20
 _PROGRESS_SECONDS = 0.5
 
 
@@ -49,10 +49,10 @@ class Recorder:
     def add(self, step: str) -> tuple[_Batch, int]:
         with self._lock:
             batch = self._batches[-1] if self._batches else None
-            if not batch or len(batch.steps) >= _BATCH_STEPS or batch.size >= _BATCH_CHARACTERS:
+            if not batch or len(batch.steps) >= _BATCH_STEPS or batch.size >= _BATCH_BYTES:
                 self._batches.append(batch := _Batch())
             batch.steps.append(step)
-            batch.size += len(step)
+            batch.size += len(step.encode())
             if not self._flushing:
                 self._flushing = True
                 self._background.errand(self._flush)
