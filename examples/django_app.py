@@ -12,7 +12,7 @@ import sys
 import django
 from django.conf import settings
 from django.core.management import execute_from_command_line
-from django.db import close_old_connections, connection, models, transaction
+from django.db import connection, models, transaction
 from django.http import JsonResponse
 from django.shortcuts import get_object_or_404
 from django.urls import path
@@ -56,11 +56,6 @@ def invoice(order_id: int) -> None:
     with transaction.atomic():
         current_job().assert_fence(connection)  # a worker that lost the job writes nothing
         Order.objects.filter(id=order_id).update(invoiced=True)
-
-
-@co.after_job
-def tidy_connections(job, outcome):
-    close_old_connections()  # as Django does after a request, and in the handler's own thread
 
 
 @require_POST

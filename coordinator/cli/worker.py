@@ -66,6 +66,7 @@ def worker(
     coordinator = import_coordinator(target) if target else Coordinator()
     _refuse_overruled_flags(context, coordinator)
     start_logging(log_level)
+    coordinator._logging = start_logging, log_level
 
     with contextlib.ExitStack() as stack:
         if shell:

@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Program(NamedTuple):
     main: tuple[str, str] | None  # an entry for `multiprocessing.spawn.prepare`
     module: str | None
     hook_modules: tuple[str, ...]
+    logging: tuple[Callable[[Any], None], Any] | None
     django: bool
     start_method: str | None
 
@@ -78,6 +80,7 @@ def _program(task: Task[..., Any], *, in_main: bool) -> Program:
         main,
         module,
         tuple(name for name in list(sys.modules) if name in hooks and name != "__main__"),
+        logging=task._host._logging,
         django=bool(apps and apps.ready),
         start_method=multiprocessing.get_start_method(allow_none=True),
     )
@@ -120,6 +123,9 @@ def _load_program(program: Program) -> None:
         _set_up_django()
     for name in program.hook_modules:
         importlib.import_module(name)
+    if program.logging:
+        start_logging, level = program.logging
+        start_logging(level)
 
 
 def _set_up_django() -> None:

@@ -24,6 +24,7 @@ AfterHook = TypeVar("AfterHook", bound=Callable[[RunningJob, Outcome], object])
 
 class TaskHost(CronHost):
     _module: str | None = None  # where a command found it; otherwise the worker is `__main__`
+    _logging: tuple[Callable[[Any], None], Any] | None = None  # how that command set logging up
 
     @functools.cached_property
     def _tasks(self) -> dict[str, Task[..., Any]]:

@@ -9,16 +9,25 @@ import json
 import logging
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import psycopg
 
-from coordinator import Coordinator, current_job
+from coordinator import Coordinator, PermanentFailure, current_job
 
 co = Coordinator(lease_ttl=float(os.environ.get("LEASE_TTL", "30")))
+
+
+class Model:
+    pass
+
+
+models = weakref.WeakSet()
 
 
 def folder():
@@ -95,15 +104,44 @@ def polite():
 
 
 @co.task
+def waits_for_a_program():
+    os.chdir("/")  # which the worker's next life must not inherit
+    program = subprocess.Popen(["sleep", "100"])
+    note("program", program=program.pid)
+    program.wait()
+
+
+@co.task
 def forks():
-    context = multiprocessing.get_context("fork")
-    ready = context.Event()
-    process = context.Process(target=lambda: (ready.set(), time.sleep(30)))
-    process.start()
-    ready.wait()
-    process.terminate()
-    process.join()
-    return process.exitcode
+    """How forks end that are signalled at once, or exit, and how a program ends."""
+    endings = []
+    for _ in range(10):
+        process = multiprocessing.get_context("fork").Process(target=time.sleep, args=[30])
+        process.start()
+        process.terminate()
+        process.join()
+        endings.append(process.exitcode)
+    if (pid := os.fork()) == 0:
+        sys.exit(7 if signal.getsignal(signal.SIGINT) is signal.default_int_handler else 8)
+    endings.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    return [*endings, subprocess.call("kill $$; sleep 30", shell=True)]
+
+
+child_forks = co.task(forks.function, name="child_forks", process=True)
+
+
+@co.task(process=True)
+def child_gives_a_coroutine():
+    return brief()
+
+
+@co.task(process=True)
+def child_fails_in_a_group():
+    """Says whether the last job's objects were still there."""
+    note("found", alive=len(models))
+    models.add(model := Model())
+    model.itself = model
+    raise ExceptionGroup("several", [ValueError(), PermanentFailure("no")])
 
 
 @co.task

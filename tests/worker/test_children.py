@@ -125,3 +125,82 @@ def test_tasks_in_a_script(co, dsn, tmp_path, guard):
             job.result()
     else:
         assert job.result() == worker.pid
+
+
+def test_a_child_awaits_judges_groups_and_releases_a_failed_jobs_objects(co, fleet, attempts):
+    failed = co.enqueue_many("child_fails_in_a_group", [{}] * 3)
+    awaited = co.enqueue("child_gives_a_coroutine")
+    worker = fleet.start(concurrency=1)
+    assert awaited.result(60) not in (None, worker.pid)
+    assert [attempts(job) for job in failed] == [[("failed", "error")]] * 3
+    assert [event["alive"] for event in fleet.events("found")] == [0, 0, 0]
+
+
+TASKS = """
+from coordinator import Coordinator
+co, settings = Coordinator(), []
+
+@co.task(process=True, max_attempts=1)
+def configured():
+    return settings
+"""
+PROGRAM = """
+from tasks import co, settings
+settings.append("module")
+co.on_child_startup(lambda: settings.append("hook"))
+
+if {guard}:
+    co.work(until_empty=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("path", "command"),
+    [
+        ("program.py", "program.py"),
+        ("program.py", "-m program"),
+        ("package/__main__.py", "-m package"),
+        ("program.py", "-m coordinator worker program:co --until-empty"),
+    ],
+)
+def test_a_child_loads_the_workers_module(co, dsn, tmp_path, path, command):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "tasks.py").write_text(TASKS)
+    (tmp_path / path).write_text(PROGRAM.format(guard="__name__ == '__main__'"))
+    job = co.enqueue("configured")
+    environment = os.environ | {"COORDINATOR_DSN": dsn}
+    subprocess.run([sys.executable, *command.split()], cwd=tmp_path, env=environment, check=True)
+    assert job.result() == ["module", "hook"]
+
+
+def test_a_script_without_a_guard_is_not_run_again_for_another_modules_task(co, dsn, tmp_path):
+    (tmp_path / "tasks.py").write_text(TASKS)
+    (tmp_path / "program.py").write_text(PROGRAM.format(guard="True"))
+    job = co.enqueue("configured")
+    environment = os.environ | {"COORDINATOR_DSN": dsn}
+    ended = subprocess.run(
+        [sys.executable, "program.py"], cwd=tmp_path, env=environment, capture_output=True
+    )
+    assert job.result(0) == []
+    assert b"child processes do not load program.py" in ended.stderr
+
+
+MANAGE = """
+import os, django
+if __name__ == "__main__":
+    os.environ["DJANGO_SETTINGS_MODULE"] = "settings"
+    django.setup()
+    from tasks import co
+    co.work(until_empty=True)
+"""
+
+
+def test_a_child_sets_django_up_as_its_worker_did(co, dsn, tmp_path):
+    pytest.importorskip("django")
+    (tmp_path / "settings.py").write_text("INSTALLED_APPS = ['django.contrib.contenttypes']")
+    (tmp_path / "tasks.py").write_text(f"import django.contrib.contenttypes.models{TASKS}")
+    (tmp_path / "manage.py").write_text(MANAGE)
+    job = co.enqueue("configured")
+    environment = os.environ | {"COORDINATOR_DSN": dsn}
+    subprocess.run([sys.executable, "manage.py"], cwd=tmp_path, env=environment, check=True)
+    assert job.result() == []

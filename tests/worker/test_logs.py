@@ -69,3 +69,15 @@ def test_every_logger_of_the_package_escapes():
         for name in re.findall(r"^\w+ = logging\.getLogger\((.*)\)", path.read_text(), re.MULTILINE)
     }
     assert named == {f'"{name}"' for name in logs.LOGGERS}
+
+
+@pytest.mark.slow
+def test_a_child_process_logs_as_the_command_does(co, dsn, tmp_path):
+    job = co.enqueue("child_runs", {"code": f"logging.getLogger('app').warning({HOSTILE!r})"})
+    log = subprocess.run(
+        [sys.executable, "-m", "coordinator", "worker", "tests.worker.app:co", "--until-empty"],
+        env=os.environ | {"COORDINATOR_DSN": dsn, "FOLDER": str(tmp_path)},
+        capture_output=True,
+        check=True,
+    ).stderr.decode()
+    assert f"WARNING job {job.id}: {ESCAPED}\n    WARNING forged" in log

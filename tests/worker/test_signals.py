@@ -75,8 +75,9 @@ def test_an_idle_worker_leaves_nothing_behind(co, fleet, sql):
     assert "Traceback" not in fleet.log
 
 
-def test_a_process_that_a_handler_forks_can_be_terminated(co, fleet):
-    job = co.enqueue("forks")
+@pytest.mark.parametrize("task", ["forks", "child_forks"])
+def test_what_a_handler_forks_or_starts_has_default_signal_handling(co, fleet, task):
+    job = co.enqueue(task, max_attempts=1)
     fleet.start()
-    assert job.result(60) == -signal.SIGTERM
+    assert job.result(60) == [*[-signal.SIGTERM] * 10, 7, -signal.SIGTERM]
     assert co.enqueue("brief").result(60)

@@ -15,6 +15,7 @@ from coordinator.errors import (
     NoCurrentJob,
     UnknownResource,
 )
+from tests.support.command import run_inline
 
 
 class Colour(enum.Enum):
@@ -223,3 +224,14 @@ def test_a_family_runs_every_task_that_has_no_declaration_of_its_own(co):
     jobs = co.jobs([co.enqueue("mail:weekly:eu"), co.enqueue("mail:urgent")])
     co.work(until_empty=True)
     assert jobs.results(30) == ["mail:weekly:eu", "its own"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--shell", "--processes"], ["own:co", "--schema", "other"], ["own:co", "--dsn", "port=2"]],
+)
+def test_the_command_refuses_a_flag_that_it_would_ignore(tmp_path, arguments):
+    module = "from coordinator import Coordinator\nco = Coordinator('port=1', schema='own')"
+    (tmp_path / "own.py").write_text(module)
+    refusal = run_inline(["worker", *arguments], status=2, folder=tmp_path).stderr
+    assert arguments[1] in refusal and "no effect" in refusal
