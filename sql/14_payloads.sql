@@ -10,7 +10,9 @@ select id, attempt, _payload(args), _payload(result) from _attempts;
 -- Other views hide their payload columns from a reader who may not select from that one. Grants on
 -- columns would do too, but would refuse that reader every `select *`.
 create or replace view _payloads_shown as
-select has_table_privilege('payloads'::regclass, 'select') as shown;
+select has_table_privilege('payloads'::regclass, 'select')
+    -- The HTTP service sets this while it reads for an observer.
+    and current_setting('coordinator.payloads', true) is distinct from 'hidden' as shown;
 
 -- What such a reader sees of an error: the class of the exception that it starts with. Free text may
 -- start with anything, so a word counts only if it ends as such names do, or a traceback follows.
@@ -24,7 +26,8 @@ end) collate "default";
 -- For a function that runs with its owner's rights, where current_user is not who called.
 create or replace function _caller_sees_payloads() returns boolean
 language sql stable
-return has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), 'payloads'::regclass, 'select');
+return has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), 'payloads'::regclass, 'select')
+    and current_setting('coordinator.payloads', true) is distinct from 'hidden';
 
 -- The answer of why() for a caller who may not see payloads. Two reasons end with a runtime's error.
 create or replace function _without_payloads(p_gate text, inout reason text, inout details jsonb)

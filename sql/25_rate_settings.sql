@@ -6,14 +6,7 @@ return p_number::numeric * case p_suffix when 'k' then 1000 when 'm' then 100000
 
 create or replace function _period_seconds(p_name text) returns numeric
 language sql immutable
-return case
-    when p_name ~ '^(ms|milliseconds?)$' then 0.001
-    when p_name ~ '^(s|secs?|seconds?)$' then 1
-    when p_name ~ '^(m|mins?|minutes?)$' then 60
-    when p_name ~ '^(h|hrs?|hours?)$' then 3600
-    when p_name ~ '^(d|days?)$' then 86400
-    when p_name ~ '^(w|weeks?)$' then 604800
-end;
+return case when _time_unit(p_name) between '1 ms' and '7 days' then extract(epoch from _time_unit(p_name)) end;
 
 -- One rule, in lower case: AMOUNT [UNIT] / [COUNT] PERIOD [burst N]. Its burst is null unless given.
 create or replace function _parse_rule(p_text text) returns _rule
@@ -40,6 +33,8 @@ begin
             'the rate %s has the unknown period %s: use ms, s, min, hour, day or week',
             _quoted(p_text), _quoted(v_parts[5])));
     end if;
+    perform _refuse(format('%s in the rate %s %s', number, _quoted(p_text), _point_fault(number)))
+    from unnest(array[v_parts[1], v_parts[4], v_parts[6]]) number where _point_fault(number) is not null;
     v_amount := _scaled(v_parts[1], v_parts[2]);
     v_seconds := trim_scale(coalesce(v_parts[4]::numeric, 1) * _period_seconds(v_parts[5]));
     if v_amount not between 0.000001 and 1e15 then
@@ -75,7 +70,7 @@ begin
     if length(p_rate) > 1000 then
         perform _refuse('a rate is over the limit of 1000 characters', 'CO009');
     end if;
-    v_text := regexp_replace(lower(v_text collate "C"), '(?<=[0-9])(?<!\m0)[,_](?=[0-9]{3}(?![0-9]))', '', 'g');
+    v_text := regexp_replace(lower(v_text collate "C"), '(?<=[0-9])(?<!\m0|\.[0-9]+|[0-9]{4})[,_](?=[0-9]{3}(?![0-9]))', '', 'g');
     if v_text ~ '(?<!burst[ =:]*[0-9.]*)[0-9],[0-9]' then
         perform _refuse(format('the comma in the rate %s is ambiguous: write a decimal point as "."', _quoted(p_rate)));
     end if;
@@ -153,15 +148,17 @@ end $$;
 create or replace function _declare_rate(l _ledger, p_per_tenant boolean, p_tenant text, p_given jsonb)
 returns void language plpgsql as $$
 declare
-    d _rate := _checked_rate(p_given);
+    d _rate;
     b _bucket;
 begin
-    d.resource_id := l.resource_id;
-    d.per_tenant := p_per_tenant;
-    d.tenant := p_tenant;
+    -- Before it is checked: what is in force may be in a spelling that is now refused.
     if p_given = _given_rate(l.resource_id, p_per_tenant, p_tenant) then
         return;
     end if;
+    d := _checked_rate(p_given);
+    d.resource_id := l.resource_id;
+    d.per_tenant := p_per_tenant;
+    d.tenant := p_tenant;
     -- Time that has passed refills at the old rate.
     for b in
         select * from _bucket
@@ -226,6 +223,9 @@ declare
     v record := _open((_find_resource(resource)).id);
 begin
     perform _check_name('tenant', coalesce(tenant, '-'));
+    if tenant is not null and per_tenant then
+        perform _refuse('a rate is one tenant''s own or that of each tenant: give tenant or per_tenant, not both');
+    end if;
     perform _declare_rate(
         v.l, tenant is not null or per_tenant is true, coalesce(tenant, ''),
         jsonb_strip_nulls(jsonb_build_object(

@@ -8,12 +8,15 @@ begin
     end if;
 end $$;
 
-create or replace function _check_reset(p_reset text[], p_allowed text[]) returns void
+-- p_given has each setting that can be reset, null unless the same call sets it.
+create or replace function _check_reset(p_reset text[], p_given jsonb) returns void
 language plpgsql as $$
 begin
-    if not p_reset <@ p_allowed then
-        perform _refuse(format('reset takes only these names: %s', array_to_string(p_allowed, ', ')));
+    if exists (select from unnest(p_reset) name where (p_given ? name) is not true) then
+        perform _refuse(format('reset takes only these names: %s',
+            (select string_agg(name, ', ' order by name) from jsonb_object_keys(p_given) name)));
     end if;
+    perform _refuse(format('%s is both given and reset', name)) from unnest(p_reset) name where p_given -> name <> 'null';
 end $$;
 
 -- Stores new settings and brings the queue in line with them. The caller has opened the turn.
@@ -78,6 +81,12 @@ create or replace function register_resource(
 declare
     v_id bigint;
     v_is_new boolean;
+    v_given constant jsonb := jsonb_build_object(
+        'per_host', per_host, 'tenant_limit', tenant_limit, 'fair_share', fair_share,
+        'lease_ttl', lease_ttl, 'aging', aging, 'interactive_bonus', interactive_bonus,
+        'verification_bonus', verification_bonus, 'unblock_bonus', unblock_bonus,
+        'unblock_cap', unblock_cap, 'max_depth', max_depth, 'queue_timeout', queue_timeout,
+        'key_ttl', key_ttl, 'notify', notify, 'backend', backend, 'model', model, 'location', location);
     v record;
     r _resource;
 begin
@@ -95,10 +104,8 @@ begin
         _check_name('model', coalesce(model, '-')),
         _check_name('location', coalesce(location, '-')),
         _checked_options('job', jsonb_build_object('metadata', metadata)),
-        _check_reset(reset, array[
-            'per_host', 'tenant_limit', 'fair_share', 'lease_ttl', 'aging', 'interactive_bonus',
-            'verification_bonus', 'unblock_bonus', 'unblock_cap', 'max_depth', 'queue_timeout', 'key_ttl',
-            'notify', 'backend', 'model', 'location', 'metadata', 'rate', 'burst', 'adaptive', 'tenant_rate']);
+        _check_reset(reset, v_given || jsonb_build_object(
+            'metadata', metadata, 'rate', rate, 'burst', burst, 'adaptive', adaptive, 'tenant_rate', tenant_rate));
     if unlimited and capacity is not null then
         perform _refuse('a resource has a capacity or is unlimited, not both');
     elsif strict_priority and aging is not null then
@@ -134,13 +141,8 @@ begin
 
     r := jsonb_populate_record(r, coalesce((
         select jsonb_object_agg(key, to_jsonb(_default_settings(r.id, name)) -> key)
-        from unnest(reset) key), '{}') || jsonb_strip_nulls(jsonb_build_object(
-            'per_host', per_host, 'tenant_limit', tenant_limit, 'fair_share', fair_share,
-            'lease_ttl', lease_ttl, 'aging', aging, 'interactive_bonus', interactive_bonus,
-            'verification_bonus', verification_bonus, 'unblock_bonus', unblock_bonus,
-            'unblock_cap', unblock_cap, 'max_depth', max_depth, 'queue_timeout', queue_timeout,
-            'key_ttl', key_ttl, 'notify', notify, 'backend', backend, 'model', model,
-            'location', location, 'state', state)));
+        from unnest(reset) key), '{}') || jsonb_strip_nulls(v_given));
+    r.state := coalesce(state, r.state);
     r.metadata := coalesce(nullif(metadata, 'null'), r.metadata);
     r.capacity := case when unlimited then null
         else coalesce(capacity, r.capacity, case when not unlimited then 1 end) end;
@@ -210,7 +212,7 @@ begin
         perform _refuse(format('resource %s has no slots per host: set per_host first', _quoted(resource)));
     end if;
     insert into _host (resource_id, host, capacity) values ((v.r).id, host, capacity)
-    on conflict on constraint _host_pkey do update set capacity = excluded.capacity;
+    on conflict on constraint _host_pkey do update set capacity = excluded.capacity, out_by_apply = false;
     perform _free_host_slots((v.r).id, host, '{}');
     perform _advance(v.r, v.l);
 end $$;
@@ -225,7 +227,7 @@ declare
     l _ledger := v.l;
 begin
     perform _check_name('tenant', tenant), _check_at_least('slot_limit', slot_limit, 1),
-        _check_reset(reset, array['slot_limit', 'share']);
+        _check_reset(reset, jsonb_build_object('slot_limit', slot_limit, 'share', share));
     if share not between 0.000001 and 1000000000 then
         perform _refuse(format('share must be from 0.000001 to 1000000000, not %s', share));
     end if;

@@ -43,6 +43,7 @@ declare
     v_arguments text[] := '{}';
     v_where text;
     v_text text;
+    v_fault text;
     v record;
 begin
     for v in
@@ -53,10 +54,13 @@ begin
         v_text := case when v.type = 'jsonb'::regtype then v.value::text
             when v.type = 'text[]'::regtype then array(select jsonb_array_elements_text(v.value))::text
             when v.type = 'text'::regtype and jsonb_typeof(v.value) <> 'string' then null
-            when v.type = 'interval'::regtype then replace(v.value #>> '{}', chr(160), ' ')  -- a pasted no-break space
             else v.value #>> '{}' end;
         if v_text is null then
             perform _refuse(format('must be text in quotes, not %s', left(v.value::text, 80)));
+        elsif v.type in ('interval'::regtype, 'numeric'::regtype) and jsonb_typeof(v.value) <> 'number' then
+            v_fault := case when v.type = 'interval'::regtype then _duration_fault(v_text) else _point_fault(v_text) end;
+            perform _refuse(format('invalid input: %s %s', _quoted(v_text), v_fault)) where v_fault is not null;
+            v_text := case when v.type = 'interval'::regtype then _duration(v_text)::text else v_text end;
         end if;
         execute format('select %L::%s', v_text, v.type);
         v_arguments := v_arguments || format('%I => %L::%s', v.key, v_text, v.type);
@@ -78,7 +82,40 @@ language sql immutable as $$
     select coalesce(jsonb_object_agg(key, value), '{}') from jsonb_each(p_settings) where key = any(p_keys)
 $$;
 
-create or replace function _apply_resource(p_name text, p_path text, p_value jsonb) returns void
+create or replace function _left_out(p_settings jsonb, p_keys text[]) returns text[]
+language sql immutable as $$
+    select array(select key from unnest(p_keys) key where coalesce(p_settings -> key, 'null') = 'null')
+$$;
+
+-- Returns the hosts that are declared with slots and stay out of service, since an operator took them out.
+create or replace function _apply_hosts(p_name text, p_path text, p_hosts jsonb) returns text[]
+language plpgsql as $$
+declare
+    r constant _resource := _find_resource(p_name);
+    v_out constant text[] := array(select host from _host where resource_id = r.id and capacity = 0 and not out_by_apply);
+    v_kept text[] := '{}';
+    v record;
+begin
+    for v in
+        select * from _named(_key_path(p_path, 'hosts'), p_hosts)
+        union all
+        select host, p_path, null from _host
+        where resource_id = r.id and capacity is not null and r.per_host is not null
+            and (p_hosts ? host) is not true and host <> all(v_out)
+    loop
+        if v.name = any(v_out) and r.per_host is not null and coalesce(v.value #>> '{}', '1') ~ '^[0-9]{1,9}$' then
+            v_kept := v_kept || array(select v.name where v.value #>> '{}' is distinct from '0');
+        elsif v.name = any(v_out) and r.per_host is not null then
+            perform _refuse(format('%s must be a number of slots, not %s', v.path, left(v.value::text, 80)));
+        else
+            perform _apply_call(v.path, 'set_host', jsonb_build_object('resource', p_name, 'host', v.name, 'capacity', v.value));
+            update _host set out_by_apply = true where resource_id = r.id and host = v.name and capacity = 0;
+        end if;
+    end loop;
+    return v_kept;
+end $$;
+
+create or replace function _apply_resource(p_name text, p_path text, p_value jsonb) returns text[]
 language plpgsql as $$
 declare
     v_plain constant text[] := '{per_host,tenant_limit,fair_share,lease_ttl,aging,interactive_bonus,verification_bonus,
@@ -91,13 +128,16 @@ declare
     v record;
 begin
     if lower(s ->> 'aging') in ('off', 'false') then
+        if s -> 'strict_priority' = 'false' then
+            perform _refuse(format('%s: aging off is strict priority, so strict_priority cannot be false', p_path));
+        end if;
         s := s - 'aging' || '{"strict_priority": true}';
     end if;
     if not s ?| '{capacity,unlimited}' then
         s := s || case when p_name = 'default' or s ?| '{per_host,tenant_limit,rate,tenant_rate,adaptive}'
             then '{"unlimited": true}' else '{"capacity": 1}' end::jsonb;
     end if;
-    perform _apply_call(p_path, 'register_resource', jsonb_build_object('name', p_name, 'reset', v_plain)
+    perform _apply_call(p_path, 'register_resource', jsonb_build_object('name', p_name, 'reset', _left_out(s, v_plain))
         || _only(s, '{capacity,unlimited,strict_priority}' || v_plain));
     perform _apply_call(p_path, 'set_rate', v_this || _only(s, _rate_keys()));
     perform _apply_call(_key_path(p_path, 'tenant_rate'), 'set_rate', v_this || '{"per_tenant": true}' || case
@@ -117,17 +157,10 @@ begin
     loop
         v_own := _settings(v.path, v.value, '{slot_limit,share}' || _rate_keys());
         perform _apply_call(v.path, 'set_tenant', v_this || _only(v_own, '{slot_limit,share}')
-            || jsonb_build_object('tenant', v.name, 'reset', array['slot_limit', 'share']));
+            || jsonb_build_object('tenant', v.name, 'reset', _left_out(v_own, '{slot_limit,share}')));
         perform _apply_call(v.path, 'set_rate', v_this || _only(v_own, _rate_keys()) || jsonb_build_object('tenant', v.name));
     end loop;
-    for v in
-        select * from _named(_key_path(p_path, 'hosts'), s -> 'hosts')
-        union all
-        select host, p_path, null from _host
-        where resource_id = v_id and capacity is not null and s ? 'per_host' and (s -> 'hosts' ? host) is not true
-    loop
-        perform _apply_call(v.path, 'set_host', v_this || jsonb_build_object('host', v.name, 'capacity', v.value));
-    end loop;
+    return _apply_hosts(p_name, p_path, s -> 'hosts');
 end $$;
 
 create or replace function _apply_budget(p_name text, p_path text, p_value jsonb) returns void
@@ -150,12 +183,12 @@ begin
     end loop;
 end $$;
 
--- Its state is left alone unless it is declared: an operator may have suspended it.
+-- Its state is no setting: an operator may have suspended it.
 create or replace function _apply_workspace(p_name text, p_path text, p_value jsonb) returns void
 language plpgsql as $$
 begin
     perform _apply_call(p_path, 'set_workspace', '{"max_priority": 100, "max_lease_ttl": "1h", "budgets": []}'
-        || _settings(p_path, p_value, '{state,id,max_priority,max_lease_ttl,budgets}') || jsonb_build_object('name', p_name));
+        || _settings(p_path, p_value, '{id,max_priority,max_lease_ttl,budgets}') || jsonb_build_object('name', p_name));
 end $$;
 
 create or replace function _apply_schedule(p_name text, p_path text, p_value jsonb) returns void
@@ -176,13 +209,14 @@ declare
     s jsonb := _settings(null, settings, '{resources,budgets,workspaces,schedules,retention}');
     v_last_change bigint := coalesce((select max(id) from _change), 0);
     v_changes _change[];
+    v_kept jsonb;
 begin
     begin
         -- All at once and in the lock order, since they are held until the end.
         perform from _budget where s -> 'budgets' ? name order by id for no key update;
         perform _lock_ledgers(array(select id from _resource where s -> 'resources' ? name));
         perform _apply_budget(name, path, value) from _named('budgets', s -> 'budgets');
-        perform _apply_resource(name, path, value) from _named('resources', s -> 'resources');
+        select jsonb_object_agg(name, _apply_resource(name, path, value)) into v_kept from _named('resources', s -> 'resources');
         perform _apply_workspace(name, path, value) from _named('workspaces', s -> 'workspaces');
         perform _apply_schedule(name, path, value) from _named('schedules', s -> 'schedules');
         perform _apply_call('retention', 'set_retention', _settings('retention', s -> 'retention', '{history,totals}'))
@@ -200,8 +234,12 @@ begin
             (array_agg(c.old order by id))[1] as before, (array_agg(c.new order by id desc))[1] as after
         from unnest(v_changes) c group by kind, name, part, setting) net
     where before is distinct from after order by id;
+    return query
+    select 'host', key, host, 'capacity', '0'::jsonb, '0'::jsonb, '{"kept": "an operator took it out of service"}'::jsonb
+    from jsonb_each(v_kept), jsonb_array_elements_text(value) host;
 end $$;
 
 comment on function apply is
     'Makes the resources, budgets, workspaces and schedules in `settings` as declared, all or none, and returns what changed. '
-    'What is not named is left alone. With dry_run it returns the same and changes nothing.';
+    'What is not named is left alone. So is a host that an operator took out: its row has `kept` in details. '
+    'With dry_run it returns the same and changes nothing.';

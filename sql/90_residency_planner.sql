@@ -172,6 +172,9 @@ end $$;
 create or replace function _residency_option_fault(p_type text, p_value jsonb) returns text
 language sql immutable as $$
     select case
+        -- Not in the readers themselves, which also meet values that are stored already.
+        when p_type <> 'models' and jsonb_typeof(p_value) = 'string' and _point_fault(p_value #>> '{}') is not null
+            then _point_fault(p_value #>> '{}')
         when p_type = 'size' and _bytes(p_value) is null
             then 'must be a number of bytes or a size such as "20GB" or "1.5GiB"'
         when p_type = 'keep_alive' and _keep_alive(p_value) is null

@@ -4,7 +4,7 @@
 create or replace function _checked_size(p_what text, p_size jsonb) returns bigint
 language plpgsql as $$
 begin
-    if _bytes(p_size) is null then
+    if _residency_option_fault('size', p_size) is not null then
         perform _refuse(format('%s %s, not %s',
             p_what, _residency_option_fault('size', p_size), coalesce(left(p_size::text, 80), 'null')));
     end if;
@@ -14,7 +14,7 @@ end $$;
 create or replace function _checked_keep_alive(p_what text, p_value jsonb) returns double precision
 language plpgsql as $$
 begin
-    if _keep_alive(p_value) is null then
+    if _residency_option_fault('keep_alive', p_value) is not null then
         perform _refuse(format('%s %s, not %s',
             p_what, _residency_option_fault('keep_alive', p_value), coalesce(left(p_value::text, 80), 'null')));
     end if;

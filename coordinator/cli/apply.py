@@ -24,7 +24,7 @@ def apply(
     """Make resources, limits, budgets and schedules as a file declares them: all, or none.
 
     What the file does not name is left alone. In what it names, settings that it leaves out go
-    back to their defaults.
+    back to their defaults. What an operator has paused, drained, suspended or taken out stays so.
     """
     settings = _read(file)
     with Coordinator() as coordinator:
@@ -35,7 +35,8 @@ def apply(
     for change in changes:
         print(printable(_describe(change)))
     outcome = "would be made" if dry_run else "made"
-    print(f"{plural(len(changes), 'change')} {outcome}." if changes else "Nothing to change.")
+    count = sum("kept" not in change["details"] for change in changes)
+    print(f"{plural(count, 'change')} {outcome}." if count else "Nothing to change.")
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -58,6 +59,8 @@ def _with_times_as_text(value: Any) -> Any:
 
 def _describe(change: Row) -> str:
     thing = " ".join(filter(None, [change["kind"], change["name"], change["part"]]))
+    if reason := change["details"].get("kept"):
+        return f"! {thing}: {change['setting']} stays {change['old']}, since {reason}"
     old, new = (to_json(change[side], ensure_ascii=False) for side in ("old", "new"))
     if change["old"] is None:
         return f"+ {thing}: {change['setting']} = {new}"

@@ -56,6 +56,7 @@ def upgrade() -> None:
 
 @app.command()
 def sql(
+    context: typer.Context,
     from_version: Annotated[
         int,
         typer.Option(
@@ -69,6 +70,7 @@ def sql(
     """Print the install or upgrade script, without connecting."""
     from coordinator.db import migration
 
+    o.refuse_flags(context, ["dsn"], "here: the script is printed without connecting")
     text = migration.script(resolve_schema(None), from_version=from_version)
     sys.stdout.buffer.write(text.encode())  # the script declares UTF-8, whatever the locale
 
@@ -112,8 +114,9 @@ def maintain() -> None:
 
 
 @app.command()
-def stop() -> None:
+def stop(context: typer.Context) -> None:
     """Stop the embedded server. Its data stays."""
+    o.refuse_flags(context, ["dsn", "schema"], "here: only the embedded server is stopped, whole")
     cluster = Cluster(default_home())
     if cluster.stop():
         print(f"Stopped the embedded server in {cluster.base}.")

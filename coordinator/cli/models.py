@@ -16,6 +16,7 @@ from coordinator.cli.output import (
     printable,
     shorten,
 )
+from coordinator.durations import keep_alive_text
 
 app = typer.Typer()
 
@@ -49,6 +50,13 @@ def size(count: float) -> str:
         if abs(count) >= factor:
             return f"{round(count / factor, 1):g} {unit}"
     return f"{count:g} B"
+
+
+def _parse_keep_alive(text: str) -> str:
+    try:
+        return keep_alive_text(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 @app.callback(invoke_without_command=True)
@@ -150,7 +158,10 @@ def unpin(model: Model, host: OnHost = None, as_json: o.Json = False) -> None:
 @app.command(context_settings={"ignore_unknown_options": True})  # so that -1 is a time
 def extend(
     model: Model,
-    keep_alive: Annotated[str, typer.Argument(metavar="TIME", help="From now; -1: for ever.")],
+    keep_alive: Annotated[
+        str,
+        typer.Argument(metavar="TIME", parser=_parse_keep_alive, help="From now; -1: for ever."),
+    ],
     host: OnHost = None,
     as_json: o.Json = False,
 ) -> None:

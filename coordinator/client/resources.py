@@ -7,12 +7,11 @@ from coordinator.client.core import Core
 from coordinator.client.options import ResourceSettings, seconds
 from coordinator.client.plans import Plan, records, scalar
 from coordinator.db.operations import Call, Read
+from coordinator.durations import parse_seconds
 from coordinator.errors import InvalidArgument, UnknownResource
 from coordinator.models import Record, Resource
 
-_DURATIONS = [
-    name for name, kind in ResourceSettings.__annotations__.items() if "timedelta" in str(kind)
-]
+_DURATIONS = ("lease_ttl", "aging", "queue_timeout", "key_ttl")
 
 
 def register_resource(
@@ -27,13 +26,24 @@ def register_resource(
     arguments: dict[str, Any] = {"name": name, "capacity": capacity, **settings}
     aging = arguments.get("aging")
     if aging is False or aging == "off":
+        if arguments.get("strict_priority") is False:
+            raise InvalidArgument("aging off is strict priority, which cannot then be False")
         arguments |= {"aging": None, "strict_priority": True}
     elif aging is not None and arguments.get("strict_priority") is None:
         arguments["strict_priority"] = False
     for setting in _DURATIONS:
-        if isinstance(value := arguments.get(setting), int | float):
-            arguments[setting] = f"{seconds(setting, value):.6f} seconds"
+        if isinstance(value := arguments.get(setting), int | float | str):
+            arguments[setting] = f"{_seconds(setting, value):.6f} seconds"
     yield Call("register_resource", arguments)
+
+
+def _seconds(setting: str, value: float | str) -> float:
+    if not isinstance(value, str):
+        return seconds(setting, value)
+    try:
+        return parse_seconds(value)
+    except ValueError as error:
+        raise InvalidArgument(f"{setting}: {error}") from None
 
 
 def pause(core: Core, resource: str) -> Plan[None]:

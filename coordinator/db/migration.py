@@ -131,6 +131,7 @@ def _prepare(run: _Run, schema: str) -> None:
     run(
         "settings",
         "set local client_min_messages = warning;\n"
+        "set local quote_all_identifiers = off;\n"
         "set local standard_conforming_strings = on;\n"
         "set local statement_timeout = 0;\n"
         "set local lock_timeout = 0;",

@@ -1,4 +1,4 @@
-"""The TOML file of `coordinator host`. Sizes and keep-alives are left for the database to read."""
+"""The TOML file of `coordinator host`. Sizes are left for the database to read."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ from pydantic import (
     ValidationError,
 )
 
-from coordinator.durations import parse_seconds
+from coordinator.durations import keep_alive_text, parse_seconds
 from coordinator.errors import ConfigurationError
 from coordinator.tomlfile import read_toml
 
@@ -41,7 +41,7 @@ def _with_lower_case_kind(table: object) -> object:
 
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 Size = Annotated[str, BeforeValidator(str)]
-KeepAlive = Annotated[str, BeforeValidator(str)]
+KeepAlive = Annotated[str, BeforeValidator(keep_alive_text)]
 Url = Annotated[str, AfterValidator(_base_url)]
 Word = Annotated[str, Field(coerce_numbers_to_str=True)]
 UrlPath = Annotated[str, Field(pattern="^/")]

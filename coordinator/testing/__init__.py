@@ -1,28 +1,13 @@
 """For applications' own tests. Put `pytest_plugins = ["coordinator.testing"]` in conftest.py."""
 
-import os
-from collections.abc import Iterator
+from importlib.util import find_spec
 
-import pytest
-
-from coordinator.db.target import start_embedded
 from coordinator.testing.clock import Clock
 from coordinator.testing.sandbox import Sandbox, Unfinished
 
-__all__ = ["Clock", "Sandbox", "Unfinished", "coordinator_dsn", "coordinator_sandbox"]
+__all__ = ["Clock", "Sandbox", "Unfinished"]
 
+if find_spec("pytest"):  # which is no dependency of ours: a Sandbox serves any test runner
+    from coordinator.testing.fixtures import coordinator_dsn, coordinator_sandbox
 
-@pytest.fixture(scope="session")
-def coordinator_dsn() -> str:
-    """Where sandboxes are made: $COORDINATOR_TEST_DSN, else the embedded database.
-
-    Never $COORDINATOR_DSN, which may be production's. Override this fixture to use another.
-    """
-    return os.environ.get("COORDINATOR_TEST_DSN") or start_embedded()
-
-
-@pytest.fixture
-def coordinator_sandbox(coordinator_dsn: str) -> Iterator[Sandbox]:
-    """An installation for this test alone, with a clock that the test can move."""
-    with Sandbox(coordinator_dsn) as sandbox:
-        yield sandbox
+    __all__ += ["coordinator_dsn", "coordinator_sandbox"]

@@ -23,7 +23,8 @@ class Clock:
         self._transaction = transaction
         with transaction() as conn:
             conn.execute("""
-                create table _test_clock as select 0::double precision as ahead;
+                create table _test_clock (ahead double precision primary key);
+                insert into _test_clock values (0);
                 create or replace function _now() returns timestamptz language sql volatile
                 return clock_timestamp() + (select ahead from _test_clock) * interval '1 second'
             """)
@@ -31,7 +32,7 @@ class Clock:
     @property
     def now(self) -> datetime:
         with self._transaction() as conn:
-            now: datetime = conn.execute("select _now()").fetchall()[0][0]
+            now: datetime = conn.execute("select _now()", binary=True).fetchall()[0][0]
         return now.astimezone(UTC)
 
     def advance(self, duration: Duration) -> None:

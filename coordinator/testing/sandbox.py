@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, Self, TypeVar
 from unittest import mock
 
@@ -74,9 +74,8 @@ class Sandbox:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             migration.upgrade(self.dsn, self.schema)
-            stack.callback(migration.uninstall, self.dsn, self.schema)
-            conn = psycopg.connect(self.dsn, autocommit=True, prepare_threshold=None)
-            self._conn = stack.enter_context(conn)
+            stack.callback(self._remove)
+            self._conn = stack.enter_context(self._connect())
             self.clock = Clock(self._transaction)
             stack.enter_context(mock.patch.dict(os.environ))
             os.environ.update(COORDINATOR_DSN=self.dsn, COORDINATOR_SCHEMA=self.schema)
@@ -119,6 +118,28 @@ class Sandbox:
         """`run_for`, with async handlers on the running loop."""
         end = self.clock.now + checked_span(duration)
         await self._run(end, concurrency, deadline_after(timeout))
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        conn = psycopg.connect(
+            self.dsn, autocommit=True, prepare_threshold=None, client_encoding="UTF8"
+        )
+        conn.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+        return conn
+
+    def _remove(self) -> None:
+        """Drop the schema with whatever the test put in it, and the roles that came with it."""
+        with self._connect() as self._conn:
+            with self._transaction() as conn:
+                conn.execute(
+                    "insert into _inventory select distinct name from _contents where not ours"
+                )
+                roles = conn.execute(
+                    "select role from standard_roles() where strpos(role, current_schema()) > 0"
+                ).fetchall()
+            migration.uninstall(self.dsn, self.schema)
+            for (role,) in roles:
+                with contextlib.suppress(psycopg.errors.DependentObjectsStillExist):
+                    conn.execute(sql.SQL("drop role {}").format(sql.Identifier(role)))
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[psycopg.Connection[Any]]:
@@ -170,7 +191,9 @@ class Sandbox:
             self._conn.execute("select from _worker order by owner for no key update")
             self._conn.execute("select _lock_ledgers(array(select resource_id from _ledger))")
             self._conn.execute("select recover()")
-            [at] = self._conn.cursor(row_factory=class_row(_Standing)).execute(_STANDING, [workers])
+            # In binary, since psycopg reads times as text only under the DateStyle ISO.
+            cursor = self._conn.cursor(binary=True, row_factory=class_row(_Standing))
+            [at] = cursor.execute(_STANDING, [workers])
             if at.busy:
                 return False
             if end is None and not at.jobs_left:
@@ -178,12 +201,16 @@ class Sandbox:
             stops = [at.job_due_at] if end is None else [at.job_due_at, at.schedule_due_at, end]
             if not any(stops):
                 raise Unfinished(self._explain("jobs are left that nothing can run"))
-            stop = min(filter(None, stops))
+            # In UTC: between times of one zone, Python ignores a change of the clocks.
+            stop = min(each.astimezone(UTC) for each in stops if each)
             if stop == end and at.now >= end:
                 return True
             jump = max(stop - at.now, timedelta())
             self.clock.advance(jump)
-            self._conn.execute("update _worker set expires_at = expires_at + %s", [jump])
+            self._conn.execute(
+                "update _worker set expires_at = expires_at + %s * interval '1 second'",
+                [jump.total_seconds()],
+            )
         return False
 
     def _explain(self, problem: str) -> str:

@@ -100,3 +100,50 @@ def test_a_pasted_no_break_space_in_a_duration_is_a_space(dsn):
     with Coordinator(dsn) as co:
         [change] = co.apply({"retention": {"history": "60\xa0days"}})
     assert change["new"] == "60 days"
+
+
+HOSTS = "[resources.gpu]\nper_host = 4\nhosts = { big = 8 }\n"
+
+
+def slots(sql):
+    return dict(sql.execute("select host, capacity from coordinator.hosts").fetchall())
+
+
+def test_a_host_that_an_operator_took_out_stays_out(apply, sql):
+    apply(HOSTS)
+    sql.execute("select coordinator.set_host('gpu', unnest('{big,small}'::text[]), 0)")
+    assert apply(HOSTS).stdout.splitlines() == [
+        "! host gpu big: capacity stays 0, since an operator took it out of service",
+        "Nothing to change.",
+    ]
+    assert apply(HOSTS.replace("8", "0")).stdout == "Nothing to change.\n"
+    apply(HOSTS)
+    assert slots(sql) == {"big": 0, "small": 0}
+    sql.execute("select coordinator.set_host('gpu', 'big', null)")
+    apply(HOSTS)
+    assert slots(sql) == {"big": 8, "small": 0}
+
+
+def test_a_host_that_the_file_took_out_follows_the_file_until_an_operator_does_too(apply, sql):
+    for by_operator, expected in [(False, 8), (True, 0)]:
+        apply(HOSTS.replace("8", "0"))
+        assert slots(sql) == {"big": 0}
+        if by_operator:
+            sql.execute("select coordinator.set_host('gpu', 'big', 0)")
+        apply(HOSTS)
+        assert slots(sql) == {"big": expected}
+
+
+def test_what_an_operator_paused_drained_or_suspended_stays_so(apply, cli, sql):
+    declared = FILE + "[workspaces.acme]\nmax_priority = 5\n"
+    apply(declared)
+    sql.execute("""
+        set search_path = coordinator;
+        select pause('gpu'), drain('llm api'), pause_schedule('nightly'),
+            set_workspace('acme', state => 'suspended')
+    """)
+    changed = declared.replace("45", "50").replace("0 3", "0 4").replace("= 5\n", "= 6\n")
+    assert {each["setting"] for each in apply(changed, run=cli.json)} == {
+        *("lease_ttl", "cron", "max_priority")
+    }
+    assert "state is not a setting" in apply(declared + 'state = "active"', run=cli.refuses)

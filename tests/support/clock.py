@@ -5,6 +5,7 @@ class Clock:
         self._conn = conn
         conn.execute("""
             create table public.test_clock as select clock_timestamp() as now;
+            alter table public.test_clock replica identity full;
             grant select on public.test_clock to public;
             create or replace function coordinator._now() returns timestamptz
             language sql volatile as 'select now from public.test_clock';
