@@ -114,7 +114,12 @@ def load(
     model: Model,
     host: OnHost = None,
     keep_alive: Annotated[
-        str | None, o.text_option(metavar="TIME", help="How long it stays once idle; -1: for ever.")
+        str | None,
+        o.text_option(
+            metavar="TIME",
+            parser=_parse_keep_alive,
+            help="How long it stays once idle; -1: for ever.",
+        ),
     ] = None,
     timeout: Annotated[float | None, o.duration_option(help="Give up waiting after this.")] = None,
     as_json: o.Json = False,
