@@ -81,6 +81,20 @@ def results(record):
         yield what, None, requests.get(id, [])
 
 
+def neighbours(record):
+    """No job ends for good with a worker that any of several jobs could have killed."""
+    lost = collections.defaultdict(list)
+    for a in record.attempts:
+        if a.task and a.cause == "lease_expired" and (a.id, a.token) in record.holds:
+            lost[a.owner].append(a)
+    cancelled = {event["id"] for event in record.events["cancelled"]}
+    for attempts in lost.values():
+        for a, b in itertools.permutations(attempts, 2):
+            together = max(record.holds[x.id, x.token].since for x in (a, b)) < a.finished
+            if a.final and a.id not in cancelled and together and a.finished <= b.finished:
+                yield f"job {a.id} was given up, and job {b.id} ran beside it", a.finished, [a, b]
+
+
 def counters(record):
     """Each fenced write adds one to the write before it."""
     written = collections.defaultdict(list)

@@ -16,6 +16,7 @@ CHECKS = {
     "idle": check_limits.idle,
     "acknowledged": check_work.acknowledged,
     "results": check_work.results,
+    "neighbours": check_work.neighbours,
     "counters": check_work.counters,
     "leftovers": check_work.leftovers,
     "surprises": check_work.surprises,

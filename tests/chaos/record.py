@@ -40,6 +40,7 @@ class Attempt(NamedTuple):
     cause: str | None = None
     model: str | None = None
     granted: float | None = None  # later than `admitted`, if it took locks beyond its ledger's
+    owner: str | None = None
 
     @property
     def start(self):
@@ -100,13 +101,13 @@ def _at(column):
 ATTEMPTS = f"""
     select h.id, h.resource, token, {_at("admitted_at")}, {_at("h.finished_at")}, slots, weight,
         h.state, h.attempt, final, h.task, args ->> 'key', result, {_at("ready_at")}, h.host,
-        h.tenant, also, metadata, h.cause, m.model, {_at("g.at")}
+        h.tenant, also, metadata, h.cause, m.model, {_at("g.at")}, h.owner
     from coordinator.history h left join coordinator.model_calls m using (id, attempt)
     left join late_grant g using (id, token)
     union all
     select id, resource, token, {_at("admitted_at")}, 'infinity', slots, weight, 'running', attempt,
         false, task, args ->> 'key', null, {_at("admitted_at")}, host, tenant, also, metadata, null,
-        null, {_at("g.at")}
+        null, {_at("g.at")}, owner
     from coordinator.leases left join late_grant g using (id, token)
 """
 TABLES = {

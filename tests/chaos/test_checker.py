@@ -89,6 +89,11 @@ def add(table, row):
     return lambda record: record.tables[table].append(row)
 
 
+def lost_together(record):
+    for name in ("heavy", "light"):
+        alter(name, task="work", state="interrupted", cause="lease_expired", owner="w")(record)
+
+
 BROKEN = [
     ("capacity", alter("light", admitted=1.7)),  # once the capacity had been lowered
     ("capacity", alter("other tenant", tenant="acme")),
@@ -122,6 +127,7 @@ BROKEN = [
     ("results", note("rolled_back", key="a")),
     ("results", note("outcome", id=1, state="completed", result=10)),
     ("results", add("payments", (1, 10))),
+    ("neighbours", lost_together),
     ("counters", add("increments", Increment("solo/0", 1, 1, 10))),
     ("counters", note("counted", counter="solo/0", value=3, id=9, token=13)),
     ("leftovers", add("leftovers", Leftover("solo counts 1 busy"))),

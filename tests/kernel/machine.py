@@ -120,7 +120,7 @@ class AdmissionMachine(RuleBasedStateMachine):
             self.retry: 0.7 * bool(self.requests),
             self.advance: 3,
             self.recover: 0.5,
-            self.crash: 0.5 * bool(model.workers),
+            self.crash: 0.7 * bool(model.workers),
             self.configure: 2,
             self.join: 1 * (len(model.workers) < 3),
             self.leave: 0.3 * bool(model.workers),
@@ -323,11 +323,14 @@ class AdmissionMachine(RuleBasedStateMachine):
             self.recover()
 
     def crash(self):
-        """Workers take what they can, and then none renews."""
+        """A worker takes what it can and stops renewing, twice over."""
+        self.enqueue()
+        worker = self.pick(*self.model.workers.values())
         for _ in range(2):
-            self.exchange()
-        self.advance(WORKER_TTL)
-        self.recover()
+            self.exchange(worker, 5)
+            self.advance(WORKER_TTL)
+            self.recover()
+        self.exchange(worker, 5)
 
     def recover(self):
         report = self.kernel.recover()
@@ -404,9 +407,10 @@ class AdmissionMachine(RuleBasedStateMachine):
             report |= self.pick({}, {}, {"retry": False}, {"spend": False}, {"delay": 5})
         return report, used, usage
 
-    def exchange(self):
+    def exchange(self, worker=None, want=None):
         model = self.model
-        worker, want = self.pick(*model.workers.values()), self.pick(0, 1, 1, 2, 3, 5)
+        worker = worker or self.pick(*model.workers.values())
+        want = want or self.pick(0, 1, 1, 2, 3, 5)
         worker.allowance, worker.expires_at = worker.seen + want, model.now + WORKER_TTL
         finished, lost, turns = [], set(), {worker.resource}
         for lease in worker.grants[worker.seen :]:
