@@ -145,6 +145,9 @@ begin
         if v_spec ->> 'only' <> p_kind then
             perform _refuse(format('option %s is only for a %s', v_name, v_spec ->> 'only'));
         end if;
+        if v_spec ->> 'type' = 'seconds' and jsonb_typeof(v_value) = 'string' then
+            v_value := _in_seconds(v_value);
+        end if;
         v_fault := _option_fault(v_spec, v_value);
         if v_fault is not null then
             perform _refuse(format('%s %s, not %s', v_name, v_fault, left(v_value::text, 80)));
