@@ -255,12 +255,14 @@ end $$;
 -- Returns those of the requests that have ended or are unknown, and has the owner notified when
 -- each of the others ends for good. Writing the ledger orders this against a turn that is ending
 -- one of them; if a ledger stays locked, the owner's next call catches what was missed.
-create or replace function watch(owner text, ids bigint[]) returns setof admission
+create or replace function watch(owner text, ids bigint[], max_bytes integer default null) returns setof admission
 language plpgsql security definer set search_path from current
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
     v record;
+    v_bytes bigint := 0;
+    a admission;
 begin
     perform _check_name('owner', owner);
     for v in
@@ -277,8 +279,14 @@ begin
             update _ledger l set turn_at = l.turn_at where l.resource_id = v.resource_id;
         end if;
     end loop;
-    return query
-    select (a).* from (
-        select _describe(asked, false) as a from unnest(ids) asked
-        where _live_resource(asked) is null offset 0) ended;
+    for v in select asked from unnest(ids) asked where _live_resource(asked) is null loop
+        a := _describe(v.asked, false);
+        continue when a.status in ('queued', 'admitted');  -- it has just been retried
+        v_bytes := v_bytes + octet_length(a.details::text);
+        if v_bytes >= max_bytes then  -- the caller asks again about the ids after this one
+            a.details := a.details || '{"more": true}';
+        end if;
+        return next a;
+        exit when v_bytes >= max_bytes;
+    end loop;
 end $$;
