@@ -138,6 +138,7 @@ begin
     select * into s from _lease where id = p_id;
     if found then
         insert into _mark (id, kind) values (p_id, 'stop') on conflict do nothing;
+        delete from _mark where id = p_id and kind = 'retry';
         perform _notify(s.owner, jsonb_build_object('cancel', p_id)) where r.notify;
         l := _cancel_descendants(l, s.id, s.options, _cancelled_by(s.id, r.id, s.options));
         status := 'running';

@@ -76,7 +76,7 @@ end $$;
 
 -- In bytes, with indexes: about 200,000 small attempts.
 create or replace function _quiet_size() returns bigint
-language sql immutable return 0;
+language sql immutable return 64 * 1024 * 1024;
 
 -- Moves the requests' attempts of one day. Returns how many.
 create or replace function _move_to_archive(p_day date, p_ids bigint[]) returns bigint

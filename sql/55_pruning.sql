@@ -1,6 +1,24 @@
 -- The end of history. A day goes once it is wholly past the retention, all but the attempts that a job
 -- needs (67_needed.sql): those wait in the archive, and are looked at again with each day that goes.
 
+-- Returns whether it is done. A limit would tempt the planner into a nested loop over both lists.
+create or replace function _delete_unneeded(p_before timestamptz, p_needed bigint[]) returns boolean
+language plpgsql set enable_nestloop = off set enable_mergejoin = off as $$
+declare
+    v_attempts tid[] := array(
+        select ctid from _archive
+        where finished_at < p_before and not exists (select from unnest(p_needed) needed where needed = id)
+        limit 20000);
+    v_jobs tid[] := array(
+        select ctid from _retryable t
+        where ended_at < p_before and not exists (select from unnest(p_needed) needed where needed = id)
+        limit 20000 for update of t skip locked);
+begin
+    delete from _archive where ctid = any(v_attempts);
+    delete from _retryable where ctid = any(v_jobs);
+    return greatest(cardinality(v_attempts), cardinality(v_jobs)) < 20000;
+end $$;
+
 -- Leaves the needed attempts before p_day in the archive, and no others. Returns whether it is done.
 create or replace function _keep_only_needed(p_day date) returns boolean
 language plpgsql set plan_cache_mode = force_custom_plan set jit = off as $$
@@ -22,14 +40,7 @@ begin
             return false;
         end if;
     end loop;
-    -- EXCEPT, since no estimate can turn it into a nested loop.
-    v_ids := array(select id from _archive where finished_at < v_before except select unnest(v_needed) limit v_left);
-    delete from _archive where id = any(v_ids) and finished_at < v_before;
-    delete from _retryable where ctid = any(array(
-        select ctid from _retryable where ended_at < v_before and id in (
-            select id from _retryable where ended_at < v_before except select unnest(v_needed))
-        for update skip locked));
-    return cardinality(v_ids) < v_left;
+    return _delete_unneeded(v_before, v_needed);
 end $$;
 
 -- A snapshot from before a move finds the attempts in their partition alone.

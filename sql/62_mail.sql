@@ -42,12 +42,14 @@ begin
     end if;
 end $$;
 
--- Acts on up to 1,000 letters, and on as many jobs of trees (64_cancellation.sql).
+create or replace function _tree_jobs_per_turn() returns integer language sql immutable return 1000;
+
+-- Acts on up to 1,000 letters. Those with a path are about trees: see 64_cancellation.sql.
 create or replace function _read_mail(r _resource, inout l _ledger)
 language plpgsql as $$
 declare
     v_after bigint := 0;
-    v_tree_jobs integer := 1000;
+    v_tree_jobs integer := _tree_jobs_per_turn();
     v record;
     m _mail;
     w _waiting;

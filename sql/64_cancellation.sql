@@ -249,7 +249,9 @@ language plpgsql as $$
 declare
     v_retried bigint := (select data from _mark where id = h.id and kind = 'retry');
 begin
-    if v_retried is not null then
+    if v_retried is not null and not exists (  -- a letter that is still there came after the retry
+        select from _letters_over(h.resource_id, h.options ->> 'path', 'cancel'))
+    then
         l := _send_retry(l, h.resource_id, h.options ->> 'path', v_retried);
     elsif exists (select from _replay where id = h.id) and not exists (
         select from _letters_over(h.resource_id, h.options ->> 'path', 'retry') where about >= p_by)

@@ -54,7 +54,7 @@ end $$;
 -- The requests up to p_last_id whose history must stay when that before p_before goes. What stays
 -- can be retried, and so keeps what it needs in turn.
 create or replace function _needed_requests(p_before timestamptz, p_last_id bigint) returns bigint[]
-language plpgsql stable as $$
+language plpgsql stable set enable_seqscan = off as $$
 begin
     return array(
         with recursive needing as (

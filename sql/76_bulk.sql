@@ -138,10 +138,10 @@ declare
     v_last bigint;
     v record;
 begin
-    for v in execute  -- planned for these times, so that it locks only their days
+    for v in execute format(  -- planned for these times, so that it locks only their days
         'select id, resource_id, task, options, state, cause, attempt, retry_at from _attempts
-         where id >= $1 and finished_at >= $2 and finished_at < $3 order by id'
-        using coalesce(from_id, 0), v_since, v_until
+         where id >= $1 and finished_at >= %L and finished_at < %L order by id',
+        to_json(v_since) #>> '{}', to_json(v_until) #>> '{}') using coalesce(from_id, 0)
     loop
         v_seen := v_seen + 1;
         if (v_seen > 50000 or cardinality(v_ids) >= 200) and v.id > v_last then
