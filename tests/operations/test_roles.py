@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import psycopg
 import pytest
 from psycopg.errors import InsufficientPrivilege
@@ -144,3 +147,24 @@ def test_access_is_given_again_by_an_upgrade_until_it_is_revoked(dsn, sql, new_r
         migration.upgrade(dsn)
         assert ("daily_use" in names(sql, RELATIONS, role, "select")) is not revoked
         sql.execute("select coordinator.revoke_access(%s)", [role])
+
+
+def test_the_manuals_table_of_roles_is_what_is_granted(sql):
+    page = (Path(__file__).parents[2] / "docs/history.md").read_text()
+    rows = re.findall(r"^\| `(coordinator_\w+)` \|(.*)\|(.*)\|(.*)\|$", page, re.MULTILINE)
+    assert [row[0] for row in rows] == [
+        role for (role,) in sql.execute("select role from coordinator.standard_roles()")
+    ]
+    public = CALLABLE.replace("and prosecdef", "and proname !~ '^_'")
+    views = names(sql, RELATIONS + " and relname !~ '^_'", sql.info.user, "select")
+    functions = names(sql, public, sql.info.user)
+    for role, *cells in rows:
+        reads, calls, barred = (set(re.findall(r"`(\w+)`", cell)) for cell in cells)
+        readable = reads if cells[0].startswith(" Only") else views - reads
+        assert names(sql, RELATIONS, role, "select") == readable, role
+        granted = names(sql, public, role)
+        if cells[1].startswith((" Only", " Nothing")):
+            assert granted == calls, role
+        elif cells[1].startswith(" Every"):
+            assert granted == functions, role
+        assert calls <= granted and barred <= functions - granted, role
