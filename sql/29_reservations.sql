@@ -206,6 +206,8 @@ begin
         perform _refuse(format(
             '%s exists with per_tenant %s, period %s and time zone %s: drop it to change these',
             _budget_title(b, ''), b.per_tenant::text, coalesce(b.period, 'none'), b.time_zone));
+    elsif time_zone is not null and time_zone <> 'UTC' and b.period is null then
+        perform _refuse('time_zone says when a period begins: give a period too');
     elsif tenant is not null then
         perform _set_tenant_limits(b, tenant, limits);
     elsif limits <> b.limits then

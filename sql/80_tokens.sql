@@ -55,17 +55,22 @@ begin
         perform _refuse('ttl must be positive');
     elsif jsonb_typeof(settings) <> 'object' or octet_length(settings::text) > 65536 then
         perform _refuse('settings must be a JSON object of at most 65536 bytes');
-    elsif settings - '{role,priority,max_priority}'::text[] <> '{}' then
-        perform _refuse(format('a token has no setting %s: there are role, priority and max_priority', _quoted(key)))
-        from jsonb_object_keys(settings - '{role,priority,max_priority}'::text[]) key;
+    elsif settings - '{role,payloads,priority,max_priority}'::text[] <> '{}' then
+        perform _refuse(format('a token has no setting %s: there are role, payloads, priority and max_priority',
+            _quoted(key)))
+        from jsonb_object_keys(settings - '{role,payloads,priority,max_priority}'::text[]) key;
     elsif settings ? 'role' and (settings ->> 'role' in ('admin-observer', 'admin-operator', 'admin-owner')) is not true then
         perform _refuse('role must be admin-observer, admin-operator or admin-owner');
+    elsif settings ? 'payloads'
+        and (settings ->> 'role' = 'admin-observer' and jsonb_typeof(settings -> 'payloads') = 'boolean') is not true
+    then
+        perform _refuse('payloads is true or false, and only for the role admin-observer: other tokens see them');
     elsif settings ?| '{priority,max_priority}' and kind not in ('client', 'operator') then
         perform _refuse('priority and max_priority are only for a client or operator token');
     elsif settings ? 'role' and (kind <> 'operator' or workspace is not null) then
         perform _refuse('a role is only for an operator token without a workspace');
     end if;
-    perform _checked_call_priority(key, coalesce(value, 'null')) from jsonb_each_text(settings - 'role');
+    perform _checked_call_priority(key, coalesce(value, 'null')) from jsonb_each_text(settings - 'role' - 'payloads');
     if workspace is not null or kind in ('client', 'runner') then
         t.workspace_id := (_ensure_workspace(coalesce(workspace, 'default'))).id;
     end if;

@@ -68,15 +68,11 @@ begin
     from _workspace where name = p_tenant and state <> 'active';
 end $$;
 
--- An unknown budget gets the same answer, so that a workspace cannot find out which there are.
 create or replace function _check_budget_given(k _workspace, p_budget text) returns void
 language plpgsql as $$
 begin
-    if p_budget <> all(k.budgets)
-        and not exists (select from _budget where name = p_budget and retired_at is null and per_tenant)
-    then
-        perform _refuse(format(
-            'workspace %s has no account of a budget %s, and has not been given one of that name',
+    if not (_find_budget(p_budget)).per_tenant and p_budget <> all(k.budgets) then
+        perform _refuse(format('workspace %s has not been given the budget %s, which is not per tenant',
             _quoted(k.name), _quoted(p_budget)), 'CO051');
     end if;
 end $$;

@@ -109,3 +109,18 @@ def settle(
     with Coordinator() as coordinator:
         coordinator.settle(name, reservation, o.parse_amounts(used), tenant=tenant)
     list_budgets(name, tenant, as_json)
+
+
+@app.command()
+def clear(
+    name: Name,
+    tenant: Annotated[str | None, o.text_option(help="Only this tenant's.")] = None,
+    used: Annotated[
+        list[str] | None, o.text_option(metavar="KIND=N", help="What was really used.")
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Forgive use above the limits."""
+    with Coordinator() as coordinator:
+        coordinator.clear_debt(name, tenant=tenant, used=o.parse_amounts(used) if used else None)
+    list_budgets(name, None, as_json)

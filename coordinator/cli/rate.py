@@ -6,7 +6,7 @@ import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.output import print_json_array, print_table
+from coordinator.cli.output import plural, print_json, print_json_array, print_table
 
 app = typer.Typer(help="Set rates, and see their levels.", no_args_is_help=True)
 
@@ -14,6 +14,7 @@ Resource = Annotated[str, typer.Argument(metavar="RESOURCE")]
 Tenant = Annotated[str | None, o.text_option(help="This tenant's own rate.")]
 PerTenant = Annotated[bool, typer.Option("--per-tenant", help="The rate that each tenant has.")]
 
+HOLD_COLUMNS = ("tenant", "kind", "amount", "unit", "until")
 _COLUMNS = (
     *("resource", "whose:for", "rule", "burst", "available", "learned:learned /s"),
     *("latency", "backpressures:refused", "retry_at"),
@@ -31,6 +32,7 @@ def list_rates(
         if resource is not None:
             coordinator.resource(resource)
         rows = coordinator.rates(resource, tenant=tenant)
+        holds = [row for row in coordinator.holds(resource=resource, tenant=tenant) if row.resource]
     if as_json:
         print_json_array(rows)
         return
@@ -44,6 +46,7 @@ def list_rates(
         for row in rows
     ]
     print_table(shown, _COLUMNS, empty="No rate is set: try `coordinator rate set api 60/min`.")
+    print_table(holds, ("resource", *HOLD_COLUMNS), title="Held back")
 
 
 @app.command("set")
@@ -92,3 +95,18 @@ def drop(
     with Coordinator() as coordinator:
         coordinator.set_rate(resource, tenant=tenant, per_tenant=per_tenant)
     list_rates(resource, tenant, as_json)
+
+
+@app.command()
+def clear(
+    resource: Resource,
+    tenant: Annotated[str | None, o.text_option(help="Only this tenant's.")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Lift a Retry-After, and forgive use that was reported above the estimates."""
+    with Coordinator() as coordinator:
+        cleared = coordinator.clear_hold(resource, tenant=tenant)
+    if as_json:
+        print_json({"cleared": cleared})
+    else:
+        print(f"Cleared {plural(cleared, 'hold')}.")

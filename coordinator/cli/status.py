@@ -1,7 +1,7 @@
 """`coordinator status`, `queue` and `why`: the present."""
 
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,6 +20,7 @@ from coordinator.cli.output import (
     to_json,
 )
 from coordinator.cli.resource import HOST_COLUMNS, TENANT_COLUMNS, print_resources
+from coordinator.client import reports
 
 TABLE_ROWS = 50
 
@@ -36,29 +37,34 @@ def describe_work(request: Row) -> str:
     return shorten(f"{task} {to_json(args, ensure_ascii=False)}" if args else task, 60)
 
 
+def _brief(request: Row) -> dict[str, Any]:
+    return {**request, "work": describe_work(request), "args": None, "metadata": None}
+
+
 def status(resource: OneResource = None, as_json: o.Json = False) -> None:
     """Show resources, who holds their slots, and workers, hosts, tenants and agents."""
     with Coordinator() as coordinator:
         resources = (
             coordinator.resources() if resource is None else [coordinator.resource(resource)]
         )
-        leases = coordinator.leases(resource)
         workers = read(coordinator, "workers", "started_at")
         workers = [row for row in workers if resource is None or resource in row["resources"]]
         hosts = read(coordinator, "hosts", "resource", "host", resource=resource)
         tenants = read(coordinator, "tenants", "resource", "tenant", resource=resource)
         agents = read(coordinator, "agents", "agent") if resource is None else []
         totals = read(coordinator, "totals")[0] if resource is None else None
-    if as_json:
-        parts = {"resources": resources, "leases": leases, "workers": workers, "hosts": hosts}
-        print_json({"totals": totals, **parts, "tenants": tenants, "agents": agents})
-        return
+        leases = coordinator._core.iterate(reports.each_running(resource))
+        if as_json:
+            parts = {"totals": totals, "resources": resources, "workers": workers, "hosts": hosts}
+            opening = to_json({**parts, "tenants": tenants, "agents": agents}).removesuffix("}")
+            print(f'{opening}, "leases": [', end="")
+            for n, row in enumerate(leases):  # one at a time: each has its job's arguments
+                print(", " if n else "", to_json(row), sep="", end="")
+            print("]}")
+            return
+        running = [_brief(row) | {"stopping": row["cancel_requested"] or None} for row in leases]
 
     print_resources(resources)
-    running = [
-        {**row, "work": describe_work(row), "stopping": row["cancel_requested"] or None}
-        for row in leases
-    ]
     holder = ("id", "resource", "slots", "tenant", "host", "admitted_at:since", "stopping", "work")
     for title, rows, columns in (
         ("Running", running, holder),
@@ -94,25 +100,25 @@ def queue(
     with Coordinator() as coordinator:
         if resource is not None:
             coordinator.resource(resource)
-        rows = coordinator.queue(
+        waiting = reports.each_waiting(
             resource,
-            limit=limit + 1 if limit else None,
+            limit + (not as_json) if limit else None,
             task=o.task_filter(task, batch),
             tenant=tenant,
             agent=agent,
         )
+        if as_json:
+            print_json_array(coordinator._core.iterate(waiting))
+            return
+        rows = [_brief(row) for row in coordinator._core.iterate(waiting)]
     shown = rows[: limit or None]
-    if as_json:
-        print_json_array(shown)
-        return
     columns = ("resource", "position", "id", "effective_priority:priority", "tenant", "weight")
     print_table(
         [
             {
                 **row,
-                "weight": row.weight if row.weight > 1 else None,
-                "delayed_until": row.ready_at if row["waits_for"] == "time" else None,
-                "work": describe_work(row),
+                "weight": row["weight"] if row["weight"] > 1 else None,
+                "delayed_until": row["ready_at"] if row["waits_for"] == "time" else None,
             }
             for row in shown
         ],
@@ -150,7 +156,7 @@ def _spell_out(priority: Row) -> str:
     order = ["priority", "interactive", "verification", "unblocks"]
     order += sorted(priority.keys() - {*order, "static", "effective"})
     terms = [f"{priority[key]} {key}" for key in order if priority.get(key) or key == "priority"]
-    return f"{priority['effective']} = {' + '.join(terms)}"
+    return f"{priority['effective']} = {' + '.join(terms)}".replace("+ -", "- ")
 
 
 def _with_distance(moment: datetime) -> str:

@@ -10,9 +10,11 @@ from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.connection import call, read
 from coordinator.cli.output import print_json, print_json_array, print_table
+from coordinator.cli.rate import HOLD_COLUMNS
 
 app = typer.Typer(help="List and change workspaces, and who may serve them.", no_args_is_help=True)
 
+_COLUMNS = ("name", "id", "state", "created_at", "max_priority", "max_lease_ttl", "budgets")
 _DEMAND = ("workspace", "labels", "queued", "admissible", "reserved", "running", "oldest_queued_at")
 
 
@@ -30,7 +32,7 @@ def list_workspaces(as_json: o.Json = False) -> None:
     if as_json:
         print_json_array(rows)
     else:
-        print_table(rows, ("name", "id", "state", "created_at"), empty="no workspaces")
+        print_table(rows, _COLUMNS, empty="no workspaces")
 
 
 @app.command("set")
@@ -38,14 +40,44 @@ def set_workspace(
     name: Annotated[str, typer.Argument(metavar="NAME")],
     state: Annotated[
         State | None,
-        typer.Option(case_sensitive=False, help="Suspended: no work. Deleted: no access."),
+        typer.Option(case_sensitive=False, help="Suspended: queues nothing. Deleted: no access."),
     ] = None,
     id: Annotated[UUID | None, typer.Option(help="The id of a new one. Default: random.")] = None,
+    max_priority: Annotated[
+        int | None, typer.Option(help="The ceiling on its priority, with bonuses. At first 100.")
+    ] = None,
+    max_lease_ttl: Annotated[
+        float | None, o.duration_option(help="The longest lease time it may ask for. At first 1h.")
+    ] = None,
+    budgets: Annotated[
+        str | None,
+        o.text_option(metavar="NAME,...", help="The common budgets that it may use: '' for none."),
+    ] = None,
 ) -> None:
-    """Create a workspace or change its state, and print its id."""
+    """Create a workspace or change its settings, and print its id."""
     with Coordinator() as coordinator:
-        [made] = call(coordinator, "set_workspace", name=name, state=state, id=id)
-    print(made["id"])
+        made = coordinator.set_workspace(
+            name,
+            state=None if state is None else state.value,
+            id=id,
+            max_priority=max_priority,
+            max_lease_ttl=max_lease_ttl,
+            budgets=_names(budgets),
+        )
+    print(made)
+
+
+@app.command()
+def holds(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None, as_json: o.Json = False
+) -> None:
+    """Show holds and debts, which `rate clear` and `budget clear` lift."""
+    with Coordinator() as coordinator:
+        rows = coordinator.holds(tenant=name)
+    if as_json:
+        print_json_array(rows)
+    else:
+        print_table(rows, ("resource", "budget", *HOLD_COLUMNS), empty="Nobody is held back.")
 
 
 @app.command()

@@ -14,6 +14,7 @@ from coordinator.client import (
     schedules,
     tickets,
     trees,
+    workspaces,
 )
 from coordinator.client.authority import authority
 from coordinator.client.base import BaseClient, withdraw_all
@@ -51,6 +52,12 @@ class AsyncClient(BaseClient):
     reserve = awaitable(budgets.reserve)
     settle = awaitable(budgets.settle)
     budgets = awaitable(budgets.budgets)
+
+    holds = awaitable(workspaces.holds)
+    clear_hold = awaitable(workspaces.clear_hold)
+    clear_debt = awaitable(workspaces.clear_debt)
+    set_workspace = awaitable(workspaces.set_workspace)
+    workspaces = awaitable(workspaces.workspaces)
 
     enqueue = awaitable(giving(_job, jobs.enqueue))
     enqueue_many = awaitable(giving(_jobs, jobs.enqueue_many))

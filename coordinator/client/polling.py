@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from coordinator.db.operations import Call, Row
+from coordinator.db.pages import PAGE_BYTES
 from coordinator.db.transport import Lane, Listener, Message
 from coordinator.db.waiting import Alarm, Flag
 from coordinator.errors import CoordinatorError
@@ -26,6 +27,13 @@ _REMEMBERED_GRANTS = 4096
 
 def pages(items: Sequence[T], size: int = PAGE) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def unanswered(ids: Sequence[int], rows: list[Row]) -> Sequence[int]:
+    """The ids that a reply of `watch` had no room for."""
+    if rows and rows[-1]["details"].pop("more", False):
+        return ids[ids.index(rows[-1]["id"]) + 1 :]
+    return ()
 
 
 class _Poller:
@@ -235,6 +243,7 @@ class Endings(_Poller):
     async def _poll(self) -> float:
         pending = self._pending()
         for page in pages(pending):
-            if rows := await self._ask("watch", {"owner": self._owner, "ids": page}):
-                self.ended([row["id"] for row in rows])
+            asked = {"owner": self._owner, "ids": page, "max_bytes": PAGE_BYTES}
+            if rows := await self._ask("watch", asked):
+                self.ended([*(row["id"] for row in rows), *unanswered(page, rows)])
         return 60.0 if pending else math.inf

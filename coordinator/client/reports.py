@@ -3,12 +3,13 @@
 import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack
 
-from coordinator.client import resources
-from coordinator.client.core import Core
+from coordinator.client import listing, resources
+from coordinator.client.core import Core, until_emit
 from coordinator.client.plans import Emit, Plan, Stream, one
 from coordinator.db.operations import Call, Filter, Read
+from coordinator.db.pages import PAGE_BYTES, is_cut
 from coordinator.errors import CoordinatorError, InvalidArgument
 from coordinator.models import (
     Health,
@@ -20,9 +21,10 @@ from coordinator.models import (
     Status,
 )
 
+T = TypeVar("T")
+
 _FIRST_PAGE = 20
 _MAX_PAGE = 2000
-_PAGE_BYTES = 8 << 20
 
 
 class RequestFilters(TypedDict, total=False):
@@ -69,15 +71,29 @@ def queue(
     **filters: Any,
 ) -> Plan[list[QueueEntry]]:
     """The first `limit` waiting requests, by resource and in order of admission."""
-    where = _where({"resource": resource, **filters}, RequestFilters)
-    rows = yield Read("queue", where, ["resource", "position", "id"], limit)
-    return [QueueEntry(row) for row in rows]
+    return _listed(each_waiting(resource, limit, **filters))
 
 
 def leases(core: Core, /, resource: str | None = None, **filters: Any) -> Plan[list[LeaseEntry]]:
     """The requests that hold slots now, by resource and slot."""
+    return _listed(each_running(resource, **filters))
+
+
+def each_waiting(resource: str | None, limit: int | None, /, **filters: Any) -> Stream[QueueEntry]:
     where = _where({"resource": resource, **filters}, RequestFilters)
-    return [LeaseEntry(row) for row in (yield Read("leases", where, ["resource", "slot", "id"]))]
+    return listing.requests(Read("queue", where, ["resource", "position", "id"], limit), QueueEntry)
+
+
+def each_running(resource: str | None, /, **filters: Any) -> Stream[LeaseEntry]:
+    where = _where({"resource": resource, **filters}, RequestFilters)
+    return listing.requests(Read("leases", where, ["resource", "slot", "id"]), LeaseEntry)
+
+
+def _listed(stream: Stream[T]) -> Plan[list[T]]:
+    items = []
+    while emitted := (yield from until_emit(stream)):
+        items.append(emitted.item)
+    return items
 
 
 def history(
@@ -102,17 +118,16 @@ def history(
     start: Sequence[Any] = ()
     while limit is None or limit > 0:
         size = page if limit is None else min(page, limit)
-        rows = yield Read("history", where, order, size, offset=seen_at_start, start=start)
+        rows = yield Read("history", where, order, size, seen_at_start, (), start, PAGE_BYTES)
+        cut = is_cut(rows)
         for row in rows:
             key = (row["finished_at"], row["id"])
             start, seen_at_start = key, seen_at_start + 1 if key == start else 1
             yield Emit(HistoryEntry(row))
-        if len(rows) < size:
+        if len(rows) < size and not cut:
             return
-        limit = None if limit is None else limit - size
-        sample = rows[:: max(size // 10, 1)]
-        typical = len(str(sample)) // len(sample)
-        page = max(min(page * 10, _MAX_PAGE, _PAGE_BYTES // typical), 1)
+        limit = None if limit is None else limit - len(rows)
+        page = min(len(rows) * (2 if cut else 10), _MAX_PAGE)
 
 
 def recover(core: Core, resource: str | None = None) -> Plan[Recovery]:

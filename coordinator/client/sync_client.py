@@ -14,6 +14,7 @@ from coordinator.client import (
     schedules,
     tickets,
     trees,
+    workspaces,
 )
 from coordinator.client.authority import authority
 from coordinator.client.base import BaseClient, withdraw_all
@@ -50,6 +51,12 @@ class SyncClient(BaseClient):
     reserve = blocking(budgets.reserve)
     settle = blocking(budgets.settle)
     budgets = blocking(budgets.budgets)
+
+    holds = blocking(workspaces.holds)
+    clear_hold = blocking(workspaces.clear_hold)
+    clear_debt = blocking(workspaces.clear_debt)
+    set_workspace = blocking(workspaces.set_workspace)
+    workspaces = blocking(workspaces.workspaces)
 
     enqueue = blocking(giving(_job, jobs.enqueue))
     enqueue_many = blocking(giving(_jobs, jobs.enqueue_many))

@@ -17,6 +17,10 @@ from coordinator.service.protocol import PathId, ProtocolRoute, accepted
 router = APIRouter(prefix="/admin/runners", tags=["administration"], route_class=ProtocolRoute)
 
 
+class InstallationTokenBody(dto.CreateAdministratorProvisionerTokenBody, extra="forbid"):
+    """Unlike the protocol's, it refuses an unknown key."""
+
+
 def _role(least: str) -> Any:
     async def check(caller: Operator) -> Principal:
         if caller.workspace_id:
@@ -65,7 +69,7 @@ async def list_installation_tokens(
 async def create_installation_token(
     caller: Annotated[Principal, _role("admin-owner")],
     key: Key,
-    body: dto.CreateAdministratorProvisionerTokenBody,
+    body: InstallationTokenBody,
     db: Db,
 ) -> Any:
     """For a day, the same key and body give the same token and secret."""

@@ -9,6 +9,7 @@ from fastapi import Depends, Request
 from fastapi.openapi.models import HTTPBearer
 from fastapi.security.base import SecurityBase
 
+from coordinator.db.hiding import hiding_payloads
 from coordinator.db.operations import Row
 from coordinator.db.statements import acting_for
 from coordinator.service.backend import Backend, backend_of
@@ -52,13 +53,15 @@ async def authenticate(backend: Backend, secret: str, kinds: frozenset[str]) -> 
         raise ApiError(403, "workspace-inactive")
     if token["kind"] == "operator":  # the only kind that changes settings
         acting_for.set(f"token {token['details']['name'] or token['id']}")
+    settings = token["settings"]
+    hiding_payloads.set(settings.get("role") == "admin-observer" and not settings.get("payloads"))
     return Principal(
         kind=token["kind"],
         token_id=token["id"],
         workspace=token["workspace"],
         workspace_id=token["workspace_id"],
         subject=token["subject"],
-        settings=token["settings"],
+        settings=settings,
         name=token["details"]["name"],
         suspended=state == "suspended",
         secret=secret,

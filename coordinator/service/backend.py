@@ -8,9 +8,11 @@ from fastapi import Depends
 from starlette.requests import HTTPConnection
 
 from coordinator.db.database import Database
+from coordinator.db.hiding import hiding_payloads
 from coordinator.db.operations import Call, Operation, Read, Row
 from coordinator.errors import CoordinatorError
 from coordinator.service.hints import OWNER, Hints
+from coordinator.service.observers import hide_payloads
 
 log = logging.getLogger("coordinator")
 
@@ -31,7 +33,11 @@ class Backend:
         self.listener = self.database.listener(OWNER, self.hints.deliver, self.lane)
 
     async def run(self, operation: Operation) -> list[Row]:
-        return await self.lane.arun(operation)
+        rows = await self.lane.arun(operation)
+        if hiding_payloads.get() and isinstance(operation, Call):
+            for row in rows:
+                hide_payloads(operation.function, row)
+        return rows
 
     async def row(self, function: str, /, **arguments: Any) -> Row:
         """Call a SQL function that returns one row and is safe to repeat."""

@@ -4,6 +4,7 @@ A faulty body is replaced by none, and `Allow` raises the fault once it knows th
 401 come before any complaint about the body.
 """
 
+import asyncio
 import codecs
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,9 +13,11 @@ from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from coordinator.service import stalls
 from coordinator.service.errors import ApiError
 
 MIB = 1 << 20
+_SLOWEST = 10_000  # bytes a second
 
 
 class BodyRule(NamedTuple):
@@ -38,6 +41,8 @@ class CheckedBodies:
             if rule.json_only:
                 body = _checked_json(body, request.headers.get("content-type", ""))
         except ApiError as fault:
+            if fault.status == 408:
+                return await fault.response()(scope, receive, send)
             body, request.state.body_fault = b"", fault
         except ClientDisconnect:
             return None
@@ -54,10 +59,19 @@ async def read_body(request: Request, limit: int) -> bytes:
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
+    clock = asyncio.get_running_loop().time
+    began = clock()
+    try:
+        async with asyncio.timeout(stalls.SENDING_SECONDS) as patience:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+                earned = min(clock(), began + len(body) / _SLOWEST)
+                patience.reschedule(earned + stalls.SENDING_SECONDS)
+    except TimeoutError:
+        why = f"the body stalled after {len(body):,} bytes"
+        raise ApiError(408, "body-timeout", why, headers={"Connection": "close"}) from None
     return bytes(body)
 
 

@@ -80,8 +80,10 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(404, "not-found")
         case HTTPException():
             return ApiError(error.status_code, "bad-request", error.detail)
-        case errors.InvalidArgument():
+        case errors.InvalidArgument() if not isinstance(error, errors.KeyConflict):
             return ApiError(400, "validation-error", f"[body] {error}")
+        case errors.NotAuthorized():
+            return ApiError(403, "forbidden", str(error))
         case errors.CoordinatorError() if isinstance(error, _UNAVAILABLE):
             log.warning("a request failed: %s", error)  # it names hosts and roles, so only here
             return ApiError(503, "database-unavailable", headers={"Retry-After": "1"})

@@ -4,11 +4,13 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request
 
+from coordinator.db.hiding import hiding_payloads
 from coordinator.db.transport import Message
 from coordinator.runners import management_dto as dto
 from coordinator.service.auth import ClientOrOperator, Operator
 from coordinator.service.backend import Db
 from coordinator.service.errors import ApiError
+from coordinator.service.observers import refuse_payloads
 from coordinator.service.protocol import LONGEST_WAIT, PathId, ProtocolRoute, accepted, as_json
 
 router = APIRouter(tags=["events and queries"], route_class=ProtocolRoute)
@@ -78,6 +80,8 @@ async def read_output(
     db: Db,
 ) -> Any:
     """What a runner job has printed. The id is the one that enqueue gave."""
+    if hiding_payloads.get():
+        raise ApiError(403, "forbidden", str(refuse_payloads("read output")))
     return accepted(
         await db.value("read_output", id=id, workspace=caller.workspace_id, **query.model_dump())
     )

@@ -6,6 +6,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from coordinator.errors import ConfigurationError
+from coordinator.service.stalls import TimedProtocol
 
 _BACKLOG = 4096
 
@@ -19,6 +20,7 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
+                http=TimedProtocol,
                 log_config=None,
                 access_log=access_log,
                 server_header=False,

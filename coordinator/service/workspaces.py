@@ -18,6 +18,10 @@ _PROVISIONER_TOKENS = "/{workspace_id}/provisioners/tokens"
 _RUNNER_TOKENS = "/{workspace_id}/runners/manual-registration-tokens"
 
 
+class TokenBody(dto.CreateProvisionerTokenBody, extra="forbid"):
+    """The protocol would drop an unknown key, and a mistyped lifetime would then be for ever."""
+
+
 async def _open_workspace(caller: Operator, workspace_id: PathId, db: Db) -> str:
     found = await db.read("workspaces", id=workspace_id)
     if not found or caller.workspace_id not in (None, found[0]["id"]):
@@ -33,7 +37,7 @@ Workspace = Annotated[str, Depends(_open_workspace)]
 
 
 async def _create(
-    db: Backend, caller: Principal, workspace: str, kind: str, body: dto.CreateProvisionerTokenBody
+    db: Backend, caller: Principal, workspace: str, kind: str, body: TokenBody
 ) -> Any:
     caller.require("admin-operator")
     arguments = {
@@ -67,7 +71,7 @@ async def list_workspaces(caller: Operator, db: Db) -> Any:
     _PROVISIONER_TOKENS, response_model=dto.CreateProvisionerTokenResponse, status_code=201
 )
 async def create_provisioner_token(
-    caller: Operator, workspace: Workspace, body: dto.CreateProvisionerTokenBody, db: Db
+    caller: Operator, workspace: Workspace, body: TokenBody, db: Db
 ) -> Any:
     return await _create(db, caller, workspace, "provisioner", body)
 
@@ -95,7 +99,7 @@ async def list_active_provisioners(workspace: Workspace, db: Db) -> Any:
     _RUNNER_TOKENS, response_model=dto.CreateManualRegistrationTokenResponse, status_code=201
 )
 async def create_runner_token(
-    caller: Operator, workspace: Workspace, body: dto.CreateManualRegistrationTokenBody, db: Db
+    caller: Operator, workspace: Workspace, body: TokenBody, db: Db
 ) -> Any:
     return await _create(db, caller, workspace, "runner", body)
 

@@ -1,5 +1,7 @@
 """What one workspace reports holds the others back for a minute at most."""
 
+import random
+
 import psycopg
 import pytest
 
@@ -149,6 +151,34 @@ def test_a_stream_of_permits_gives_way_after_a_minute(db, clock):
         db.take_permit(lease.id, lease.token)
         db.take_permit(lease.id, lease.token)
     assert db.granted(ticket) == [True]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_mix_of_reports_keeps_another_waiting_for_over_a_minute(db, clock, seed):
+    dice = random.Random(seed)
+    rate = dice.choice(["600/min, 90k tokens/min", "10/s, 1000 tokens/s", "600/min, 1m tokens/day"])
+    db.register_resource("api", rate=rate, adaptive=seed % 2 == 1)
+    leases = []
+    for _ in range(25):
+        leases.append(db.ask(tenant="acme"))
+        clock.advance(0.25)
+    ticket, asked_at = None, clock.now
+    while leases:
+        lease = leases[-1]
+        match dice.randrange(4):
+            case 0:
+                db.report_backpressure(lease.id, lease.token, dice.choice([None, 5, 59, DAY]))
+            case 1:
+                db.take_permit(lease.id, lease.token, {"tokens": dice.choice([0, 1000])})
+            case _:
+                db.end(leases.pop(), tokens=dice.choice([0, 900, 50_000, 10**12]))
+        if ticket is None:
+            ticket, asked_at = db.ask(tenant="globex"), clock.now
+        clock.advance(dice.choice([0, 1, 20]))
+        if db.admission_status(ticket.id).status == "admitted":
+            ticket = None
+        else:
+            assert (clock.now - asked_at).total_seconds() <= 60
 
 
 def test_a_held_workspace_gets_no_machines(db, clock):

@@ -155,7 +155,7 @@ def test_bad_requests_are_told_why(ours, gpu):
         ("tickets", {"resource": gpu, "priorty": 1}, (400, "validation-error"), "priorty"),
         ("jobs", job | {"options": {"colour": 1}}, (400, "invalid-argument"), "colour"),
         ("jobs", job | {"args": {"a": "\0"}}, (400, "invalid-argument"), "NUL"),
-        ("jobs", job | {"args": {"a": "x" * 2**20}}, (413, "too-large"), "1048576"),
+        ("jobs", job | {"args": {"a": "x" * 2**20}}, (413, "too-large"), "1,048,576"),
         ("jobs", job | {"args": {"a": "x" * 2**21}}, (413, "body-too-large"), "limit_bytes"),
         ("steps", {"name": "a"}, (400, "validation-error"), "id and token"),
         ("sql/functions/create_token", {}, (403, "not-authorized"), "not offered"),

@@ -93,6 +93,8 @@ def test_no_view_shows_another_workspace(site, ours, theirs, direct, gpu):
 
 def test_a_workspace_acts_only_as_itself(ours, theirs, direct, gpu):
     direct.set_budget(gpu, {"usd": 9})
+    for each in (ours, theirs):
+        direct.set_workspace(each.name, budgets=[gpu])
     for forbidden in [
         lambda: ours.co.enqueue("t", resource=gpu, tenant=theirs.name),
         lambda: ours.co.acquire(gpu, tenant=theirs.name),
@@ -101,6 +103,9 @@ def test_a_workspace_acts_only_as_itself(ours, theirs, direct, gpu):
         lambda: ours.co.register_resource("new", capacity=1, create_only=True),
         lambda: ours.co.set_budget(gpu, {"usd": 99}),
         lambda: ours.co.pause(gpu),
+        lambda: ours.co.set_workspace(ours.name, max_priority=9999),
+        lambda: ours.co.clear_hold(gpu, tenant=ours.name),
+        lambda: ours.co.clear_debt(gpu, tenant=ours.name),
     ]:
         with pytest.raises(NotAuthorized):
             forbidden()

@@ -7,12 +7,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from urllib.parse import quote
 
 from coordinator.db import target
 from coordinator.db.http import wire
 from coordinator.db.http.session import Request, Session, checked_token, checked_url
-from coordinator.db.operations import Call, Operation, Row
+from coordinator.db.operations import Call, Operation, Read, Row
+from coordinator.db.pages import PAGE_BYTES, rest_of
 from coordinator.db.transport import Lane, Message
 from coordinator.errors import ConfigurationError, CoordinatorError
 
@@ -82,13 +84,31 @@ class ServiceLane:
         return self._session is not None
 
     def run(self, operation: Operation) -> list[Row]:
+        if not (page := _first_page(operation)):
+            return self._send(operation)
+        rows: list[Row] = []
+        while page:
+            rows += (found := self._send(page))
+            page = rest_of(page, found)
+        return rows
+
+    async def arun(self, operation: Operation) -> list[Row]:
+        if not (page := _first_page(operation)):
+            return await self._asend(operation)
+        rows: list[Row] = []
+        while page:
+            rows += (found := await self._asend(page))
+            page = rest_of(page, found)
+        return rows
+
+    def _send(self, operation: Operation) -> list[Row]:
         request = self._request(operation)
         try:
             return wire.unpack(self._open().send(request))
         finally:
             self._count(operation, request)
 
-    async def arun(self, operation: Operation) -> list[Row]:
+    async def _asend(self, operation: Operation) -> list[Row]:
         request = self._request(operation)
         try:
             return wire.unpack(await self._open().asend(request))
@@ -125,6 +145,13 @@ class ServiceLane:
         self._service.reached |= request.sent > 0
         if isinstance(operation, Call):
             operation.sent += request.sent
+
+
+def _first_page(operation: Operation) -> Read | None:
+    """A whole view may be more than the service puts in one answer."""
+    if isinstance(operation, Read) and operation.max_bytes is None:
+        return replace(operation, max_bytes=PAGE_BYTES)
+    return None
 
 
 class ServiceListener:

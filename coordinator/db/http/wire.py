@@ -41,6 +41,7 @@ def request_of(operation: Operation) -> tuple[str, dict[str, Any]]:
         "offset": operation.offset,
         "columns": list(operation.columns),
         "start": [_argument("start", value) for value in operation.start],
+        "max_bytes": operation.max_bytes,
     }
 
 

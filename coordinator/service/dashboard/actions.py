@@ -33,6 +33,12 @@ class Size(OneResource):
     per_host: Slots = None
 
 
+class Hold(BaseModel):
+    resource: str | None = None
+    budget: str | None = None
+    tenant: str | None = None
+
+
 class Done(BaseModel):
     message: str
 
@@ -77,3 +83,12 @@ async def resize(db: Db, body: Size) -> Done:
     await find_resource(db, body.resource)  # or a mistaken name would make one
     await db.run(Call("register_resource", {"name": body.resource, **sizes}))
     return Done(message=f"Resized {body.resource}.")
+
+
+@router.post("/clear")
+async def clear(db: Db, body: Hold) -> Done:
+    if body.budget:
+        await db.row("clear_debt", budget=body.budget, tenant=body.tenant or None)
+    else:
+        await db.row("clear_hold", resource=body.resource or "", tenant=body.tenant or None)
+    return Done(message=f"Cleared {body.budget or body.resource} for {body.tenant or 'everybody'}.")

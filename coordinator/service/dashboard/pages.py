@@ -7,6 +7,7 @@ from typing import Literal
 from fastapi import APIRouter, Response
 
 from coordinator.db.operations import Call, Filter, Read, Row
+from coordinator.db.views import view_columns
 from coordinator.service.backend import Backend, Db
 from coordinator.service.dashboard import timeline
 from coordinator.service.dashboard.charts import load_charts
@@ -34,6 +35,9 @@ _ROWS = 200  # parts.html's `more` knows it too
 _TIMELINE_REACH = 10_000  # attempts of all resources, among which a timeline's are looked for
 _OVERVIEW_TIMELINES = 3
 _QUEUE_RESOURCES = 10
+_SCHEDULE_COLUMNS = [
+    name for name in view_columns()["schedules"] if name not in ("args", "options")
+]
 _LEASE_COLUMNS = ("id", "task", "tenant", "host", "slots", "admitted_at", "cancel_requested")
 
 
@@ -110,6 +114,7 @@ async def tenants(page: Page, db: Db) -> Response:
     return page(
         "tenants",
         tenants=await _some(db, "tenants", [], "-busy", "-queued", "tenant", "resource"),
+        holds=await _some(db, "holds", [], "resource", "budget", "tenant", "kind"),
         rates=await _some(db, "rates", [], "per_tenant", "resource", "tenant", "rule"),
         budgets=await _some(
             db, "budgets", [NOT_OF_A_TREE], "per_tenant", "budget", "tenant", "kind"
@@ -140,7 +145,8 @@ async def models(page: Page, db: Db) -> Response:
 
 
 async def _some(db: Backend, view: str, where: Sequence[Filter], *order_by: str) -> list[Row]:
-    return await db.run(Read(view, where, order_by, _ROWS + 1))
+    columns = _SCHEDULE_COLUMNS if view == "schedules" else ()
+    return await db.run(Read(view, where, order_by, _ROWS + 1, columns=columns))
 
 
 async def _busiest_first(db: Backend) -> list[Row]:

@@ -103,7 +103,9 @@ class InferenceGateway:
         try:
             return ModelCall.read(route, await read_body(request, BODY_LIMIT))
         except ApiError as error:
-            error.message = f"the body is over the limit of {BODY_LIMIT // MIB} MiB"
+            error.message = (
+                error.message or f"the body is over the limit of {BODY_LIMIT // MIB} MiB"
+            )
             raise
         except CoordinatorError:
             await authenticate(self._backend, secret, _KINDS)

@@ -11,6 +11,7 @@ from starlette.types import Message, Send
 
 from coordinator import AsyncCoordinator, AsyncLease, CoordinatorError
 from coordinator.db.operations import Call
+from coordinator.retry_after import retry_after_text
 from coordinator.service.errors import ApiError
 from coordinator.service.inference.dialects import dialect_of, error_event, error_response
 from coordinator.service.inference.meter import Meter
@@ -118,7 +119,7 @@ class Relay:
         if answer.status >= 300:
             self.failure = f"the runtime answered {answer.status}"
         if answer.status in (429, 503):
-            await self._slow_down(answer.headers.get("retry-after"))
+            await self._slow_down(retry_after_text(answer.headers))
         elif answer.status == 500:
             await self._suspect("failed", self.failure)
 

@@ -4,13 +4,23 @@ Each route turns its request into an operation, and `gateway.perform` alone deci
 caller may have it done.
 """
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends
 
 from coordinator.service.bodies import MIB, BodyRule
-from coordinator.service.v1 import attempts, authority, jobs, limits, operations, reports, tickets
+from coordinator.service.v1 import (
+    attempts,
+    authority,
+    jobs,
+    limits,
+    operations,
+    reports,
+    tickets,
+    workspaces,
+)
+from coordinator.service.v1.gateway import library_errors
 
-router = APIRouter(prefix="/v1")
-for _part in (tickets, jobs, reports, attempts, limits, authority, operations):
+router = APIRouter(prefix="/v1", dependencies=[Depends(library_errors)])
+for _part in (tickets, jobs, reports, attempts, limits, workspaces, authority, operations):
     router.include_router(_part.router)
 
 # A result of 1 MiB must fit with its envelope, and the library's pages with their JSON quoted.

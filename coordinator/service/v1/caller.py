@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from coordinator.client.authority import ATTEMPT_PREFIX, digest
+from coordinator.db.hiding import hiding_payloads
 from coordinator.db.operations import Call, Row
 from coordinator.service.auth import Allow, Principal, anyone
 from coordinator.service.backend import Backend, backend_of
@@ -27,6 +28,7 @@ class Caller:
     read_only: bool = False
     has_ceiling: bool = False
     """Its token has a `max_priority`, which only the inference gateway applies."""
+    suspended: bool = False
 
     @property
     def confined(self) -> bool:
@@ -60,6 +62,7 @@ class AllowAttempts(Allow):
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secret.startswith(ATTEMPT_PREFIX):
             return await _caller_of(db, await super().__call__(request))
+        hiding_payloads.set(False)
         found = await db.run(Call("attempt_authority", {"hash": digest(secret)}))
         if not found or "attempt" not in self.kinds:
             raise ApiError(401, "unauthorized")
@@ -77,7 +80,14 @@ async def _caller_of(db: Backend, who: Principal) -> Caller:
         return Caller(db, realm, who.workspace, leases[0])
     observer = who.settings.get("role") == "admin-observer"
     has_ceiling = "max_priority" in who.settings
-    return Caller(db, realm, who.workspace, read_only=observer, has_ceiling=has_ceiling)
+    return Caller(
+        db,
+        realm,
+        who.workspace,
+        read_only=observer,
+        has_ceiling=has_ceiling,
+        suspended=who.suspended,
+    )
 
 
 Anybody = Annotated[Caller, Depends(AllowAttempts("client", "operator", "attempt"))]

@@ -6,26 +6,42 @@ that for an unknown id, and says nothing of whether someone else has it.
 
 import contextlib
 import json
+import logging
 import re
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from typing import Any
 from uuid import NAMESPACE_URL, uuid5
 
 from coordinator import errors
+from coordinator.db.hiding import hiding_payloads
 from coordinator.db.http.wire import code_of
 from coordinator.db.jsontext import decode, encode
 from coordinator.db.operations import Call, Operation, Read, Row
+from coordinator.db.pages import FULL, is_cut
 from coordinator.db.payloads import ENVELOPE_KEY
+from coordinator.durations import parse_seconds
 from coordinator.service.errors import ApiError
+from coordinator.service.observers import refuse_payloads
 from coordinator.service.v1.caller import Caller
-from coordinator.service.v1.rules import FUNCTIONS, SHARED_COLUMNS, VIEWS, Rule
+from coordinator.service.v1.rules import FUNCTIONS, LISTS, SHARED_COLUMNS, VIEWS, Rule
 
+log = logging.getLogger("coordinator")
+
+MAX_BYTES = 32 << 20
 _OPERATOR_ONLY = "needs an operator token without a workspace"
 _MAX_IDS = 100_000
 _MAX_ROWS = 100_000
 _MAX_ZEROS = 24 << 20
 _LARGE_EXPONENT = re.compile(r"[eE][-+]?\d\d|\\u")  # an escape may spell one in an envelope
+_DURATIONS = {
+    *("lease_ttl", "aging", "queue_timeout", "key_ttl", "timeout", "history", "totals", "span"),
+    *("duration", "latency", "stale_after", "max_wait", "min_dwell", "anti_thrash"),
+    "max_lease_ttl",
+}
+_IN_SECONDS = re.compile(r"-?[0-9]+\.[0-9]{6} seconds")  # as the library sends them
 _STATUSES: list[tuple[type[errors.CoordinatorError], int]] = [
+    (errors.KeyConflict, 409),
     (errors.TooLarge, 413),
     (errors.KeyConflict, 409),
     (errors.InvalidArgument, 400),
@@ -36,11 +52,19 @@ _STATUSES: list[tuple[type[errors.CoordinatorError], int]] = [
 ]
 
 
-async def perform(caller: Caller, operation: Operation) -> list[Row]:
+async def library_errors() -> AsyncIterator[None]:
+    """A dependency of all of /v1, for what a route refuses before it comes to `perform`."""
     try:
-        if isinstance(operation, Read):
-            return await _read(caller, operation)
-        return await _call(caller, operation)
+        yield
+    except errors.InvalidArgument:
+        with _as_api_errors():
+            raise
+
+
+@contextlib.contextmanager
+def _as_api_errors() -> Iterator[None]:
+    try:
+        yield
     except errors.DatabaseUnavailable:
         raise
     except errors.CoordinatorError as error:
@@ -48,6 +72,13 @@ async def perform(caller: Caller, operation: Operation) -> list[Row]:
         otherwise = 404 if code.startswith("unknown-") else 409
         status = next((n for kind, n in _STATUSES if isinstance(error, kind)), otherwise)
         raise ApiError(status, code, str(error)) from error
+
+
+async def perform(caller: Caller, operation: Operation) -> list[Row]:
+    with _as_api_errors():
+        if isinstance(operation, Read):
+            return await _read(caller, operation)
+        return await _call(caller, operation)
 
 
 async def call(caller: Caller, function: str, /, **arguments: Any) -> Row:
@@ -65,14 +96,19 @@ async def _call(caller: Caller, asked: Call) -> list[Row]:
     rule = _rule_for(caller, asked.function)
     for name, value in given.items():
         _check_exponents(name, value)
+        _check_duration(name, value)
     owner = given.get("owner")
     _name_owner(caller, asked.function, given)
     hidden: set[int] = set()
     if caller.confined:
-        await _confine(caller, rule, given)
+        await _confine(caller, asked.function, rule, given)
         hidden = await _hide_ids(caller, rule, given)
+    if asked.function == "watch":  # which says when it has left some out
+        limit = given.get("max_bytes")
+        given["max_bytes"] = min(limit, MAX_BYTES) if isinstance(limit, int) else MAX_BYTES
     try:
-        rows = await caller.db.run(replace(asked, arguments=given))
+        call = replace(asked, arguments=given)
+        rows = await (_whole(caller, call) if call.function in LISTS else caller.db.run(call))
     except errors.CoordinatorError as error:
         if hidden:
             error.args = (re.sub(r"(?<= )-(?=\d)", "", str(error)),)
@@ -83,6 +119,16 @@ async def _call(caller: Caller, asked: Call) -> list[Row]:
                 each["id"] = abs(each["id"])
     if asked.function == "acquire":
         await _check_ticket(caller, rows[0], given, owner)
+    if asked.function == "report_backpressure" and "warning" in rows[0]["details"]:
+        log.warning("request %s: %s", given.get("id"), rows[0]["details"]["warning"])
+    return rows
+
+
+async def _whole(caller: Caller, operation: Operation) -> list[Row]:
+    """All the rows or an error, for a caller who would take a part for the whole."""
+    rows = await caller.db.run(replace(operation, max_bytes=MAX_BYTES))
+    if is_cut(rows):
+        raise errors.TooLarge(f"the answer is over the limit of {MAX_BYTES:,} bytes: ask for less")
     return rows
 
 
@@ -91,6 +137,12 @@ def _rule_for(caller: Caller, function: str) -> Rule:
         raise errors.NotAuthorized(f"{function[:80]} is not offered over HTTP")
     if caller.read_only and not rule.reads:
         raise errors.NotAuthorized(f"an observer's token cannot call {function}")
+    if function == "watch" and hiding_payloads.get():
+        raise refuse_payloads("wait for results")
+    if caller.suspended and rule.retries:
+        raise errors.NotAuthorized(
+            f'workspace "{caller.tenant}" is suspended, and can queue nothing'
+        )
     if caller.has_ceiling and (rule.makes_jobs or function == "acquire"):
         raise errors.NotAuthorized("a token with max_priority can queue only through /inference")
     if caller.confined and rule.who == "operator":
@@ -117,7 +169,7 @@ def _name_owner(caller: Caller, function: str, given: dict[str, Any]) -> None:
         given["call_id"] = uuid5(NAMESPACE_URL, ascii((caller.realm, given["call_id"])))
 
 
-async def _confine(caller: Caller, rule: Rule, given: dict[str, Any]) -> None:
+async def _confine(caller: Caller, function: str, rule: Rule, given: dict[str, Any]) -> None:
     if not rule.tenant_in:
         return
     place = "filter" if rule.tenant_in == "filter" else "options"
@@ -131,9 +183,16 @@ async def _confine(caller: Caller, rule: Rule, given: dict[str, Any]) -> None:
         given["tenant"] = caller.tenant
         if "reservation" in given:
             given["reservation"] = caller.reservation(str(given["reservation"]))
+        if function == "reserve":
+            given["by_workspace"] = True
         return
     if caller.tenant is not None:
         options["tenant"] = caller.tenant
+        if function == "register_worker":
+            ttl = given.get("lease_ttl", "10 minutes")
+            await caller.db.value("check_lease_ttl", workspace=caller.tenant, lease_ttl=ttl)
+        elif place == "options":
+            options["by_workspace"] = True
     if (awaited := options.get("depends_on")) is not None:
         ids = _ids("depends_on", awaited if isinstance(awaited, list) else [awaited])
         if unknown := set(ids) - await _reachable(caller, ids, holding=False):
@@ -217,15 +276,18 @@ async def _read(caller: Caller, read: Read) -> list[Row]:
             read.where = [*read.where, ("tenant", "=", caller.tenant)]
         elif view == "tenant_or_all":
             read.where = [*read.where, ("tenant", "= or null", caller.tenant)]
+        elif view == "itself":
+            read.where = [*read.where, ("name", "=", caller.tenant)]
     masked = caller.confined and view == "shared"
     used = {column for column, *_ in read.where} | {key.lstrip("-") for key in read.order_by}
     if masked and (closed := used - SHARED_COLUMNS):
         raise errors.NotAuthorized(f"{min(closed)[:80]} {_OPERATOR_ONLY}")
-    rows = await caller.db.run(read)
+    rows = await (caller.db.run(read) if read.max_bytes else _whole(caller, read))
     if len(rows) > _MAX_ROWS:
         raise errors.TooLarge(f"over {_MAX_ROWS:,} rows of {read.view}: give a limit")
     if masked:
-        return [{k: v if k in SHARED_COLUMNS else None for k, v in row.items()} for row in rows]
+        shown = {*SHARED_COLUMNS, FULL}
+        return [{k: v if k in shown else None for k, v in row.items()} for row in rows]
     return rows
 
 
@@ -258,6 +320,15 @@ def _check_exponents(name: str, value: Any) -> None:
     read(value, lambda each: read(str(each.get(ENVELOPE_KEY, ""))))
     if sum(abs(float(each.lower().partition("e")[2] or 0)) for each in numbers) > _MAX_ZEROS:
         raise errors.TooLarge(f"the numbers in {name} are too long when written out in full")
+
+
+def _check_duration(name: str, value: Any) -> None:
+    """PostgreSQL would guess at the text: it reads 1,5h as 29 hours."""
+    if name in _DURATIONS and isinstance(value, str) and not _IN_SECONDS.fullmatch(value):
+        try:
+            parse_seconds(value)
+        except ValueError as error:
+            raise errors.InvalidArgument(f"{name}: {error}") from None
 
 
 def _ids(name: str, values: Any) -> list[int]:

@@ -53,7 +53,7 @@ class SuccessBody(Paced):
 
 
 class BackpressureBody(Paced):
-    retry_after: str | None = Field(None, max_length=100, description="The provider's header.")
+    retry_after: str | float | None = Field(None, description="The provider's header, or seconds.")
     permitted_at: str | None = Field(None, max_length=100, description="From the refused permit.")
 
 

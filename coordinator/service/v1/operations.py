@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from coordinator.db.http import wire
 from coordinator.db.operations import Call, Operation, Read
 from coordinator.service.v1.caller import Anybody, Caller
-from coordinator.service.v1.gateway import perform
+from coordinator.service.v1.gateway import MAX_BYTES, perform
 from coordinator.service.v1.shapes import Body, WaitSeconds
 
 router = APIRouter(tags=["sql"])
@@ -43,6 +43,12 @@ class ViewQuery(Body):
     offset: int = Field(0, ge=0, le=2**53)
     columns: list[Identifier] = Field([], max_length=100)
     start: list[Value] = Field([], max_length=10, description="The first `order_by` values.")
+    max_bytes: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_BYTES,
+        description="Stop once the rows hold this much. The last then has `_page_is_full` true.",
+    )
 
 
 class Rows(BaseModel):
@@ -63,6 +69,7 @@ async def read_view(caller: Anybody, view: str, body: ViewQuery) -> Response:
     """Read a public view, within the token's reach."""
     where = [(each.column, each.comparison, each.value) for each in body.where]
     read = Read(view, where, body.order_by, body.limit, body.offset, body.columns, body.start)
+    read.max_bytes = body.max_bytes
     return await _answer(caller, read)
 
 

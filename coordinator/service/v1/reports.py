@@ -1,13 +1,15 @@
 """Resources, and what waits, runs and has ended. Rows have the columns of the SQL views."""
 
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from coordinator.db.operations import Filter, Read, Row
+from coordinator.db.pages import PAGE_BYTES, is_cut
 from coordinator.service.v1.caller import Anybody, Caller, Operator, Person
 from coordinator.service.v1.gateway import call, perform
 from coordinator.service.v1.shapes import Body, Name, QueryTime, Seconds
@@ -72,11 +74,21 @@ class Ended(Entry):
     finished_at: datetime
 
 
+@dataclass(frozen=True, slots=True)
+class _Page:
+    request: Request
+    response: Response
+    limit: int
+    offset: int
+
+
 async def _page(
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    request: Request,
+    response: Response,
+    limit: Annotated[int, Query(ge=1, le=1000, description="Fewer come if they are large.")] = 100,
     offset: Annotated[int, Query(ge=0, le=1_000_000)] = 0,
-) -> tuple[int, int]:
-    return limit, offset
+) -> _Page:
+    return _Page(request, response, limit, offset)
 
 
 async def _filters(
@@ -85,14 +97,18 @@ async def _filters(
     return [("resource", "=", resource), ("task", "=", task), ("tenant", "=", tenant)]
 
 
-Page = Annotated[tuple[int, int], Depends(_page)]
+Page = Annotated[_Page, Depends(_page)]
 Filters = Annotated[list[Filter], Depends(_filters)]
 
 
 async def rows_of(
-    caller: Caller, view: str, where: list[Filter], order_by: list[str], page: tuple[int, int]
+    caller: Caller, view: str, where: list[Filter], order_by: list[str], page: _Page
 ) -> list[Row]:
-    rows = await perform(caller, Read(view, where, order_by, *page))
+    read = Read(view, where, order_by, page.limit, page.offset, max_bytes=PAGE_BYTES)
+    rows = await perform(caller, read)
+    if is_cut(rows) or len(rows) == page.limit:
+        following = page.request.url.include_query_params(offset=page.offset + len(rows))
+        page.response.headers["Link"] = f'<{following.path}?{following.query}>; rel="next"'
     return [{column: _plain(value) for column, value in row.items()} for row in rows]
 
 

@@ -17,6 +17,7 @@ class Rule:
     """A JSON argument whose elements have an `id`."""
     tenant_in: Literal["argument", "options", "filter", None] = None
     makes_jobs: bool = False
+    retries: bool = False
     capability: str | None = None
     """What an attempt needs, where the function has no lease at which to check that itself."""
 
@@ -32,8 +33,9 @@ FUNCTIONS: dict[str, Rule] = {
     **_each("enqueue enqueue_many", Rule(tenant_in="options", makes_jobs=True)),
     **_each("inspect why watch tree tree_totals", Rule(reads=True, ids="visible")),
     "cancel": Rule(ids="visible"),
-    **_each("cancel_where retry_where", Rule("workspace", tenant_in="filter")),
-    "retry": Rule("workspace", ids="visible"),
+    "cancel_where": Rule("workspace", tenant_in="filter"),
+    "retry_where": Rule("workspace", tenant_in="filter", retries=True),
+    "retry": Rule("workspace", ids="visible", retries=True),
     **_each("channel resource_for attempt_authority schema_version", Rule(reads=True)),
     **_each("cron_times plan_residency explain_residency", Rule(reads=True)),
     "suggested_parallelism": Rule(reads=True, tenant_in="argument"),
@@ -61,15 +63,18 @@ FUNCTIONS: dict[str, Rule] = {
         " batch_outcomes batch_progress batch_summary change_batch"
         " read_batch_output is_batch_line prune_batches apply set_retention"
         " unload_model pin_model extend_model register_model_host"
-        " sync_model_host drop_model_host",
+        " sync_model_host drop_model_host set_workspace clear_hold clear_debt",
         Rule("operator"),
     ),
     **_each("plan_model vitals queue_head load_over_time", Rule("operator", reads=True)),
 }
 
-View = Literal["tenant", "tenant_or_all", "by_id", "shared", "none"]
-"""What a workspace sees: its tenant's rows; those, and the rows that apply to everyone; the rows of
-one of its jobs; the columns below; or no rows."""
+# Those whose answers grow with what is asked, and that do not keep to a size by themselves.
+LISTS = frozenset({"poll_tickets", "tree", "batch_outcomes", "cron_times", "load_over_time"})
+
+View = Literal["tenant", "tenant_or_all", "itself", "by_id", "shared", "none"]
+"""What a workspace sees: its tenant's rows; those, and the rows that apply to everyone; the row
+with its name; the rows of one of its jobs; the columns below; or no rows."""
 
 VIEWS: dict[str, View] = {
     **dict.fromkeys(("queue", "leases", "history", "model_calls"), "tenant"),
@@ -78,8 +83,9 @@ VIEWS: dict[str, View] = {
     **dict.fromkeys(
         ("hourly_idle", "hourly_percentiles", "changes", "diagnoses", "retention"), "none"
     ),
-    **dict.fromkeys(("waiting", "backlog"), "tenant"),
+    **dict.fromkeys(("waiting", "backlog", "holds"), "tenant"),
     "rates": "tenant_or_all",
+    "workspaces": "itself",
     "steps": "by_id",
     **dict.fromkeys(("resources", "totals"), "shared"),
     **dict.fromkeys(

@@ -7,6 +7,8 @@ from uuid import uuid4
 from fastapi import Depends, Header, Path, Query
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
+from coordinator.errors import InvalidArgument
+
 Name = Annotated[str, Field(min_length=1, max_length=255)]
 Id = Annotated[int, Field(ge=0, le=2**53)]
 PathId = Annotated[int, Path(ge=0, le=2**53)]
@@ -53,6 +55,8 @@ class RequestBody(Body):
 
     def all_options(self, *not_options: str) -> dict[str, Any]:
         named = self.model_dump(exclude={"options", *not_options}, exclude_none=True)
+        if twice := [name for name in named if self.options.get(name) not in (None, named[name])]:
+            raise InvalidArgument(f"{twice[0]} is given twice: as a field, and in options")
         return self.options | named
 
 

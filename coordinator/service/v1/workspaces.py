@@ -1,0 +1,93 @@
+"""Workspaces' settings, and the holds and debts that reports leave."""
+
+from typing import Literal
+from uuid import UUID
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from coordinator.db.operations import Filter, Row
+from coordinator.service.v1.caller import Operator, Person
+from coordinator.service.v1.gateway import call
+from coordinator.service.v1.reports import NameFilter, Page, ViewRow, rows_of
+from coordinator.service.v1.shapes import Amounts, Body, Name, Seconds
+
+router = APIRouter(tags=["workspaces"])
+
+
+class WorkspaceBody(Body):
+    name: Name
+    state: Literal["active", "suspended", "deleted"] | None = None
+    id: UUID | None = Field(None, strict=False, description="For a new one. Default: random.")
+    max_priority: int | None = None
+    max_lease_ttl: Seconds | None = None
+    budgets: list[Name] | None = Field(None, description="Replaces those that it was given.")
+
+
+class WorkspaceId(BaseModel):
+    id: UUID
+
+
+class WorkspaceSettings(ViewRow):
+    name: str
+    state: str
+
+
+class Hold(ViewRow):
+    resource: str | None
+    budget: str | None
+    tenant: str | None
+    kind: str
+
+
+class HoldBody(Body):
+    resource: Name
+    tenant: Name | None = Field(None, description="Default: everybody's.")
+
+
+class DebtBody(Body):
+    budget: Name
+    tenant: Name | None = Field(None, description="Default: everybody's.")
+    used: Amounts | None = Field(None, description="What the account has really used.")
+
+
+class Cleared(BaseModel):
+    cleared: int
+
+
+@router.get("/workspaces", response_model=list[WorkspaceSettings])
+async def workspace_settings(caller: Person, page: Page) -> list[Row]:
+    """Workspaces and their settings. A workspace's token sees its own."""
+    return await rows_of(caller, "workspaces", [], ["name"], page)
+
+
+@router.post("/workspaces", response_model=WorkspaceId)
+async def set_workspace(caller: Operator, body: WorkspaceBody) -> Row:
+    """Create a workspace, or change the settings that are given."""
+    return await call(caller, "set_workspace", **body.for_sql("max_lease_ttl"))
+
+
+@router.get("/holds", response_model=list[Hold])
+async def holds(
+    caller: Person,
+    page: Page,
+    resource: NameFilter = None,
+    budget: NameFilter = None,
+    tenant: NameFilter = None,
+) -> list[Row]:
+    """What reports of backpressure and use have left in the way of admission."""
+    named = {"resource": resource, "budget": budget, "tenant": tenant}
+    where: list[Filter] = [(column, "=", value) for column, value in named.items()]
+    return await rows_of(caller, "holds", where, [*named, "kind", "unit"], page)
+
+
+@router.post("/rates/clear", response_model=Cleared)
+async def clear_hold(caller: Operator, body: HoldBody) -> Row:
+    """Lift the Retry-After and the debts on a resource's rates."""
+    return await call(caller, "clear_hold", **body.for_sql())
+
+
+@router.post("/budgets/clear", response_model=Cleared)
+async def clear_debt(caller: Operator, body: DebtBody) -> Row:
+    """Forgive use above a budget's limits."""
+    return await call(caller, "clear_debt", **body.for_sql())
