@@ -8,14 +8,12 @@ from coordinator.client.core import Core, until_emit
 from coordinator.client.endings import job_error
 from coordinator.client.options import Duration, deadline_after, time_left
 from coordinator.client.plans import Emit, Plan, Stream, Wait
-from coordinator.client.polling import Endings, Watch, pages
+from coordinator.client.polling import PAGE, Endings, Watch, unanswered
 from coordinator.db.operations import Call
+from coordinator.db.pages import PAGE_BYTES
 from coordinator.db.payloads import restore
 from coordinator.errors import ClientClosed, ResultTimeout
 from coordinator.models import Admission
-
-# A result can be 1 MiB, and a page of them is in memory at once.
-_PAGE = 250
 
 
 def as_ended(core: Core, ids: Sequence[int], timeout: Duration | None) -> Stream[Admission]:
@@ -25,9 +23,11 @@ def as_ended(core: Core, ids: Sequence[int], timeout: Duration | None) -> Stream
     try:
         to_ask = list(dict.fromkeys(ids))
         while True:
-            for page in pages(to_ask, _PAGE):
-                arguments = {"owner": runtime.owner, "ids": list(page)}
-                for row in (yield Call("watch", arguments, patience=time_left(deadline))):
+            while page := to_ask[:PAGE]:
+                arguments = {"owner": runtime.owner, "ids": page, "max_bytes": PAGE_BYTES}
+                rows = yield Call("watch", arguments, patience=time_left(deadline))
+                to_ask[:PAGE] = unanswered(page, rows)
+                for row in rows:
                     if row["status"] == "unknown":
                         raise job_error(row)
                     watch.pending.discard(row["id"])

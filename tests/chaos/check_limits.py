@@ -184,7 +184,10 @@ def rates(record):
             draws = [
                 (a.admitted, 1 if unit == "requests" else a.metadata[unit], a)
                 for a in admitted
-                if tenant in (None, a.tenant) and (unit == "requests" or a.cause != "backpressure")
+                if tenant in (None, a.tenant)
+                and (unit == "requests" or a.cause != "backpressure")
+                # One that only replayed got its estimate back.
+                and not (a.state == "suspended" and a.attempt > 1)
             ]
             further = [
                 (p["at"], 1, p)

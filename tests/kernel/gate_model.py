@@ -6,6 +6,7 @@ from fractions import Fraction
 from math import inf
 
 MIDNIGHT = 60
+WORKSPACE, MAX_PRIORITY = "w", 100
 
 
 @dataclass
@@ -38,11 +39,15 @@ class Budget:
         return request.tenant if self.per_tenant else None
 
     def allows(self, request):
-        return self.used[self.account(request)] + request.cost("tokens") <= self.limit
+        accounts = {self.account(request), request.tenant}  # a workspace may have a debt of its own
+        return sum(self.used[each] for each in accounts) + request.cost("tokens") <= self.limit
 
     def settle(self, request, used, same_day):
         difference = used - request.cost("tokens")
-        if difference > 0 or same_day or not self.daily:
+        fits = difference <= 0 or self.used[self.account(request)] + difference <= self.limit
+        if request.tenant == WORKSPACE and not fits:
+            self.used[WORKSPACE] += difference
+        elif difference > 0 or same_day or not self.daily:
             self.used[self.account(request)] += difference
 
     def start_day(self):
@@ -88,12 +93,13 @@ class Resource:
         return self.tenant_rates.get(tenant, []) + self.rates
 
     def static_priority(self, options):
-        return (
+        asked = (
             options.get("priority", 0)
             + self.interactive_bonus * options.get("interactive", False)
             + 200 * options.get("verification", False)
             + min(50 * options.get("unblocks", 0), 500)
         )
+        return min(asked, MAX_PRIORITY) if options.get("by_workspace") else asked
 
     def effective_priority(self, request, now):
         aged = Fraction(now - request.queued_at, self.aging) if self.aging else 0

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from psycopg.types.json import Jsonb
 
 from tests.kernel.calls import refused, seconds
-from tests.kernel.gate_model import Bucket, Budget, Resource
+from tests.kernel.gate_model import WORKSPACE, Bucket, Budget, Resource
 from tests.kernel.model import KEY_TTL, WORKER_TTL, Model, Request, Worker
 from tests.kernel.referee import STATES, Referee, at
 
@@ -80,6 +80,8 @@ class AdmissionMachine(RuleBasedStateMachine):
         if "budgets" in self.gates:
             resource.budget = Budget(self.pick(10, 20), self.maybe(0.4), self.maybe(0.6))
             self.set_budget(resource)
+        if "workspaces" in self.gates:
+            self.kernel.set_workspace(WORKSPACE, budgets=[resource.name])
         self.kernel.register_resource(name, **self.sized(resource.capacity), **settings)
         return resource
 
@@ -151,8 +153,11 @@ class AdmissionMachine(RuleBasedStateMachine):
             for name, (chance, gate, values) in choices.items()
             if self.maybe(chance, gate)
         }
-        if self.maybe(0.9 if {"tenants", "fair_share", "rates", "budgets"} & self.gates else 0.1):
+        by_tenant = {"tenants", "fair_share", "rates"} & self.gates
+        if "budget" in options or self.maybe(0.9 if by_tenant else 0.1):
             options["tenant"] = self.pick(*TENANTS)
+        if self.maybe(0.5, "workspaces"):
+            options |= {"tenant": WORKSPACE, "by_workspace": True}
         if {"rates", "budgets"} & self.gates:
             options["cost"] = {"tokens": self.pick(1, 2, 3, 4, 5, 7, 11)}
         if self.maybe(0.45, "also"):
@@ -350,9 +355,11 @@ class AdmissionMachine(RuleBasedStateMachine):
             resource.tenant_limits[tenant] = limit
             self.kernel.set_tenant(resource.name, tenant, limit, share=self.pick(1, 4))
         elif self.maybe(0.3, "budgets"):
+            self.recover()  # so that nothing is left to expire in a turn that may not happen
             resource.budget.limit = self.pick(10, 20, 40)
             self.set_budget(resource)
-            self.referee.owed.add(resource.name)
+            self.referee.owed.add(resource.name)  # it gets a turn only if the budget held it back
+            self.referee.follow()
             return
         else:
             self.change_setting(resource)
