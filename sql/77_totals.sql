@@ -4,6 +4,16 @@
 create or replace function _hour(p_time timestamptz) returns timestamptz
 language sql immutable return date_bin('1 hour', p_time, timestamptz '2000-01-01Z');
 
+-- These two are strict so that they are not inlined, and `rows` stands. The planner's own guess is
+-- 100,000 times too high, and has it spend seconds on compiling a query that takes a millisecond.
+create or replace function _hours_of(p_from timestamptz, p_to timestamptz) returns setof timestamptz
+language sql immutable strict rows 1
+begin atomic select generate_series(_hour(p_from), _hour(p_to), '1 hour') limit 100000; end;
+
+create or replace function _weights_of(p_also jsonb) returns table (resource text, weight integer)
+language sql immutable strict rows 1
+begin atomic select key, value::integer from jsonb_each(p_also); end;
+
 -- An attempt counts in the hour of its end. Its slot time is split between the hours in which it
 -- ran, on its own resource and on those that it also held.
 create or replace view _use as
@@ -22,9 +32,10 @@ from _attempts h,
     lateral (
         select h.resource_id, h.weight
         union all
-        select (select id from _resource where name = key), value::integer from jsonb_each(h.options -> 'also')
+        select (select id from _resource where name = other.resource), other.weight
+        from _weights_of(h.options -> 'also') other
     ) held (resource_id, weight),
-    lateral (select generate_series(_hour(h.admitted_at), _hour(h.finished_at), '1 hour') limit 100000) hours (hour)
+    _hours_of(h.admitted_at, h.finished_at) hour
 where (h.admitted_at < _hour(h.finished_at) or h.also_slots is not null)
     and (hour < _hour(h.finished_at) or held.resource_id <> h.resource_id);
 

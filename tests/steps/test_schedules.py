@@ -154,7 +154,7 @@ def test_bad_declarations_change_nothing(co):
         "must be wait or allow": {"missed": "all", "overlap": "skip"},
         "unknown option": {"priorty": 1},
         "cannot have run_at": {"run_at": START},
-        "must be an object": {"args": [1]},
+        "must be a dict": {"args": [1]},
         "unknown resource": {"resource": "nope"},
     }.items():
         with pytest.raises((InvalidArgument, UnknownResource), match=cause):
