@@ -44,6 +44,14 @@ end $$;
 create or replace function _last_in_path(p_path text) returns bigint
 language sql immutable return split_part(p_path, '/', -2)::bigint;
 
+-- A letter spares the jobs that were spawned, or retried by hand, after it was sent.
+create or replace function _is_doomed(p_id bigint, m _mail) returns boolean
+language plpgsql stable as $$
+begin
+    return (p_id <= m.about) is not false
+        and not exists (select from _mark where id = p_id and kind = 'spared' and data::bigint >= m.number);
+end $$;
+
 -- The ancestor whose cancellation a job is part of, if any.
 create or replace function _cancelled_by(p_id bigint, p_resource_id bigint, p_options jsonb) returns bigint
 language plpgsql stable as $$
@@ -53,8 +61,8 @@ begin
     end if;
     return coalesce(
         (select data::bigint from _mark where id = p_id and kind = 'stop'),
-        (select coalesce(id, _last_in_path(path)) from _letters_over(p_resource_id, p_options ->> 'path', 'cancel')
-         where (p_id <= about) is not false limit 1));
+        (select coalesce(id, _last_in_path(path)) from _letters_over(p_resource_id, p_options ->> 'path', 'cancel') m
+         where _is_doomed(p_id, m) limit 1));
 end $$;
 
 create or replace function _cancel_descendants(inout l _ledger, p_id bigint, p_options jsonb, p_by bigint)
@@ -67,8 +75,8 @@ begin
         select resource_id, array_agg(distinct task) as tasks, max(ids[cardinality(ids)]) as last_id from _spawn
         where path >= v_path and path < _path_end(v_path) and ids <> '{}' group by resource_id
     loop
-        -- The last word on these jobs may be a cancellation already.
-        continue when (select max(number) from _letters_over(v.resource_id, v_path, 'cancel') where about >= v.last_id)
+        -- Where an ancestor's cancellation reaches the job, that may be the last word on these already.
+        continue when p_by is not null and (select max(number) from _letters_over(v.resource_id, v_path, 'cancel') where about >= v.last_id)
             > (select coalesce(max(number), 0) from _letters_over(v.resource_id, v_path, 'retry'));
         insert into _mail (resource_id, kind, id, about, path, tasks, tenant)
         values (v.resource_id, 'cancel', coalesce(p_by, p_id), v.last_id, v_path, v.tasks, p_options ->> 'tenant');
@@ -118,7 +126,7 @@ declare
     v_unfetched _ending[];
     s _lease;
 begin
-    for s in select * from _running_below(m) where (id <= m.about) is not false loop
+    for s in select * from _running_below(m) where _is_doomed(id, m) loop
         delete from _mark where id = s.id and kind = 'retry';
         insert into _mark (id, kind, data) values (s.id, 'stop', to_jsonb(v_by)) on conflict do nothing;
         continue when not found;
@@ -144,7 +152,7 @@ begin
     jobs := 0;
     l := _stop_running(r, l, m);
     for w in
-        select * from _waiting where resource_id = r.id and options ? 'path' and (id <= m.about) is not false
+        select * from _waiting where resource_id = r.id and options ? 'path' and _is_doomed(id, m)
             and (options ->> 'path') collate "C" >= m.path and (options ->> 'path') collate "C" < _path_end(m.path)
         order by (options ->> 'path') collate "C" limit p_limit for update
     loop
@@ -238,6 +246,9 @@ declare
     v_resource_id bigint;
 begin
     update _retryable set cancelled_by = null where id = h.id;
+    insert into _mark (id, kind, data)
+    select h.id, 'spared', to_jsonb(number) from _letters_over(h.resource_id, h.options ->> 'path', 'cancel')
+    order by number desc limit 1 on conflict do nothing;
     for v_resource_id in select * from _descendants_resources(_path(h.id, h.options)) loop
         l := _send_retry(l, v_resource_id, _path(h.id, h.options), h.id);
     end loop;
@@ -311,7 +322,7 @@ declare
 begin
     select array_agg(t.resource_id), array_agg(_path(id, t.options)) into v_resource_ids, v_paths
     from unnest(p_ids) id, _whereabouts(id) t
-    where _live_resource(id) is not null or exists (select from _replay r where r.id = id.id);
+    where _is_pending(id) or exists (select from _replay r where r.id = id.id);
     perform pg_advisory_xact_lock_shared(_tree_lock_key(path)) from unnest(v_paths) path;
     perform _lock_ledgers(v_resource_ids || array(select _descendants_resources(path) from unnest(v_paths) path));
 end $$;
@@ -332,16 +343,22 @@ begin
     end loop;
 end $$;
 
--- For a job that has ended and left descendants behind. Returns whether it had.
+-- For a job that has ended, and left descendants behind or is about to be queued again. Returns whether so.
 create or replace function _cancel_orphans(h _history) returns boolean
 language plpgsql as $$
 declare
     v record;
+    l _ledger;
 begin
-    if h.id is null or not _has_live_descendants(_path(h.id, h.options)) then
+    if h.id is null or not (_is_pending(h.id) or _has_live_descendants(_path(h.id, h.options))) then
         return false;
     end if;
     v := _open(h.resource_id);
-    perform _advance(v.r, _cancel_descendants(v.l, h.id, h.options, null));
+    l := v.l;
+    if _is_pending(h.id) and _live_resource(h.id) is null then
+        update _retryable set cancelled_by = null where id = h.id;
+        l := _clear_marks(v.r, l, array[h.id], '{}');
+    end if;
+    perform _advance(v.r, _cancel_descendants(l, h.id, h.options, null));
     return true;
 end $$;

@@ -151,6 +151,21 @@ def test_a_retry_brings_back_what_the_cancellation_ended_and_nothing_else(kernel
     }
 
 
+def test_one_child_can_be_retried_or_cancelled_while_its_tree_is_on_the_move(kernel):
+    root, children = wide_tree(kernel, count=3100)
+    kernel.call("cancel", id=root.id)
+    assert kernel.call("retry", id=children[0]).status == "queued"
+    assert kernel.count("_mail")
+    settle(kernel)
+    assert kernel.state(children[0]) == "queued"
+
+    kernel.call("retry", id=root.id)
+    assert kernel.state(children[-1]) == "cancelled"  # not back yet
+    assert kernel.call("cancel", id=children[-1]).status == "cancelled"
+    settle(kernel)
+    assert totals(kernel, root) == {("leaf", "queued"): 3099, ("leaf", "cancelled"): 1}
+
+
 def test_a_second_cancel_stands_when_a_child_stops_only_then(kernel):
     large, _ = wide_tree(kernel, "other", 3100)
     root = kernel.start("root")

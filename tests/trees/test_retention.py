@@ -338,3 +338,14 @@ def test_the_history_of_format_1_is_found_kept_and_pruned(empty_dsn, connect, da
     assert known(kernel, red, blocked, first + 1) == [True, True, False]
     kernel.call("retry", id=root.id)
     assert kernel.state(child) == "queued"
+
+
+def test_history_of_shows_a_role_what_the_view_does(kernel):
+    id = kernel.call("enqueue", task="t", args={"secret": 1}).enqueue
+    kernel.call("cancel", id=id)
+    query = "select args from coordinator.history_of(%s)"
+    assert kernel.conn.execute(query, [id]).fetchall() == [({"secret": 1},)]
+    with kernel.conn.transaction():
+        role = "select role from coordinator._access where level = 'reader'"
+        kernel.conn.execute(f"select set_config('role', ({role}), true)")
+        assert kernel.conn.execute(query, [id]).fetchall() == [(None,)]
