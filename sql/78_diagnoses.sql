@@ -83,6 +83,10 @@ select 'maintenance', 'warning', 'history',
     'end any long query on history, then run: coordinator db maintain'
 from retention where oldest_at < (select _now()) - history - interval '3 days'
 union all
+select 'cron', 'warning', name,
+    format('the line %s of schedule %s may not mean what it is read as', to_json(cron), to_json(name)), _cron_doubt(cron)
+from _schedule where _cron_doubt(cron) is not null
+union all
 select 'open_to_public', 'error', 'functions',
     format('every role may call %s functions that run with their owner''s rights', count(*)),
     format('run: revoke all on all routines in schema %s from public', pronamespace::regnamespace)
@@ -113,7 +117,7 @@ select code, severity, subject, problem collate "default", cure collate "default
 
 comment on view diagnoses is 'What is wrong now, with the cure. It is empty when all is well.';
 comment on column diagnoses.code is
-    'old_snapshot, bloat, durability, no_worker, ledger, locked, maintenance, open_to_public, shared_roles or foreign_object.';
+    'old_snapshot, bloat, durability, no_worker, ledger, locked, maintenance, cron, open_to_public, shared_roles or foreign_object.';
 comment on column diagnoses.severity is 'error or warning.';
 comment on column diagnoses.subject is 'The backend, table, setting or resource concerned.';
 comment on column diagnoses.problem is 'The cause, in a sentence.';

@@ -47,7 +47,7 @@ def own(request, dsn, engine):
 async def async_own(request, dsn):
     engine = create_async_engine(
         URL,
-        async_creator=lambda: psycopg.AsyncConnection.connect(dsn),
+        connect_args=psycopg.conninfo.conninfo_to_dict(dsn),
         poolclass=sqlalchemy.NullPool,
     )
     if request.param == "session":

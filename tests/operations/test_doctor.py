@@ -79,3 +79,11 @@ def test_faults_of_the_queue_are_named_and_their_cures_work(kernel, sql, clock, 
     kernel.worker(tasks=["embed"])
     sql.execute(found["open_to_public"].cure.removeprefix("run: "))
     assert diagnosed(sql) == {}
+
+
+def test_a_doubtful_cron_line_of_an_earlier_release(sql):
+    sql.execute("select coordinator.set_schedule('nightly', '@daily', 't')")
+    sql.execute("update coordinator._schedule set cron = '30 23 * * ? *'")
+    [found] = sql.execute("select * from coordinator.diagnoses where code = 'cron'")
+    assert found.subject == "nightly"
+    assert "if the last is a year" in found.cure
