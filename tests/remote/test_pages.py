@@ -15,6 +15,7 @@ from coordinator import Coordinator
 from coordinator.client import listing, reports
 from coordinator.db.pages import PAGE_BYTES
 from coordinator.service import stalls
+from coordinator.service.dashboard import pages
 from coordinator.service.v1.gateway import MAX_BYTES
 from tests.remote.answers import ok, refusal
 from tests.support.server import database
@@ -73,6 +74,17 @@ def test_history_results_and_other_views_arrive_whole(site, ours, direct, gpu, c
         direct.set_schedule(f"{gpu}-{n}", "0 0 1 1 *", "t", {"text": "x" * LARGE}, resource=gpu)
     with Coordinator(site.url, token=site.token("operator")) as co:
         assert [row.name for row in co.schedules()] == [f"{gpu}-{n}" for n in range(10)]
+
+
+def test_the_dashboard_says_when_a_list_was_too_large(site, gpu, connect, monkeypatch):
+    for owner in "ab":
+        connect(site.dsn).execute(
+            "select coordinator.register_worker(%s, %s, '{}')", [owner, [gpu]]
+        )
+    http = site.client(site.token("operator"))
+    assert "Only the first" not in http.get("/dashboard/pages/runners").text
+    monkeypatch.setattr(pages, "PAGE_BYTES", 1)
+    assert "Only the first 1 " in http.get("/dashboard/pages/runners").text
 
 
 def test_a_long_queue_that_moves_lists_each_request_that_stayed_once(direct, gpu, monkeypatch):

@@ -7,6 +7,7 @@ from typing import Literal
 from fastapi import APIRouter, Response
 
 from coordinator.db.operations import Call, Filter, Read, Row
+from coordinator.db.pages import PAGE_BYTES
 from coordinator.db.views import view_columns
 from coordinator.service.backend import Backend, Db
 from coordinator.service.dashboard import timeline
@@ -146,7 +147,7 @@ async def models(page: Page, db: Db) -> Response:
 
 async def _some(db: Backend, view: str, where: Sequence[Filter], *order_by: str) -> list[Row]:
     columns = _SCHEDULE_COLUMNS if view == "schedules" else ()
-    return await db.run(Read(view, where, order_by, _ROWS + 1, columns=columns))
+    return await db.run(Read(view, where, order_by, _ROWS + 1, 0, columns, (), PAGE_BYTES))
 
 
 async def _busiest_first(db: Backend) -> list[Row]:
