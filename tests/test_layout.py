@@ -5,9 +5,9 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "coordinator"
 LAYERS = [
-    {"retry_after"},
+    {"durations", "retry_after"},
     {"errors", "logs", "models"},
-    {"credentials", "durations", "shelltext", "tomlfile"},
+    {"credentials", "shelltext", "tomlfile"},
     {"db"},
     {"client", "tables"},
     {"worker"},

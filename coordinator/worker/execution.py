@@ -39,8 +39,7 @@ class Executor:
         self._threads = Threads()
         self._children = Children()
         self._collector = garbage.Collector()
-        self._overruns: dict[RunningJob, Overrun] = {}
-        self._running = 0
+        self._begun = self._ended = 0
         offloads.watch(self._loop)
         self._in_child = {
             task: locate(task)
@@ -61,7 +60,8 @@ class Executor:
         that takes, so that the job's slot can safely go to another.
         """
         running.set(job)
-        self._running += 1
+        ended_before = self._ended
+        self._begun += 1
         start = garbage.mark()
         location = self._in_child.get(job._task)
         thread = timer = None
@@ -92,7 +92,8 @@ class Executor:
         job._on_stop = job._runner = job._thread = None
         if timer:
             timer.cancel()
-        if overrun := self._overruns.pop(job, None):
+        if overrun := job._overrun:
+            job._overrun = None
             overrun.close()
         if outcome.state != "completed" or logger.isEnabledFor(logging.DEBUG):
             _log(job, outcome)
@@ -109,9 +110,10 @@ class Executor:
             else:
                 self._threads.give_back(thread)
         if outcome._failed and not location:
-            fully = bool(job.slots or job.also) or self._running == 1
+            ran_alone = self._begun == ended_before + 1
+            fully = bool(job.slots or job.also) or ran_alone
             await self._collector.collect(start, fully=fully)
-        self._running -= 1
+        self._ended += 1
         return outcome
 
     async def close(self) -> None:
@@ -154,9 +156,8 @@ class Executor:
         if reason is job._stopped or is_limit:
             _cancel_runner(job)
         if is_limit:
-            if job not in self._overruns:
-                self._overruns[job] = Overrun(job, self.on_stuck)
-            self._overruns[job].add(reason)
+            job._overrun = job._overrun or Overrun(job, self.on_stuck)
+            job._overrun.add(reason)
         if reason is job._stopped:
             overstay = job._stop_grace + _OVERSTAY_SECONDS
             self._loop.call_later(overstay, _warn_of_overstay, weakref.ref(job), overstay)

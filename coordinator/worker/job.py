@@ -27,6 +27,7 @@ from coordinator.worker.tree import TreeMethods
 
 if TYPE_CHECKING:
     from coordinator.worker.offloads import Offloads
+    from coordinator.worker.overruns import Overrun
     from coordinator.worker.tasks import Task
     from coordinator.worker.threads import HandlerThread
 
@@ -52,6 +53,7 @@ class RunningJob(Steps, Effects, Authorised, TreeMethods, Scheduled, PacedEither
     _runner: asyncio.Task[Any] | None = None  # what to cancel; None for a handler in a thread
     _thread: "HandlerThread | None" = None
     _offloads: "Offloads | None" = None
+    _overrun: "Overrun | None" = None
     _stuck = False  # its thread was interrupted, and outlasted the grace
     _forked = False  # this is a copy, in a process that the handler forked
     _ended = False

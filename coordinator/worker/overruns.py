@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable
 from types import FrameType
@@ -21,6 +22,7 @@ _LOOK_SECONDS = 0.02
 
 # Where the library waits, it is ready for Ctrl-C, and so for this.
 _WAITS = (Flag.wait.__code__, Connection.run.__code__)
+_CALLED_BY_ALL = sys.stdlib_module_names | {"psycopg"}
 
 
 class Interrupted(BaseException):
@@ -35,7 +37,7 @@ class Overrun:
         self._job = job
         self._on_stuck = on_stuck
         self._began = time.monotonic()
-        self._lease_lost = False
+        self._lease_lost = self._due = False
         self._watching = asyncio.create_task(self._watch())
 
     def add(self, reason: Outcome) -> None:
@@ -43,6 +45,16 @@ class Overrun:
 
     def close(self) -> None:
         self._watching.cancel()
+
+    def raise_if_due(self) -> None:
+        """In a handler's thread, which may never be seen outside the library if it calls enough."""
+        if self._due and (thread := threading.get_ident()) in self._uninterrupted():
+            self._note_interruption(thread)
+            raise Interrupted
+
+    def _note_interruption(self, thread: int) -> None:
+        self._job._told = True
+        self.interrupted.add(thread)
 
     async def _watch(self) -> None:
         job = self._job
@@ -52,15 +64,18 @@ class Overrun:
             if time.monotonic() >= self._began + job._stop_grace:
                 break
             await asyncio.sleep(_LOOK_SECONDS)
+        self._due = True
         give_up_at = time.monotonic() + max(job._stop_grace, _NOTICE_SECONDS)
         while True:
-            for thread in self._threads() - self.interrupted:
-                if _interrupt(thread, lambda thread: thread in self._threads()):
-                    job._told = True
-                    self.interrupted.add(thread)
+            for thread in self._uninterrupted():
+                if _interrupt(thread, lambda thread: thread in self._uninterrupted()):
+                    self._note_interruption(thread)
             if not job._stuck and time.monotonic() >= give_up_at and self._threads():
                 self._give_up()
-            await asyncio.sleep(_NOTICE_SECONDS if job._stuck else _LOOK_SECONDS)
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    def _uninterrupted(self) -> set[int]:
+        return self._threads() - self.interrupted
 
     def _threads(self) -> set[int]:
         job = self._job
@@ -81,10 +96,10 @@ class Overrun:
         self._on_stuck(job)
 
 
-def _interrupt(thread: int, works_for_the_job: Callable[[int], bool]) -> bool:
+def _interrupt(thread: int, is_due: Callable[[int], bool]) -> bool:
     """Raise `Interrupted` where the thread next runs Python, unless that is a bad place now."""
     frame = sys._current_frames().get(thread)
-    if frame is None or not _is_safe(frame) or not works_for_the_job(thread):
+    if frame is None or not _is_safe(frame) or not is_due(thread):
         return False
     arguments = ctypes.c_ulong(thread), ctypes.py_object(Interrupted)
     unmoved = sys._current_frames().get(thread) is frame
@@ -99,7 +114,8 @@ def _is_safe(top: FrameType) -> bool:
     while frame:
         packages.append(str(frame.f_globals.get("__name__")).partition(".")[0])
         frame = frame.f_back
-    if "importlib" in packages or "logging" in packages:
+    writing = top.f_code.co_name in ("emit", "flush")  # where a `finally` guards the lock
+    if "importlib" in packages or (packages[0] == "logging" and not writing):
         return False
-    callers = (name for name in packages if name not in sys.stdlib_module_names | {"psycopg"})
+    callers = (name for name in packages if name not in _CALLED_BY_ALL)
     return top.f_code in _WAITS or next(callers, "coordinator") != "coordinator"

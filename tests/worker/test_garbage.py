@@ -46,7 +46,8 @@ def keeps_the_error():
 def logs_it():
     try:
         train()
-    except RuntimeError:
+    except RuntimeError as error:
+        assert "tensor" in error.__traceback__.tb_next.tb_frame.f_locals  # noqa: PT017 (as Sentry)
         logging.getLogger("app").exception("failed")  # pytest keeps the record
         raise
 

@@ -1,7 +1,9 @@
 """Time limits and lost leases bind threads too."""
 
 import asyncio
+import contextlib
 import logging
+import os
 import sys
 import threading
 import time
@@ -46,9 +48,11 @@ def retry_for_ever():
 
 
 def log_for_ever():
-    while True:
-        logging.getLogger("app").debug("working")
-        sum(range(100))
+    logger = logging.Logger("app")  # noqa: LOG001 (out of pytest's sight)
+    with contextlib.closing(logging.FileHandler(os.devnull)) as handler:
+        logger.addHandler(handler)
+        while True:
+            logger.info("working")
 
 
 def test_a_thread_past_its_time_limit_is_interrupted(co, attempts):
@@ -59,6 +63,7 @@ def test_a_thread_past_its_time_limit_is_interrupted(co, attempts):
         "log": log_for_ever,
         "wait in the library": never.result,
         "call the library": lambda: [co.inspect(never.id) for _ in iter(int, 1)],
+        "report": lambda: [current_job().progress(1) for _ in iter(int, 1)],
         "hand to a thread": lambda: asyncio.to_thread(spin),
     }
     unwound = []
