@@ -40,6 +40,8 @@ class Effects:
     ) -> None:
         """Say how far the job is. Never waits: the latest report is stored twice a second."""
         job = cast("RunningJob", self)
+        if overrun := job._overrun:
+            overrun.raise_if_due()
         for name, number in (("done", done), ("total", total)):
             if number is not None and not (isinstance(number, int | float) and 0 <= number <= 1e18):
                 raise InvalidArgument(f"{name} must be a number from 0 to 1e18, not {number!r}")
