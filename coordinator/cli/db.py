@@ -4,6 +4,7 @@ The loader gives each command --dsn and --schema, which arrive through the envir
 """
 
 import sys
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Annotated
 
@@ -143,14 +144,14 @@ def uninstall(
         print(f"coordinator is not installed in schema {schema!r}: nothing was dropped.")
 
 
-def _roles(dsn: str | None) -> tuple[list[Row], list[str]]:
+def _roles(dsn: str | None) -> tuple[Sequence[Row], list[str]]:
     """The standard roles that there are, and the statements that would make the others."""
     with Coordinator(dsn) as coordinator:
         statements = [row["missing_roles"] for row in call(coordinator, "missing_roles")]
         return call(coordinator, "standard_roles"), statements
 
 
-def _listed(roles: list[Row]) -> str:
+def _listed(roles: Sequence[Row]) -> str:
     return ", ".join(each["role"] for each in roles)
 
 

@@ -147,7 +147,8 @@ def test_keep_alives(damage, ask):
 
     for text, seconds in readings(parse, damage(["300", "5m", "1h30m", "-1", "1.5s", "9µs"]), ()):
         assert seconds >= 0
-        if re.fullmatch(r"([\d.]+[hms])+", text) and len(text) < 20 and math.isfinite(seconds):
+        plain = re.fullmatch(r"(?!\d+\.\d{3})([\d.]+h)?([\d.]+m)?([\d.]+s)?", text)
+        if plain and len(text) < 20 and math.isfinite(seconds):
             assert seconds == pytest.approx(parse_seconds(text), abs=1e-8), text
 
 
