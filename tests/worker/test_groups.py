@@ -206,3 +206,41 @@ def test_hooks_that_give_an_awaitable(co):
     co.task(name="job")(lambda: None).enqueue()
     co.work(until_empty=True)
     assert calls == ["on_startup", "before_job", "after_job", "on_shutdown"]
+
+
+def test_map_tries_again_an_item_whose_group_was_only_refused(co):
+    tries = []
+
+    def call(item):
+        tries.append(item)
+        if len(tries) == 1:
+            raise group(group(Backpressure(0)))
+        return item
+
+    @co.task(max_attempts=1)
+    def job():
+        return current_job().map(call, ["a"])
+
+    handle = job.enqueue()
+    co.work(until_empty=True)
+    assert (handle.result(), tries) == (["a"], ["a", "a"])
+
+
+def test_a_lease_reports_the_backpressure_in_a_group(co, sql):
+    co.set_rate("one", "100/s")
+    with pytest.raises(ExceptionGroup), co.acquire("one"):
+        raise group(ValueError(), Backpressure(3600))
+    assert sql.execute("select backpressures from coordinator.rates").fetchall() == [(1,)]
+
+
+def test_a_shared_step_that_failed_for_good_in_a_group_is_not_done_again(co):
+    tries = []
+
+    def work():
+        tries.append(current_job().id)
+        raise group(ValueError(), PermanentFailure("no"))
+
+    task = co.task(name="job")(lambda: current_job().step("work", work, key=1))
+    first, _ = task.enqueue_many([{}] * 2)
+    co.work(1, until_empty=True)
+    assert tries == [first.id]
