@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import subprocess
 import tempfile
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from coordinator.credentials import without_credentials
-from coordinator.db.operations import Call
+from coordinator.db.operations import Call, Read
 from coordinator.errors import JobError, PermanentFailure
 from coordinator.shelltext import redirects_as_bash
 from coordinator.worker import warden
@@ -47,7 +48,7 @@ def serving_shell_lines(coordinator: TaskHost, batch: str = "*") -> Iterator[str
             if line.failure is None:
                 return result
             error, cause = line.failure
-            kind = JobError if job.attempt <= retries else PermanentFailure
+            kind = JobError if await _may_retry(job, retries) else PermanentFailure
             raise kind(error, result=result, cause=cause)
 
         yield run_line.name
@@ -79,6 +80,15 @@ async def _require_line_of(batch: str, job: RunningJob) -> None:
         (row,) = await job._core.arun(Call("is_batch_line", {"batch": batch, "id": job.id}))
         if not row["is_batch_line"]:
             raise PermanentFailure(f"not run: it is not a line of batch {batch}")
+
+
+async def _may_retry(job: RunningJob, retries: int) -> bool:
+    """Only failures use up retries, and a line that was run again by hand has them all again."""
+    if job.attempt <= retries or not retries or job._stopped or "service" in job._grant:
+        return job.attempt <= retries  # an attempt's token cannot read history
+    past = Read("history", [("id", "=", job.id)], ["-attempt"], columns=["state", "final"])
+    rows = itertools.takewhile(lambda row: not row["final"], await job._core.arun(past))
+    return sum(row["state"] == "failed" for row in rows) < retries
 
 
 def _inherited_environment(job: RunningJob) -> dict[str, str]:

@@ -71,8 +71,11 @@ def test_a_failed_line_is_not_retried_until_that_is_asked(cli, rows):
 @pytest.mark.slow
 def test_retries_are_counted(cli, rows):
     jobs = write(cli, "echo $COORDINATOR_ATTEMPT; [ $COORDINATOR_ATTEMPT = 2 ]", "false")
-    assert cli("batch", jobs, "--retries", 2, "-o", "backoff=0", status=1).stdout == "2\n"
+    done = cli("batch", jobs, "--name", "b", "--retries", 2, "-o", "backoff=0", status=1)
+    assert done.stdout == "2\n"
     assert [row.state for row in rows("history")] == ["failed", "completed", *["failed"] * 3]
+    cli("batch", "--resume", "b", "--retry-failed", status=1)
+    assert [row.attempt for row in rows("history") if row.id == 2] == [1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.slow

@@ -204,7 +204,8 @@ def _refuse_idle_flags(context: typer.Context) -> None:
         fixed = given.keys() - {"as_json", *_FOR_RESUMING, *_FOR_FOLLOWING}
         o.refuse_flags(context, fixed, "with --resume: a batch keeps what it was made with")
     if given["detach"]:
-        idle = _FOR_FOLLOWING | ({"workers"} if given["workers"] else set())
+        # --workers 0 and --no-progress ask for what --detach does anyway.
+        idle = [name for name in (*_FOR_FOLLOWING, "workers") if given[name]]
         o.refuse_flags(context, idle, "with --detach, which runs and prints no line")
     if given["workers"] == 0:
         o.refuse_flags(context, _FOR_WORKERS, "with --workers 0: it is for local workers")
