@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import operator
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
@@ -124,10 +125,9 @@ def history(
         limit = TABLE_ROWS
     with Coordinator() as coordinator:
         rows: Iterator[Row] = coordinator.history(**filters)
-        older: list[Row] = []
+        older = False
         if limit:
-            latest = [*coordinator.history(**filters, newest_first=True, limit=limit + 1)]
-            rows, older = reversed(latest[:limit]), [*latest[limit:]]
+            rows, older = _latest(coordinator, filters, limit)
         if forms:
             _export(rows, *forms)
             return
@@ -138,6 +138,19 @@ def history(
         (_print_in_full if full else _print_briefly)(itertools.chain([first], rows))
         if older:
             say(f"these are the latest {limit}; --limit 0 shows all, and --state fewer")
+
+
+def _latest(
+    coordinator: Coordinator, filters: dict[str, Any], limit: int
+) -> tuple[Iterator[Row], bool]:
+    """Oldest first, and whether there are more. They are read twice so as not to be kept."""
+    key = operator.itemgetter("finished_at", "id", "attempt")
+    keys = [*map(key, coordinator.history(**filters, newest_first=True, limit=limit + 1))]
+    if not (wanted := set(keys[:limit])):
+        return iter(()), False
+    span = {"since": min(wanted)[0], "until": max(wanted)[0] + timedelta(microseconds=1)}
+    rows = coordinator.history(**filters | span)
+    return (row for row in rows if key(row) in wanted), len(keys) > limit
 
 
 def _export(rows: Iterator[Row], form: Format) -> None:
