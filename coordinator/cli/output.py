@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -12,13 +11,10 @@ from typing import Any
 import psycopg
 
 from coordinator.durations import duration as duration
+from coordinator.logs import printable as printable
 
 Row = Mapping[str, Any]
 
-# Control characters, line separators, direction overrides, and bytes that were not UTF-8.
-_UNPRINTABLE = re.compile(
-    "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-)
 _STATE_COLOURS = {
     "completed": "32",
     "failed": "31",
@@ -27,11 +23,6 @@ _STATE_COLOURS = {
     "paused": "33",
     "draining": "33",
 }
-
-
-def printable(text: str) -> str:
-    """The text on one line, with whatever a terminal would obey spelled out."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(message: str) -> None:

@@ -19,6 +19,7 @@ from coordinator.runners.runner.attempt import Terms
 from coordinator.runners.runner.main import Runner
 from coordinator.runners.runner.membership import Membership
 from coordinator.worker.authority import act_through_service
+from coordinator.worker.forced_end import Restart
 from coordinator.worker.shell import serving_shell_commands
 
 _MANAGED_IDLE_SECONDS = 30.0
@@ -73,6 +74,7 @@ def runner(
         raise typer.BadParameter("say what this machine has, such as --labels linux,gpu")
     if target is None:
         o.refuse_flags(context, ["processes"], "without MODULE:ATTR")
+    restart = Restart()
     url = fleet.find_url(context, url)
     token = fleet.take_token(token_file)
     bootstrap = os.environ.pop("COORDINATOR_BOOTSTRAP_TOKEN", "").strip()
@@ -94,7 +96,10 @@ def runner(
     # A copy, so that this log stays out of the output of jobs.
     start_logging(log_level, os.fdopen(os.dup(2), "w", errors="backslashreplace"))
 
-    terms = Terms(url, host, processes, single_use=membership.managed)
+    endless = not (membership.managed or max_jobs)
+    terms = Terms(
+        url, host, processes, single_use=membership.managed, endless=endless, restart=restart
+    )
     life = Runner(
         terms, membership, idle_timeout=idle_timeout, max_jobs=max_jobs or math.inf, grace=grace
     )

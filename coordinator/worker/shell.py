@@ -18,7 +18,7 @@ from coordinator.worker import warden
 from coordinator.worker.job import RunningJob, current_job
 from coordinator.worker.mixins import TaskHost
 from coordinator.worker.outcomes import Outcome, outcome_of
-from coordinator.worker.supervision import STOP_GRACE, Command, Ending, Launcher, grant_environment
+from coordinator.worker.supervision import Command, Ending, Launcher, grant_environment
 
 STREAMS = ("stdout", "stderr")
 MAX_OUTPUT_BYTES = 1 << 30  # of each stream
@@ -126,7 +126,6 @@ class _Line:
         self._captured = captured
         self.failure: tuple[str, str] | None = None  # the error and its cause
         self._job = job
-        self._grace: float = _options(job).get("stop_grace", STOP_GRACE)
         self._captures: list[_Capture] = []
         self._command: Command | None = None
 
@@ -160,7 +159,7 @@ class _Line:
                 environment,
                 streams=streams,
                 deadline=self._job._deadline,
-                grace=self._grace,
+                grace=self._job._stop_grace,
                 attached=False,
             )
         ending = await self._supervise(self._command, timeout)
@@ -177,7 +176,7 @@ class _Line:
     def fail(self, error: str, cause: str) -> None:
         if self._command and not self.failure:
             self.failure = error, cause
-            self._command.stop(self._grace)
+            self._command.stop(self._job._stop_grace)
 
     def close(self) -> None:
         if self._command:
@@ -205,7 +204,7 @@ class _Line:
                 except asyncio.CancelledError:
                     # The worker knows why it stopped the job, and records that with our result.
                     self.failure = "stopped", "cancelled"
-                    command.stop(self._grace)
+                    command.stop(self._job._stop_grace)
             return command.wait()
         finally:
             loop.remove_reader(command)

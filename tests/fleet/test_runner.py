@@ -185,6 +185,17 @@ def test_it_registers_again_when_its_session_ends_and_leaves_when_revoked(yard):
     assert "revoked" in runner.log()
 
 
+@pytest.mark.slow
+def test_a_thread_that_outlasts_its_time_limit_makes_the_runner_start_afresh(yard):
+    runner = yard.runner()
+    stuck = yard.hold("deaf", options=ONCE | {"timeout": 0.5, "stop_grace": 0})
+    with pytest.raises(JobTimedOut):
+        stuck.job.result(60)
+    assert yard.enqueue("square", n=3).result(60) == 9
+    runner.terminate()
+    assert runner.wait(30) == 0
+
+
 SAVES = "trap 'sleep 4; echo > saved; exit' TERM; echo > started; sleep 600 & wait"
 
 

@@ -2,23 +2,21 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import math
 import os
-import signal
-import sys
-import tempfile
 import threading
 import time
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from coordinator.errors import DatabaseUnavailable
-from coordinator.runners.runner.lease import GONE, JobLink, RunnerLease, result_body
+from coordinator.runners.runner.forced_end import end_process
+from coordinator.runners.runner.lease import GONE, JobLink, RunnerLease
 from coordinator.runners.runner.membership import Claim
 from coordinator.runners.runner.output import Output
 from coordinator.worker.execution import Executor
+from coordinator.worker.forced_end import Restart
 from coordinator.worker.job import RunningJob
 from coordinator.worker.mixins import TaskHost
 from coordinator.worker.outcomes import LEASE_LOST, SHUT_DOWN, Outcome
@@ -28,10 +26,6 @@ log = logging.getLogger("coordinator.runner")
 
 _WATCH_SECONDS = 0.05
 _UNWIND_SECONDS = 3.0
-_HAND_BACK = (
-    "import sys; sys.path[:] = sys.argv[1:]; "
-    "from coordinator.runners.runner.lease import hand_back; hand_back()"
-)
 
 
 @dataclass
@@ -42,6 +36,9 @@ class Terms:
     host: TaskHost
     processes: bool
     single_use: bool
+    endless: bool
+    """Whether it counts no jobs, and so can start afresh if a handler forces it to end."""
+    restart: Restart
     stop_by: float = math.inf
     """The `time.monotonic()` at which a job that still runs is stopped and given back."""
 
@@ -118,32 +115,14 @@ class Attempt:
             self._pass_on_news()
             if now >= terms.stop_by:
                 job._stop(SHUT_DOWN)
-            if job._stopped and (terms.single_use or terms.stop_by < math.inf):
+            if job._stopped and (terms.single_use or terms.stop_by < math.inf or job._stuck):
                 force_at = min(force_at, now + _UNWIND_SECONDS)
                 force_at = max(force_at, last_grace_ends() + _UNWIND_SECONDS)
                 if now >= force_at:
                     output.restore()
-                    self._end_by_force(job._stopped)
-
-    def _end_by_force(self, outcome: Outcome) -> NoReturn:
-        """`exec` ends the handler's thread, so the job's next attempt cannot start beside it."""
-        try:
-            log.warning("the handler did not stop in time: ending the process")
-            will = {
-                "url": self._terms.url,
-                "job_id": self._link.claim.job_id,
-                "lease_token": self._link.session.token,
-                "outcome": result_body(outcome),
-            }
-            with tempfile.TemporaryFile("w+") as file:
-                json.dump(will, file)
-                file.seek(0)
-                os.dup2(file.fileno(), 0)
-            # A provisioner repeats its stop, and `exec` drops our handler but keeps this mask.
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-            os.execv(sys.executable, [sys.executable, "-c", _HAND_BACK, *map(str, sys.path)])
-        finally:
-            os._exit(1)
+                    log.warning("the handler did not stop in time: ending the process")
+                    again = terms.endless and terms.stop_by == math.inf
+                    end_process(self._link, job._stopped, terms.restart, again=again)
 
 
 def _unknown_task(name: str) -> str:

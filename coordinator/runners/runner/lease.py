@@ -2,7 +2,6 @@
 
 import json
 import logging
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from coordinator.client.keeper import Held
 from coordinator.db.http.session import Refused, Request, Session
 from coordinator.errors import (
     CoordinatorError,
-    DatabaseUnavailable,
     InvalidArgument,
     LeaseLost,
     Unauthenticated,
@@ -118,14 +116,3 @@ class RunnerLease(Held):
         self._link.session.token = answer["lease_token"]
         self.extend(since, self._renewal)
         self.cancel_requested |= answer["cancel"]
-
-
-def hand_back() -> None:
-    """What a runner's process turns into when it had to end its handler by force."""
-    will = json.load(sys.stdin)
-    try:
-        JobLink(will["url"], Claim(will["job_id"], will["lease_token"], 0)).store(will["outcome"])
-    except GONE:
-        pass
-    except DatabaseUnavailable as error:
-        sys.exit(f"coordinator: the job could not be given back, and will be recovered: {error}")

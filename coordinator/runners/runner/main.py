@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import math
-import signal
 import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 from coordinator.db.waiting import waking_for_signals
 from coordinator.runners.runner.attempt import Attempt, Terms
 from coordinator.runners.runner.membership import Dismissed, Membership
+from coordinator.worker.forks import catch_stop_signals
 
 log = logging.getLogger("coordinator.runner")
 
@@ -38,11 +38,11 @@ class Runner:
 
     async def run(self) -> None:
         # Not the loop's own handlers, which an async task that blocks would hold up.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._stop)
+        catch_stop_signals(self._stop)
         await self._terms.new_executor().close()  # a task that cannot run fails here, and no job
         hooks = self._terms.host._hooks
         await hooks.start()
+        self._terms.restart.spare_present_children()
         try:
             with waking_for_signals():
                 await self._work()
