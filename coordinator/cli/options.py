@@ -8,12 +8,19 @@ from typing import Annotated, Any
 
 import typer
 
-from coordinator.durations import parse_seconds
+from coordinator.durations import check_point, parse_seconds
 
 
 def parse_duration(text: str | float) -> float:
     try:
         return parse_seconds(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _parse_fraction(text: str) -> float:
+    try:
+        return float(check_point(text))
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 
@@ -73,6 +80,10 @@ def duration_option(*flags: str, **settings: Any) -> Any:
 
 def text_option(*flags: str, metavar: str = "NAME", **settings: Any) -> Any:
     return typer.Option(*flags, metavar=metavar, **settings)
+
+
+def fraction_option(*flags: str, **settings: Any) -> Any:
+    return number_option(*flags, parser=_parse_fraction, **settings)
 
 
 def number_option(*flags: str, **settings: Any) -> Any:
@@ -200,6 +211,8 @@ def _parse_assignment(text: str, what: str = "--option") -> tuple[str, Any]:
     if not equals:
         raise typer.BadParameter(f"{text!r} is not NAME=VALUE", param_hint=what)
     name = name.replace("-", "_")
+    if re.fullmatch(r"\s*[0-9]+\.[0-9]+\s*", value):
+        _parse_fraction(value)  # JSON would read 10.000 as ten
     try:
         return name, json.loads(value, object_pairs_hook=_each_once(what))
     except (ValueError, RecursionError):
