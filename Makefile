@@ -4,8 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Tests spend much of their time waiting for other processes, so run more than one per core.
 TEST_PROCESSES ?= 4
+NEWEST_PYTHON ?= 3.14
 
-.PHONY: setup test test-slow test-install test-inference test-pgbouncer test-pgbouncer-short freeze test-chaos chaos recovery reference lint format run bench
+.PHONY: setup test test-slow test-install test-inference test-pgbouncer test-pgbouncer-short test-oldest test-newest freeze test-chaos chaos recovery reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -26,6 +27,30 @@ test-pgbouncer-short: PART = $(addprefix tests/, \
 	steps/test_steps.py trees/test_handlers.py protocol/test_demand.py protocol/test_jobs.py \
 	remote/test_client.py residency/test_inference_gateway.py fleet/test_runner.py testing)
 test-pgbouncer-short: test-pgbouncer
+
+# The tests that lean most on Python's own workings and on each dependency.
+test-oldest test-newest: PART = $(addprefix tests/, \
+	values service cli/test_commands.py client/test_asyncio.py client/test_transactions.py \
+	db/test_embedded.py db/test_upgrade.py fleet/test_config.py monitoring/test_metrics.py \
+	monitoring/test_pages.py monitoring/test_tracing.py remote/test_client.py remote/test_routes.py \
+	residency/test_inference_gateway.py steps/test_steps.py trees/test_handlers.py \
+	worker/test_children.py worker/test_django.py worker/test_garbage.py worker/test_groups.py \
+	worker/test_overruns.py worker/test_tasks.py)
+test-oldest test-newest: test-%: $(VENV)/%/.ready
+	$(VENV)/$*/bin/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(PART) $(ARGS)
+
+# Each of our dependencies at its floor. The tests' own are free.
+$(VENV)/oldest/.ready: $(VENV)/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip compile --quiet --python $(@D) --resolution lowest-direct pyproject.toml >$(@D)/floors.txt
+	$(BIN)/uv pip install --quiet --python $(@D) --constraints $(@D)/floors.txt --editable '.[test]' django
+	touch $@
+
+$(VENV)/newest/.ready: $(VENV)/.dev
+	$(BIN)/python -P coordinator/db/embedded/conda.py $(abspath $(VENV))/python $(NEWEST_PYTHON) python
+	$(BIN)/uv venv --quiet --clear --python $(VENV)/python/bin/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]' django
+	touch $@
 
 # Records this version's public surface and a database of it, to which later versions are held.
 freeze: $(VENV)/.dev
