@@ -91,7 +91,7 @@ def configure(
     rate: Annotated[
         str | None, o.text_option("--rate", metavar="RATE", help="Admissions, such as 60/min.")
     ] = None,
-    burst: Annotated[float | None, o.number_option(help="How many may start at once.")] = None,
+    burst: Annotated[float | None, o.fraction_option(help="How many may start at once.")] = None,
     adaptive: Annotated[bool | None, typer.Option(help="Learn the rate from backpressure.")] = None,
     tenant_rate: Annotated[
         str | None, o.text_option(metavar="RATE", help="The rate that each tenant has.")
@@ -206,7 +206,7 @@ def set_tenant(
     slot_limit: Annotated[
         int | None, o.number_option("--limit", "--slot-limit", help="This tenant's slots.")
     ] = None,
-    share: Annotated[float | None, o.number_option(help="Its fair share. Default: 1.")] = None,
+    share: Annotated[float | None, o.fraction_option(help="Its fair share. Default: 1.")] = None,
     reset: Reset = None,
     as_json: o.Json = False,
 ) -> None:
