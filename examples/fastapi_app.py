@@ -9,8 +9,8 @@ curl localhost:8000/documents/a
 
 from contextlib import asynccontextmanager
 
-import psycopg
 from fastapi import FastAPI, HTTPException
+from psycopg.conninfo import conninfo_to_dict
 from pydantic import BaseModel
 from sqlalchemy import BigInteger
 from sqlalchemy.exc import IntegrityError
@@ -22,9 +22,7 @@ from coordinator import AsyncCoordinator, current_job
 co = AsyncCoordinator()
 
 # The application's tables and the coordinator schema must be in one database.
-engine = create_async_engine(
-    "postgresql+psycopg://", async_creator=lambda: psycopg.AsyncConnection.connect(co.dsn)
-)
+engine = create_async_engine("postgresql+psycopg://", connect_args=conninfo_to_dict(co.dsn))
 sessions = async_sessionmaker(engine)
 
 

@@ -89,6 +89,14 @@ def test_an_unclear_duration_is_refused_by_each_front(dsn, cli, service):
     )
 
 
+def test_a_durations_text_has_at_most_100_characters(sql):
+    for text, seconds in {"1s".rjust(100, "0"): 1, "1s".rjust(101, "0"): None}.items():
+        assert in_python(text) == seconds
+        query = "select extract(epoch from _duration(%s))"
+        sql.execute("set search_path = coordinator")
+        assert sql.execute(query, [text]).fetchone() == (seconds,)
+
+
 def test_python_and_sql_agree_on_any_text(sql):
     pieces = [
         *"0159.,: -PT",
