@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI, HTTPException
 from psycopg.conninfo import conninfo_to_dict
 from pydantic import BaseModel
-from sqlalchemy import BigInteger
+from sqlalchemy import BigInteger, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
@@ -48,7 +48,7 @@ class Upload(BaseModel):
 async def count_words(name: str) -> None:
     async with sessions.begin() as session:
         await current_job().aassert_fence(session)  # a worker that lost the job writes nothing
-        document = await session.get_one(Document, name)
+        document = (await session.scalars(select(Document).filter_by(name=name))).one()
         document.words = len(document.text.split())
 
 
