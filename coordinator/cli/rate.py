@@ -53,16 +53,16 @@ def list_rates(
 def set_rate(
     resource: Resource,
     rules: Annotated[list[str] | None, typer.Argument(metavar="[RULE]...")] = None,
-    burst: Annotated[float | None, o.number_option(help="How many may start at once.")] = None,
+    burst: Annotated[float | None, o.fraction_option(help="How many may start at once.")] = None,
     tenant: Tenant = None,
     per_tenant: PerTenant = False,
     adaptive: Annotated[
         bool, typer.Option("--adaptive", help="Learn the rate from backpressure, below the rules.")
     ] = False,
-    initial_rate: Annotated[float | None, o.number_option(help="Requests a second.")] = None,
-    min_rate: Annotated[float | None, o.number_option(help="Requests a second.")] = None,
-    max_rate: Annotated[float | None, o.number_option(help="Requests a second.")] = None,
-    step: Annotated[float | None, o.number_option(help="Each increase, once refused.")] = None,
+    initial_rate: Annotated[float | None, o.fraction_option(help="Requests a second.")] = None,
+    min_rate: Annotated[float | None, o.fraction_option(help="Requests a second.")] = None,
+    max_rate: Annotated[float | None, o.fraction_option(help="Requests a second.")] = None,
+    step: Annotated[float | None, o.fraction_option(help="Each increase, once refused.")] = None,
     as_json: o.Json = False,
 ) -> None:
     """Replace a rate by RULEs such as 60/min and "90k tokens/min"."""
