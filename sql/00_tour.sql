@@ -31,9 +31,12 @@
 -- Parking. A job that waits for a time, its children or its dependencies stays in _waiting, outside
 -- its lane. 62_mail.sql explains how the end of one job wakes another.
 --
+-- History. Old days move from _history to _archive (52_partitions.sql), so read it through
+-- _attempts_of(id) or the view _attempts.
+--
 -- Lock order
 --
---     1. idempotency keys, sorted, then the call id
+--     1. idempotency keys, sorted, then the call id; or a tree's advisory lock, to cancel
 --     2. the caller's own _worker row
 --     3. _lease rows
 --     4. _budget rows

@@ -97,16 +97,16 @@ def test_changed_code_is_reinstalled_and_a_newer_schema_is_left_alone(embedded_h
     resolve_dsn(None, "coordinator")
     tamper = """
         comment on table coordinator._revision is 'another sql/';
-        create function coordinator.extra() returns integer return 1;
+        create or replace function coordinator._quiet_size() returns bigint return 1;
     """
-    has_extra = "select to_regproc('coordinator.extra') is not null"
+    tampered = "select coordinator._quiet_size() = 1"
     conn.execute(tamper)
     resolve_dsn(None, "coordinator")
-    assert conn.execute(has_extra).fetchone() == (False,)
+    assert conn.execute(tampered).fetchone() == (False,)
 
     conn.execute(tamper + "update coordinator._revision set version_num = '9999'")
     resolve_dsn(None, "coordinator")
-    assert conn.execute(has_extra).fetchone() == (True,)
+    assert conn.execute(tampered).fetchone() == (True,)
 
 
 @pytest.mark.slow

@@ -15,7 +15,6 @@ MIXES = {
     "tenants": ("tenants", "weights"),
     "fair_share": ("fair_share", "tenants"),
     "workspaces": ("workspaces", "budgets"),
-    "rates": ("rates",),
     "also": ("also", "weights"),
     "also_gated": ("also", "weights", "hosts", "tenants", "fair_share", "overload"),
 }

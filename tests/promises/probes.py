@@ -217,6 +217,13 @@ def a_workers_concurrency(rig, count):
     return rig.co.worker(count)
 
 
+def a_workspace_asks(rig, **options):
+    client = rig.service.client(rig.service.token("client", "acme"))
+    answer = client.post("/v1/jobs", json={"task": "idle", "options": options})
+    assert answer.status_code in (201, 403), answer.text
+    return answer.is_success
+
+
 def toml(text):
     return read_toml(io.BytesIO(text.encode()), "the file")
 
@@ -242,6 +249,9 @@ PROBES = {
     "Dependencies of a job": lambda rig, n: rig.enqueue(
         depends_on=rig.kernel.enqueue_copies(n, "default", "idle")
     ),
+    "A job's `stop_grace`": lambda rig, n: rig.enqueue(stop_grace=n),
+    "A workspace's priority": lambda rig, n: a_workspace_asks(rig, priority=n),
+    "A workspace's lease time": lambda rig, n: a_workspace_asks(rig, lease_ttl=n),
     "Depth of a tree": depth_of_a_tree,
     "Jobs enqueued": lambda rig, n: rig.kernel.enqueue_many("idle", Jsonb([{}] * n)),
     "Dependencies of all its jobs": dependencies_in_a_call,
