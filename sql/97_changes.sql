@@ -12,6 +12,9 @@ begin
     if v_kind = 'rate' then  -- its settings are in one column
         v_old := v_old -> 'given';
         v_new := v_new -> 'given';
+    elsif v_kind = 'schedule' then
+        v_old := v_old || jsonb_build_object('args', _payload(v_old -> 'args'));
+        v_new := v_new || jsonb_build_object('args', _payload(v_new -> 'args'));
     end if;
     insert into _change (at, role, actor, application, kind, name, part, setting, old, new)
     select _now(), coalesce(nullif(current_setting('role'), 'none'), session_user),

@@ -6,7 +6,9 @@ from typing import Any, Unpack
 from coordinator.client.core import Core
 from coordinator.client.options import ResourceSettings, seconds
 from coordinator.client.plans import Plan, records, scalar
+from coordinator.db.jsontext import decode
 from coordinator.db.operations import Call, Read
+from coordinator.db.payloads import encode_arguments
 from coordinator.durations import parse_seconds
 from coordinator.errors import InvalidArgument, UnknownResource
 from coordinator.models import Record, Resource
@@ -111,4 +113,14 @@ def resource(core: Core, name: str) -> Plan[Resource]:
 
 def apply(core: Core, settings: Mapping[str, Any], *, dry_run: bool = False) -> Plan[list[Record]]:
     """Make things as declared, in the shape of `coordinator apply`'s file. Gives the changes."""
+    if isinstance(schedules := settings.get("schedules"), Mapping):
+        settings = {**settings, "schedules": {k: _enclosed(k, v) for k, v in schedules.items()}}
     return records(Call("apply", {"settings": settings, "dry_run": dry_run}, silence=600))
+
+
+def _enclosed(name: str, schedule: Any) -> Any:
+    """With arguments that keep their order. What is malformed is left for SQL to name."""
+    if not (isinstance(schedule, Mapping) and isinstance(schedule.get("args"), Mapping)):
+        return schedule
+    stored = encode_arguments(schedule["args"], f"the arguments of schedule {name!r}").stored
+    return {**schedule, "args": decode(stored)}

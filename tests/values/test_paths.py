@@ -74,9 +74,11 @@ def test_in_the_callers_transaction_and_from_a_schedule(co, connect):
     with (conn := connect()).transaction():
         jobs = [pay.options(conn=conn).enqueue(**AWKWARD)]
     assert co.set_schedule("nightly", "0 0 1 1 *", "pay", AWKWARD).args == AWKWARD
-    jobs.append(co.run_schedule("nightly"))
+    yearly = {"cron": "@yearly", "task": "pay", "args": AWKWARD}
+    assert AWKWARD in [change.new for change in co.apply({"schedules": {"yearly": yearly}})]
+    jobs += map(co.run_schedule, ("nightly", "yearly"))
     co.work(until_empty=True)
-    assert exactly(seen + co.jobs(jobs).results()) == exactly([AWKWARD] * 10)
+    assert exactly(seen + co.jobs(jobs).results()) == exactly([AWKWARD] * 15)
 
 
 def test_plain_http(co, service):
