@@ -273,7 +273,8 @@ begin
             -- A provider's own patience covers the default grace, but not a longer one.
             return case when not exists (
                 select from _lease s where s.id = e.request_id and s.token = e.token
-                    and e.cancel_requested_at + _span(s.options -> 'stop_grace') > p_now) then 'cancelled' end;
+                    and e.cancel_requested_at + _span((coalesce(s.declared, '{}') || s.options) -> 'stop_grace') > p_now
+            ) then 'cancelled' end;
         end if;
         return (
             select 'spent' from _session s

@@ -176,6 +176,19 @@ begin
 end $$;
 comment on function read_job is 'What a runner is to run: the task, its arguments and its options.';
 
+-- A runner claims by label, so it learns only afterwards which of its tasks this is.
+create or replace function declare_job(execution uuid, defaults jsonb)
+returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
+begin
+    update _lease s set declared = _checked_options('job', defaults)
+    from _execution e where e.id = execution and s.id = e.request_id and s.token = e.token;
+    return case when found then '{"ok": true}' else _refused('running-job-execution-not-found') end;
+end $$;
+comment on function declare_job is
+    'Gives a runner''s attempt the defaults of its task, as `register_worker` does for a worker''s. The '
+    'job''s own options come first.';
+
 create or replace function write_output(execution uuid, sequence bigint, stream text, text text)
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$

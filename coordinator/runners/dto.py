@@ -268,6 +268,14 @@ class RunnerJobResponse(Open):
     cancel: bool
 
 
+class JobDefaultsBody(Closed):
+    defaults: dict[str, Any]
+
+
+class JobDefaultsResponse(Open):
+    ok: bool
+
+
 class JobOutputBody(Closed):
     sequence: Count
     stream: Literal["stdout", "stderr"] = "stdout"

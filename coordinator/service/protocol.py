@@ -56,7 +56,7 @@ def accepted(answer: dict[str, Any]) -> Any:
     return answer
 
 
-def as_json(what: str, value: BaseModel | list[Any] | None) -> Json | None:
+def as_json(what: str, value: BaseModel | list[Any] | dict[str, Any] | None) -> Json | None:
     """Part of a request's body, as the argument of a SQL function."""
     return None if value is None else encode(_plain(value), what, None)
 

@@ -162,6 +162,13 @@ async def read_job(caller: Holder, db: Db) -> Any:
     return restore(accepted(await db.value("read_job", execution=caller.subject)), "args")
 
 
+@router.post("/runners/jobs/{job_id}/defaults", response_model=dto.JobDefaultsResponse)
+async def declare_job(caller: Holder, body: dto.JobDefaultsBody, db: Db) -> Any:
+    """The task's own retry settings and limits, for those that the job leaves out."""
+    defaults = as_json("the defaults", body.defaults)
+    return accepted(await db.value("declare_job", execution=caller.subject, defaults=defaults))
+
+
 @router.post("/runners/jobs/{job_id}/output", response_model=dto.JobOutputResponse)
 async def write_output(caller: Holder, body: dto.JobOutputBody, db: Db) -> Any:
     """Add a numbered chunk of output. A number that has been stored is ignored."""

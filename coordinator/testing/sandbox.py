@@ -18,7 +18,6 @@ from psycopg.rows import class_row
 from coordinator.api import AsyncCoordinator, Coordinator
 from coordinator.client.options import Duration, deadline_after
 from coordinator.db import migration
-from coordinator.db.database import Database
 from coordinator.db.target import configured_dsn
 from coordinator.errors import ConfigurationError
 from coordinator.testing.clock import Clock, checked_span
@@ -92,8 +91,8 @@ class Sandbox:
             core = coordinator._core
             self._open.callback(core.close)
             self._open.callback(setattr, core, "transport", core.transport)
-            core.transport = Database(self.dsn, self.schema, None, patience=30, silence=15)
-            core.close()
+            self._open.callback(setattr, coordinator, "_sandbox", coordinator._sandbox)
+            coordinator._enter_sandbox(self.dsn, self.schema)
             self._used.append(coordinator)
         return coordinator
 

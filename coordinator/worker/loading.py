@@ -35,6 +35,7 @@ class Program(NamedTuple):
     logging: tuple[Callable[[Any], None], Any] | None
     django: bool
     start_method: str | None
+    sandbox: tuple[str, str] | None
 
 
 class Location(NamedTuple):
@@ -62,6 +63,8 @@ def load(location: Location) -> Task[..., Any]:
     _load_program(location.program)
     task: Task[..., Any] = getattr(importlib.import_module(location.module), location.attribute)
     importing.clear()
+    if (sandbox := location.program.sandbox) and not task._host._sandbox:
+        task._host._enter_sandbox(*sandbox)
     if location.program.start_method:  # last, since a module may set it too, and only once
         multiprocessing.set_start_method(location.program.start_method, force=True)
     return task
@@ -83,6 +86,7 @@ def _program(task: Task[..., Any], *, in_main: bool) -> Program:
         logging=task._host._logging,
         django=bool(apps and apps.ready),
         start_method=multiprocessing.get_start_method(allow_none=True),
+        sandbox=task._host._sandbox,
     )
 
 

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from coordinator.client.options import BulkOptions
+from coordinator.db.database import Database
 from coordinator.errors import InvalidArgument
 from coordinator.worker.cron import CronHost
 from coordinator.worker.hooks import Hooks
@@ -25,6 +26,7 @@ AfterHook = TypeVar("AfterHook", bound=Callable[[RunningJob, Outcome], object])
 class TaskHost(CronHost):
     _module: str | None = None  # where a command found it; otherwise the worker is `__main__`
     _logging: tuple[Callable[[Any], None], Any] | None = None  # how that command set logging up
+    _sandbox: tuple[str, str] | None = None  # the DSN and schema that a test has pointed it at
 
     @functools.cached_property
     def _tasks(self) -> dict[str, Task[..., Any]]:
@@ -37,6 +39,11 @@ class TaskHost(CronHost):
     @functools.cached_property
     def _workers(self) -> set[Worker]:
         return set()
+
+    def _enter_sandbox(self, dsn: str, schema: str) -> None:
+        self._sandbox = dsn, schema
+        self._core.transport = Database(dsn, schema, None, patience=30, silence=15)
+        self._core.close()
 
     @property
     def tasks(self) -> Mapping[str, Task[..., Any]]:

@@ -51,6 +51,23 @@ def second_time_lucky():
     return first
 
 
+@co.task(max_attempts=1)
+def only_once(die: bool):
+    if die:
+        os.kill(os.getpid(), signal.SIGKILL)
+    raise ValueError("the card was declined")
+
+
+@co.task(max_attempts=4, backoff=0)
+def stubborn():
+    raise ValueError("not yet")
+
+
+@co.task(max_attempts=0)
+def wrongly_declared():
+    pass
+
+
 @co.task
 def parent(labels: list[str]):
     return current_job().spawn("part", square, {"n": 7}, labels=labels).result()

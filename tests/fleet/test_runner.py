@@ -62,6 +62,24 @@ def test_it_runs_tasks_with_all_that_a_worker_offers(yard):
 
 
 @pytest.mark.slow
+def test_a_job_enqueued_by_name_gets_its_tasks_retry_settings(yard):
+    yard.runner()
+    jobs = [
+        yard.enqueue("stubborn"),
+        yard.enqueue("stubborn", options={"max_attempts": 2}),
+        yard.enqueue("only_once", die=False),
+        wrong := yard.enqueue("wrongly_declared"),
+    ]
+    assert [job.wait(60).state for job in jobs] == ["failed"] * 4
+    assert [len(yard.attempts(job)) for job in jobs] == [4, 2, 1, 1]
+    assert "max_attempts" in wrong.wait().error
+
+    died = yard.enqueue("only_once", options={"lease_ttl": 2}, die=True)
+    assert died.wait(60).state == "interrupted"
+    assert yard.attempts(died) == [("interrupted", "lease_expired")]
+
+
+@pytest.mark.slow
 def test_it_runs_shell_commands_and_shows_their_output_as_it_comes(yard):
     runner = yard.runner("--shell", "--max-jobs=3")
     script = (

@@ -38,6 +38,7 @@ MODELS = {
     "POST /runners/register": dto.RegisterRunnerResponse,
     "POST /runners/jobs/request": dto.ClaimedJobResponse,
     "POST /runners/jobs/.*/heartbeat": dto.HeartbeatResponse,
+    "POST /runners/jobs/.*/defaults": dto.JobDefaultsResponse,
     "POST /runners/jobs/.*/output": dto.JobOutputResponse,
     "POST /runners/jobs/.*/result": dto.JobResultResponse,
     "GET /runners/jobs/.*": dto.RunnerJobResponse,

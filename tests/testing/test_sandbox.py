@@ -1,4 +1,5 @@
 import asyncio
+import importlib
 import os
 import subprocess
 import sys
@@ -25,6 +26,21 @@ def test_each_has_a_schema_of_its_own(coordinator_sandbox, n):
     job = double.enqueue(n)
     coordinator_sandbox.run_until_empty()
     assert (job.id, job.result()) == (1, 2 * n)
+"""
+
+
+SHOP = """
+from coordinator import Coordinator, current_job
+
+co = Coordinator({dsn!r}, schema="coordinator")
+
+@co.task
+def ship():
+    return "shipped"
+
+@co.task(process=True)
+def order():
+    return current_job().step("ship", lambda: ship.enqueue().id)
 """
 
 
@@ -82,6 +98,20 @@ async def test_run_for_stops_at_each_time_that_is_due(sandbox):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_handler_in_a_child_process_leaves_the_applications_database_alone(
+    sandbox, dsn, sql, tmp_path, monkeypatch
+):
+    (tmp_path / "sandboxed_shop.py").write_text(SHOP.format(dsn=dsn))
+    monkeypatch.syspath_prepend(tmp_path)
+    shop = importlib.import_module("sandboxed_shop")
+    sandbox.use(shop.co)
+    job = shop.order.enqueue()
+    sandbox.run_until_empty()
+    assert not sql.execute("select from coordinator.queue").rowcount
+    assert shop.co.job(job.result()).result() == "shipped"
+
+
 def test_a_run_that_cannot_end_says_why(sandbox):
     co = sandbox.use(Coordinator())
     with pytest.raises(Exception, match="first `use`"):

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from coordinator.errors import DatabaseUnavailable
+from coordinator.errors import DatabaseUnavailable, InvalidArgument
 from coordinator.runners.runner.forced_end import end_process
 from coordinator.runners.runner.lease import GONE, JobLink, RunnerLease
 from coordinator.runners.runner.membership import Claim
@@ -19,7 +19,7 @@ from coordinator.worker.execution import Executor
 from coordinator.worker.forced_end import Restart
 from coordinator.worker.job import RunningJob
 from coordinator.worker.mixins import TaskHost
-from coordinator.worker.outcomes import LEASE_LOST, SHUT_DOWN, Outcome
+from coordinator.worker.outcomes import LEASE_LOST, SHUT_DOWN, Outcome, failed_for_good
 from coordinator.worker.supervision import last_grace_ends
 
 log = logging.getLogger("coordinator.runner")
@@ -82,6 +82,11 @@ class Attempt:
             task = executor.task_for(grant["task"])
         except KeyError:
             return Outcome("failed", _unknown_task(grant["task"]), "error")
+        if task._declaration.keys() - grant["options"].keys():
+            try:
+                self._link.declare(task._declaration)
+            except InvalidArgument as error:
+                return failed_for_good(f"task {task.name!r} is declared wrongly: {error}")
         grant |= {"options": task._declaration | grant["options"], "service": terms.url}
         os.environ["COORDINATOR_API_TOKEN"] = self._link.attempt_token()
         log.info("job %d (%s): attempt %d starts", grant["id"], grant["task"], grant["attempt"])

@@ -43,6 +43,10 @@ class JobLink:
         answer = self.session.send(Request("POST", "v1/attempt-tokens", {}, patience=_PATIENCE))
         return str(answer["secret"])
 
+    def declare(self, defaults: dict[str, Any]) -> None:
+        """Before the handler starts, so that they hold even if this machine then dies."""
+        self.post("defaults", {"defaults": defaults}, patience=_PATIENCE)
+
     def post(self, action: str, body: Any = None, **settings: Any) -> Any:
         return self.session.send(Request("POST", f"{self._path}/{action}", body, **settings))
 
