@@ -15,14 +15,12 @@ import sys
 import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from coordinator.worker.lifecycle import Worker
 
 logger = logging.getLogger("coordinator.worker")
-
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; import coordinator.worker.handback as h; h.main()"
 
 
 @dataclass
@@ -39,6 +37,21 @@ class Restart:
         import psutil  # which a client need not pay for
 
         self.spared = [child.pid for child in psutil.Process().children()]
+
+    def run(self) -> NoReturn:
+        os.chdir(self.directory)
+        os.execve(sys.executable, self.argv, self.environment)
+
+
+def turn_into(module: str, will: dict[str, Any]) -> NoReturn:
+    """Replace this process by the module's `main()`, which gets the will from `take_over`."""
+    boot = f"import sys; sys.path[:] = sys.argv[2:]; import {module} as m; m.main()"
+    with tempfile.TemporaryFile("w+") as file:  # nameless, since it holds secrets
+        json.dump(will, file)
+        file.seek(0)
+        os.set_inheritable(file.fileno(), True)
+        arguments = [str(file.fileno()), *map(str, sys.path)]
+        os.execv(sys.executable, [sys.executable, "-c", boot, *arguments])
 
 
 def end_process(worker: "Worker", hook_seconds: float) -> NoReturn:
@@ -62,12 +75,7 @@ def end_process(worker: "Worker", hook_seconds: float) -> NoReturn:
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
-            with tempfile.TemporaryFile("w+") as file:  # nameless, since the DSN may be secret
-                json.dump(will, file)
-                file.seek(0)
-                os.set_inheritable(file.fileno(), True)
-                arguments = [str(file.fileno()), *map(str, sys.path)]
-                os.execv(sys.executable, [sys.executable, "-c", _BOOT, *arguments])
+            turn_into("coordinator.worker.handback", will)
     except Exception:
         logger.exception("the jobs could not be given back, and will be recovered")
     os._exit(1)

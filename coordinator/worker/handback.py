@@ -13,12 +13,22 @@ import psutil
 from coordinator.client.base import BaseClient
 from coordinator.errors import CoordinatorError, DatabaseUnavailable
 from coordinator.logs import printable
+from coordinator.worker.forced_end import Restart
 from coordinator.worker.link import Link, fitting
 from coordinator.worker.outcomes import SHUT_DOWN, report
 
 _TRIES_WHILE_FENCED = 50
 _RETRY_SECONDS = 1.0
 _DYING_SECONDS = 5.0
+
+
+def take_over() -> dict[str, Any]:
+    """Read the will that `turn_into` left, and end what the jobs started."""
+    with os.fdopen(int(sys.argv[1])) as file:
+        will: dict[str, Any] = json.load(file)
+    if will["spared"] is not None:
+        _kill_what_jobs_started(will["spared"])
+    return will
 
 
 def _kill_what_jobs_started(spared: list[int]) -> None:
@@ -54,10 +64,7 @@ async def _hand_back(will: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    with os.fdopen(int(sys.argv[1])) as file:
-        will = json.load(file)
-    if will["spared"] is not None:
-        _kill_what_jobs_started(will["spared"])
+    will = take_over()
     restart = will["restart"]
     while True:
         try:
@@ -72,5 +79,4 @@ def main() -> None:
                 sys.exit(1)
         break
     if restart:
-        os.chdir(restart["directory"])
-        os.execve(sys.executable, restart["argv"], restart["environment"])
+        Restart(**restart).run()
