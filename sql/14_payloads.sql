@@ -24,9 +24,12 @@ return substring(p_error collate "C" from case
 end) collate "default";
 
 -- For a function that runs with its owner's rights, where current_user is not who called.
+create or replace function _caller_role() returns text
+language sql stable return coalesce(nullif(current_setting('role'), 'none'), session_user);
+
 create or replace function _caller_sees_payloads() returns boolean
 language sql stable
-return has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), 'payloads'::regclass, 'select')
+return has_table_privilege(_caller_role(), 'payloads'::regclass, 'select')
     and current_setting('coordinator.payloads', true) is distinct from 'hidden';
 
 -- The answer of why() for a caller who may not see payloads. Two reasons end with a runtime's error.

@@ -15,8 +15,7 @@ begin
         v_seconds := case when abs(v_seconds - v_now) < 3.2e7 then v_seconds - v_now
             when abs(v_seconds / 1000 - v_now) < 3.2e7 then v_seconds / 1000 - v_now else v_seconds end;
     else
-        select sum(part[1]::numeric * case when part[2] ~ '^(ms|milli)' then 0.001
-            else ('{"s": 1, "m": 60, "h": 3600, "d": 86400}'::jsonb -> left(part[2], 1))::numeric end)
+        select sum(part[1]::numeric * _period_seconds(part[2]))
         into v_seconds from regexp_matches(p_text, '([0-9.]+) ?([a-z]+)', 'g') part;
     end if;
     return p_now + least(v_seconds, 86400)::double precision * interval '1 second';

@@ -66,8 +66,7 @@ begin
     return coalesce((
         select format('; it has lost %s workers, and so runs alone on one, once that one''s other jobs have ended',
             options -> 'losses')
-        from (select options from _waiting where id = p_id union all select options from _lease where id = p_id) live
-        where options ? 'alone'), '');
+        from _live where id = p_id and options ? 'alone'), '');
 end $$;
 
 -- Backpressure. It ends a job after the job's queue_timeout or, without one, after a day of nothing else.

@@ -61,9 +61,7 @@ begin
         select waiter, t.target, coalesce(t.resource_id, w.resource_id), _path(waiter, w.options),
             _path(t.target, t.options)
         from (
-            select * from (
-                select distinct value::bigint as target from jsonb_array_elements(w.options -> 'depends_on')) ids,
-                _whereabouts(target)
+            select * from (select distinct unnest(_dependencies(w.options)) as target) ids, _whereabouts(target)
             offset 0) t, unnest(p_ids) waiter
         returning *),
     sent as (

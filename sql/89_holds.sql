@@ -34,17 +34,6 @@ select _describe_columns('holds', '{
     "amount": "What is owed; for slowed, the requests allowed a second.",
     "until": "When it ends by itself. Null: not by time alone."}');
 
--- Clearing changes no setting, so no trigger records it.
-create or replace function _record_clearing(p_kind text, p_name text, p_tenant text, p_setting text, p_old jsonb)
-returns void language plpgsql as $$
-begin
-    insert into _change (at, role, actor, application, kind, name, part, setting, old)
-    select _now(), coalesce(nullif(current_setting('role'), 'none'), session_user),
-        left(nullif(current_setting('coordinator.actor', true), ''), 255),
-        nullif(current_setting('application_name'), ''), p_kind, p_name, p_tenant, p_setting, p_old
-    where p_old is not null;
-end $$;
-
 create or replace function clear_hold(
     resource text, tenant text default null, out cleared integer, out details jsonb
 ) language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
@@ -59,7 +48,8 @@ begin
     perform _check_name('tenant', coalesce(tenant, '-'));
     select count(*), jsonb_agg(jsonb_strip_nulls(to_jsonb(h) - 'resource')) into cleared, v_old
     from holds h where h.resource = resource and (tenant is null or h.tenant = tenant);
-    perform _record_clearing('rate', resource, tenant, 'hold', v_old);
+    -- Clearing changes no setting, so no trigger records it.
+    perform _note_change('rate', resource, tenant, 'hold', v_old, null) where v_old is not null;
     for b in select * from _bucket t where t.resource_id = l.resource_id and t.tenant = coalesce(tenant, t.tenant) loop
         d := _rate_of(b);
         b := _bucket_now(d, b.tenant, l.turn_at);
@@ -108,7 +98,7 @@ begin
             select jsonb_object_agg(key, least(value::numeric, _amount(_limits(b, a), key)))
             from jsonb_each(a.used)), '{}') || used end;
         continue when v_left = a.used;
-        perform _record_clearing('budget', budget, nullif(v_account, ''), 'used', a.used);
+        perform _note_change('budget', budget, nullif(v_account, ''), 'used', a.used, null);
         cleared := cleared + 1;
         a.used := v_left;
         perform _save_account(a);

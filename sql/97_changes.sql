@@ -1,5 +1,14 @@
 -- Who changed which setting. Triggers record it, so no way of making a change can forget to.
 
+create or replace function _note_change(p_kind text, p_name text, p_part text, p_setting text, p_old jsonb, p_new jsonb)
+returns void language plpgsql as $$
+begin
+    insert into _change (at, role, actor, application, kind, name, part, setting, old, new)
+    values (
+        _now(), _caller_role(), left(nullif(current_setting('coordinator.actor', true), ''), 255),
+        nullif(current_setting('application_name'), ''), p_kind, p_name, p_part, p_setting, p_old, p_new);
+end $$;
+
 -- The arguments are the kind of thing, then the columns that are its settings.
 create or replace function _record_change() returns trigger
 language plpgsql security definer set search_path from current set intervalstyle = 'postgres' as $$
@@ -16,10 +25,8 @@ begin
         v_old := v_old || jsonb_build_object('args', _payload(v_old -> 'args'));
         v_new := v_new || jsonb_build_object('args', _payload(v_new -> 'args'));
     end if;
-    insert into _change (at, role, actor, application, kind, name, part, setting, old, new)
-    select _now(), coalesce(nullif(current_setting('role'), 'none'), session_user),
-        left(nullif(current_setting('coordinator.actor', true), ''), 255),
-        nullif(current_setting('application_name'), ''), v_kind,
+    perform _note_change(
+        v_kind,
         coalesce(
             (select name from _resource where id = (v_row -> 'resource_id')::bigint),
             (select name from _budget where id = (v_row -> 'budget_id')::bigint),
@@ -30,7 +37,7 @@ begin
             when 'model' then v_row ->> 'model'
             when 'rate' then coalesce(nullif(v_row ->> 'tenant', ''), case when v_row -> 'per_tenant' = 'true' then '*' end)
             else v_row ->> 'tenant' end,
-        setting, before, after
+        setting, before, after)
     from unnest(case when v_kind = 'rate'
             then array(select jsonb_object_keys(coalesce(v_old, '{}') || coalesce(v_new, '{}')))
             else tg_argv[1:] end) setting,

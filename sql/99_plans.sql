@@ -6,7 +6,7 @@ declare
 begin
     for v_function in
         select oid from pg_proc
-        where pronamespace = (select oid from pg_namespace where nspname = current_schema())
+        where pronamespace = _namespace()
             and 'plan_cache_mode=force_generic_plan' = any(proconfig)
             and oid <> all(current_setting('coordinator.strange_routines')::oid[])
     loop
