@@ -52,11 +52,7 @@ def size(count: float) -> str:
     return f"{count:g} B"
 
 
-def _parse_keep_alive(text: str) -> str:
-    try:
-        return keep_alive_text(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+_parse_keep_alive = o.parser_of(keep_alive_text)
 
 
 @app.callback(invoke_without_command=True)

@@ -4,25 +4,29 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from coordinator.durations import check_point, parse_seconds
 
-
-def parse_duration(text: str | float) -> float:
-    try:
-        return parse_seconds(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+T = TypeVar("T")
 
 
-def _parse_fraction(text: str) -> float:
-    try:
-        return float(check_point(text))
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+def parser_of(read: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Typer would leave out the message of a ValueError."""
+
+    def parse(text: Any) -> T:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return parse
+
+
+parse_duration = parser_of(parse_seconds)
+_parse_fraction = parser_of(lambda text: float(check_point(text)))
 
 
 def parse_time(text: str) -> datetime:

@@ -32,10 +32,10 @@ def list_rates(
         if resource is not None:
             coordinator.resource(resource)
         rows = coordinator.rates(resource, tenant=tenant)
+        if as_json:
+            print_json_array(rows)
+            return
         holds = [row for row in coordinator.holds(resource=resource, tenant=tenant) if row.resource]
-    if as_json:
-        print_json_array(rows)
-        return
     shown = [
         {
             **row,

@@ -31,7 +31,7 @@ class Server:
         self._tasks: dict[Location, Task[..., Any]] = {}
         self._runner = asyncio.Runner()  # one loop for life, so that async clients can be kept
 
-    def load(self, location: Location, _: object) -> str | None:
+    def load(self, location: Location) -> str | None:
         """Import a task. Returns what went wrong, if anything."""
         try:
             task = load(location)
@@ -96,8 +96,8 @@ def main() -> None:
     catch_stop_signals(lambda *_: None)
     server, requests = Server(), channel.makefile("rb")
     while header := requests.read(LENGTH.size):
-        action, location, details = pickle.loads(requests.read(*LENGTH.unpack(header)))
-        reply = (server.load if action == "load" else server.run)(location, details)
+        location, grant = pickle.loads(requests.read(*LENGTH.unpack(header)))
+        reply = server.load(location) if grant is None else server.run(location, grant)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):  # the handler may have closed or replaced it
                 stream.flush()

@@ -65,16 +65,17 @@ class Child:
     async def load(self, location: Location) -> None:
         """Have the child import the task and run its start-up hooks, if it has not yet."""
         if location not in self._loaded:
-            if failure := await self._ask(("load", location, {})):
+            if failure := await self._ask(location):
                 raise JobError(f"the child process could not start: {failure}")
             self._loaded.add(location)
 
     async def run(self, location: Location, job: RunningJob) -> Outcome:
-        outcome: Outcome = await self._ask(("run", location, job._grant))
+        outcome: Outcome = await self._ask(location, job._grant)
         return outcome
 
-    async def _ask(self, request: tuple[str, Location, dict[str, Any]]) -> Any:
-        self._writer.write(frame(request))
+    async def _ask(self, location: Location, grant: dict[str, Any] | None = None) -> Any:
+        """Without a grant, the child only loads the task."""
+        self._writer.write(frame((location, grant)))
         try:
             (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
             return pickle.loads(await self._reader.readexactly(length))

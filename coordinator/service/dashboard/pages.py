@@ -106,7 +106,7 @@ async def queue(
         resources=[row for row in shown if row["queued_rows"] or row["delayed_rows"]],
         left_out=len(waited_for) - len(shown),
         limit=limit,
-        schedules=await _some(db, "schedules", where, "name"),
+        schedules=await _some(db, "schedules", where, "name", columns=_SCHEDULE_COLUMNS),
     )
 
 
@@ -145,8 +145,9 @@ async def models(page: Page, db: Db) -> Response:
     return page("models", hosts=hosts, models=by_host, events=events)
 
 
-async def _some(db: Backend, view: str, where: Sequence[Filter], *order_by: str) -> list[Row]:
-    columns = _SCHEDULE_COLUMNS if view == "schedules" else ()
+async def _some(
+    db: Backend, view: str, where: Sequence[Filter], *order_by: str, columns: Sequence[str] = ()
+) -> list[Row]:
     return await db.run(Read(view, where, order_by, _ROWS + 1, 0, columns, (), PAGE_BYTES))
 
 

@@ -43,7 +43,6 @@ _IN_SECONDS = re.compile(r"-?[0-9]+\.[0-9]{6} seconds")  # as the library sends 
 _STATUSES: list[tuple[type[errors.CoordinatorError], int]] = [
     (errors.KeyConflict, 409),
     (errors.TooLarge, 413),
-    (errors.KeyConflict, 409),
     (errors.InvalidArgument, 400),
     (errors.SchemaError, 400),
     (errors.NotAuthorized, 403),
