@@ -45,7 +45,8 @@ def test_arguments_results_steps_and_children(client):
     jobs = [echo.enqueue(**AWKWARD), client.enqueue("echo", AWKWARD)]
     jobs += [*echo.enqueue_many([AWKWARD]), *client.enqueue_many("echo", [AWKWARD] * 2)]
     failing = parent.options(max_attempts=1).enqueue()
-    client.work(until_empty=True)
+    # One job at a time, so that the parent always suspends and replays its two steps.
+    client.work(1, until_empty=True)
     with pytest.raises(JobFailed) as failure:
         failing.result()
     seen += [*client.jobs(jobs).results(), jobs[0].status().result, failure.value.result]
