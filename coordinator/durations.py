@@ -1,4 +1,4 @@
-"""Durations and numbers as people type them and read them. sql/08_typed.sql has the same rules."""
+"""Durations and numbers as people type them and read them. sql/base/durations.sql has the same rules."""
 
 import re
 from datetime import timedelta

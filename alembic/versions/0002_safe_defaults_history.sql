@@ -1,4 +1,4 @@
--- Where history is, and what must stay of it. sql/52_partitions.sql explains how these work together.
+-- Where history is, and what must stay of it. sql/admin/partitions.sql explains how these work together.
 
 -- The attempts of quiet days, and those past the retention that a job still needs.
 create table _archive (like _history, primary key (id, attempt, finished_at))

@@ -1,6 +1,6 @@
 """Arguments and results on their way through jsonb, which would sort their keys.
 
-Those that it could change travel as text in an envelope: see sql/05_envelopes.sql.
+Those that it could change travel as text in an envelope: see sql/base/envelopes.sql.
 """
 
 from collections.abc import Mapping

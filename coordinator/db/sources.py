@@ -24,8 +24,9 @@ class Sources:
     @cached_property
     def code(self) -> dict[str, str]:
         """The text of each file of functions and views, by name, in the order of installation."""
-        paths = sorted(self.root.glob("sql/*.sql"))
-        return {f"sql/{path.name}": path.read_text(encoding="utf-8") for path in paths}
+        names = (self.root / "sql/order.txt").read_text(encoding="utf-8").split()
+        paths = [f"sql/{name}" for name in names]
+        return {path: (self.root / path).read_text(encoding="utf-8") for path in paths}
 
     @cached_property
     def digest(self) -> str:

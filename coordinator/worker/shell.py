@@ -76,7 +76,7 @@ def _options(job: RunningJob) -> dict[str, Any]:
 
 
 async def _require_line_of(batch: str, job: RunningJob) -> None:
-    if "batch" not in _options(job):  # see sql/70_batches.sql
+    if "batch" not in _options(job):  # see sql/features/commands/batches.sql
         (row,) = await job._core.arun(Call("is_batch_line", {"batch": batch, "id": job.id}))
         if not row["is_batch_line"]:
             raise PermanentFailure(f"not run: it is not a line of batch {batch}")

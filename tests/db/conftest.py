@@ -25,8 +25,9 @@ def release(tmp_path):
             shutil.copy(BUNDLED.alembic / "versions/0001_kernel.py", versions / f"{number:04}_x.py")
             (versions / f"{number:04}_x.sql").write_text(text)
         (root / "sql").mkdir()
-        (root / "sql/10_code.sql").write_text(code)
-        shutil.copy(BUNDLED.root / "sql/99_version.sql", root / "sql")
+        (root / "sql/code.sql").write_text(code)
+        (root / "sql/order.txt").write_text("code.sql\nversion.sql\n")
+        shutil.copy(BUNDLED.root / "sql/admin/version.sql", root / "sql")
         return Sources(root)
 
     return release

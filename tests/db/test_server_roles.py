@@ -40,7 +40,7 @@ def server(open_folder, connect):
 @pytest.fixture
 def small(release):
     """A release with nothing but the roles, which installs quickly."""
-    files = [BUNDLED.code[f"sql/{name}.sql"] for name in ("58_roles", "98_access")]
+    files = [BUNDLED.code[f"sql/admin/{name}.sql"] for name in ("roles", "access")]
     return release(["create table _access (role name, level text);"], "".join(files))
 
 

@@ -162,7 +162,7 @@ def test_a_failure_leaves_the_old_release_whole(conn, empty_dsn, release, dump):
 
 
 def test_a_mistake_in_the_sql_is_located(empty_dsn, release):
-    with pytest.raises(SchemaError, match=r"syntax error.*; at sql/10_code\.sql:3$"):
+    with pytest.raises(SchemaError, match=r"syntax error.*; at sql/code\.sql:3$"):
         migration.upgrade(empty_dsn, sources=release(REVISIONS, "-- é\nselect 1;\nselec 2;"))
 
 

@@ -130,7 +130,8 @@ def following(tmp_path):
     revision = tmp_path / f"alembic/versions/{BUNDLED.version + 1:04}_next.py"
     shutil.copy(revision.with_name("0001_kernel.py"), revision)
     revision.with_suffix(".sql").write_text(NEXT_REVISION)
-    (tmp_path / "sql/99_version_next.sql").write_text(NEXT_CODE)
+    with (tmp_path / "sql/admin/version.sql").open("a") as last_file:
+        last_file.write(NEXT_CODE)
     return Sources(tmp_path)
 
 

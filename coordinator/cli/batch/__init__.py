@@ -1,1 +1,1 @@
-"""`coordinator batch`: shell lines as durable jobs. Its SQL is in sql/70_batches.sql."""
+"""`coordinator batch`: shell lines as durable jobs. Its SQL is in sql/features/commands/batches.sql."""

@@ -1,4 +1,4 @@
--- History is in two tables: 52_partitions.sql says why. To find one request, see 53_lookups.sql.
+-- History is in two tables: admin/partitions.sql says why. To find one request, see base/lookups.sql.
 
 -- Names the columns, so that an upgrade can add one to _history and to _archive in turn.
 create or replace view _partitioned as

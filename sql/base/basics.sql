@@ -24,14 +24,14 @@
 -- Offers. A worker's _worker row says what it runs and how many more jobs it can start. Promotion
 -- grants a ticket to its owner and a job to an offer, and passes over lanes that have no taker.
 --
--- Payloads. Arguments and results may be stored in an envelope: read them as 05_envelopes.sql says.
+-- Payloads. Arguments and results may be stored in an envelope: read them as base/envelopes.sql says.
 --
--- Runners. A job with `labels` goes to no worker: a runner claims it over HTTP (81_fleet.sql).
+-- Runners. A job with `labels` goes to no worker: a runner claims it over HTTP (features/fleet/fleet.sql).
 --
 -- Parking. A job that waits for a time, its children or its dependencies stays in _waiting, outside
--- its lane. 62_mail.sql explains how the end of one job wakes another.
+-- its lane. features/trees/mail.sql explains how the end of one job wakes another.
 --
--- History. Old days move from _history to _archive (52_partitions.sql), so read it through
+-- History. Old days move from _history to _archive (admin/partitions.sql), so read it through
 -- _attempts_of(id) or the view _attempts.
 --
 -- Lock order
@@ -51,7 +51,7 @@
 -- Names that start with an underscore are private. Nothing names the schema: public functions pin
 -- search_path to it as they are installed, and private ones run beneath them. Views run under the
 -- reader's path, so a function that a view calls has a RETURN body, which is bound at install. A
--- function that sets plan_cache_mode gets the other planner settings of 99_plans.sql too. In private
+-- function that sets plan_cache_mode gets the other planner settings of admin/plans.sql too. In private
 -- functions `r` is the resource's settings, `l` the turn's copy of its ledger, p_ a parameter and
 -- v_ a local.
 --

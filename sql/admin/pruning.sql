@@ -1,5 +1,5 @@
 -- The end of history. A day goes once it is wholly past the retention, all but the attempts that a job
--- needs (67_needed.sql): those wait in the archive, and are looked at again with each day that goes.
+-- needs (features/trees/needed.sql): those wait in the archive, and are looked at again with each day that goes.
 
 -- Returns whether it is done. A limit would tempt the planner into a nested loop over both lists.
 create or replace function _delete_unneeded(p_before timestamptz, p_needed bigint[]) returns boolean

@@ -1,7 +1,7 @@
 -- The rate gate. Each rule is a token bucket, and one _bucket row holds all the rules of a resource
--- or of a tenant. An adaptive rate is one more rule, whose amount is learned (29_permits.sql).
+-- or of a tenant. An adaptive rate is one more rule, whose amount is learned (gates/rates/permits.sql).
 -- Here `d` is a declaration and `b` its bucket; a tenant of '' stands for the whole resource.
--- A workspace may also have a copy of the resource's bucket (29_workspace_reports.sql).
+-- A workspace may also have a copy of the resource's bucket (gates/rates/workspaces.sql).
 
 -- The declaration that a tenant's bucket follows, with the bucket's name as its tenant.
 create or replace function _rate_for(p_resource_id bigint, p_tenant text) returns _rate

@@ -1,5 +1,5 @@
 -- Residency as a gate, for requests with the option `model` or `memory`. The caller holds a ledger,
--- so hosts' rows are only ever tried: see the lock order in 00_tour.sql.
+-- so hosts' rows are only ever tried: see the lock order in base/basics.sql.
 
 create or replace function _needs_memory(p_options jsonb) returns boolean
 language sql immutable as $$ select p_options ?| array['model', 'memory'] $$;

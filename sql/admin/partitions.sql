@@ -5,9 +5,9 @@
 -- So a day that has ended is closed, and then maintenance does one of two things:
 --
 --     a quiet day   moves its attempts to _archive, a plain table, and its partition is dropped
---     a busy day    stays, and its ids are listed in _history_block, for 53_lookups.sql to go by
+--     a busy day    stays, and its ids are listed in _history_block, for base/lookups.sql to go by
 --
--- 55_pruning.sql ends both kinds.
+-- admin/pruning.sql ends both kinds.
 
 create or replace function _day(p_time timestamptz) returns date
 language sql immutable as $$ select (p_time at time zone 'UTC')::date $$;

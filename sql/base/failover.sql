@@ -1,4 +1,4 @@
--- Standbys and failover. The grace that holders get afterwards is in 34_expiry.sql.
+-- Standbys and failover. The grace that holders get afterwards is in kernel/expire.sql.
 
 -- A commit whose wait for a synchronous standby was cut short, by a crash or by the end of its
 -- backend, is visible all the same. A repeated call that finds its work done would write nothing,

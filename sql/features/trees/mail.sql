@@ -44,7 +44,7 @@ end $$;
 
 create or replace function _tree_jobs_per_turn() returns integer language sql immutable return 1000;
 
--- Acts on up to 1,000 letters. Those with a path are about trees: see 64_cancellation.sql.
+-- Acts on up to 1,000 letters. Those with a path are about trees: see features/trees/cancellation.sql.
 create or replace function _read_mail(r _resource, inout l _ledger)
 language plpgsql as $$
 declare

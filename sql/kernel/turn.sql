@@ -1,4 +1,4 @@
--- Turns: locking a ledger, and everything that follows a change. See the lock order in 00_tour.sql.
+-- Turns: locking a ledger, and everything that follows a change. See the lock order in base/basics.sql.
 
 create or replace function _try_ledger(p_resource_id bigint) returns boolean
 language plpgsql as $$
