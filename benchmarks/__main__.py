@@ -5,13 +5,13 @@ import json
 import os
 import signal
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
 import psycopg
 
-from benchmarks import chart, report, server
+from benchmarks import chart, earlier, report, server
 from benchmarks.harness import BenchmarkError, Case, measure
 from benchmarks.workloads import discover
 from coordinator.errors import CoordinatorError
@@ -36,14 +36,18 @@ def parse_arguments() -> argparse.Namespace:
         metavar="PEER[:KEY=N,...]",
         help="instead of the workload's own; keys are jobs and those of the peer's TUNING",
     )
+    add("--against", metavar="COMMIT", help="add that commit of coordinator as the peer `earlier`")
     add("--rounds", type=int, default=3, help="figures are medians over these (default: 3)")
-    add("--scale", type=float, default=1, help="multiplies every number of jobs, for a trial")
+    add("--scale", type=float, default=1, help="multiplies the jobs and lanes, for a trial")
     add("--json", type=Path, metavar="FILE", help="also save every round's figures")
     add("--chart", type=Path, metavar="FILE", help="draw the headline workloads, if they ran")
     add("--check", action="store_true", help="exit with status 1 if a target is missed")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - WORKLOADS.keys():
         parser.error(f"unknown workload {min(unknown)!r}; known: {', '.join(WORKLOADS)}")
+    compared = [name for name, each in WORKLOADS.items() if earlier.is_rival_in(each)]
+    if arguments.against and set(compared).isdisjoint(arguments.workloads or WORKLOADS):
+        parser.error(f"--against needs one of these workloads: {', '.join(compared)}")
     if arguments.rounds < 1 or not arguments.scale > 0:
         parser.error("--rounds and --scale must be above 0")
     if arguments.dsn and not arguments.dsn.startswith(("postgresql://", "postgres://")):
@@ -55,12 +59,18 @@ def run(arguments: argparse.Namespace) -> bool:
     """Returns whether every target that could be judged was met."""
     chosen_cases = [Case.parse(text) for text in arguments.case or ()]
     verdicts, saved, runs = [], {}, {}
-    with nullcontext(arguments.dsn) if arguments.dsn else server.temporary_server() as dsn:
+    with ExitStack() as stack:
+        rival = arguments.against and stack.enter_context(earlier.extracted(arguments.against))
+        dsn = arguments.dsn or stack.enter_context(server.temporary_server())
         print(f"{server.describe(dsn)}; {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
         print(f"Medians [and ranges] of {arguments.rounds}, at {arguments.scale:g}x the sizes")
+        if rival:
+            print(f"The peer `{rival.label}` is coordinator at {arguments.against}")
         for name in arguments.workloads or WORKLOADS:
             workload = WORKLOADS[name]
             cases = chosen_cases or [Case.parse(text) for text in workload.cases]
+            if rival and earlier.is_rival_in(workload):
+                cases = [rival, *cases]  # next in time to today's, which comes first
             results = measure(dsn, workload, cases, arguments.rounds, arguments.scale)
             print(*report.figures(workload, results), sep="\n")
             medians = runs[name] = {label: result.medians() for label, result in results.items()}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from xml.sax.saxutils import escape
 
 from benchmarks.harness import Medians
+from benchmarks.workloads.gates import ALL as GATED
 
 # workload, metric, title, whether more is better
 PANELS = [
@@ -21,9 +22,11 @@ NAMES = {
     "dbos": "DBOS",
     "absurd": "Absurd",
 }
-WIDTH, HEIGHT, LABEL, BAR, ROW = 400, 200, 110, 220, 22
+GATED_NAME = "coordinator, limits on"
+GATED_NOTE = "Limits: fair share, tenant limits, a rate, budgets"
+WIDTH, HEIGHT, LABEL, BAR, ROW = 400, 240, 145, 180, 22
 STYLE = """
-text { font: 13px system-ui, sans-serif; fill: #1f2328 }
+text { font: 13px system-ui, sans-serif; fill: #1f2328 } .note { font-style: italic }
 .title { font-weight: 600 } rect { fill: #afb8c1 } .ours { fill: #0969da } .page { fill: #fff }
 @media (prefers-color-scheme: dark) {
   text { fill: #e6edf3 } rect { fill: #57606a } .ours { fill: #4493f8 } .page { fill: #0d1117 } }
@@ -50,15 +53,19 @@ def draw(runs: Mapping[str, Medians]) -> str:
 
 
 def _bars(medians: Medians, metric: str, more_is_better: bool) -> Iterator[str]:
-    """Each product once, with the best of its settings."""
+    """Each product once, with the best of its settings, and the gated case under the plain one."""
     best: dict[str, float] = {}
     ranked = sorted(medians, key=lambda case: medians[case][metric], reverse=more_is_better)
     for case in ranked:
         if name := NAMES.get(case.partition(":")[0]):
             best.setdefault(name, medians[case][metric])
-    for row, (name, value) in enumerate(best.items()):
-        top, length = 12 + row * ROW, BAR * value / max(best.values())
-        kind = ' class="ours"' if name == "coordinator" else ""
+    bars = list(best.items())
+    if GATED in medians and "coordinator" in best:
+        bars.insert(list(best).index("coordinator") + 1, (GATED_NAME, medians[GATED][metric]))
+        yield f'<text class="note" y="{25 + len(bars) * ROW}">{GATED_NOTE}</text>'
+    for row, (name, value) in enumerate(bars):
+        top, length = 12 + row * ROW, BAR * value / max(each for _, each in bars)
+        kind = ' class="ours"' if name in ("coordinator", GATED_NAME) else ""
         shown = f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
         yield f'<text y="{top + 13}">{name}</text>'
         yield f'<rect{kind} x="{LABEL}" y="{top}" width="{length:.1f}" height="16" rx="2"/>'

@@ -30,10 +30,11 @@ Tuning = dict[str, dict[str, float]]  # profile -> option -> value
 @dataclass(frozen=True)
 class Settings:
     dsn: str
-    workload: str  # the tuning profile: "drain", "latency", "slots" or "steps"
+    workload: str  # the tuning profile: "drain", "latency", "slots", "steps" or "batches"
     sleep: float
     out: str
     overrides: dict[str, float]
+    scale: float
 
     def options(self, tuning: Tuning) -> dict[str, float]:
         defaults = tuning[self.workload]

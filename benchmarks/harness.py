@@ -41,6 +41,7 @@ class Case:
     script: Path
     jobs: int | None
     overrides: dict[str, float]
+    tree: Path = HERE.parent  # where its processes start, and so which coordinator they import
 
     @classmethod
     def parse(cls, text: str) -> "Case":
@@ -59,11 +60,11 @@ class Case:
 class Process:
     """A peer running as a child process; common.py describes the protocol."""
 
-    def __init__(self, script: Path, settings: Settings) -> None:
-        python = [sys.executable, "-m", f"benchmarks.{script.stem}"]
+    def __init__(self, case: Case, settings: Settings) -> None:
+        python = [sys.executable, "-m", f"benchmarks.{case.script.stem}"]
         self.child = subprocess.Popen(
-            python if script.suffix == ".py" else [str(NODE), str(script)],
-            cwd=HERE.parent,
+            python if case.script.suffix == ".py" else [str(NODE), str(case.script)],
+            cwd=case.tree,
             env=os.environ | {"PEER_BENCH": json.dumps(asdict(settings))},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -117,7 +118,7 @@ class Run:
         return max(round(count * self.scale), 20)
 
     def start(self, count: int = 1, first: str = "connect") -> list[Process]:
-        processes = [Process(self.case.script, self.settings) for _ in range(count)]
+        processes = [Process(self.case, self.settings) for _ in range(count)]
         for process in processes:
             self.stack.callback(process.kill)
         for process in processes:
@@ -241,7 +242,7 @@ def measure(
     @contextmanager
     def running(case: Case, dsn: str) -> Iterator[Run]:
         with tempfile.TemporaryDirectory() as out, ExitStack() as stack:
-            settings = Settings(dsn, workload.profile, workload.sleep, out, case.overrides)
+            settings = Settings(dsn, workload.profile, workload.sleep, out, case.overrides, scale)
             run = Run(case, settings, 0, scale, workload.seconds, stack)
             if jobs := case.jobs or workload.jobs:
                 run.jobs = run.scaled(jobs)

@@ -4,8 +4,9 @@ from benchmarks.common import LIMIT, STEPS, Tuning, handle, serve, settings, ste
 from coordinator import AsyncCoordinator, current_job
 
 # resources = how many other resources exist, each with a job waiting
+# open_enqueue = `snapshot` leaves an enqueue uncommitted, in place of its old snapshot
 TUNING: Tuning = {
-    "drain": {"concurrency": 2000},
+    "drain": {"concurrency": 2000, "open_enqueue": 0},
     "steps": {"concurrency": 1000},
     "latency": {"concurrency": 8},
     "slots": {"concurrency": 8, "resources": 0},

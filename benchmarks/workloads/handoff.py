@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from itertools import accumulate
 
+from benchmarks import earlier
 from benchmarks.common import LIMIT
 from benchmarks.harness import MS, Metrics, Run, Target, Workload
 
@@ -74,6 +75,7 @@ WORKLOADS = [
         cases=["coordinator", "tickets", "commit", *PEERS],
         targets=[
             Target("gap_ms", "at most", 0.5, against="pgqueuer"),
+            earlier.no_longer("gap_ms"),
             *(
                 target
                 for case in ("coordinator", "tickets")

@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 
+from benchmarks import earlier
 from benchmarks.harness import MS, Metrics, Run, Target, Workload
 
 SAMPLES, WARMUP = 200, 10
@@ -30,6 +31,9 @@ WORKLOADS = [
         latency,
         profile="latency",
         cases=["coordinator", *PEERS],
-        targets=[Target(cut, "at most", 0.75, against=PEERS) for cut in ("p50_ms", "p99_ms")],
+        targets=[
+            *(Target(cut, "at most", 0.75, against=PEERS) for cut in ("p50_ms", "p99_ms")),
+            earlier.no_longer("p50_ms"),
+        ],
     )
 ]

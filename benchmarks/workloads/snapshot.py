@@ -1,4 +1,4 @@
-"""What an old snapshot, which stops vacuum, does to the rate of a busy queue."""
+"""What an old snapshot or an open enqueue, which stop vacuum, do to the rate of a busy queue."""
 
 import time
 
@@ -6,6 +6,7 @@ from benchmarks.harness import SECOND, Metrics, Run, Target, Workload
 
 WINDOW, HELD, BACKLOG, BATCH = 5, 60, 3000, 500
 BATCHED, SINGLE = "coordinator:concurrency=1000", "coordinator:concurrency=1"
+OPEN_ENQUEUE = f"{SINGLE},open_enqueue=1"
 
 
 def snapshot(run: Run) -> Metrics:
@@ -28,9 +29,11 @@ def snapshot(run: Run) -> Metrics:
     window = WINDOW * min(run.scale * 4, 1)
     rate_over(2)
     free = rate_over(window)
-    reader = run.connect()
-    reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
-    reader.execute("SELECT count(*) FROM pg_class")
+    other = run.connect()
+    if run.case.overrides.get("open_enqueue"):
+        other.execute("""BEGIN; SELECT coordinator.enqueue('job', '{"sent": 0}')""")
+    else:
+        other.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM pg_class")
     rate_over(max(HELD * run.scale - window, 0.1))
     last = rate_over(window)
     return {"free_jobs/s": free, "last_jobs/s": last, "kept": last / free}
@@ -39,11 +42,14 @@ def snapshot(run: Run) -> Metrics:
 WORKLOADS = [
     Workload(
         "snapshot",
-        f"five priorities, steady arrivals; the last {WINDOW} s of a snapshot held for {HELD} s",
+        f"five priorities, steady arrivals; the last {WINDOW} s of a transaction open for {HELD} s",
         snapshot,
         profile="drain",
-        cases=[BATCHED, SINGLE, "pgqueuer:aggregate=0"],
+        cases=[BATCHED, SINGLE, OPEN_ENQUEUE, "pgqueuer:aggregate=0"],
         most_rounds=1,
-        targets=[Target("kept", "at least", 0.7, BATCHED)],
+        targets=[
+            Target("kept", "at least", 0.7, BATCHED),
+            *(Target("kept", "at least", 0.5, case) for case in (SINGLE, OPEN_ENQUEUE)),
+        ],
     )
 ]

@@ -2,7 +2,9 @@
 
 import time
 
+from benchmarks import earlier
 from benchmarks.harness import SECOND, BenchmarkError, Metrics, Run, Target, Workload
+from benchmarks.workloads.gates import ALL as GATED
 
 JOBS, SINGLES = 20_000, 500
 BATCHED_GRAPHILE = "graphile:batch=500"
@@ -53,11 +55,13 @@ WORKLOADS = [
         drain,
         profile="drain",
         jobs=JOBS,
-        cases=["coordinator", "pgqueuer", BATCHED_GRAPHILE, *SLOWER],
+        cases=["coordinator", GATED, "pgqueuer", BATCHED_GRAPHILE, *SLOWER],
         targets=[
             Target("jobs/s", "at least", 2.5, against="pgqueuer"),
             Target("jobs/s", "at least", 1, against=BATCHED_GRAPHILE),
-            Target("duplicates", "at most", 0),
+            Target("jobs/s", "at least", 1, GATED, against="pgqueuer"),
+            *(Target("duplicates", "at most", 0, case) for case in ("coordinator", GATED)),
+            earlier.no_fewer("jobs/s"),
         ],
     ),
     Workload(
@@ -69,6 +73,7 @@ WORKLOADS = [
         targets=[
             Target("single/s", "at least", 1.2, against=PRODUCERS),
             Target("bulk/s", "at least", 3, against=PRODUCERS),
+            *map(earlier.no_fewer, ("single/s", "bulk/s")),
         ],
         prepare=install,
     ),
