@@ -55,13 +55,13 @@ class Core:
     def run(self, operation: Operation) -> list[Row]:
         if isinstance(operation, Call) and operation.conn is not None:
             return self.transport.run_in_transaction(operation)
-        return self.runtime.calls.run(operation)
+        return self.runtime.shared_calls.run(operation)
 
     async def arun(self, operation: Operation) -> list[Row]:
         if isinstance(operation, Call) and operation.conn is not None:
             return await self.transport.arun_in_transaction(operation)
         self.runtime.has_async_callers = True
-        return await self.runtime.async_calls.arun(operation)
+        return await self.runtime.shared_async_calls.arun(operation)
 
     def drive(self, plan: Plan[T]) -> T:
         try:

@@ -186,7 +186,7 @@ class BaseLease(Holds):
         holding.ended = True
         patience = max(holding.deadline - time.monotonic(), 0)
         try:
-            [answer] = yield Call("release", arguments, patience=patience)
+            [answer] = yield Call("release", arguments, patience=patience, group=self.resource)
         except InvalidArgument:
             holding.ended = False
             raise

@@ -9,6 +9,7 @@ from coordinator.client.background import Background
 from coordinator.client.keeper import Keeper
 from coordinator.client.polling import Endings, Tickets
 from coordinator.db.operations import Call, Operation, Row
+from coordinator.db.sharing import Sharing
 from coordinator.db.transport import Listener, Message, Transport
 from coordinator.db.waiting import Flag
 from coordinator.errors import CoordinatorError, DatabaseUnavailable
@@ -34,6 +35,8 @@ class Runtime:
         self.calls = transport.lane(call_connections)
         # Apart from `calls`, or a blocking call on a loop's thread could wait for that loop.
         self.async_calls = transport.lane(call_connections)
+        self.shared_calls = Sharing(self.calls, transport.patience)
+        self.shared_async_calls = Sharing(self.async_calls, transport.patience)
         self.has_async_callers = False
         self.upkeep = transport.lane()
         self.listener = transport.listener(owner, self._deliver, self.upkeep)

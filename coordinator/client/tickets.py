@@ -85,7 +85,7 @@ class BaseTicket(Generic[L]):
 
     def _status(self) -> Plan[Admission]:
         asked_at = time.monotonic()
-        row = yield from one(Call("admission_status", {"id": self.id}))
+        row = yield from one(Call("admission_status", {"id": self.id}, group=self.resource))
         self._waiter.hear(row, asked_at)
         self.position = row["position"]
         return Admission(row)
@@ -284,7 +284,7 @@ def acquire(
     started, deadline = time.monotonic(), deadline_after(timeout)
     while True:
         try:
-            ticket = yield from _ask(core, kind, resource, options, deadline)
+            ticket = yield from _ask(core, kind, resource, options, deadline, brief=True)
         except ResourceLocked:
             if time.monotonic() >= deadline:
                 raise
@@ -311,9 +311,15 @@ def acquire(
 
 
 def _ask(
-    core: Core, kind: type[TicketT], resource: str, options: TicketOptions, deadline: float
+    core: Core,
+    kind: type[TicketT],
+    resource: str,
+    options: TicketOptions,
+    deadline: float,
+    brief: bool | None = None,
 ) -> Plan[TicketT]:
-    rest: dict[str, Any] = {**options, "default_lease_ttl": core.lease_ttl}
+    """`brief` spares the database the ticket's position, where nobody will see the ticket."""
+    rest: dict[str, Any] = {**options, "default_lease_ttl": core.lease_ttl, "brief": brief}
     key = rest.pop("idempotency_key", None)
     arguments = {
         "resource": name_of("resource", resource),
@@ -335,7 +341,7 @@ def submit(
     runtime = core.runtime
     attached, asked_at = runtime.listener.attached, time.monotonic()
     caller = {"owner": runtime.owner, "host": core.host, "attached": attached, "call_id": uuid4()}
-    call = Call(function, arguments | caller, patience=time_left(deadline))
+    call = Call(function, arguments | caller, patience=time_left(deadline), group=resource)
     keyed = arguments.get("idempotency_key") is not None
     try:
         [row] = yield call

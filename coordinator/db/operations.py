@@ -29,6 +29,8 @@ class Call:
     """How often it went out and may have taken effect. Kept by the transport."""
     max_bytes: int | None = None
     """Only for the service's own calls: see `pages`."""
+    group: str | None = None
+    """Ticket calls of one group, best a resource's, may travel together: see `sharing`."""
 
 
 @dataclass(slots=True)

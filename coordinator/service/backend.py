@@ -10,6 +10,7 @@ from starlette.requests import HTTPConnection
 from coordinator.db.database import Database
 from coordinator.db.hiding import hiding_payloads
 from coordinator.db.operations import Call, Operation, Read, Row
+from coordinator.db.sharing import Sharing
 from coordinator.errors import CoordinatorError
 from coordinator.service.hints import OWNER, Hints
 from coordinator.service.observers import hide_payloads
@@ -27,13 +28,14 @@ class Backend:
     def __init__(self, dsn: str | None, schema: str | None, connections: int) -> None:
         self.database = Database(dsn, schema, None, patience=_PATIENCE, silence=30.0)
         self.lane = self.database.lane(connections)
+        self._sharing = Sharing(self.lane, _PATIENCE)
         self.second_looks = asyncio.Semaphore(max(connections // 2, 1))
         """Held by a woken long poll, so that a thousand of them leave connections for others."""
         self.hints = Hints(lambda: self.listener.listening)
         self.listener = self.database.listener(OWNER, self.hints.deliver, self.lane)
 
     async def run(self, operation: Operation) -> list[Row]:
-        rows = await self.lane.arun(operation)
+        rows = await self._sharing.arun(operation)
         if hiding_payloads.get() and isinstance(operation, Call):
             for row in rows:
                 hide_payloads(operation.function, row)

@@ -4,11 +4,12 @@
 create or replace function _worker_functions() returns text[]
 language sql immutable as $$ select '{
     acquire, acquire_inference, admission_status, inspect, why, poll_tickets, renew, renew_many, release,
-    assert_fence, cancel, retry, enqueue, enqueue_many, watch, register_worker, unregister_worker, exchange,
-    unfinished, listen, channel, ping, attach, maintain, prune_history, run_maintenance, resource_for,
-    schema_version, take_permit, report_success, report_backpressure, suggested_parallelism, reserve, settle,
-    record_step, record_steps, recorded_steps, claim_receipt, heartbeat_receipt, complete_receipt, fail_receipt,
-    skip_receipt, complete, report_progress, spawn, spawn_many, spawned, await_children, child_outcomes, sleep,
+    exchange_tickets, assert_fence, cancel, retry, enqueue, enqueue_many, watch, register_worker, unregister_worker,
+    exchange, unfinished, listen, channel, ping, attach, maintain, prune_history, run_maintenance,
+    resource_for, schema_version, take_permit, report_success, report_backpressure, suggested_parallelism,
+    reserve, settle, record_step, record_steps, recorded_steps, claim_receipt, heartbeat_receipt,
+    complete_receipt, fail_receipt, skip_receipt, complete, report_progress, spawn, spawn_many, spawned,
+    await_children, child_outcomes, sleep,
     charge_tree, tree, tree_totals, set_schedule, cron_times, issue_attempt_token, job_authority,
     create_batch, add_batch_lines, open_batch, batch_outcomes, batch_progress, batch_summary, change_batch,
     write_batch_output, read_batch_output, is_batch_line, prune_batches, plan_residency, plan_model, explain_residency,

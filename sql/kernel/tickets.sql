@@ -22,9 +22,28 @@ begin
     return row(null, p_ids, v_owners)::_caller;
 end $$;
 
-create or replace function _with_wake(a admission, l _ledger) returns admission
-language plpgsql as $$
+-- What a ticket's owner is told after a turn. A position costs a probe for each lane ahead, so a
+-- caller that only means to wait asks for a brief answer, with the option `brief`.
+create or replace function _answer(r _resource, l _ledger, p_id bigint, p_new boolean, p_brief boolean)
+returns admission language plpgsql as $$
+declare
+    a admission;
+    s _lease;
 begin
+    if p_new then  -- nobody else has seen it, and so nobody has asked it to stop
+        select * into s from _lease where id = p_id;
+        if found then
+            return _admitted(s, r.name, false, null);
+        end if;
+    end if;
+    if p_brief then
+        select 'queued', id, null, null, null, due_at, jsonb_strip_nulls(jsonb_build_object(
+            'owner', options -> 'owner', 'lease_ttl', _seconds(_lease_ttl(r, options))))
+        into a from _waiting where id = p_id;
+    end if;
+    if a.id is null then
+        a := _describe(p_id, true);
+    end if;
     if a.status = 'queued' then
         a.details := a.details
             || jsonb_strip_nulls(jsonb_build_object(
@@ -33,27 +52,33 @@ begin
     return a;
 end $$;
 
-create or replace function _ask(p_id bigint, p_asked_at timestamptz) returns admission
+create or replace function _ask(p_id bigint, p_asked_at timestamptz, p_brief boolean) returns admission
 language plpgsql as $$
 declare
     v_resource_id bigint := _live_resource(p_id);
     v record;
+    r _resource;
     l _ledger;
 begin
     if v_resource_id is not null and not exists (select from _lease where id = p_id) then
         v := _open(v_resource_id);
-        l := _advance(v.r, v.l, _keep_waiting(v_resource_id, array[p_id], p_asked_at));
+        r := v.r;
+        l := _advance(r, v.l, _keep_waiting(v_resource_id, array[p_id], p_asked_at));
     else
         perform _await_standby();
     end if;
-    return _with_wake(_describe(p_id, true), l);
+    return _answer(r, l, p_id, false, p_brief);
 end $$;
+
+create or replace function _without_brief(p_options jsonb) returns jsonb
+language sql immutable
+return case when p_options -> 'brief' = 'true' then p_options - 'brief' else p_options end;
 
 create or replace function admission_status(id bigint) returns admission
 language plpgsql security definer set search_path from current
 set plan_cache_mode = force_generic_plan as $$
 begin
-    return _ask(id, _now());
+    return _ask(id, _now(), false);
 end $$;
 
 create or replace function acquire(
@@ -69,18 +94,27 @@ create or replace function acquire(
 set plan_cache_mode = force_generic_plan as $$
 declare
     r _resource := _find_resource(resource);
-    w _waiting := _new_request(r, null, _with_named(options, jsonb_build_object(
+    w _waiting := _new_request(r, null, _with_named(_without_brief(options), jsonb_build_object(
         'priority', priority, 'interactive', interactive, 'verification', verification,
         'unblocks', unblocks, 'tenant', tenant, 'weight', weight, 'owner', owner, 'host', host,
         'attached', attached, 'lease_ttl', _seconds(lease_ttl), 'agent', agent, 'mission', mission,
         'assignment', assignment, 'execution', execution,
         'estimated_input_tokens', estimated_input_tokens, 'max_output_tokens', max_output_tokens)));
     v_id bigint := _submit_one(r, w, idempotency_key, call_id);
-    a admission := _ask(v_id, w.enqueued_at);
+    v record;
+    l _ledger;
+    a admission;
 begin
-    if a.status = 'queued' and r.max_depth is not null and v_id = currval('_request_id')
-        and (select l.depth from _ledger l where l.resource_id = r.id) > r.max_depth
-    then
+    if v_id <> currval('_request_id') then  -- the key or the call id has found an earlier request
+        return _ask(v_id, w.enqueued_at, options ? 'brief');
+    end if;
+    v := _open(r.id);
+    -- A new ticket needs keeping alive only if the wait for the ledger took some of its time.
+    l := _advance(v.r, v.l, case when (v.l).turn_at < w.enqueued_at + (w.due_at - w.enqueued_at) / 100
+        then row(null, array[v_id], array[w.options ->> 'owner'])::_caller
+        else _keep_waiting(r.id, array[v_id], w.enqueued_at) end);
+    a := _answer(v.r, l, v_id, true, options ? 'brief');
+    if a.status = 'queued' and l.depth > r.max_depth then
         perform _refuse_full(r);
     end if;
     return a;

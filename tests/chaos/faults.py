@@ -11,6 +11,7 @@ from tests.support.replication import APPLICATION, ask
 
 REPLIES = ["exchange", "exchange", "acquire", "release", "enqueue", "enqueue_many", "renew_many"]
 REPLIES += ["acquire_inference", "sync_model_host", "poll_tickets", "record_steps"]
+REPLIES += ["exchange_tickets"]
 
 
 struck = []

@@ -12,6 +12,7 @@ import pytest
 from psycopg.rows import namedtuple_row
 
 from coordinator import Coordinator
+from coordinator.service.auth import hash_of
 from coordinator.service.inference.meter import Meter
 from coordinator.service.inference.request import ModelCall
 from tests.residency import toy_runtime
@@ -191,6 +192,32 @@ def test_models_are_listed(rig):
     listed = [model["id"] for model in rig.http.get("/inference/v1/models").json()["data"]]
     assert listed == ["gguf", "gone", "gpt", "huge", "own", "x"]
     assert [m["name"] for m in rig.http.get("/inference/api/tags").json()["models"]] == listed[1:]
+
+
+def test_calls_at_the_same_time_keep_their_own_tokens(rig):
+    names = ["acme", "globex", None] * 8
+    secrets = {name: rig.service.token("client", name) if name else "wrong" for name in set(names)}
+    clients = {name: rig.service.client(secret) for name, secret in secrets.items()}
+    with ThreadPoolExecutor(len(names)) as pool:
+        answers = list(pool.map(lambda name: clients[name].post(CHAT, json={"model": "x"}), names))
+    assert [answer.status_code for answer in answers] == [200, 200, 401] * 8
+    records = [rig.record(answer) for answer in answers if answer.is_success]
+    assert [record.tenant for record in records] == ["acme", "globex"] * 8
+
+
+def test_calls_to_models_can_share_a_turn(rig):
+    asked = [(rig.secret, "5"), ("wrong", "5"), (rig.service.token("client", "globex"), "batch")]
+    calls = [
+        {
+            "function": "acquire_inference",
+            "arguments": {"hash": hash_of(secret), "model": "x", "priority": priority},
+        }
+        for secret, priority in asked
+    ]
+    with rig.sql.transaction(force_rollback=True):
+        query = "select * from coordinator.exchange_tickets(%s) order by n"
+        rows = rig.sql.execute(query, [json.dumps(calls)]).fetchall()
+    assert [(row.n, row.details["tenant"]) for row in rows] == [(1, "acme"), (3, "globex")]
 
 
 def test_priority_comes_from_the_header_up_to_the_ceiling(rig, tmp_path):

@@ -166,6 +166,7 @@ class InferenceGateway:
     async def _ask(self, call: ModelCall, secret: str, priority: str | None) -> AsyncTicket:
         options = {
             "default_lease_ttl": _LEASE_TTL,
+            "brief": True,
             "keep_alive": call.keep_alive,
             "metadata": {"route": call.route},
         }

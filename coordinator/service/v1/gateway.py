@@ -106,7 +106,7 @@ async def _call(caller: Caller, asked: Call) -> list[Row]:
         limit = given.get("max_bytes")
         given["max_bytes"] = min(limit, MAX_BYTES) if isinstance(limit, int) else MAX_BYTES
     try:
-        call = replace(asked, arguments=given)
+        call = replace(asked, arguments=given, group=str(given.get("resource", "")))
         rows = await (_whole(caller, call) if call.function in LISTS else caller.db.run(call))
     except errors.CoordinatorError as error:
         if hidden:

@@ -1,5 +1,6 @@
 """The routes of the Python library, which sends its operations as they are, and its wake-ups."""
 
+import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
@@ -7,10 +8,13 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from coordinator.db import sharing
 from coordinator.db.http import wire
-from coordinator.db.operations import Call, Operation, Read
+from coordinator.db.operations import Call, Read, Row
+from coordinator.errors import InvalidArgument
+from coordinator.service.errors import ApiError
 from coordinator.service.v1.caller import Anybody, Caller
 from coordinator.service.v1.gateway import MAX_BYTES, perform
 from coordinator.service.v1.shapes import Body, WaitSeconds
@@ -28,6 +32,15 @@ class FunctionCall(Body):
     arguments: dict[Identifier, Value] = Field(
         {}, max_length=100, description="By name. JSON, times and fractions are given as text."
     )
+
+
+class SharedCall(FunctionCall):
+    function: Literal["acquire", "release", "admission_status"]
+
+
+_SHARED_CALLS: TypeAdapter[list[SharedCall]] = TypeAdapter(
+    Annotated[list[SharedCall], Field(min_length=1, max_length=sharing.MOST_CALLS)]
+)
 
 
 class Condition(Body):
@@ -59,9 +72,38 @@ class Rows(BaseModel):
 @router.post("/sql/functions/{function}", response_model=Rows)
 async def call_function(caller: Anybody, function: str, body: FunctionCall) -> Response:
     """Call a public SQL function, within the token's reach."""
+    if function == sharing.FUNCTION:
+        return _answer(await _perform_each(caller, body.arguments.get("calls")))
+    return _answer(await _perform(caller, function, body))
+
+
+async def _perform(caller: Caller, function: str, body: FunctionCall) -> list[Row]:
     # The caller knows whether it is safe to repeat, and does that itself.
-    call = Call(function, body.arguments, repeatable=False, silence=_SILENCE)
-    return await _answer(caller, call)
+    return await perform(caller, Call(function, body.arguments, repeatable=False, silence=_SILENCE))
+
+
+async def _perform_each(caller: Caller, text: Value) -> list[Row]:
+    """Takes a shared call apart, so that each of its calls meets the rules as it would alone."""
+    try:
+        calls = _SHARED_CALLS.validate_json(str(text))
+    except ValidationError as error:
+        raise InvalidArgument(f"calls: {error.errors()[0]['msg']}") from None
+
+    async def answer(call: SharedCall) -> Row | ApiError:
+        try:
+            return (await _perform(caller, call.function, call))[0]
+        except ApiError as refusal:
+            return refusal
+
+    answers = await asyncio.gather(*map(answer, calls))
+    refusals = [each for each in answers if isinstance(each, ApiError)]
+    if sum(each.code == "resource-locked" for each in refusals) == len(calls):
+        raise refusals[0]
+    return [
+        {"n": n, "expires_at": None} | each
+        for n, each in enumerate(answers, 1)
+        if not isinstance(each, ApiError)
+    ]
 
 
 @router.post("/sql/views/{view}", response_model=Rows)
@@ -70,12 +112,11 @@ async def read_view(caller: Anybody, view: str, body: ViewQuery) -> Response:
     where = [(each.column, each.comparison, each.value) for each in body.where]
     read = Read(view, where, body.order_by, body.limit, body.offset, body.columns, body.start)
     read.max_bytes = body.max_bytes
-    return await _answer(caller, read)
+    return _answer(await perform(caller, read))
 
 
-async def _answer(caller: Caller, operation: Operation) -> Response:
-    packed = wire.pack(await perform(caller, operation))
-    return Response(json.dumps(packed, default=str), media_type="application/json")
+def _answer(rows: list[Row]) -> Response:
+    return Response(json.dumps(wire.pack(rows), default=str), media_type="application/json")
 
 
 @router.get(

@@ -69,6 +69,8 @@ async def acquire(
 ) -> Row:
     """Ask for slots. If the answer is `queued`, poll the ticket before it expires."""
     options = body.all_options("resource", "idempotency_key")
+    if wait_seconds:
+        options["brief"] = True  # if it is queued, the answer comes from a later look
     ticket = await call(
         caller,
         "acquire",

@@ -97,18 +97,14 @@ begin
     return _admitted(s, r.name, false, null) from _lease s where s.id = w.id;
 end $$;
 
-create or replace function acquire_inference(
-    hash text, model text, api text default 'openai', priority text default null, owner text default null,
-    host text default null, attached boolean default null, options jsonb default null,
-    call_id uuid default null
-) returns admission language plpgsql security definer set search_path from current
-set plan_cache_mode = force_generic_plan as $$
+-- The queue and the options that a token's call gets.
+create or replace function _call_request(
+    hash text, model text, api text, priority text, inout options jsonb, out r _resource
+) language plpgsql as $$
 #variable_conflict use_variable
 declare
     t record := authenticate(hash);
     v_priority integer;
-    r _resource;
-    a admission;
 begin
     if t.status <> 'active' or t.kind not in ('client', 'operator')
         or t.details ->> 'workspace_state' = 'deleted' or t.settings ->> 'role' = 'admin-observer'
@@ -126,15 +122,30 @@ begin
         coalesce(_checked_call_priority('the priority', priority), _call_priority(t.settings ->> 'priority'), 0),
         _call_priority(t.settings ->> 'max_priority'), (t.details -> 'workspace_max_priority')::integer);
     r := _inference_resource(model);
-    options := _checked_options('ticket', coalesce(options, '{}') || jsonb_build_object(
+    options := coalesce(options, '{}') || jsonb_build_object(
         'model', model, 'tenant', t.workspace, 'interactive', v_priority = 100,
-        'priority', nullif(v_priority, 100), 'owner', owner, 'host', host, 'attached', attached));
-    if options - '{model,tenant,interactive,priority,owner,host,attached}'::text[]
+        'priority', nullif(v_priority, 100));
+end $$;
+
+create or replace function acquire_inference(
+    hash text, model text, api text default 'openai', priority text default null, owner text default null,
+    host text default null, attached boolean default null, options jsonb default null,
+    call_id uuid default null
+) returns admission language plpgsql security definer set search_path from current
+set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_variable
+declare
+    v record := _call_request(hash, model, api, priority,
+        coalesce(options, '{}') || jsonb_build_object('owner', owner, 'host', host, 'attached', attached));
+    v_checked jsonb := _checked_options('ticket', _without_brief(v.options));
+    a admission;
+begin
+    if v_checked - '{model,tenant,interactive,priority,owner,host,attached}'::text[]
         - '{keep_alive,metadata,default_lease_ttl}'::text[] = '{}'
     then
-        a := _admit_call_at_once(r, options, call_id);
+        a := _admit_call_at_once(v.r, v_checked, call_id);
     end if;
-    return case when a.id is not null then a else acquire(r.name, options => options, call_id => call_id) end;
+    return case when a.id is not null then a else acquire((v.r).name, options => v.options, call_id => call_id) end;
 end $$;
 comment on function acquire_inference is
     'acquire, for a call to a model by the token with this SHA-256. The tenant is the token''s workspace, '
