@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 TEST_PROCESSES ?= 4
 NEWEST_PYTHON ?= 3.14
 
-.PHONY: setup test test-slow test-install test-inference test-pgbouncer test-pgbouncer-short test-oldest test-newest freeze test-chaos chaos recovery reference lint format run bench
+.PHONY: setup test test-slow test-install test-inference test-pgbouncer test-pgbouncer-short test-oldest test-newest freeze model test-chaos chaos recovery reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -69,6 +69,14 @@ test-inference: $(VENV)/.dev
 # Writes the SQL reference and the list of views from the schema's comments.
 reference: $(VENV)/.dev
 	WRITE_REFERENCE=1 $(BIN)/python -m pytest -q tests/docs/test_reference.py -k current
+
+# The kernel against its reference model, at length. The same SEED makes the same calls again.
+RUNS ?= 10
+model: $(VENV)/.dev
+	@seed=$(or $(SEED),$$(od -An -N3 -tu4 /dev/urandom | tr -d ' ')); echo "seed $$seed"; \
+	MODEL_SEED=$$seed MODEL_RUNS=$(RUNS) $(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal \
+		-m 'slow or not slow' --timeout 0 tests/kernel/test_model.py tests/kernel/test_batches.py $(ARGS) \
+		|| { echo "Again: make model SEED=$$seed RUNS=$(RUNS)"; exit 1; }
 
 # A short seeded run of the fault harness, and three in which its checker must fail.
 test-chaos: $(VENV)/.dev

@@ -1,6 +1,7 @@
 """Most kernel tests share one database and its warm connections, emptied before each test."""
 
 import contextlib
+import os
 
 import pytest
 
@@ -97,3 +98,17 @@ def private(own_server):
         private.kernel.run("alter system set autovacuum = off")
         private.kernel.run("select pg_reload_conf()")
         yield private
+
+
+@pytest.fixture
+def seeds(request, capsys):
+    """`seeds(n)` gives n seeds. $MODEL_SEED makes them others, and $MODEL_RUNS times as many."""
+    salt, factor = os.environ.get("MODEL_SEED", "fixed"), int(os.environ.get("MODEL_RUNS", "1"))
+
+    def seeds(count):
+        for number in range(count * factor):
+            capsys.readouterr()  # only the calls of a run that fails are of interest
+            print(f"MODEL_SEED={salt}, run {number + 1}")
+            yield f"{salt} {request.node.name} {number}"
+
+    return seeds

@@ -1,6 +1,6 @@
 """The model's resources and gates, in exact arithmetic. Times are seconds from the start."""
 
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from fractions import Fraction
 from math import inf
@@ -16,6 +16,7 @@ class Bucket:
     period: int
     missing: Fraction = Fraction(0)
     at: int = 0
+    drawn: bool = False
 
     def level(self, now):
         refilled = Fraction((now - self.at) * self.amount, self.period)
@@ -23,6 +24,21 @@ class Bucket:
 
     def take(self, units, now):
         self.missing, self.at = max(self.amount - self.level(now) + units, 0), now
+        self.drawn = True
+
+    def resize(self, amount, now):
+        self.missing = max(amount - self.level(now), 0) if self.drawn else 0
+        self.amount, self.at = amount, now
+
+    def need(self, request):
+        """A cost above an amount that has since been lowered goes when the bucket is full."""
+        return min(request.cost(self.unit), self.amount)
+
+    def allows(self, request, kept, now):
+        return self.level(now) - sum(r.cost(self.unit) for r in kept) >= self.need(request)
+
+    def fits_at(self, request, now):
+        return now + (self.need(request) - self.level(now)) * Fraction(self.period, self.amount)
 
     def __str__(self):
         return f"{self.amount} {self.unit}/{self.period}s"
@@ -30,17 +46,20 @@ class Bucket:
 
 @dataclass
 class Budget:
+    name: str
     limit: int
     per_tenant: bool
     daily: bool
-    used: dict = field(default_factory=lambda: defaultdict(int))
+    used: dict = field(default_factory=Counter)
 
     def account(self, request):
         return request.tenant if self.per_tenant else None
 
-    def allows(self, request):
+    def allows(self, request, kept=()):
         accounts = {self.account(request), request.tenant}  # a workspace may have a debt of its own
-        return sum(self.used[each] for each in accounts) + request.cost("tokens") <= self.limit
+        asking = [request, *(r for r in kept if self.account(r) == self.account(request))]
+        asked = sum(r.cost("tokens") for r in asking)
+        return sum(self.used[each] for each in accounts) + asked <= self.limit
 
     def settle(self, request, used, same_day):
         difference = used - request.cost("tokens")

@@ -1,101 +1,62 @@
 """A state machine that makes the same calls on the database and on the model."""
 
-import sys
+import contextlib
 from math import inf
 
 import psycopg
-from hypothesis import note
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from psycopg.types.json import Jsonb
 
 from tests.kernel.calls import refused, seconds
-from tests.kernel.gate_model import WORKSPACE, Bucket, Budget, Resource
-from tests.kernel.model import KEY_TTL, WORKER_TTL, Model, Request, Worker
+from tests.kernel.model import WORKER_TTL, Model, Request, Worker
+from tests.kernel.order_model import describe
 from tests.kernel.referee import STATES, Referee, at
-
-HOSTS, TENANTS, TASKS = ("h1", "h2"), ("a", "b", "c"), ("x", "y")
-DURATIONS = ("aging", "lease_ttl", "queue_timeout")
-
-# Rules choose with a seeded generator. Hypothesis's own draws favour the smallest values and
-# switch rules off, so that too few runs would fill a resource and queue behind it.
-dice = st.randoms(use_true_random=True)
+from tests.kernel.scene import ATTACHED, HOSTS, TASKS, Scene
 
 
 class Traced:
-    """Has Hypothesis print the calls that led to a failure."""
+    """Prints each call, for pytest to show if the test fails."""
 
     def __init__(self, kernel):
         self._kernel, self.rows = kernel, kernel.rows
 
     def __getattr__(self, function):
         def call(*positional, **named):
-            note(f"{function}{positional} {named or ''}")
+            shown = [each.obj if isinstance(each, Jsonb) else each for each in positional]
+            print(f"{function}{tuple(shown)} {named or ''}")
             answer = getattr(self._kernel, function)(*positional, **named)
-            note(f"    {answer}"[:200])
+            print(f"    {answer}"[:200])
             return answer
 
         return call
 
 
-class AdmissionMachine(RuleBasedStateMachine):
-    def __init__(self, shared, gates):
-        super().__init__()
-        self.kernel, self.gates = Traced(shared.empty()), set(gates)
-        self.requests, self.joined = [], 0
-
-    def maybe(self, chance, gate=None):
-        return (gate is None or gate in self.gates) and self.dice.random() < chance
-
-    def pick(self, *choices):
-        return self.dice.choice(choices)
-
-    @initialize(dice=dice)
-    def register(self, dice):
-        self.dice = dice
-        names = ("gpu", "licence", "disk")[: self.pick(2, 3) if "also" in self.gates else 1]
-        self.model = Model([self.new_resource(name) for name in names])
+class AdmissionMachine:
+    def __init__(self, shared, gates, seed):
+        self.kernel = Traced(shared.empty())
+        self.scene = scene = Scene(self.kernel, gates, seed)
+        self.gates, self.maybe, self.pick = scene.gates, scene.maybe, scene.pick
+        self.model = Model(scene.resources)
         self.referee = Referee(self.kernel, self.model)
-        for name in names:
+        self.requests, self.joined, self.listeners = [], 0, {}
+        for name in scene.resources:
             self.join(name)
+        for index, owner in enumerate(ATTACHED if "owners" in gates else ()):
+            self.listeners[owner] = shared.other(index)
+            self.listeners[owner].attach(owner)
 
-    def new_resource(self, name):
-        resource = Resource(name, capacity=self.pick(1, 2, 3, 4))
-        settings = {"key_ttl": seconds(KEY_TTL)}
-        if self.maybe(0.8, "hosts"):
-            resource.per_host = settings["per_host"] = self.pick(1, 2, 3)
-            resource.capacity = self.pick(inf, inf, 4)
-        if self.maybe(0.7, "tenants"):
-            resource.tenant_limit = settings["tenant_limit"] = self.pick(1, 2)
-        if self.maybe(0.8, "fair_share"):
-            resource.fair_share = settings["fair_share"] = True
-        if self.maybe(0.7, "rates"):
-            rules = [Bucket("requests", 2, 7), Bucket("tokens", 10, 6)]
-            resource.rates = self.dice.sample(rules, self.pick(1, 2))
-            settings["rate"] = ", ".join(map(str, resource.rates))
-        if self.maybe(0.5, "rates"):
-            rule = self.pick(("requests", 1, 6), ("tokens", 8, 9))
-            resource.tenant_rates = {tenant: [Bucket(*rule)] for tenant in TENANTS}
-            settings["tenant_rate"] = str(Bucket(*rule))
-        if "budgets" in self.gates:
-            resource.budget = Budget(self.pick(10, 20), self.maybe(0.4), self.maybe(0.6))
-            self.set_budget(resource)
-        if "workspaces" in self.gates:
-            self.kernel.set_workspace(WORKSPACE, budgets=[resource.name])
-        self.kernel.register_resource(name, **self.sized(resource.capacity), **settings)
-        return resource
-
-    def sized(self, capacity):
-        return {"unlimited": True} if capacity == inf else {"capacity": capacity}
-
-    def set_budget(self, resource):
-        budget = resource.budget
-        period = "day" if budget.daily else None
-        limits = {"tokens": budget.limit}
-        self.kernel.set_budget(resource.name, limits, per_tenant=budget.per_tenant, period=period)
-
-    def any_resource(self):
-        return self.pick(*self.model.resources.values())
+    def run(self, steps):
+        try:
+            for _ in range(steps):
+                self.step()
+                if self.maybe(0.3):
+                    self.referee.check_views()
+            self.drain()
+        except AssertionError:
+            print(describe(self.model))
+            raise
+        finally:
+            for listener in self.listeners.values():
+                listener.run("select pg_advisory_unlock_all()")
 
     def any_request(self):
         live = self.model.waiting + [lease.request for lease in self.model.leases]
@@ -107,13 +68,13 @@ class AdmissionMachine(RuleBasedStateMachine):
         past = [(ended.request, ended.token) for ended in self.model.history if ended.token]
         return self.pick(*(held if held and self.maybe(0.85) else held + past))
 
-    @rule()
     def step(self):
         model = self.model
         has_tokens = model.leases or any(ended.token for ended in model.history)
+        is_short = len(model.waiting) < 8 * self.scene.scale
         chances = {
-            self.acquire: 5 if len(model.waiting) < 8 else 1,
-            self.enqueue: 4 if len(model.waiting) < 8 else 1,
+            self.acquire: 5 if is_short else 1,
+            self.enqueue: 4 if is_short else 1,
             self.exchange: 6 * bool(model.workers),
             self.release: 5 * bool(has_tokens),
             self.renew: 1 * bool(has_tokens),
@@ -126,51 +87,15 @@ class AdmissionMachine(RuleBasedStateMachine):
             self.configure: 2,
             self.join: 1 * (len(model.workers) < 3),
             self.leave: 0.3 * bool(model.workers),
+            self.come_or_go: 3 * bool(self.listeners),
         }
-        self.dice.choices(list(chances), list(chances.values()))[0]()
-
-    @precondition(lambda self: hasattr(self, "referee"))
-    @invariant()
-    def views_agree(self):
-        self.referee.check_views()
+        self.scene.dice.choices(list(chances), list(chances.values()))[0]()
 
     def new_request(self, task):
-        resource = self.any_resource()
-        choices = {
-            "priority": (0.4, None, (-5, 3, 10, 95)),
-            "interactive": (0.15, None, (True,)),
-            "verification": (0.05, None, (True,)),
-            "unblocks": (0.1, None, (2, 20)),
-            "lease_ttl": (0.3, None, (5, 15)),
-            "estimated_input_tokens": (0.3, None, (100, 7)),
-            "weight": (0.4, "weights", (2, 2, 3)),
-            "queue_timeout": (0.3, "overload", (4, 10)),
-            "budget": (0.7, "budgets", (resource.name,)),
-            "delay": (0.2 if task else 0, None, (3, 10)),
-        }
-        options = {
-            name: self.pick(*values)
-            for name, (chance, gate, values) in choices.items()
-            if self.maybe(chance, gate)
-        }
-        by_tenant = {"tenants", "fair_share", "rates"} & self.gates
-        if "budget" in options or self.maybe(0.9 if by_tenant else 0.1):
-            options["tenant"] = self.pick(*TENANTS)
-        if self.maybe(0.5, "workspaces"):
-            options |= {"tenant": WORKSPACE, "by_workspace": True}
-        if {"rates", "budgets"} & self.gates:
-            options["cost"] = {"tokens": self.pick(1, 2, 3, 4, 5, 7, 11)}
-        if self.maybe(0.45, "also"):
-            others = [name for name in self.model.resources if name != resource.name]
-            others = self.dice.sample(others, self.dice.randint(1, len(others)))
-            options["also"] = {name: 1 + self.maybe(0.2, "weights") for name in others}
+        request = self.scene.new_request(task)
+        if "also" in request.options:
             self.recover()  # see `advance`
-        if task:
-            options |= {"max_attempts": self.pick(1, 2, 3), "backoff": 0}
-        else:
-            host = self.pick(*HOSTS)
-            options |= {"host": host, "owner": f"{host}:{self.pick(1, 2)}"}
-        return Request(resource.name, task, options)
+        return request
 
     def any_key(self):
         return self.pick("k1", "k2") if self.maybe(0.2) else None
@@ -217,7 +142,7 @@ class AdmissionMachine(RuleBasedStateMachine):
     def enqueue(self):
         model, like = self.model, self.new_request(self.pick(*TASKS))
         resource = model.resources[like.resource]
-        keys = [self.any_key(), *[None] * self.pick(0, 0, 1, 2)]
+        keys = [self.any_key(), *[None] * self.pick(0, 0, 1, 2, 4 * self.scene.scale)]
         firsts = [model.key_holder(like, key) for key in keys]
         added = firsts.count(None)
         refusals = self.refusals(like, added > 0, firsts[0])
@@ -254,8 +179,30 @@ class AdmissionMachine(RuleBasedStateMachine):
     def asked(self, request, answer):
         if request in self.model.waiting:
             self.model.keep_waiting(request)
-            self.referee.follow(request.resource)
+            with self.calling(request):
+                self.referee.follow(request.resource)
         self.referee.check_admission(answer, request)
+
+    @contextlib.contextmanager
+    def calling(self, request):
+        """An owner that asks for a live ticket is there for that call, attached or not."""
+        is_live = min(request.lapses_at, request.deadline) > self.model.now
+        back = self.model.gone & {request.options.get("owner")} if is_live else set()
+        self.model.gone -= back
+        yield
+        self.model.gone |= back
+        if back:
+            self.referee.owed |= self.model.resources.keys()
+
+    def come_or_go(self):
+        owner = self.pick(*self.listeners)
+        print("comes back:" if owner in self.model.gone else "goes:", owner)
+        if owner in self.model.gone:
+            self.listeners[owner].attach(owner)
+        else:
+            self.listeners[owner].run("select pg_advisory_unlock_all()")
+        self.model.gone ^= {owner}
+        self.referee.owed |= self.model.resources.keys()
 
     def renew(self):
         request, token = self.any_token()
@@ -272,13 +219,12 @@ class AdmissionMachine(RuleBasedStateMachine):
             for ended in self.model.history
         )
 
-    def any_usage(self):
-        used = self.pick(None, None, 0, 2, 9)
-        return used, None if used is None else {"tokens": used, "input_tokens": used}
-
     def release(self, lease=None, state=None):
         request, token = (lease.request, lease.token) if lease else self.any_token()
-        state, (used, usage) = state or self.pick("completed", *STATES), self.any_usage()
+        state, (used, usage) = (
+            state or self.pick("completed", *STATES),
+            self.scene.any_usage(request),
+        )
         answer = self.kernel.release(request.id, token, state, usage=usage)
         if lease := self.model.lease_of(request, token):
             self.model.end(lease, state, used=used)
@@ -341,63 +287,31 @@ class AdmissionMachine(RuleBasedStateMachine):
         report = self.kernel.recover()
         expired = self.referee.follow(*self.model.resources)
         assert report.inconsistent == []
-        assert {action["id"] for action in report.actions} <= {s.request.id for s in expired}
+        ids = {lease.request.id for lease in expired}
+        assert all(action.get("id") in ids for action in report.actions), report.actions
         assert "also" in self.gates or report.requests_reconciled == len(expired)
 
     def configure(self):
-        resource = self.any_resource()
-        if resource.per_host and self.maybe(0.3):
-            host, capacity = self.pick(*HOSTS), self.pick(0, 1, 2, 4)
-            resource.host_capacities[host] = capacity
-            self.kernel.set_host(resource.name, host, capacity)
-        elif self.maybe(0.25, "tenants"):
-            tenant, limit = self.pick(*TENANTS), self.pick(1, 2, 3)
-            resource.tenant_limits[tenant] = limit
-            self.kernel.set_tenant(resource.name, tenant, limit, share=self.pick(1, 4))
-        elif self.maybe(0.3, "budgets"):
+        resource = self.scene.any_resource()
+        if self.maybe(0.25, "budgets"):
             self.recover()  # so that nothing is left to expire in a turn that may not happen
-            resource.budget.limit = self.pick(10, 20, 40)
-            self.set_budget(resource)
-            self.referee.owed.add(resource.name)  # it gets a turn only if the budget held it back
+            self.scene.change_budget(resource.budget)
+            # A resource gets a turn only if the budget held it back.
+            self.referee.owed |= self.model.resources.keys()
             self.referee.follow()
-            return
         else:
-            self.change_setting(resource)
-        self.referee.follow(resource.name)
-
-    def change_setting(self, resource):
-        choices = [
-            (None, "capacity", (1, 2, 3, 4, 5, inf)),
-            (None, "state", ("available", "paused", "draining")),
-            (None, "aging", (None, 1, 5)),
-            (None, "interactive_bonus", (4, 100)),
-            (None, "lease_ttl", (None, 10, 30)),
-            ("tenants", "tenant_limit", (1, 2, inf)),
-            ("fair_share", "fair_share", (True, True, False)),
-            ("overload", "max_depth", (0, 2, 4, inf)),
-            ("overload", "queue_timeout", (5, 15, inf)),
-        ]
-        _, name, values = self.pick(*(c for c in choices if c[0] is None or c[0] in self.gates))
-        value = self.pick(*values)
-        if resource.state != "available" and self.maybe(0.7):
-            name, value = "state", "available"
-        setattr(resource, name, value)
-        if name == "capacity":
-            change = self.sized(value)
-        elif name == "aging" and value is None:
-            change = {"strict_priority": True}
-        elif value in (None, inf):
-            change = {"reset": [name]}
-        else:
-            change = {name: seconds(value) if name in DURATIONS else value}
-        self.kernel.register_resource(resource.name, **change)
+            self.scene.change_limit(resource, self.model.now)
+            self.referee.follow(resource.name)
 
     def join(self, name=None):
         self.joined += 1
         owner, host, tasks = f"w{self.joined}", self.pick(*HOSTS), self.pick(TASKS, TASKS, ("x",))
-        name = name or self.any_resource().name
-        self.kernel.worker(owner, [name], tasks, host=host, lease_ttl=seconds(WORKER_TTL))
-        self.model.workers[owner] = Worker(owner, name, tasks, host, self.model.now + WORKER_TTL)
+        names = {name or self.scene.any_resource().name}
+        if self.maybe(0.8, "workers"):
+            names.update(self.scene.some(self.model.resources))
+        names = sorted(names)
+        self.kernel.worker(owner, names, tasks, host=host, lease_ttl=seconds(WORKER_TTL))
+        self.model.workers[owner] = Worker(owner, names, tasks, host, self.model.now + WORKER_TTL)
 
     def leave(self):
         worker = self.model.workers.pop(self.pick(*self.model.workers))
@@ -405,10 +319,12 @@ class AdmissionMachine(RuleBasedStateMachine):
         unfetched = [s for s in worker.grants if s in self.model.leases and not s.fetched]
         for lease in unfetched:
             self.model.end(lease, "interrupted", "shutdown", spend=False)
-        self.referee.follow(worker.resource, *(n for s in unfetched for n in s.request.needs))
+        self.referee.follow(*worker.resources, *(n for s in unfetched for n in s.request.needs))
 
-    def any_report(self):
-        used, usage = self.any_usage()
+    def any_report(self, worker, request):
+        used, usage = self.scene.any_usage(request)
+        if len(worker.resources) > 1 and {"also", "budgets"} & self.gates:
+            used = usage = None  # another resource's turn could come before it is settled
         report = {"state": self.pick("completed", "completed", "failed", *STATES)}
         if report["state"] != "completed":
             report |= self.pick({}, {}, {"retry": False}, {"spend": False}, {"delay": 5})
@@ -417,9 +333,9 @@ class AdmissionMachine(RuleBasedStateMachine):
     def exchange(self, worker=None, want=None):
         model = self.model
         worker = worker or self.pick(*model.workers.values())
-        want = want or self.pick(0, 1, 1, 2, 3, 5)
+        want = want or self.pick(0, 1, 1, 2, 3, 5 * self.scene.scale)
         worker.allowance, worker.expires_at = worker.seen + want, model.now + WORKER_TTL
-        finished, lost, turns = [], set(), {worker.resource}
+        finished, lost, turns = [], set(), set(worker.resources)
         for lease in worker.grants[worker.seen :]:
             if lease in model.leases and lease.stop and not lease.fetched:
                 model.end(lease, "cancelled", spend=False)
@@ -429,7 +345,7 @@ class AdmissionMachine(RuleBasedStateMachine):
         for lease in worker.grants[: worker.seen]:
             if not self.maybe(0.6 if lease in model.leases else 0.1):
                 continue
-            report, used, usage = self.any_report()
+            report, used, usage = self.any_report(worker, lease.request)
             finished.append({"id": lease.request.id, "token": lease.token, "usage": usage} | report)
             if lease in model.leases:
                 model.end(lease, used=used, **report)
@@ -451,10 +367,9 @@ class AdmissionMachine(RuleBasedStateMachine):
         if self.maybe(0.85):  # or else the reply is lost
             worker.seen = reply.seen
 
-    def teardown(self):
+    def drain(self):
         """Let all that can run do so: a deadlock or a leaked slot would leave something waiting."""
-        if sys.exc_info()[0] is None and hasattr(self, "referee"):
-            self.recover()
-            while self.model.leases:
-                self.release(self.pick(*self.model.leases), "completed")
-            self.referee.check_views()
+        self.recover()
+        while self.model.leases:
+            self.release(self.pick(*self.model.leases), "completed")
+        self.referee.check_views()

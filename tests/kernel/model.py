@@ -1,7 +1,6 @@
 """A reference model of admission: plain lists, sorted and summed afresh for every question.
 
-It has no lanes, notes, ledger or batches. Where the rules leave a choice (which worker, whose turn
-under fair share), `moves` lists every outcome that they allow.
+It has no notes, ledger, batches or sleepers. order_model.py says who may go next.
 """
 
 from dataclasses import dataclass, field
@@ -19,6 +18,22 @@ ALIKE = (
 )
 
 
+@dataclass
+class Refusals:
+    """What may have kept a request waiting at the head of its lane."""
+
+    met: set = field(default_factory=set)
+    got_past: set = field(default_factory=set)
+    starved: bool = False
+    passed_over: bool = False
+    paced_until: float = -inf
+
+    def note(self, condition):
+        self.starved |= condition in self.got_past
+        self.got_past |= self.met - {condition}
+        self.met.add(condition)
+
+
 @dataclass(eq=False)
 class Request:
     resource: str
@@ -34,6 +49,7 @@ class Request:
     spent: int = 0
     losses: int = 0
     alone: bool = False
+    refusals: Refusals = field(default_factory=Refusals)
 
     def __post_init__(self):
         self.tenant = self.options.get("tenant")
@@ -41,7 +57,7 @@ class Request:
         self.needs = {self.resource: self.weight, **self.options.get("also", {})}
 
     @property
-    def kind(self):
+    def lane(self):
         return repr([self.task, self.alone, *map(self.options.get, ALIKE)])
 
     def cost(self, unit):
@@ -67,7 +83,7 @@ class Lease:
 @dataclass(eq=False)
 class Worker:
     owner: str
-    resource: str
+    resources: list
     tasks: tuple
     host: str
     expires_at: int
@@ -75,6 +91,10 @@ class Worker:
     allowance: int = 0
     alone: bool = False
     grants: list = field(default_factory=list)
+
+    @property
+    def room(self):
+        return 0 if self.alone else self.allowance - len(self.grants)
 
 
 class Ended(NamedTuple):
@@ -93,14 +113,15 @@ class Ended(NamedTuple):
 class Model:
     def __init__(self, resources):
         self.now = 0
-        self.resources = {resource.name: resource for resource in resources}
+        self.resources = resources
         self.waiting, self.leases, self.history = [], [], []
-        self.workers, self.keys = {}, {}
+        self.workers, self.keys, self.gone = {}, {}, set()
 
     def advance(self, seconds):
-        for resource in self.resources.values():
-            if resource.budget and self.now < MIDNIGHT <= self.now + seconds:
-                resource.budget.start_day()
+        budgets = {r.budget.name: r.budget for r in self.resources.values() if r.budget}
+        if self.now < MIDNIGHT <= self.now + seconds:
+            for budget in budgets.values():
+                budget.start_day()
         self.now += seconds
 
     # Questions
@@ -160,18 +181,17 @@ class Model:
     def budget_of(self, request):
         return self.resources[request.resource].budget if "budget" in request.options else None
 
-    # Who may go next
-
     def takers(self, request):
         """The owner and host of each who could run it, if slots were free."""
         if request.task is None:
-            takers = [(request.options["owner"], request.options["host"])]
+            owner = request.options["owner"]
+            takers = [] if owner in self.gone else [(owner, request.options["host"])]
         else:
             takers = [
                 (w.owner, w.host)
                 for w in self.workers.values()
-                if (w.resource == request.resource and request.task in w.tasks)
-                and (len(w.grants) < w.allowance and not w.alone and w.expires_at > self.now)
+                if (request.resource in w.resources and request.task in w.tasks)
+                and (w.room > 0 and w.expires_at > self.now)
             ]
         return [
             (owner, host)
@@ -182,55 +202,6 @@ class Model:
                 for name, weight in request.needs.items()
             )
         ]
-
-    def hold(self, request, host, name):
-        """Who must wait with the request, if a gate of that resource refuses it."""
-        resource, weight, tenant = self.resources[name], request.needs[name], request.tenant
-        budget = self.budget_of(request)
-
-        def short(buckets):
-            return any(bucket.level(self.now) < request.cost(bucket.unit) for bucket in buckets)
-
-        tenant_busy = self.busy(name, lambda lease: lease.request.tenant == tenant)
-        if tenant_busy + weight > resource.limit_of(tenant):
-            return ("tenant", tenant)
-        if short(resource.tenant_rates.get(tenant, [])):
-            return ("tenant", tenant)
-        if budget and not budget.allows(request):
-            return ("kind", request.kind)
-        if self.busy(name) + weight > resource.capacity:
-            return ("everybody", None)
-        if self.room_on(resource, host) < weight:
-            return ("host", host)
-        return ("everybody", None) if short(resource.rates) else None
-
-    def passes(self, request, host):
-        return not any(self.hold(request, host, name) for name in request.needs)
-
-    def moves(self, name, holds=frozenset()):
-        """Each next step that is allowed, (request, owner) or None to stop, with its holds."""
-        resource = self.resources[name]
-        fronts = {}
-        for request in self.queue(name):
-            takers = [
-                (owner, host)
-                for owner, host in self.takers(request)
-                if ("host", host) not in holds and self.room_on(resource, host) > 0
-            ]
-            if takers and not {("tenant", request.tenant), ("kind", request.kind)} & holds:
-                fronts.setdefault(resource.fair_share and request.tenant, (request, takers))
-        if not fronts or ("everybody", None) in holds:
-            yield None, holds
-            return
-        for request, takers in fronts.values():
-            fit = {host: min(self.room_on(resource, host), request.weight) for _, host in takers}
-            for owner, host in takers:
-                if fit[host] < max(fit.values()):
-                    continue
-                if hold := self.hold(request, host, name):
-                    yield from self.moves(name, holds | {hold, ("kind", request.kind)})
-                else:
-                    yield (request, owner), holds
 
     def lowest_free(self, name, host, count):
         resource = self.resources[name]
@@ -331,6 +302,7 @@ class Model:
 
     def requeue(self, request, delay=0):
         request.attempt += 1
+        request.refusals = Refusals()
         request.ready_at, request.delayed, request.deadline = self.now + delay, delay > 0, inf
         self.waiting.append(request)
 

@@ -1,9 +1,12 @@
 """Compares what the database shows with the model, and judges the grants that it made."""
 
+import itertools
+import pickle
 from collections import Counter
 from math import floor, inf
 
 from tests.kernel.calls import START, seconds
+from tests.kernel.order_model import beginnings, moves, note_refusals, passes
 
 STATES = ("completed", "failed", "cancelled", "interrupted")
 
@@ -12,72 +15,122 @@ def at(time):
     return START + seconds(time)
 
 
+def _judge(model, name, grants, must_finish):
+    """Each grant is one that the order allows, and nothing that could run is left waiting."""
+    possible = set()
+    for row in grants:
+        note_refusals(model, name)
+        allowed = moves(model, name, possible | beginnings(model, name))
+        possible = {holds for move, holds in allowed if move == (row.id, row.owner)}
+        assert possible, f"{row.id} went to {row.owner}; allowed: {allowed}"
+        _accept(model, row)
+    note_refusals(model, name)
+    if must_finish:
+        allowed = {move for move, _ in moves(model, name, possible | beginnings(model, name))}
+        assert None in allowed, f"{name} idles, though it could admit {allowed}"
+
+
+def _accept(model, row, lowest_slots=True):
+    (request,) = (r for r in model.queue(row.resource) if r.id == row.id)
+    assert request is next(r for r in model.queue(row.resource) if r.lane == request.lane)
+    assert (row.owner, row.host) in model.takers(request)
+    assert passes(model, request, row.host), f"a gate should have held {row.id}"
+    slots = {row.resource: row.slots or [], **(row.also or {})}
+    assert slots.keys() == request.needs.keys()
+    for name, weight in request.needs.items():
+        resource = model.resources[name]
+        assert row.token > resource.last_token
+        if lowest_slots:
+            assert slots[name] == model.lowest_free(name, row.host, weight)
+        else:
+            size = min(resource.capacity, resource.capacity_on(row.host))
+            free = set(model.lowest_free(name, row.host, 0 if size == inf else size))
+            assert len(set(slots[name])) == (0 if size == inf else weight)
+            assert all(slot in free and slot < size for slot in slots[name])
+    model.grant(request, row.owner, row.host, row.token, slots)
+
+
+def _may_wait_behind(model, request, other):
+    if request.resource != other.resource:
+        older = (other.queued_at, other.id) < (request.queued_at, request.id)
+        return older and bool(request.needs.keys() & other.needs.keys())
+    queue = model.queue(request.resource)
+    by_share = model.resources[request.resource].fair_share and request.tenant != other.tenant
+    return by_share or queue.index(other) < queue.index(request)
+
+
 class Referee:
     def __init__(self, kernel, model):
         self.kernel, self.model = kernel, model
         self.owed = set()  # resources where something has happened that no turn has yet seen
+        self.stuck = set()  # requests that may have held others back in their resource's last turn
 
     def follow(self, *turns):
         """Bring the model up to date after a call that gave these resources a turn."""
-        expired = [lease for name in turns for lease in self.model.expire(name)]
+        model = self.model
+        expired = [lease for name in turns for lease in model.expire(name)]
         self.owed -= set(turns)
-        known = {(lease.request.id, lease.token) for lease in self.model.leases}
-        leases = self.kernel.rows("select * from coordinator.leases order by token")
+        self.stuck = {r for r in self.stuck if r.resource not in turns and r in model.waiting}
+        known = {(lease.request.id, lease.token) for lease in model.leases}
+        leases = self.kernel.rows("""
+            select id, token, resource, owner, host, slots, also
+            from coordinator.leases order by token""")
         grants = [row for row in leases if (row.id, row.token) not in known]
-        if any("also" in request.options for request in self.model.waiting):
+        for name in model.resources:
+            note_refusals(model, name)
+        if any("also" in request.options for request in model.waiting):
             self._judge_linked(grants)
         else:
-            for name in self.model.resources:
-                self._judge(name, [row for row in grants if row.resource == name])
+            self._judge_in(model, self._order_of_turns(grants), grants)
+            # A grant can use up the worker or the budget of a request that had held others back.
+            self.owed |= {name for name in model.resources if grants and not self._rests(name)}
         return expired
 
-    def _judge(self, name, grants):
-        """Each grant is one that the order allows, and no further one is due."""
-        model = self.model
-        possible = {frozenset()}
-        for row in grants:
-            moves = [move for holds in possible for move in model.moves(name, holds)]
-            allowed = [((move[0].id, move[1]), holds) for move, holds in moves if move]
-            matching = {holds for move, holds in allowed if move == (row.id, row.owner)}
-            assert matching, f"{row.id} went to {row.owner}; allowed: {allowed}"
-            possible = matching | {frozenset()}
-            self._accept(row)
-        if name not in self.owed:
-            moves = [move for holds in possible for move, _ in model.moves(name, holds)]
-            assert None in moves, f"{name} idles, though it could admit {moves}"
+    def _rests(self, name):
+        return any(
+            move is None for move, _ in moves(self.model, name, beginnings(self.model, name))
+        )
+
+    def _judge_in(self, model, order, grants):
+        for name in order:
+            own = [row for row in grants if row.resource == name]
+            _judge(model, name, own, must_finish=name not in self.owed)
+
+    def _order_of_turns(self, grants):
+        """Resources that share workers or a budget may take their turns in any order."""
+        *others, last = itertools.permutations(self.model.resources)
+        for order in others if grants else ():
+            try:
+                self._judge_in(pickle.loads(pickle.dumps(self.model)), order, grants)
+            except AssertionError:
+                continue
+            return order
+        return last
 
     def _judge_linked(self, grants):
-        """Across queues the order is the kernel's to choose, but a wait must have a cause."""
+        """Across queues the order is the kernel's to choose, but every wait must have a cause."""
         model = self.model
         for row in grants:
-            self._accept(row, lowest_slots=False)
-        verdicts = [
-            model.passes(request, host)
-            for name in model.resources
-            for request in model.queue(name)
-            for _, host in model.takers(request)
-        ]
-        if verdicts and not self.owed:
-            assert not all(verdicts), f"no gate holds any of {model.waiting}"
-
-    def _accept(self, row, lowest_slots=True):
-        model = self.model
-        (request,) = (r for r in model.queue(row.resource) if r.id == row.id)
-        assert (row.owner, row.host) in model.takers(request)
-        assert model.passes(request, row.host), f"a gate should have held {row.id}"
-        slots = {row.resource: row.slots or [], **(row.also or {})}
-        assert slots.keys() == request.needs.keys()
-        for name, weight in request.needs.items():
-            resource = model.resources[name]
-            assert row.token > resource.last_token
-            if lowest_slots:
-                assert slots[name] == model.lowest_free(name, row.host, weight)
-            else:
-                size = min(resource.capacity, resource.capacity_on(row.host))
-                free = set(model.lowest_free(name, row.host, 0 if size == inf else size))
-                assert len(set(slots[name])) == (0 if size == inf else weight)
-                assert all(slot in free and slot < size for slot in slots[name])
-        model.grant(request, row.owner, row.host, row.token, slots)
+            _accept(model, row, lowest_slots=False)
+            for name in model.resources:
+                note_refusals(model, name)
+        free = []
+        for name in model.resources:
+            places = {
+                h.of[0] for holds in beginnings(model, name) for h in holds if h.kind == "place"
+            }
+            for request in model.queue(name):
+                takers = model.takers(request)
+                if request.refusals.paced_until > model.now or any(
+                    owner in places or not passes(model, request, host) for owner, host in takers
+                ):
+                    self.stuck.add(request)
+                elif takers:
+                    free.append(request)
+        stuck = [r for r in self.stuck if r in model.queue(r.resource)]
+        while behind := [r for r in free if any(_may_wait_behind(model, r, s) for s in stuck)]:
+            free, stuck = [r for r in free if r not in behind], stuck + behind
+        assert self.owed or not free, f"nothing holds back {free}"
 
     def check_admission(self, answer, request):
         model = self.model

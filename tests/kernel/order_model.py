@@ -1,0 +1,175 @@
+"""Who may go next on one resource of the model.
+
+Where the rules leave a choice (which worker, whose turn under fair share, whether a request counts
+as starved), every outcome that they allow is listed. A set of `Hold`s says what a turn has held
+back so far.
+"""
+
+import itertools
+from math import inf
+from typing import Any, NamedTuple
+
+
+class Hold(NamedTuple):
+    # "lane", "tenant", "host", "everybody": who waits. "behind": the tenant's requests after this
+    # one. "place": one of this worker's. "needs": those of this request, on this host.
+    kind: str
+    of: Any = None
+
+
+class Refusal(NamedTuple):
+    condition: str
+    hold: Hold
+
+
+def _kept(model, holds):
+    ids = {hold.of[0]: hold.of[1] for hold in holds if hold.kind == "needs"}
+    return [(r, ids[r.id]) for r in model.waiting if r.id in ids] if ids else []
+
+
+def _room_on(model, resource, host, kept):
+    return model.room_on(resource, host) - sum(r.weight for r, on in kept if on == host)
+
+
+def refusal(model, request, host, name, kept=()):
+    """The first gate of that resource to refuse it, given the requests whose needs are kept."""
+    resource, weight, tenant = model.resources[name], request.needs[name], request.tenant
+    others = [r for r, _ in kept]
+    own = [r for r in others if r.tenant == tenant]
+    budget = model.budget_of(request)
+
+    tenant_busy = model.busy(name, lambda lease: lease.request.tenant == tenant)
+    if tenant_busy + sum(r.weight for r in own) + weight > resource.limit_of(tenant):
+        return Refusal("tenant limit", Hold("tenant", tenant))
+    if not all(b.allows(request, own, model.now) for b in resource.tenant_rates.get(tenant, [])):
+        return Refusal("tenant rate", Hold("tenant", tenant))
+    if budget and not budget.allows(request, [r for r in others if "budget" in r.options]):
+        return Refusal("budget", Hold("lane", request.lane))
+    if model.busy(name) + sum(r.weight for r in others) + weight > resource.capacity:
+        return Refusal("slots", Hold("everybody"))
+    if _room_on(model, resource, host, kept) < weight:
+        return Refusal("host", Hold("host", host))
+    if not all(bucket.allows(request, others, model.now) for bucket in resource.rates):
+        return Refusal("rate", Hold("everybody"))
+    return None
+
+
+def passes(model, request, host):
+    return not any(refusal(model, request, host, name) for name in request.needs)
+
+
+def _takers(model, request, holds=(), kept=()):
+    """Those on a host with a free slot, and of those the ones where it comes closest to fitting."""
+    resource = model.resources[request.resource]
+    fit = {
+        (owner, host): min(_room_on(model, resource, host, kept), request.weight)
+        for owner, host in model.takers(request)
+        if Hold("host", host) not in holds
+        and (
+            request.task is None
+            or model.workers[owner].room
+            > sum(h.kind == "place" and h.of[0] == owner for h in holds)
+        )
+    }
+    return [taker for taker in fit if fit[taker] == max(1, *fit.values())]
+
+
+def _fronts(model, name, holds, kept):
+    """The first request that has a taker and waits for nobody; under fair share, each tenant's."""
+    fronts, behind = {}, set()
+    for request in model.queue(name):
+        party = model.resources[name].fair_share and request.tenant
+        waits = Hold("tenant", request.tenant) in holds or Hold("lane", request.lane) in holds
+        if not (waits or party in fronts or request.tenant in behind) and (
+            takers := _takers(model, request, holds, kept)
+        ):
+            fronts[party] = request, takers
+        if Hold("behind", request.id) in holds:
+            behind.add(request.tenant)
+    return list(fronts.values())
+
+
+def moves(model, name, possible):
+    """Each next step that is allowed, (id, owner) or None to stop, with the holds by then."""
+    found, seen, todo = set(), set(), list(possible)
+    while todo:
+        if (holds := todo.pop()) in seen:
+            continue
+        seen.add(holds)
+        kept = _kept(model, holds)
+        fronts = [] if Hold("everybody") in holds else _fronts(model, name, holds, kept)
+        if not fronts:
+            found.add((None, holds))
+        for request, takers in fronts:
+            for owner, host in takers:
+                if not (refused := refusal(model, request, host, name, kept)):
+                    found.add(((request.id, owner), holds))
+                    continue
+                todo.append(holds | {refused.hold, Hold("lane", request.lane)})
+                if request.refusals.starved and refused.hold.kind in ("tenant", "host"):
+                    needs = {Hold("needs", (request.id, host)), Hold("place", (owner, request.id))}
+                    todo.append(todo[-1] | needs)
+    return found
+
+
+def beginnings(model, name):
+    """The holds with which a turn may begin, since earlier turns may have left them."""
+    choices = [
+        [None, Hold("behind", request.id)]
+        for request in model.queue(name)
+        if request.refusals.paced_until > model.now and not _takers(model, request)
+    ]
+    # One worker at most keeps a place for a job, and each keeps one at most.
+    for worker in model.workers.values():
+        if name in worker.resources and worker.room > 0:
+            jobs = [
+                Hold("place", (worker.owner, job.id))
+                for other in worker.resources
+                for job in model.queue(other)
+                if other != name and job.task in worker.tasks and _deserves_a_place(model, job)
+            ]
+            choices.append([None, *jobs[: len(model.workers)]])
+    found = set()
+    for chosen in itertools.product(*choices):
+        jobs = [hold.of[1] for hold in chosen if hold and hold.kind == "place"]
+        if len(set(jobs)) == len(jobs):
+            found.add(frozenset(filter(None, chosen)))
+    return found
+
+
+def _deserves_a_place(model, job):
+    resource = model.resources[job.resource]
+    limited = resource.capacity < inf or resource.per_host
+    return limited and resource.state != "paused" and job.refusals.passed_over
+
+
+def note_refusals(model, name):
+    """Note all that a turn could now hold against the first request of each lane."""
+    resource, lanes = model.resources[name], set()
+    for request in model.queue(name):
+        if request.lane in lanes:
+            continue
+        lanes.add(request.lane)
+        if not _takers(model, request):
+            request.refusals.note("taker")
+            request.refusals.passed_over = True
+        for _, host in model.takers(request):
+            if refused := refusal(model, request, host, name):
+                request.refusals.note(refused.condition)
+            if refused and refused.condition == "tenant rate":
+                buckets = resource.tenant_rates[request.tenant]
+                request.refusals.paced_until = max(b.fits_at(request, model.now) for b in buckets)
+
+
+def describe(model):
+    """The queues as the model sees them, for the report of a failure."""
+    lines = [f"At {model.now} s:"]
+    for name, resource in model.resources.items():
+        lines.append(f"{resource}, {model.busy(name)} busy")
+        for r in model.queue(name):
+            verdicts = {
+                owner: [no.condition for each in r.needs if (no := refusal(model, r, host, each))]
+                for owner, host in model.takers(r)
+            }
+            lines.append(f"    {r.id} {r.task} {r.options} {verdicts} {r.refusals}")
+    return "\n".join(lines)
