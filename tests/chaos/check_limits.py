@@ -176,10 +176,16 @@ def _overdrafts(draws, per_second, burst):
 
 
 def rates(record):
-    admitted = [a for a in record.attempts if a.resource == "api" and a.token is not None]
+    for resource in limits.RATES:
+        yield from _rates_of(record, resource)
+
+
+def _rates_of(record, resource):
+    admitted = [a for a in record.attempts if a.resource == resource and a.token is not None]
     tenant_of = {a.id: a.tenant for a in admitted}
     permits = [p for p in record.events["permit"] if p["at"] - p["since"] <= _PERMIT_BLUR]
-    for unit, per_tenant, per_second, burst in limits.RATES:
+    permits = [p for p in permits if p["id"] in tenant_of]
+    for unit, per_tenant, per_second, burst in limits.RATES[resource]:
         for tenant in limits.TENANTS if per_tenant else [None]:
             draws = [
                 (a.admitted, 1 if unit == "requests" else a.metadata[unit], a)
@@ -192,7 +198,7 @@ def rates(record):
             further = [
                 (p["at"], 1, p)
                 for p in permits
-                if unit == "requests" and tenant in (None, tenant_of.get(p["id"]))
+                if unit == "requests" and tenant in (None, tenant_of[p["id"]])
             ]
             for at, evidence in itertools.chain(
                 _overdrafts(draws, per_second, burst),
@@ -211,7 +217,8 @@ def budget(record):
         yield f"{total:g} charged to a budget of {limit}", at, evidence
     charged = collections.Counter((c.request_id, c.attempt) for c in charges)
     for a in record.attempts:
-        if a.resource == "paid" and (count := charged[a.id, a.attempt]) != (a.token is not None):
+        is_due = a.token is not None and "usd" in (a.metadata or ())
+        if (count := charged[a.id, a.attempt]) != is_due:
             yield f"an attempt was charged {count} times", a.finished, [a]
     for account in record.tables["budgets"]:
         if account.used != (total := sum(c.used for c in charges)):

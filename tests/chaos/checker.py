@@ -4,7 +4,7 @@ import collections
 import itertools
 from typing import NamedTuple
 
-from tests.chaos import check_limits, check_work
+from tests.chaos import check_limits, check_sleepers, check_work
 
 CHECKS = {
     "capacity": check_limits.capacity,
@@ -14,6 +14,7 @@ CHECKS = {
     "budget": check_limits.budget,
     "memory": check_limits.memory,
     "idle": check_limits.idle,
+    "sleepers": check_sleepers.sleepers,
     "acknowledged": check_work.acknowledged,
     "results": check_work.results,
     "neighbours": check_work.neighbours,
@@ -77,6 +78,7 @@ def summary(record):
             for attempt in record.attempts
             if attempt.state != "completed"
         ),
+        "waits seen": count(event["gate"] for event in events["waited"] if event["gate"]),
         "errors that clients met": count(event["error"] for event in events["refused"]),
     }
     return "\n".join(

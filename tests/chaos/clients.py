@@ -47,7 +47,8 @@ def run_loops(*loops):
         rng = random.Random(f"{os.environ['CHAOS_SEED']}/{number}")
         while not stop.exists():
             try:
-                step(rng)
+                if not stop.with_name("lull").exists():
+                    step(rng)
             except FORESEEN as error:
                 journal.note("refused", error=type(error).__name__)
             except Exception:
@@ -65,17 +66,17 @@ def new_client():
 
 def options_for(resource, rng):
     options = {"tenant": rng.choice(limits.TENANTS), "priority": rng.choice([0, 0, 0, 1])}
-    if resource == "cpu":
+    if resource in ("cpu", "mixed"):
         options["weight"] = rng.choice([1, 1, 2, 3])
-    elif resource in ("gpu", "licence") and rng.random() < 0.4:
+    if resource in ("gpu", "licence", "mixed") and rng.random() < 0.3:
         options["also"] = {"gpu" if resource == "licence" else "licence": 1}
-    elif resource == "render" and rng.random() < 0.2:
+    if resource == "render" and rng.random() < 0.2:
         options["queue_timeout"] = 0.3
-    elif resource == "api":
-        options["cost"] = {"tokens": rng.randint(1, 120)}
-        options["metadata"] = options["cost"]  # for the checker, which reads only the views
-    elif resource == "paid":
-        options |= {"budget": limits.BUDGET, "cost": {"usd": rng.randint(2, 5)}}
+    cost = {"tokens": rng.randint(1, 120)} if resource in limits.RATES else {}
+    if resource == "paid" or (resource == "mixed" and rng.random() < 0.3):
+        options["budget"], cost["usd"] = limits.BUDGET, rng.randint(2, 5)
+    if cost:
+        options["cost"] = options["metadata"] = cost  # the checker reads only the views
     return options
 
 
@@ -153,7 +154,7 @@ def _some_job(resource, key, rng):
         return "parent", {"key": key}, options
     elif resource == "gpu" and draw < 0.5:
         return "pay", {"key": key}, options
-    trouble = "backpressure" if resource == "api" else "fail"
+    trouble = "backpressure" if resource in limits.RATES else "fail"
     first = trouble if rng.random() < 0.1 else "succeed"
     return "work", {"key": key, "seconds": work_time(rng), "first": first}, options
 

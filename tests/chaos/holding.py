@@ -95,10 +95,10 @@ def use(lease, seconds, **facts):
     """Whatever suits the lease's resource."""
     if lease.resource in limits.COUNTED:
         return count(lease, seconds)
-    if lease.resource == "api" and lease.id % 3 == 0:
+    if lease.resource in limits.RATES and lease.id % 3 == 0:
         since = time.monotonic()
         lease.take_permit(timeout=5)
         journal.note("permit", id=lease.id, token=lease.token, since=since)
-    if lease.resource == "paid":
+    if lease.resource in ("paid", "mixed"):
         lease.record_usage(usd=lease.id % 3)  # never above the estimate, so there is no debt
     return hold(lease, seconds, **facts)

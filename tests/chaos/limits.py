@@ -13,14 +13,19 @@ RESOURCES = {
     "render": {"capacity": 3, "tenant_limit": 2, "fair_share": True, "max_depth": 200},
     "api": {"capacity": 6},  # rates
     "paid": {"capacity": 3},  # a budget, raised as the run goes
+    # All of those at once, and the same budget.
+    "mixed": {"capacity": 5, "per_host": 3, "tenant_limit": 3, "fair_share": True},
     "builds": {"capacity": 2},  # runners
     "inference": {"unlimited": True, "aging": "off"},  # models and plain memory
 }
-WORKED = ["solo", "cpu", "gpu", "licence", "render", "api", "paid"]
+WORKED = ["solo", "cpu", "gpu", "licence", "render", "api", "paid", "mixed"]
 COUNTED = ["solo", "cpu", "licence"]  # each of their slots guards a counter
 
-# On `api`: the unit, whether it is per tenant, the amount a second, and the burst.
-RATES = [("requests", False, 12, 3), ("tokens", False, 500, 200), ("requests", True, 6, 2)]
+# The unit, whether it is per tenant, the amount a second, and the burst.
+RATES = {
+    "api": [("requests", False, 12, 3), ("tokens", False, 500, 200), ("requests", True, 6, 2)],
+    "mixed": [("tokens", False, 200, 120), ("requests", True, 2, 1)],
+}
 BUDGET = "spend"
 
 MODEL_HOST = "worker-1"

@@ -8,14 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 
 from tests.chaos import faults, limits, mutations
+from tests.chaos.check_sleepers import SLEEP_LIMIT
 from tests.chaos.record import Origin, gather
+from tests.chaos.watcher import Watcher
 from tests.support.replication import ask
 from tests.support.waiting import wait_until
 
 RESTART_GRACE = 5.0  # in which the kernel recovers nothing
 STALL = 5 * limits.LEASE_TTL  # so long without an ending, and what remains is stuck
 TRIES_ALONE = 5
+BETWEEN_LULLS = 3.0
 _ENDED = "select (completed + failed + cancelled + interrupted)::bigint from coordinator.totals"
+_REMAINING = "select remaining from coordinator.budgets where kind = 'usd'"
 _OPEN = "select (busy + queued + delayed)::bigint from coordinator.totals"
 
 
@@ -27,6 +31,7 @@ class Run:
         self._rng = random.Random(f"{seed}/operator")
         self._load = load
         self._steer_at = 0.0
+        self._watcher = Watcher(world)
 
     def start(self):
         """Return once every resource has been used."""
@@ -38,6 +43,7 @@ class Run:
         while ask(self.world.dsn, idle, list(limits.RESOURCES)):
             assert time.monotonic() < deadline, f"the load did not start: see {self.world.folder}"
             self.pass_time(0.3)
+        self._watcher.start()
 
     def pass_time(self, seconds, *, steering=True):
         deadline = time.monotonic() + seconds
@@ -52,7 +58,8 @@ class Run:
         """Be the operator, who moves limits while work runs."""
         with contextlib.suppress(psycopg.Error):
             self.world.resize(self._rng.randint(3, 6))
-            self.world.raise_budget(self._rng.randint(0, 10))
+            if ask(self.world.dsn, _REMAINING) < 5:  # so that the budget does hold requests
+                self.world.raise_budget(self._rng.randint(0, 6))
             self.ended = ask(self.world.dsn, _ENDED)
 
     def afflict(self, seed, count, attempts, interval, names):
@@ -92,11 +99,25 @@ class Run:
         world.raise_budget(10**9)
         calm_from = time.monotonic() + RESTART_GRACE + limits.LEASE_TTL
         if calm_seconds:
-            self.pass_time(calm_from + calm_seconds - time.monotonic(), steering=False)
+            self.pass_time(calm_from - time.monotonic(), steering=False)
+            self._watcher.is_calm = True
+            self._work_with_lulls(calm_from + calm_seconds)
         (world.folder / "stop").touch()
         self._drain()
+        self._watcher.stop()
         world.kill_all()
         return gather(world.folder, world.dsn, self.origin, (calm_from, time.monotonic()))
+
+    def _work_with_lulls(self, until):
+        """Under load, the next request soon makes up for a lost wake-up. In a lull none comes."""
+        lull = self.world.folder / "lull"
+        while time.monotonic() < until:
+            self.pass_time(BETWEEN_LULLS, steering=False)
+            lull.touch()
+            deadline = time.monotonic() + 2 * SLEEP_LIMIT
+            while time.monotonic() < deadline and ask(self.world.dsn, _OPEN):
+                self.pass_time(0.2, steering=False)
+            lull.unlink()
 
     def _drain(self):
         """Wait until nothing has been open or ended for a while, or until nothing moves."""

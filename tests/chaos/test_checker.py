@@ -32,9 +32,35 @@ SOUND = {
     "call 1": Attempt(11, "api", 50, 0.0, 0.5, [0], **API),
     "call 2": Attempt(12, "api", 51, 0.0, 0.5, [1], **API),
     "call 3": Attempt(13, "api", 52, 0.2, 0.5, [2], **API),
-    "paid 1": Attempt(14, "paid", 60, 0.0, 1.0, [0]),
-    "paid 2": Attempt(15, "paid", 61, 1.0, 2.0, [0]),
+    "paid 1": Attempt(14, "paid", 60, 0.0, 1.0, [0], metadata={"usd": 8}),
+    "paid 2": Attempt(15, "paid", 61, 1.0, 2.0, [0], metadata={"usd": 8}),
     "bytes": Attempt(16, "inference", 70, 2.0, 3.0, metadata={"memory": 4000}),
+}
+
+
+WAITING = {"task": None, "tenant": "acme", "weight": 1, "host": "a", "also": None, "metadata": None}
+# The first is held by its host, and may hold back the second.
+SNAPSHOT = {
+    "queue": [
+        WAITING | {"id": 20, "resource": "gpu", "position": 1, "weight": 2},
+        WAITING | {"id": 21, "resource": "gpu", "position": 2},
+        WAITING | {"id": 22, "resource": "paid", "position": 1, "metadata": {"usd": 3}},
+        WAITING | {"id": 23, "resource": "api", "position": 1},
+        WAITING | {"id": 24, "resource": "solo", "position": 1, "task": "work"},
+    ],
+    "leases": [WAITING | {"resource": "licence", "also": {"gpu": [0]}}],
+    "resources": [{"name": n, "capacity": 4, "busy": 1} for n in ("gpu", "paid", "api", "solo")],
+    "workers": [{"host": "a", "resources": ["solo"], "idle": 0}],
+    "rates": [
+        {
+            "resource": "api",
+            "tenant": "acme",
+            "unit": "requests",
+            "available": 0.5,
+            "blocked": False,
+        }
+    ],
+    "budgets": [{"remaining": 2}],
 }
 
 
@@ -63,6 +89,7 @@ def sound():
         "fault": {"fault": "freeze", "process": "worker-1"},
     }.items():
         note(kind, **facts)(record)
+    see()(record)
     return record
 
 
@@ -83,6 +110,13 @@ def believe(name, **facts):
 
 def note(kind, **facts):
     return lambda record: record.events[kind].append({"at": 0.5, "actor": "someone", **facts})
+
+
+def see(**views):
+    def change(record):
+        record.events["snapshot"] = [SNAPSHOT | views | {"at": at} for at in (1.0, 2.0, 3.0)]
+
+    return change
 
 
 def add(table, row):
@@ -114,6 +148,11 @@ BROKEN = [
     ("memory", add("model_events", Move("small", "load_started", 2.5))),
     ("memory", believe("bytes", memory=10_001)),
     ("idle", alter("ticket", admitted=6.0, finished=7.0)),
+    ("sleepers", see(leases=[])),
+    ("sleepers", see(queue=SNAPSHOT["queue"][1:])),
+    ("sleepers", see(budgets=[{"remaining": 3}])),
+    ("sleepers", see(rates=[])),
+    ("sleepers", see(workers=[{"host": "a", "resources": ["solo"], "idle": 2}])),
     ("acknowledged", note("enqueued", ids=[99], keys=["b"])),
     ("acknowledged", alter("retried", final=False)),
     ("acknowledged", alter("ticket", state="interrupted")),

@@ -29,6 +29,9 @@ def test_a_short_run_with_every_kind_of_fault_breaks_no_guarantee():
     assert run.returncode == 0
     [struck] = re.findall(r"^\d+ faults: (.*)", run.stdout, re.MULTILINE)
     assert set(re.findall(r"[a-z_]+", struck)) == {fault.__name__ for fault in ROUND}
+    [waits] = re.findall(r"^[\d,]+ waits seen: (.*)", run.stdout, re.MULTILINE)
+    gates = {"slots", "host_slots", "tenant_limit", "tenant_rate", "rate", "budget", "memory"}
+    assert gates <= set(re.findall(r"[a-z_]+", waits))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -158,13 +159,13 @@ class World:
         with Coordinator(self.dsn) as co:
             for name, settings in limits.RESOURCES.items():
                 co.register_resource(name, lease_ttl=limits.LEASE_TTL, key_ttl=120, **settings)
-            for per_tenant in (False, True):
+            for name, per_tenant in itertools.product(limits.RATES, (False, True)):
                 rules = ", ".join(
                     f"{amount} {unit}/s burst {burst}"
-                    for unit, whose, amount, burst in limits.RATES
+                    for unit, whose, amount, burst in limits.RATES[name]
                     if whose == per_tenant
                 )
-                co.set_rate("api", rules, per_tenant=per_tenant)
+                co.set_rate(name, rules, per_tenant=per_tenant)
         with psycopg.connect(self.dsn, autocommit=True) as conn:
             conn.execute(TABLES)
             conn.execute(
