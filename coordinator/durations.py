@@ -1,4 +1,4 @@
-"""Durations and numbers as people type them and read them. sql/base/durations.sql has the same rules."""
+"""Durations and numbers as people type them and read them. So does sql/base/durations.sql."""
 
 import re
 from datetime import timedelta

@@ -1,7 +1,8 @@
 """A Retry-After, however a program has it, as the text that the database reads.
 
-sql/gates/rates/retry_after.sql turns that text into a time, by the database's clock. This module knows the
-same forms, because only the caller's process can log one that will not be obeyed.
+sql/gates/rates/retry_after.sql turns that text into a time, by the database's clock.
+This module knows the same forms, because only the caller's process can log one that will
+not be obeyed.
 """
 
 import logging

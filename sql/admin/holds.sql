@@ -60,8 +60,7 @@ begin
     delete from _bucket t
     where t.resource_id = l.resource_id and t.tenant = coalesce(tenant, t.tenant) and t.tenant <> '' and not t.per_tenant;
     delete from _permit_wait t where t.resource_id = l.resource_id and t.tenant = coalesce(tenant, t.tenant);
-    update _tenant t set blocked_until = null where t.resource_id = l.resource_id and t.blocked_until is not null;
-    perform _advance(v.r, l);
+    perform _advance(v.r, _wake(l, '{rate/}'));
     details := '{}';
 end $$;
 comment on function clear_hold is

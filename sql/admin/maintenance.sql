@@ -47,12 +47,14 @@ declare
     v_actions jsonb := '[]';
 begin
     l.fold_from := '0';
+    l.fold_open := '{}';
     l.expiry_from := '-infinity';
     v := _audit(r, _fold(r, l));
     l := v.l;
     if v.fault is not null then
         v_actions := jsonb_build_array(
             jsonb_build_object('action', 'inconsistent', 'resource', r.name, 'detail', v.fault));
+        l := _wake_all(l);
     end if;
     loop
         v := _expire(r, l);
@@ -62,8 +64,11 @@ begin
             from unnest(v.expired) id), '[]');
         exit when (l.due_at <= l.turn_at) is not true;
     end loop;
-    perform _advance(r, l);
-    return v_actions;
+    v := _check_sleepers(r, l, 1000);
+    perform _advance(r, v.l);
+    return v_actions || array_to_json(array(
+        select jsonb_build_object('action', 'woken', 'resource', r.name, 'detail', 'requests that could run were asleep on ' || _quoted(name))
+        from unnest(v.missed) name))::jsonb;
 end $$;
 
 -- Ends expired leases as interrupted, checks each ledger against its leases, and promotes.
@@ -151,9 +156,34 @@ begin
         where expires_at < p_now - interval '1 minute'
             and not exists (select from _lease where owner = k.owner and delivery is not null)
         for update skip locked));
+    if exists (select from _crew where crew not in (select crew from _worker where crew is not null))
+        and pg_try_advisory_xact_lock(_lock_key('crews'))
+    then
+        delete from _crew where crew not in (select crew from _worker where crew is not null);
+    end if;
     delete from _uptime where ctid = any(array(
         select ctid from _uptime where server_started_at <> pg_postmaster_start_time()
         for update skip locked));
+    return false;
+end $$;
+
+-- Looks for lost wake-ups on a few resources, among conditions that have been waited for over ten seconds.
+create or replace function _check_old_sleepers(p_now timestamptz) returns boolean
+language plpgsql as $$
+declare
+    v_id bigint;
+    v_turn record;
+    v record;
+begin
+    for v_id in
+        select distinct resource_id from (
+            select resource_id from _wait where checked_at < p_now - interval '10 seconds' order by checked_at limit 20) oldest
+    loop
+        continue when not _try_ledger(v_id);
+        v_turn := _open(v_id);
+        v := _check_sleepers(v_turn.r, _fold(v_turn.r, v_turn.l), 20);
+        perform _advance(v_turn.r, v.l);
+    end loop;
     return false;
 end $$;
 
@@ -177,8 +207,10 @@ begin
         v := _open(v_id);
         l := v.l;
         l.fold_from := '0';  -- a restore can leave notes behind the cursor
+        l.fold_open := '{}';
         l := _advance(v.r, l);
         perform _forget_idle_tenants(v.r, l);
+        delete from _passed_over p where resource_id = v_id and not exists (select from _waiting where id = p.id);
     end loop;
     return v_count = 20 or coalesce(l.due_at <= l.turn_at, false);
 end $$;
@@ -210,18 +242,11 @@ begin
         _search_old_history(),
         _file_days(v_now),
         _prune_keys(v_now),
-        _prune_dead_tokens(v_now),
         _prune_calls(v_now),
         _prune_workers(v_now),
-        _prune_steps(v_now),
-        _prune_receipts(v_now),
-        _prune_trees(v_now),
-        _prune_releases(v_now),
-        _prune_attempt_tokens(v_now),
-        _prune_budgets(v_now),
-        _prune_rates(v_now),
-        _prune_model_events(v_now),
-        _maintain_fleet(v_now),
+        _prune_features(v_now),
+        _prune_gates(v_now),
+        _check_old_sleepers(v_now),
         _visit_idle_resources(v_now)
     ]);
     details := details || jsonb_build_object('prune_history', exists (

@@ -1,5 +1,6 @@
 -- Statistics on a queue are always wrong: a table that was empty when analysed holds a million rows
 -- a minute later. Hot functions therefore keep one plan, and that plan uses indexes and nested loops.
+-- Where a join could still start from the wrong side, `lateral (... offset 0)` or a ctid rules that out.
 do $$
 declare
     v_function regprocedure;

@@ -43,15 +43,14 @@ begin
         is distinct from (p_old.aging, p_old.interactive_bonus, p_old.verification_bonus,
             p_old.unblock_bonus, p_old.unblock_cap, p_old.fair_share)
     then
-        perform _rerank(r);
+        perform _rerank(r), _line_up_again(r, l);
     end if;
     if 'tenants' = any(r.gates) and 'tenants' <> all(p_old.gates) then
         perform _recount_tenants(r, l);
     elsif 'tenants' = any(p_old.gates) and 'tenants' <> all(r.gates) then
-        update _tenant set waiting = 0, running = 0, virtual_time = 0 where resource_id = r.id;
+        update _tenant set running = 0, virtual_time = 0 where resource_id = r.id;
     end if;
-    update _tenant set blocked_until = null where resource_id = r.id and blocked_until is not null;
-    perform _advance(r, l);
+    perform _advance(r, case when r is distinct from p_old then _wake_all(l) else l end);
 end $$;
 
 -- A resource's settings before any are given.
@@ -79,7 +78,6 @@ create or replace function register_resource(
 ) returns void language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 declare
-    v_id bigint;
     v_is_new boolean;
     v_given constant jsonb := jsonb_build_object(
         'per_host', per_host, 'tenant_limit', tenant_limit, 'fair_share', fair_share,
@@ -187,6 +185,7 @@ begin
     end if;
     delete from _host where resource_id = r.id;
     delete from _tenant where resource_id = r.id;
+    delete from _passed_over where resource_id = r.id;
     perform _drop_rates(r.id);
     r.dropped := true;
     r.state := 'available';
@@ -213,8 +212,8 @@ begin
     end if;
     insert into _host (resource_id, host, capacity) values ((v.r).id, host, capacity)
     on conflict on constraint _host_pkey do update set capacity = excluded.capacity, out_by_apply = false;
-    perform _free_host_slots((v.r).id, host, '{}');
-    perform _advance(v.r, v.l);
+    perform _free_host_slots((v.r).id, host, 0, '{}');
+    perform _advance(v.r, _wake(v.l, array[_condition('host', host), 'size/' || _condition('host', host)]));
 end $$;
 
 create or replace function set_tenant(
@@ -237,7 +236,7 @@ begin
         slot_limit = coalesce(slot_limit, case when 'slot_limit' = any(reset) then null else t.slot_limit end),
         share = coalesce(share, case when 'share' = any(reset) then null else t.share end),
         virtual_time = _virtual_time(t, l.turn_at), accrued_at = l.turn_at;
-    perform _configure(v.r, v.r, l);
+    perform _configure(v.r, v.r, _wake(l, array[_condition('tenant', tenant), 'size/' || _condition('tenant', tenant)]));
 end $$;
 
 do $$

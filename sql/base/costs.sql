@@ -48,6 +48,18 @@ begin
     end, 0);
 end $$;
 
+create or replace function _estimates(p_options jsonb, p_units text[]) returns jsonb
+language plpgsql immutable as $$
+declare
+    v_amounts jsonb := '{}';
+    v_unit text;
+begin
+    foreach v_unit in array p_units loop
+        v_amounts := v_amounts || jsonb_build_object(v_unit, _estimate(p_options, v_unit));
+    end loop;
+    return v_amounts;
+end $$;
+
 -- Null if the usage does not mention the unit: then the estimate stands.
 create or replace function _actual(p_usage jsonb, p_unit text) returns numeric
 language plpgsql immutable as $$

@@ -1,5 +1,10 @@
 -- Release lanes: a job that is pinned to a release runs only on workers that declare it.
 
+create or replace function _releases_options() returns jsonb
+language sql immutable as $$ select '{
+    "release": {"type": "name", "only": "job", "lane": true}
+}'::jsonb $$;
+
 -- A job that will be replayed, or has children, stays on the release of the worker that began it.
 create or replace function _pin_release(inout s _lease)
 language plpgsql as $$
@@ -52,6 +57,7 @@ begin
         delete from _draining_release where name = v_name;
     end if;
     update _worker set options = _with_release_state(options) where options ->> 'release' = v_name;
+    perform _join_crew(owner) from _worker where options ->> 'release' = v_name;
     perform _notify(owner, '{"work": true}') from _worker where options ->> 'release' = v_name and not draining;
 end $$;
 comment on function drain_release is

@@ -5,6 +5,15 @@
 -- holds slots back from younger requests; and it gives way to older requests in their queues. Since
 -- a request only ever waits for older ones across queues, there is no cycle and nobody starves.
 
+create or replace function _also_options() returns jsonb
+language sql immutable as $$ select '{
+    "also": {"type": "object", "lane": true, "default": {}, "gate": "also"}
+}'::jsonb $$;
+
+-- A request's options as another of its resources sees them: the gates of the request are its own resource's.
+create or replace function _part_options(p_options jsonb, p_weight integer) returns jsonb
+language sql stable as $$ select p_options - _switches() || jsonb_build_object('weight', p_weight) $$;
+
 create or replace function _also(p_options jsonb)
 returns table (resource _resource, weight integer) language plpgsql stable as $$
 begin
@@ -16,7 +25,7 @@ begin
     order by r.id;
 end $$;
 
-create or replace function _check_also(r _resource, p_kind text, p_options jsonb) returns void
+create or replace function _also_check(r _resource, p_kind text, p_options jsonb) returns void
 language plpgsql as $$
 declare
     v_name text;
@@ -36,7 +45,7 @@ begin
             perform _refuse(format('the weight of %s in also %s', _quoted(v_name), v_fault));
         end if;
         perform _check_accepts(v_other);
-        perform _check_request(v_other, p_kind, p_options, v_weight::integer);
+        perform _check_request(v_other, p_kind, _part_options(p_options, v_weight::integer));
     end loop;
 end $$;
 
@@ -44,6 +53,29 @@ create or replace function _lock_also(p_options jsonb) returns boolean
 language plpgsql as $$
 begin
     return (select bool_and(_try_ledger((resource).id)) from _also(p_options));
+end $$;
+
+-- Whether a request that is older than w, and that no limit of its own holds, is first in a resource's queue.
+create or replace function _older_waits(r _resource, l _ledger, w _waiting, p_host text) returns boolean
+language plpgsql as $$
+declare
+    v_offers _offer[] := (_offers(r, l, null, '{}', 1)).offers;
+    v_head _waiting;
+    n _front;
+begin
+    foreach n in array _next_lanes(r, l, _open_conditions(l, array(
+        select name from unnest(l.closed) name where name not like 'host/%')), l.passed, 16)
+    loop
+        continue when n.weight > r.capacity or (n.task is not null
+            and not exists (select from unnest(v_offers) f where _serves(f.task_names, f.options, n.shape)));
+        select * into v_head from _waiting where id = n.head_id;
+        continue when not found or exists (
+            select from unnest(_limits_of(r, l, v_head, n.shape ->> 'host', false)) x
+            where x.room < case x.scope when 'resource' then null when 'host' then 1 else _need(x, v_head.options, n.weight) end);
+        return (n.head_at, n.head_id) < (w.queued_at, w.id)
+            and (r.per_host is null or coalesce(n.shape ->> 'host', p_host) = p_host);
+    end loop;
+    return false;
 end $$;
 
 -- Why one of the other resources cannot be had now. A scope of `lane` holds nothing back.
@@ -56,11 +88,11 @@ declare
     l _ledger;
     v_part record;
     v_refusal _refusal;
-    v_head _lane;
+    v_request _waiting := w;
 begin
     for v_part in select * from _also(w.options) loop
         r := v_part.resource;
-        select * into l from _ledger where resource_id = r.id;
+        select * into l from _ledger_of(r.id);
         l.turn_at := p_now;
         if r.state = 'paused' or v_part.weight > _largest_weight(r, p_host, w.options ->> 'tenant')
             or (r.per_host is not null and p_host is null)
@@ -70,21 +102,16 @@ begin
                 format('%s is %s', _quoted(r.name),
                     case when r.state = 'paused' then 'paused' else 'too small for it' end), null);
         else
-            v_refusal := _refusal(r, l, w, p_host, v_part.weight, p_admitting);
+            v_request.options := _part_options(w.options, v_part.weight);
+            v_refusal := _refusal(r, l, v_request, p_host, p_admitting);
         end if;
-        if v_refusal.scope in ('lane', 'tenant') then
+        if v_refusal.scope in ('lane', 'group') then
             v_refusal.scope := 'lane';
             refusal := v_refusal;
             refused_by := r.id;
             return;
-        elsif v_refusal.gate is null and l.depth > 0 then
-            v_head := (_next_lanes(r, l, _offers(r.id, p_now), l.passed, '{}', '{}', 1))[1];
-            if (v_head.head_at, v_head.head_id) < (w.queued_at, w.id)
-                and (r.per_host is null or coalesce(v_head.shape ->> 'host', p_host) = p_host)
-            then
-                v_refusal := row('slots', 'resource', format(
-                    'an older request waits for %s', _quoted(r.name)), null);
-            end if;
+        elsif v_refusal.gate is null and l.depth > 0 and _older_waits(r, l, w, p_host) then
+            v_refusal := row('slots', 'resource', format('an older request waits for %s', _quoted(r.name)), null);
         end if;
         if refusal.gate is null and v_refusal.gate is not null then
             refusal := v_refusal;
@@ -92,6 +119,10 @@ begin
         end if;
     end loop;
 end $$;
+
+-- The weight of a claim that holds back the whole resource, however large.
+create or replace function _everything() returns integer
+language sql immutable return 2147483647;
 
 -- Leaves claims for a refused request. Those of weight 0 hold nothing back: they only see to it
 -- that this resource gets a turn after the other one has.
@@ -119,7 +150,7 @@ end $$;
 create or replace function _attend_to(inout l _ledger, p_resource_id bigint)
 language plpgsql as $$
 declare
-    v_due_at timestamptz := (select due_at from _ledger where resource_id = p_resource_id);
+    v_due_at timestamptz := (select due_at from _ledger_of(p_resource_id));
 begin
     if v_due_at <= l.turn_at then
         l.neighbours := array_append(l.neighbours, p_resource_id);
@@ -129,11 +160,11 @@ begin
 end $$;
 
 -- Drops the claims that this turn did not renew, and notes who is owed a turn as a result.
-create or replace function _settle_claims(r _resource, inout l _ledger, p_kept bigint[], p_changed boolean)
+create or replace function _settle_claims(r _resource, inout l _ledger, p_changed boolean)
 language plpgsql as $$
 begin
     with dropped as (
-        delete from _claim where claimant_resource_id = r.id and id <> all(p_kept)
+        delete from _claim where claimant_resource_id = r.id and id <> all(l.claiming)
         returning resource_id)
     select l.neighbours || array_agg(distinct resource_id), p_changed or count(*) > 0
     into l.neighbours, p_changed from dropped;
@@ -141,55 +172,147 @@ begin
         l.neighbours := l.neighbours
             || array(select distinct claimant_resource_id from _claim where resource_id = r.id);
     end if;
+    l.claiming := '{}';
     l.linked := exists (select from _claim where resource_id = r.id);
 end $$;
 
-create or replace function _take_also(
-    r _resource, inout l _ledger, w _waiting, p_host text, p_ttl interval, out also_slots jsonb
+-- A lease from another queue is recovered there.
+create or replace function _attend_to_holds(inout l _ledger)
+language plpgsql as $$
+declare
+    v_first timestamptz;
+begin
+    select min(s.expires_at), l.neighbours || array_agg(distinct s.resource_id) filter (where s.expires_at <= l.turn_at)
+    into v_first, l.neighbours
+    from _hold h, lateral (select * from _lease where id = h.id offset 0) s where h.resource_id = l.resource_id;
+    l.due_at := least(l.due_at, case when v_first <= l.turn_at then l.turn_at + interval '250 milliseconds' else v_first end);
+end $$;
+
+-- The gate of claims is on while a resource has any. Slots that older requests from other queues have
+-- claimed count as taken, so the answer depends on each request's age.
+create or replace function _claims_allow(r _resource, l _ledger, p_lanes _front[], p_hosts text[], p_admitting boolean)
+returns _limit[] language plpgsql as $$
+begin
+    return array[row('claims', 'lane', array(select generate_subscripts(p_lanes, 1)), null, null, null, null, null)::_limit];
+end $$;
+
+create or replace function _claims_refuse(
+    r _resource, inout l _ledger, w _waiting, p_host text, x _limit, p_admitting boolean, out refusal _refusal
 ) language plpgsql as $$
+declare
+    v_weight integer := _weight(w.options);
+    v record;
+begin
+    select coalesce(sum(weight), 0) as claimed, coalesce(sum(weight) filter (where host = p_host), 0) as on_host
+    into v from _claim
+    where resource_id = r.id and claimant_resource_id <> w.resource_id and (queued_at, id) < (w.queued_at, w.id);
+    if v.claimed >= _everything() then
+        refusal := row('slots', 'resource', format('%s is held back for an older request', _quoted(r.name)), null);
+    elsif r.capacity - l.busy - v.claimed < v_weight then
+        refusal := _slot_refusal(r, l.busy, v_weight, v.claimed);
+    elsif r.per_host is not null and _host_room(r, p_host) - v.on_host < v_weight then
+        refusal := _host_refusal(r, p_host, v_weight, _host_room(r, p_host) - v.on_host);
+    end if;
+end $$;
+
+-- It cannot count, and its lanes stay awake to renew their claims.
+create or replace function _also_allow(r _resource, l _ledger, p_lanes _front[], p_hosts text[], p_admitting boolean)
+returns _limit[] language plpgsql as $$
+begin
+    return array(
+        select row('also', 'lane', array_agg(ordinality), null, null, null, null, null)::_limit
+        from unnest(p_lanes) with ordinality where shape ? 'also');
+end $$;
+
+create or replace function _also_refuse(
+    r _resource, inout l _ledger, w _waiting, p_host text, x _limit, p_admitting boolean, out refusal _refusal
+) language plpgsql as $$
+declare
+    v record;
+begin
+    if p_admitting and not _lock_also(w.options) then
+        refusal := row('slots', 'resource', 'another transaction is using one of its resources',
+            l.turn_at + interval '5 milliseconds');
+    else
+        l.turn_at := greatest(l.turn_at, _now());
+        v := _also_refusal(w, p_host, l.turn_at, p_admitting);
+        refusal := v.refusal;
+        if p_admitting and refusal.gate is not null then
+            perform _claim_also(w, p_host, refusal, v.refused_by);
+            l := _attend_to(l, v.refused_by);
+        end if;
+    end if;
+    if refusal.gate is not null then
+        l.claiming := array_append(l.claiming, w.id);
+        refusal.scope := case refusal.scope when 'lane' then 'lane' else 'needs' end;
+    end if;
+end $$;
+
+create or replace function _also_charge(r _resource, inout l _ledger, inout choices _choice[])
+language plpgsql as $$
 declare
     v_part record;
     v_other _ledger;
-    v_taken record;
+    v_share _choice;
+    v record;
+    c _choice;
 begin
-    also_slots := '{}';
-    l.last_token := greatest(_token_base(l), (
-        select max(last_token) from _ledger
-        where resource_id = any(array(select (resource).id from _also(w.options)))));
-    for v_part in select * from _also(w.options) loop
-        select * into v_other from _ledger where resource_id = (v_part.resource).id;
-        v_other.turn_at := l.turn_at;
-        v_other := _charge(v_part.resource, v_other, w, p_host, v_part.weight);
-        v_taken := _take_slots(v_part.resource, v_other, p_host, v_part.weight);
-        v_other := v_taken.l;
-        v_other.last_token := l.last_token + 1;
-        v_other.due_at := least(v_other.due_at, l.turn_at + p_ttl);
-        perform _save(v_other);
-        insert into _hold values (w.id, v_other.resource_id, v_part.weight, v_taken.slots);
-        also_slots := also_slots
-            || jsonb_build_object((v_part.resource).name, coalesce(v_taken.slots, '{}'));
-        l.neighbours := array_append(l.neighbours, v_other.resource_id);
+    for i in 1 .. cardinality(choices) loop
+        c := choices[i];
+        continue when not c.options ? 'also';
+        c.also_slots := '{}';
+        l.last_token := greatest(_token_base(l), (
+            select max(last_token) from _also(c.options), _ledger_of((resource).id)));
+        for v_part in select * from _also(c.options) loop
+            select * into v_other from _ledger_of((v_part.resource).id);
+            v_other.turn_at := l.turn_at;
+            v_share := c;
+            v_share.options := _part_options(c.options, v_part.weight);
+            v_share.weight := v_part.weight;
+            v_share.slots := null;
+            v := _charge(v_part.resource, v_other, '{}', array[v_share]);
+            v_other := v.l;
+            v_share := v.choices[1];
+            if v_share.slots is null and (v_part.resource).capacity is not null then
+                v_share.slots := _lowest_free(v_other.held, v_share.weight);
+                v_other.held := v_other.held + _as_ranges(v_share.slots);
+            end if;
+            if _is_reordered(v_part.resource) then
+                perform _on_filed(v_part.resource, v_other, array[coalesce(c.options ->> 'tenant', '')]);
+            end if;
+            v_other.busy := v_other.busy + v_share.weight;
+            v_other.last_token := l.last_token + i;
+            v_other.due_at := least(v_other.due_at, l.turn_at + _lease_ttl(r, c.options, '1 second'));
+            perform _save(v_other);
+            insert into _hold values (c.id, v_other.resource_id, v_share.weight, v_share.slots);
+            c.also_slots := c.also_slots || jsonb_build_object((v_part.resource).name, coalesce(v_share.slots, '{}'));
+            l.neighbours := array_append(l.neighbours, v_other.resource_id);
+        end loop;
+        choices[i] := c;
     end loop;
 end $$;
 
 -- The caller holds the ledgers of all the resources concerned.
-create or replace function _free_also(inout l _ledger, h _history)
+create or replace function _also_settle(r _resource, inout l _ledger, p_ended _ended[])
 language plpgsql as $$
 declare
     v_hold _hold;
-    v_resource _resource;
     v_other _ledger;
+    e _ended;
 begin
-    for v_hold in delete from _hold where id = h.id returning * loop
-        select * into v_resource from _resource where id = v_hold.resource_id;
-        select * into v_other from _ledger where resource_id = v_hold.resource_id;
-        v_other.turn_at := l.turn_at;
-        v_other.busy := v_other.busy - v_hold.weight;
-        if v_resource.per_host is null then
+    foreach e in array p_ended loop
+        continue when not e.options ? 'also';
+        for v_hold in delete from _hold where id = e.id returning * loop
+            select * into v_other from _ledger_of(v_hold.resource_id);
+            v_other.turn_at := l.turn_at;
+            v_other.busy := v_other.busy - v_hold.weight;
             v_other.held := v_other.held - _as_ranges(v_hold.slots);
-        end if;
-        perform _save(_settle(v_resource, v_other, h, v_hold.weight, v_hold.slots));
-        l.neighbours := array_append(l.neighbours, v_hold.resource_id);
+            e.options := _part_options(e.options, v_hold.weight);
+            e.weight := v_hold.weight;
+            e.slots := v_hold.slots;
+            perform _save(_settle(t, v_other, '{}', array[e])) from _resource t where id = v_hold.resource_id;
+            l.neighbours := array_append(l.neighbours, v_hold.resource_id);
+        end loop;
     end loop;
 end $$;
 

@@ -48,10 +48,7 @@ begin
         case when p_ready_at > p_now then p_ready_at end, h.attempt + 1, h.spent,
         case when p_ready_at > p_now then 'time' end, h.task, h.options, h.args)
     returning * into w;
-    if h.state = 'suspended' or h.options ?| array['depends_on', 'root', 'tree_budget'] then
-        w := _park_again(w, h, p_now);
-    end if;
-    perform _note(w, 1);
+    perform _note(_on_requeued(w, h, p_now), 1);
 end $$;
 
 -- A stop request rules out a retry. An outcome, committed with the holder's own writes, stands
@@ -87,7 +84,7 @@ language plpgsql as $$
 declare
     v record;
 begin
-    l := _answer_marks(l, p_ids, p_retried);
+    l := _on_marks(l, p_ids, p_retried);
     for v in
         with cleared as (
             delete from _mark where id = any(p_ids) and (kind in ('stop', 'outcome', 'company') or id <> all(p_retried))
@@ -99,92 +96,34 @@ begin
     end loop;
 end $$;
 
--- What follows a history row. A plain job that completes needs none of it, and is only counted.
-create or replace function _after_ending(r _resource, inout l _ledger, h _history)
+-- What follows the history row of a request that did not complete.
+create or replace function _after_ending(inout l _ledger, h _history)
 language plpgsql as $$
 begin
-    case h.state
-        when 'completed' then l.completed := l.completed + 1;
-        when 'failed' then l.failed := l.failed + 1;
-        when 'cancelled' then l.cancelled := l.cancelled + 1;
-        when 'interrupted' then l.interrupted := l.interrupted + 1;
-        else null;
-    end case;
-    if h.usage is not null then
-        l.input_tokens := l.input_tokens + coalesce(_usage(h.usage, 'input_tokens'), 0);
-        l.output_tokens := l.output_tokens + coalesce(_usage(h.usage, 'output_tokens'), 0);
-    end if;
-    l := _settle(r, l, h, h.weight, h.slots);
-    if h.also_slots is not null then
-        l := _free_also(l, h);
-    end if;
+    l.failed := l.failed + (h.state = 'failed')::integer;
+    l.cancelled := l.cancelled + (h.state = 'cancelled')::integer;
+    l.interrupted := l.interrupted + (h.state = 'interrupted')::integer;
     if h.retry_at is not null then
         perform _requeue(h, h.retry_at, l.turn_at);
-    elsif h.state <> 'completed' and h.task is not null then
-        l := _after_unfinished(l, h);
+    elsif h.task is not null then
+        l := _on_ended(l, h);
     end if;
 end $$;
 
-create or replace function _end_lease(r _resource, inout l _ledger, e _ending, out retried boolean)
+create or replace function _settle_all(r _resource, inout l _ledger, p_ended _ended[])
 language plpgsql as $$
 declare
-    s _lease;
-    h _history;
+    v_switches jsonb := '{}';
+    v_unseen text[] := _switches();
+    e _ended;
 begin
-    delete from _lease where ctid = e.lease_row returning * into s;
-    if not found then  -- it was reported twice
-        return;
-    end if;
-    insert into _history (
-        id, resource_id, attempt, spent, token, enqueued_at, ready_at, admitted_at, finished_at, retry_at,
-        weight, state, cause, task, owner, host, slots, also_slots, options, usage, error, args, result)
-    values (
-        s.id, r.id, s.attempt, s.spent - (e.spend is false)::integer, s.token, s.enqueued_at, s.ready_at,
-        s.admitted_at, l.turn_at, case when e.state <> 'completed' then _retry_at(s, e, l.turn_at) end,
-        s.weight, e.state,
-        coalesce(e.cause, case e.state when 'failed' then 'error' when 'cancelled' then 'cancelled' end),
-        s.task, s.owner, s.host, s.slots, s.also_slots, s.options, e.usage, e.error, s.args, e.result)
-    returning * into h;
-    l.busy := l.busy - s.weight;
-    l.runs := l.runs + 1;
-    l.total_run := l.total_run + greatest(_seconds(l.turn_at - s.admitted_at), 0);
-    if s.slots is not null then
-        l.held := l.held - _as_ranges(s.slots);
-    end if;
-    if e.state = 'completed' and e.usage is null and r.gates = '{}' and not _has_gates(s.options) then
-        l.completed := l.completed + 1;
-    else
-        l := _after_ending(r, l, h);
-        retried := h.retry_at is not null;
-    end if;
-end $$;
-
--- _end_lease in one statement, for those of the endings that need no _after_ending.
-create or replace function _complete_batch(r _resource, inout l _ledger, p_endings _ending[])
-language plpgsql as $$
-declare
-    v_now timestamptz := l.turn_at;
-    v record;
-begin
-    with removed as (
-        delete from _lease s using unnest(p_endings) e
-        where s.ctid = e.lease_row and e.resource_id = r.id and e.state = 'completed' and e.usage is null
-            and (s.options = '{}' or not _has_gates(s.options))
-        returning s.id, attempt, spent - (spend is false)::integer as spent, s.token, enqueued_at, ready_at,
-            admitted_at, cause, task, owner, host, slots, options, error, args, result),
-    stored as (
-        insert into _history (
-            resource_id, finished_at, weight, state, id, attempt, spent, token, enqueued_at, ready_at,
-            admitted_at, cause, task, owner, host, slots, options, error, args, result)
-        select r.id, v_now, 1, 'completed', * from removed)
-    select count(*), coalesce(_seconds(sum(greatest(v_now - admitted_at, '0'))), 0) as run,
-        coalesce(range_agg(int4range(slots[1], slots[1], '[]')) filter (where slots is not null), '{}') as slots
-    into v from removed;
-    l.busy := l.busy - v.count;
-    l.runs := l.runs + v.count;
-    l.total_run := l.total_run + v.run;
-    l.held := l.held - v.slots;
-    l.completed := l.completed + v.count;
+    foreach e in array p_ended loop
+        if e.options ?| v_unseen then
+            v_switches := v_switches || e.options;
+            v_unseen := array(select name from unnest(v_unseen) name where not v_switches ? name);
+        end if;
+    end loop;
+    l := _settle(r, l, v_switches, p_ended);
 end $$;
 
 -- Ends those of the locked leases that belong to this resource. The caller holds the ledgers.
@@ -193,14 +132,15 @@ language plpgsql as $$
 declare
     v_ids bigint[] := '{}';
     v_retried bigint[] := '{}';
-    v_runs bigint := l.runs;
+    v_now timestamptz;
     v_marked boolean;
     v record;
-    e _ending;
+    v_ending _ending;
+    h _history;
 begin
-    foreach e in array p_endings loop
-        if e.resource_id = r.id then
-            v_ids := array_append(v_ids, e.id);
+    foreach v_ending in array p_endings loop
+        if v_ending.resource_id = r.id then
+            v_ids := array_append(v_ids, v_ending.id);
         end if;
     end loop;
     if v_ids = '{}' then
@@ -215,18 +155,42 @@ begin
         l.history_day := _ensure_partition(_day(l.turn_at));
     end if;
 
-    if cardinality(v_ids) > 2 and r.gates = '{}' then
-        l := _complete_batch(r, l, p_endings);
-        p_endings := case when l.runs - v_runs = cardinality(v_ids) then '{}' else array(
-            select rest from unnest(p_endings) rest
-            where exists (select from _lease where ctid = rest.lease_row offset 0)) end;
+    v_now := l.turn_at;
+    with removed as (
+        delete from _lease s using unnest(p_endings) e where s.ctid = e.lease_row and e.resource_id = r.id
+        returning s.id, attempt, spent - (spend is false)::integer as spent, s.token, enqueued_at, ready_at, admitted_at,
+            case when state <> 'completed' then _retry_at(s, e, v_now) end as retry_at, weight, state,
+            coalesce(cause, case state when 'failed' then 'error' when 'cancelled' then 'cancelled' end) as cause,
+            task, owner, host, slots, s.also_slots, options, usage, error, args, result),
+    stored as (
+        insert into _history as t (
+            resource_id, finished_at, id, attempt, spent, token, enqueued_at, ready_at, admitted_at, retry_at, weight,
+            state, cause, task, owner, host, slots, also_slots, options, usage, error, args, result)
+        select r.id, v_now, * from removed returning case when state <> 'completed' then t end as unfinished)
+    select count(*), coalesce(sum(weight), 0) as weight, coalesce(_seconds(sum(greatest(v_now - admitted_at, '0'))), 0) as run,
+        coalesce(range_agg(_as_ranges(slots)) filter (where slots is not null and l.held <> '{}'), '{}') as slots,
+        array_agg(usage) filter (where usage is not null) as usages,
+        array_agg(row(id, attempt, token, state, cause, admitted_at, options, weight, host, slots, usage,
+            case when state <> 'completed' then result end)::_ended) filter (where r.gates <> '{}' or _has_gates(options)) as gated,
+        array(select unfinished from stored where (unfinished).id is not null) as unfinished
+    into v from removed;
+    l.busy := l.busy - v.weight;
+    l.held := l.held - v.slots;
+    l.runs := l.runs + v.count;
+    l.total_run := l.total_run + v.run;
+    l.completed := l.completed + v.count - cardinality(v.unfinished);
+    if v.usages is not null then
+        select l.input_tokens + coalesce(sum(_usage(used, 'input_tokens')), 0),
+            l.output_tokens + coalesce(sum(_usage(used, 'output_tokens')), 0)
+        into l.input_tokens, l.output_tokens from unnest(v.usages) used;
     end if;
-    foreach e in array p_endings loop
-        continue when e.resource_id <> r.id;
-        v := _end_lease(r, l, e);
-        l := v.l;
-        if v.retried then
-            v_retried := array_append(v_retried, e.id);
+    if v.gated is not null then
+        l := _settle_all(r, l, v.gated);
+    end if;
+    foreach h in array v.unfinished loop
+        l := _after_ending(l, h);
+        if h.retry_at is not null then
+            v_retried := array_append(v_retried, h.id);
         end if;
     end loop;
     if v_marked then
@@ -253,7 +217,11 @@ begin
         w.id, r.id, w.attempt, w.spent, w.enqueued_at, w.ready_at, l.turn_at, _weight(w.options),
         p_state, p_cause, w.task, w.options ->> 'owner', w.options ->> 'host', w.options, p_error, w.args)
     returning * into h;
-    l := _after_ending(r, l, h);
+    if _has_gates(w.options) then
+        l := _settle(r, l, w.options, array[row(
+            w.id, w.attempt, null, p_state, p_cause, null, w.options, h.weight, h.host, null, null, null)::_ended]);
+    end if;
+    l := _after_ending(l, h);
     l := _clear_marks(r, l, array[w.id], '{}');
     if w.task is null and r.notify then
         perform _notify(w.options ->> 'owner', jsonb_build_object('ended', array[w.id]));

@@ -145,16 +145,9 @@ begin
         w.queued_at := w.enqueued_at;
         return w;
     end if;
-    w.options := _checked_options(
-        v_kind, case when p_options ? 'release' then _trim_release(p_options) else p_options end);
-    if w.options ? 'by_workspace' then
-        w.options := _within_workspace(w.options);
-    end if;
-    if r.gates <> '{}' or _has_gates(w.options) then
-        perform _check_request(r, v_kind, w.options, _weight(w.options));
-        if w.options ? 'also' then
-            perform _check_also(r, v_kind, w.options);
-        end if;
+    w.options := _on_request(v_kind, p_options);
+    if r.gates <> '{}' or not _is_plain_shape(w.options) then
+        perform _check_request(r, v_kind, w.options);
     end if;
     w.ready_at := greatest(
         w.enqueued_at, (w.options ->> 'run_at')::timestamptz, w.enqueued_at + _span(w.options -> 'delay'));
@@ -168,28 +161,47 @@ begin
         w.due_at := least(
             w.deadline, case when p_task is null then w.enqueued_at + _lease_ttl(r, w.options) end);
     end if;
-    if w.options ?| array['depends_on', 'on_dependency_failure', 'tree_budget'] then
-        w := _check_ties(w);
-    end if;
-    return w;
+    return _on_arriving(w);
 end $$;
 
 create or replace function _announces(r _resource, w _waiting) returns boolean
 language sql immutable as $$ select w.task is not null and r.notify and not w.options ? 'notify' $$;
+
+-- Whether the notes that no turn has folded add more than p_room requests. Counting them for each enqueue
+-- would be quadratic, so past 100 the session remembers its last count: the ids given out since then
+-- bound what has been added.
+create or replace function _unfolded_exceed(l _ledger, p_room bigint, p_last_id bigint) returns boolean
+language plpgsql as $$
+declare
+    v_setting text := 'coordinator.depth_' || to_hex(_lock_key(l.resource_id::text));
+    v_counted bigint[];  -- the count, and the last id then
+    v record;
+begin
+    select count(*), coalesce(sum((note).queued), 0) as queued into v
+    from (select note from _unfolded(l.resource_id, l.fold_from, l.fold_open) limit 101) notes;
+    if v.count > 100 then
+        v_counted := nullif(current_setting(v_setting, true), '');
+        if p_last_id > v_counted[2] and v_counted[1] + p_last_id - v_counted[2] <= p_room then
+            return false;
+        end if;
+        select coalesce(sum((note).queued), 0) as queued into v from _unfolded(l.resource_id, l.fold_from, l.fold_open);
+        perform set_config(v_setting, array[v.queued, p_last_id]::text, false);
+    end if;
+    return v.queued > p_room;
+end $$;
 
 -- What is checked only for requests that are really new, since a repeat must get its first answer.
 create or replace function _accept(r _resource, w _waiting, p_ids bigint[]) returns void
 language plpgsql as $$
 begin
     perform _check_accepts(r) where r.state = 'draining';
-    if w.parked = 'dependencies' then
-        perform _link_dependencies(w, p_ids);
+    if w.parked <> 'time' then
+        perform _on_parked(w, p_ids);
     elsif r.max_depth is not null and w.task is not null and w.parked is null then
         -- Approximate: other open transactions' jobs are not seen, and free slots count as room.
-        perform _refuse_full(r) from _ledger l
-        where l.resource_id = r.id and r.max_depth < l.depth
-            - case when r.state = 'paused' then 0 else greatest(r.capacity - l.busy, 0) end
-            + coalesce((select sum(queued) from _arrival where resource_id = r.id and xid >= l.fold_from), 0);
+        perform _refuse_full(r) from _ledger_of(r.id) l where _unfolded_exceed(l,
+            r.max_depth - l.depth + case when r.state = 'paused' then 0 else greatest(r.capacity - l.busy, 0) end,
+            p_ids[cardinality(p_ids)]);
     end if;
 end $$;
 
@@ -340,7 +352,7 @@ declare
     v record;
 begin
     details := '{}';
-    perform _hold_history(id);
+    perform _on_retrying(id);
     if h.id is not null then
         v := _open(h.resource_id);
         h := _last_attempt(id);
@@ -358,7 +370,7 @@ begin
         h.cause := null;
         h.options := _without_reruns(h.options) || jsonb_build_object('run_at', (v.l).turn_at);
         perform _requeue(h, (v.l).turn_at, (v.l).turn_at);
-        perform _advance(v.r, _after_retry(v.l, h));
+        perform _advance(v.r, _on_retried(v.l, h));
         status := 'queued';
         details := jsonb_build_object('attempt', h.attempt + 1);
     end if;

@@ -35,7 +35,7 @@ begin
         select id, token, owner, delivery, ctid, also_slots, options from _lease
         where resource_id = r.id and expires_at between l.expiry_from and l.turn_at
         order by expires_at limit 1000 for update skip locked) due
-    where also_slots is null or _lock_also(options);
+    where also_slots is null or _try_other_ledgers(options);
     if v_owners is not null then
         perform _mark_company(r.id, v_owners);
         v_endings := array(select case when e.spend then _judge_loss(e) else e end from unnest(v_endings) e);
@@ -45,13 +45,30 @@ begin
     end if;
 end $$;
 
+-- Queues jobs whose delay has ended. Their rows are locked.
+create or replace function _end_delays(l _ledger, p_rows tid[]) returns void
+language plpgsql as $$
+declare
+    v record;
+begin
+    for v in
+        with due as (update _waiting set parked = null, due_at = deadline where ctid = any(p_rows) returning *)
+        select lane, min(queued_at) as first_at, min(due_at) as due_at, count(*), min(id) as id from due group by lane
+    loop
+        insert into _arrival (resource_id, lane, first_at, due_at, queued, parked, context, announce, shape)
+        select l.resource_id, v.lane, v.first_at, v.due_at, v.count, -v.count, 0, false, _shape(task, options)
+        from _waiting where id = v.id;
+        perform _on_queued(w) from _waiting w where id = v.id and _has_gates(options);
+    end loop;
+end $$;
+
 -- Sets due_at to the present if there is more to do than one turn should take on.
 create or replace function _expire(r _resource, inout l _ledger, out expired bigint[])
 language plpgsql as $$
 declare
     v_restarting boolean := _is_restarting();
     v_count integer := 0;
-    v_hold_expiry timestamptz;
+    v_delayed tid[] := '{}';
     v record;
     w _waiting;
 begin
@@ -60,44 +77,40 @@ begin
         l := v.l;
         expired := v.expired;
     end if;
-    for w in
-        select * from _waiting
+    for v in
+        select ctid, parked, deadline, due_at from _waiting
         where resource_id = r.id and due_at <= l.turn_at
             and (not v_restarting or task is not null or deadline <= l.turn_at)
         order by due_at limit 1000 for update skip locked
     loop
         v_count := v_count + 1;
+        if v.parked = 'time' and (v.deadline <= l.turn_at) is not true then
+            v_delayed := array_append(v_delayed, v.ctid);
+            continue;
+        end if;
+        select * into w from _waiting where ctid = v.ctid;
+        continue when not found;
         if w.deadline <= (case when w.parked is null then w.due_at else l.turn_at end) then
             l := _withdraw(r, l, w, 'deadline', format(
                 'it was not admitted within its queue timeout of %s s', _seconds(w.deadline - w.ready_at)));
         elsif w.parked is null then
             l := _withdraw(r, l, w, 'waiter_lapsed', 'its owner stopped asking for it');
-        elsif w.parked <> 'time' then
-            l := _review(r, l, w);
         else
-            perform _note(w, -1);
-            update _waiting set parked = null, due_at = deadline where id = w.id returning * into w;
-            perform _note(w, 1);
+            l := _on_parked_due(r, l, w);
         end if;
     end loop;
-    l := _read_mail(r, l);
+    if v_delayed <> '{}' then
+        perform _end_delays(l, v_delayed);
+    end if;
 
-    -- A lease from another queue is recovered there.
-    select min(s.expires_at),
-        l.neighbours || array_agg(distinct s.resource_id) filter (where s.expires_at <= l.turn_at)
-    into v_hold_expiry, l.neighbours
-    from _hold h, lateral (select * from _lease where id = h.id offset 0) s where h.resource_id = r.id;
-
-    l := _fold(r, l);
+    l := _fold(r, _on_due(r, l));
     l.expiry_from := (
         select min(expires_at) from _lease where resource_id = r.id and expires_at >= l.expiry_from);
-    l.due_at := least(
-        v_hold_expiry, l.expiry_from,
-        (select min(due_at) from _waiting where resource_id = r.id and due_at is not null));
+    l.due_at := least(l.expiry_from, (select min(due_at) from _waiting where resource_id = r.id and due_at is not null));
     if v_count = 1000 or cardinality(expired) = 1000 then
         l.due_at := l.turn_at;
     elsif l.due_at <= l.turn_at then  -- locked, or within the grace after a restart
         l.due_at := l.turn_at + interval '250 milliseconds';
     end if;
-    l := _keep_mail_due(l);
+    l := _on_next_due(l);
 end $$;

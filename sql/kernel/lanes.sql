@@ -1,4 +1,4 @@
--- The queue: notes, lanes, and the choice of who is next.
+-- The queue: notes, the lanes that they are folded into, and a request's place.
 
 -- Records that rows like w entered or, with a negative count, left _waiting other than by admission.
 create or replace function _note(
@@ -14,92 +14,161 @@ begin
         case when w.parked is null then p_count else 0 end,
         case when w.parked is null then 0 else p_count end,
         p_count * _context(w.options), p_announce, coalesce(p_shape, _shape(w.task, w.options)));
-    if w.options ? 'labels' and p_count > 0 then
-        perform _announce_demand(w.resource_id, w.options);
+    if p_count > 0 and _has_gates(w.options) then
+        perform _on_queued(w);
     end if;
 end $$;
 
--- Finds a lane's new head. The search starts at the old one, so it never walks the dead entries
--- before it.
-create or replace function _move_head(r _resource, p_generation bigint, p_lane bigint, p_admitted bigint)
-returns void language plpgsql as $$
+-- The ledger as it stands. The highest version is the present one.
+create or replace function _ledger_of(p_resource_id bigint) returns setof _ledger
+language sql stable as $$ select * from _ledger where resource_id = p_resource_id order by version desc limit 1 $$;
+
+-- The notes that the last fold did not see. No transaction, however long it stays open, makes this read others.
+create or replace function _unfolded(p_resource_id bigint, p_from xid8, p_open xid8[])
+returns table (note_row tid, note _arrival) language sql stable as $$
+    select ctid, a from _arrival a where resource_id = p_resource_id and xid >= p_from
+    union all
+    select ctid, a from _arrival a where resource_id = p_resource_id and xid = any(p_open)
+$$;
+
+-- The search starts at the old head, so it never walks the dead entries before it.
+create or replace function _lane_head(p_lane bigint, p_from_at timestamptz, p_from_id bigint)
+returns table (queued_at timestamptz, id bigint) language sql stable as $$
+    select queued_at, id from _waiting
+    where lane = p_lane and parked is null and (queued_at, id) >= (p_from_at, p_from_id) order by queued_at, id limit 1
+$$;
+
+-- Stores a lane's depth and its head, which is not before p_from. Returns whether the head is new.
+create or replace function _find_head(r _resource, l _ledger, n _lane, p_from timestamptz) returns boolean
+language plpgsql as $$
 declare
-    v_empty boolean;
+    v record;
 begin
-    update _lane n set
-        depth = n.depth - p_admitted,
-        (head_at, head_id, rank) = (
-            select w.queued_at, w.id, _rank(n.static, w.queued_at, r.aging) from _waiting w
-            where w.lane = n.id and w.parked is null and (w.queued_at, w.id) >= (n.head_at, n.head_id)
-            order by w.queued_at, w.id limit 1)
-    where n.id = p_lane and n.generation = p_generation
-    returning n.depth = 0 and n.head_id is null into v_empty;
-    if v_empty then
-        delete from _lane where id = p_lane and generation = p_generation;
+    select * into v from _lane_head(n.id, p_from, 0);
+    if v.id is null and n.depth = 0 then
+        delete from _lane where id = n.id and generation = n.generation;
+    elsif (v.queued_at, v.id) is distinct from (n.head_at, n.head_id) then
+        update _lane set depth = n.depth, head_at = v.queued_at, head_id = v.id,
+            rank = case when v.id is not null then _rank(static, v.queued_at, r.aging) end,
+            awaits = l.awake, met = '{}', starved = false
+        where id = n.id and generation = n.generation;
+    else
+        return false;
+    end if;
+    return true;
+end $$;
+
+-- After a round's grants.
+create or replace function _move_heads(r _resource, l _ledger, p_lanes _front[], p_taken integer[])
+returns void language plpgsql as $$
+begin
+    with moved as (
+        select (select ctid from _lane where id = q.id and generation = l.generation) as lane_row,
+            q.static, q.depth - p_taken[q.ordinality] as depth, head.queued_at, head.id as head_id
+        from unnest(p_lanes) with ordinality q left join _lane_head(q.id, q.head_at, q.head_id) head on true
+        where p_taken[q.ordinality] > 0),
+    emptied as (
+        delete from _lane n using moved m
+        where n.ctid = m.lane_row and m.depth = 0 and m.head_id is null)
+    update _lane n set depth = m.depth, head_at = m.queued_at, head_id = m.head_id,
+        rank = case when m.head_id is not null then _rank(m.static, m.queued_at, r.aging) end,
+        awaits = l.awake, met = '{}', starved = false
+    from moved m where n.ctid = m.lane_row and (m.depth <> 0 or m.head_id is not null);
+    if _is_reordered(r) then
+        perform _on_filed(r, l, array_agg(tenant)) from unnest(p_lanes) with ordinality where p_taken[ordinality] > 0;
     end if;
 end $$;
 
--- With p_may_admit, a lone arrival may be admitted instead.
+-- Moves the cursor past all that the snapshot sees. This transaction may add notes yet.
+create or replace function _mark_folded(inout l _ledger, p_snapshot pg_snapshot)
+language plpgsql as $$
+begin
+    l.fold_from := pg_snapshot_xmax(p_snapshot);
+    l.fold_open := '{}';
+    if pg_snapshot_xmin(p_snapshot) < l.fold_from then
+        l.fold_open := array(
+            select pg_snapshot_xip(p_snapshot) union all select pg_current_xact_id() where pg_current_xact_id() < l.fold_from);
+    end if;
+end $$;
+
+-- Folds up to 20,000 notes, and sets an alarm if that leaves any. With p_may_admit, a lone arrival may
+-- be admitted instead.
 create or replace function _fold(
     r _resource, inout l _ledger, p_may_admit boolean default false, p_caller _caller default null
 ) language plpgsql as $$
 declare
-    v_oldest_open xid8 := pg_snapshot_xmin(pg_current_snapshot());
+    v_snapshot pg_snapshot := pg_current_snapshot();
     v_first_notes _arrival[];
     v_busy bigint := l.busy;
-    v_head_stays boolean;
+    v_notes bigint := 0;
+    v_tenants text[] := '{}';
     v record;
+    n _lane;
 begin
-    if l.fold_from > v_oldest_open then  -- restored into a cluster with lower xids
+    if l.fold_from > pg_snapshot_xmax(v_snapshot) then  -- restored into a cluster with lower xids
         l.fold_from := '0';
+        l.fold_open := '{}';
     end if;
-    v_first_notes := array(select a from _arrival a where resource_id = r.id and xid >= l.fold_from limit 2);
+    v_first_notes := array(select note from _unfolded(r.id, l.fold_from, l.fold_open) limit 2);
     if v_first_notes = '{}' then
         return;
     elsif p_may_admit and cardinality(v_first_notes) = 1 then
         l := _admit_lone_arrival(r, l, p_caller, v_first_notes[1]);
         if l.busy > v_busy then
-            l.fold_from := v_oldest_open;
+            l := _mark_folded(l, v_snapshot);
             return;
         end if;
     end if;
     for v in
         with notes as (
-            delete from _arrival where resource_id = r.id and xid >= l.fold_from returning *)
-        select lane, shape, min(first_at) as first_at, min(due_at) as due_at,
+            delete from _arrival
+            where ctid = any(array(select note_row from _unfolded(r.id, l.fold_from, l.fold_open) limit 20000)) returning *)
+        select lane, shape, min(first_at) as first_at, min(due_at) as due_at, count(*) as notes,
             sum(queued)::bigint as queued, sum(parked)::bigint as parked,
             sum(context)::bigint as context, min(queued) < 0 as some_left
         from notes group by lane, shape
     loop
+        v_notes := v_notes + v.notes;
         l.depth := l.depth + v.queued;
         l.tickets := l.tickets + case when v.shape ? 'task' then 0 else v.queued end;
         l.parked := l.parked + v.parked;
         l.queued_context := l.queued_context + v.context;
         l.due_at := least(l.due_at, v.due_at);
-        if v.shape ? 'labels' then  -- no worker will call in when it is due
-            perform _attend_to_runners(r.id);
+        if v.shape ? 'wake' then
+            l := _wake(l, array[v.shape ->> 'wake']);
+        elsif _has_gates(v.shape) then
+            perform _on_folded(r, v.shape);
         end if;
         continue when v.queued = 0 and v.first_at is null;
-        insert into _lane as n (
-            id, resource_id, generation, depth, static, head_at, head_id, weight, plain, fair, task, tenant,
-            shape)
-        values (
-            v.lane, r.id, l.generation, v.queued, _static_priority(r, v.shape), v.first_at, 0, _weight(v.shape),
-            not _has_gates(v.shape), r.fair_share, v.shape ->> 'task',
-            coalesce(v.shape ->> 'tenant', ''), v.shape)
-        on conflict (id, generation) do update set
-            depth = n.depth + v.queued,
-            head_at = least(n.head_at, v.first_at),
-            head_id = case when n.head_at < v.first_at or v.first_at is null then n.head_id else 0 end
-        returning head_id > 0 and not v.some_left into v_head_stays;
-        if v_head_stays is not true then
-            perform _move_head(r, l.generation, v.lane, 0);
+
+        update _lane set depth = depth + v.queued where id = v.lane and generation = l.generation returning * into n;
+        if not found then
+            insert into _lane (
+                id, resource_id, generation, depth, static, head_at, head_id, rank, weight, plain, fair, task, tenant, shape,
+                awaits)
+            select v.lane, r.id, l.generation, v.queued, static, head.queued_at, head.id,
+                case when head.id is not null then _rank(static, head.queued_at, r.aging) end, _weight(v.shape),
+                _is_plain_shape(v.shape), _is_reordered(r), v.shape ->> 'task', coalesce(v.shape ->> 'tenant', ''), v.shape,
+                l.awake
+            from _static_priority(r, v.shape) static left join _lane_head(v.lane, v.first_at, 0) head on true
+            where v.queued <> 0 or head.id is not null;
+        else
+            continue when n.head_at < v.first_at and not v.some_left;
+            continue when not _find_head(r, l, n, least(n.head_at, v.first_at));
+            if n.awaits <> l.awake then  -- others may have waited behind its old head
+                l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = n.awaits));
+            end if;
         end if;
-        if 'tenants' = any(r.gates) then
-            l := _count_tenant(r, l, v.shape ->> 'tenant', v.queued, 0);
-        end if;
+        v_tenants := array_append(v_tenants, coalesce(v.shape ->> 'tenant', ''));
     end loop;
-    l.fold_from := v_oldest_open;
+    if _is_reordered(r) and v_tenants <> '{}' then
+        l := _on_new_heads(r, l, v_tenants);
+    end if;
+    if v_notes >= 20000 then
+        l.alarm_at := l.turn_at;
+    else
+        l := _mark_folded(l, v_snapshot);
+    end if;
 end $$;
 
 -- While an old snapshot is open, no version of a lane can be removed, and a search walks them all.
@@ -124,7 +193,7 @@ begin
         static = _static_priority(r, shape),
         rank = case when head_id is not null
             then _rank(_static_priority(r, shape), head_at, r.aging) end,
-        fair = r.fair_share
+        fair = _is_reordered(r)
     where resource_id = r.id;
 end $$;
 
@@ -132,132 +201,17 @@ end $$;
 create or replace function _task_family(p_task text) returns text
 language sql immutable return left(p_task, strpos(p_task, ':')) || '*';
 
--- Whether a worker could run the jobs of a lane. Labels alone decide for a runner job, and a worker
--- with a tenant or a batch runs only that one's.
-create or replace function _serves(p_task_names text[], p_worker_options jsonb, p_shape jsonb)
-returns boolean language sql immutable
-return case when p_shape ? 'labels' then ((p_worker_options -> 'labels') @> (p_shape -> 'labels')) is true
-        else (p_shape ->> 'task' = any(p_task_names) or _task_family(p_shape ->> 'task') = any(p_task_names))
-            and coalesce(p_shape -> 'release' = p_worker_options -> 'release',
-                not (p_shape ? 'release' or p_worker_options ? 'pinned_only')) end
-        and (not p_worker_options ? 'tenant' or (p_shape -> 'tenant' = p_worker_options -> 'tenant') is true)
-        and (not p_worker_options ? 'batch' or (p_shape -> 'batch' = p_worker_options -> 'batch') is true);
-
-create or replace function _offers(p_resource_id bigint, p_now timestamptz) returns _offer[]
-language plpgsql stable as $$
-begin
-    return array(
-        select row(owner, host, allowance - granted, attached, task_names, options)::_offer
-        from _worker
-        where p_resource_id = any(resources) and granted < allowance and expires_at > p_now);
-end $$;
-
--- Whether a request of this weight could ever run on the host, and some slot is free there now.
-create or replace function _host_is_open(r _resource, p_host text, p_weight integer, p_closed text[])
-returns boolean language plpgsql stable as $$
-declare
-    h _host;
-begin
-    select * into h from _host where resource_id = r.id and host = p_host;
-    return p_host is not null and p_host <> all(p_closed)
-        and coalesce(h.capacity, r.per_host) >= greatest(p_weight, coalesce(h.busy, 0) + 1);
-end $$;
-
--- Lanes that have a taker; with null for p_offers, every job has one. The planner inlines this, so
--- callers' order and limit reach the index.
-create or replace function _open_lanes(
-    r _resource, p_generation bigint, p_offers _offer[], p_passed bigint[], p_closed_hosts text[]
-) returns setof _lane language sql stable as $$
-    select * from _lane n
-    where n.resource_id = r.id and n.generation = p_generation and n.rank is not null and n.id <> all(p_passed)
-        and (r.capacity is null or n.weight <= r.capacity)
-        and case when n.task is null
-            then r.per_host is null or _host_is_open(r, n.shape ->> 'host', n.weight, p_closed_hosts)
-            else p_offers is null or exists (
-                select from unnest(p_offers) o
-                where _serves(o.task_names, o.options, n.shape)
-                    and (r.per_host is null or _host_is_open(r, o.host, n.weight, p_closed_hosts)))
-        end
-$$;
-
-create or replace function _next_lanes(
-    r _resource, l _ledger, p_offers _offer[], p_passed bigint[], p_closed_hosts text[],
-    p_closed_tenants text[], p_limit bigint
-) returns _lane[] language plpgsql stable as $$
-begin
-    if r.fair_share then
-        return _fair_lane(r, l, p_offers, p_passed, p_closed_hosts, p_closed_tenants);
-    elsif 'tenants' = any(r.gates) then
-        return array(
-            select n from _open_lanes(r, l.generation, p_offers, p_passed, p_closed_hosts) n
-            where (
-                select _tenant_is_open(r, t, n.weight, l.turn_at, p_closed_tenants) from _tenant t
-                where t.resource_id = r.id and t.tenant = n.tenant) is not false
-            order by n.rank, n.head_at, n.head_id limit p_limit);
-    end if;
-    return array(
-        select n from _open_lanes(r, l.generation, p_offers, p_passed, p_closed_hosts) n
-        order by n.rank, n.head_at, n.head_id limit p_limit);
-end $$;
-
-create or replace function _lock_head(n _lane) returns _waiting
-language plpgsql as $$
-declare
-    w _waiting;
-begin
-    select * into w from _waiting
-    where lane = n.id and parked is null and (queued_at, id) >= (n.head_at, n.head_id)
-    order by queued_at, id limit 1 for update skip locked;
-    return w;
-end $$;
-
--- Locks the first p_count requests of the lanes, merged in order, that go before the head of
--- p_barrier. It may stop short; it never skips ahead.
-create or replace function _pick(
-    r _resource, p_lanes _lane[], p_barrier _lane, p_count bigint, out rows tid[], out lanes bigint[]
-) language plpgsql as $$
-declare
-    n _lane := p_lanes[1];
-begin
-    if cardinality(p_lanes) = 1 and p_barrier.id is null then
-        rows := array(
-            select w.ctid from _waiting w
-            where w.lane = n.id and w.parked is null and (w.queued_at, w.id) >= (n.head_at, n.head_id)
-            order by w.queued_at, w.id limit p_count for update skip locked);
-        lanes := array_fill(n.id, array[cardinality(rows)]);
-        return;
-    end if;
-    -- Reading p_count rows from every lane would be quadratic, so lane j gives p_count / j, and the
-    -- merge ends with the last row of the first lane that may have more.
-    select coalesce(array_agg(ctid), '{}'), array_agg(lane) into rows, lanes from (
-        select ctid, lane from (
-            select *, bool_or(is_last) over (
-                order by rank, queued_at, id rows between unbounded preceding and 1 preceding) as cut
-            from (
-                select w.*, q.id as lane, _rank(q.static, w.queued_at, r.aging) as rank
-                from unnest(p_lanes) with ordinality q, lateral (
-                    select *, row_number() over () > p_count / q.ordinality as is_last from (
-                        select w.ctid, w.queued_at, w.id from _waiting w
-                        where w.lane = q.id and w.parked is null
-                            and (w.queued_at, w.id) >= (q.head_at, q.head_id)
-                        order by w.queued_at, w.id limit p_count / q.ordinality + 1
-                        for update skip locked) locked) w) candidates
-            where p_barrier.id is null
-                or (rank, queued_at, id) < (p_barrier.rank, p_barrier.head_at, p_barrier.head_id)
-        ) merged
-        where cut is not true
-        order by rank, queued_at, id limit p_count) chosen;
-end $$;
-
--- Its place in admission order, counting at most p_limit requests ahead. Under fair share the order
--- between tenants is decided slot by slot, so this is its place among its tenant's requests.
+-- Its place in admission order, counting at most p_limit requests ahead. Where the order
+-- between tenants is decided slot by slot, this is its place among its tenant's requests.
 -- A lane whose last request goes first is not read, so a newcomer's place costs a probe for each lane.
 create or replace function _position(r _resource, w _waiting, p_limit bigint) returns bigint
 language plpgsql stable as $$
 declare
     v_static bigint := _static_priority(r, w.options);
     v_rank numeric := _rank(v_static, w.queued_at, r.aging);
+    l _ledger;
 begin
+    select * into l from _ledger_of(r.id);
     return (
         with lanes as materialized (
             select n.*, (
@@ -269,15 +223,12 @@ begin
             from (
                 select id, static, min(head_at) as head_at, sum(depth) as depth, bool_or(folded) as folded from (
                     select id, static, head_at, tenant, depth, true as folded from _lane
-                    where resource_id = r.id and rank <= v_rank
-                        and generation = (select generation from _ledger where resource_id = r.id)
+                    where resource_id = r.id and rank <= v_rank and generation = l.generation
                     union all
                     select lane, _static_priority(r, shape), first_at, coalesce(shape ->> 'tenant', ''), queued, false
-                    from _arrival
-                    where resource_id = r.id
-                        and xid >= (select fold_from from _ledger where resource_id = r.id)
+                    from (select (note).* from _unfolded(r.id, l.fold_from, l.fold_open)) notes
                 ) folded_or_not
-                where not r.fair_share or tenant = coalesce(w.options ->> 'tenant', '')
+                where not _is_reordered(r) or tenant = coalesce(w.options ->> 'tenant', '')
                 group by id, static) n)
         select 1 + least(p_limit,
             (select coalesce(sum(depth - (id = w.lane and w.parked is null)::integer), 0)

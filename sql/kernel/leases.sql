@@ -56,12 +56,15 @@ begin
 end $$;
 
 -- Gives each resource a turn, in which it ends its share of the locked leases. The list must cover
--- _resources_of them. Returns when the caller should next call in.
-create or replace function _end_and_advance(p_endings _ending[], p_resource_ids bigint[], p_caller _caller)
-returns timestamptz language plpgsql as $$
+-- _resources_of them. Those in p_for_offer get one only while the calling worker has room.
+-- Returns when the caller should next call in.
+create or replace function _end_and_advance(
+    p_endings _ending[], p_resource_ids bigint[], p_caller _caller, p_for_offer bigint[] default '{}'
+) returns timestamptz language plpgsql as $$
 declare
     v_due_at timestamptz;
     v_owing bigint[] := '{}';
+    v_has_room boolean := true;
     v_id bigint;
     v record;
     l _ledger;
@@ -70,6 +73,11 @@ begin
         perform _lock_ledgers(p_resource_ids);
     end if;
     foreach v_id in array p_resource_ids loop
+        if v_id = any(p_for_offer) and v_id <> p_resource_ids[1] then
+            v_has_room := v_has_room and (
+                select granted < allowance from _worker where owner = p_caller.worker order by version desc limit 1);
+            continue when not v_has_room;
+        end if;
         v := _open(v_id);
         l := _finish_turn(v.r, _end_leases(v.r, v.l, p_endings), p_caller, true);
         if l.neighbours = '{}' then
@@ -140,7 +148,7 @@ begin
         insert into _mark (id, kind) values (p_id, 'stop') on conflict do nothing;
         delete from _mark where id = p_id and kind = 'retry';
         perform _notify(s.owner, jsonb_build_object('cancel', p_id)) where r.notify;
-        l := _cancel_descendants(l, s.id, s.options, _cancelled_by(s.id, r.id, s.options));
+        l := _on_stopping(l, s);
         status := 'running';
         details := jsonb_build_object('token', s.token);
     end if;
@@ -153,9 +161,10 @@ declare
     v_resource_id bigint;
     v record;
     v_outcome record;
+    v_found boolean;
     h _history;
 begin
-    perform _lock_for_cancelling(array[id]);
+    perform _on_cancelling(id);
     v_resource_id := _live_resource(id);
     if v_resource_id is not null then
         v := _open(v_resource_id);
@@ -166,8 +175,8 @@ begin
     end if;
     if status is null then
         h := _last_attempt(id);
-        status := case when _cancel_orphans(h) then 'cancelled' else 'not_found' end;
         details := jsonb_strip_nulls(jsonb_build_object('state', h.state));
     end if;
-    perform _stop_descendants(path) from _replay t where t.id = cancel.id;
+    v_found := _on_cancelled(id, h);
+    status := coalesce(status, case when v_found then 'cancelled' else 'not_found' end);
 end $$;

@@ -1,26 +1,19 @@
 -- A request's options, and the lane and priority that follow from them.
 
--- Every option. `type` is checked by _option_fault; `only` limits it to tickets or jobs; `lane`
--- means that requests which differ in it wait in different lanes; a value equal to `default` is
--- dropped, so that it makes no lane of its own; no caller can set one that is `private`.
-create or replace function _option_specs() returns jsonb
+-- The kernel's own options; _option_specs() adds those of gates and features. `type` is checked by
+-- _option_fault; `only` limits it to tickets or jobs; `lane` means that requests which differ in it wait in
+-- different lanes; a value equal to `default` is dropped, so that it makes no lane of its own; no caller
+-- can set one that is `private`; and one with a `gate` switches that gate on for the request.
+create or replace function _kernel_options() returns jsonb
 language sql immutable as $$ select '{
     "priority":               {"type": "integer", "lane": true, "default": 0},
     "interactive":            {"type": "boolean", "lane": true, "default": false},
     "verification":           {"type": "boolean", "lane": true, "default": false},
     "unblocks":               {"type": "integer", "lane": true, "default": 0, "min": 0},
     "priority_ceiling":       {"type": "integer", "lane": true},
-    "by_workspace":           {"type": "boolean", "default": false},
     "tenant":                 {"type": "name", "lane": true},
     "weight":                 {"type": "integer", "lane": true, "default": 1, "min": 1, "max": 100000},
-    "also":                   {"type": "object", "lane": true, "default": {}},
     "cost":                   {"type": "amounts", "default": {}},
-    "budget":                 {"type": "budgets", "lane": true, "default": []},
-    "model":                  {"type": "name", "lane": true},
-    "model_host":             {"type": "name", "lane": true},
-    "reserve_models":         {"type": "models", "lane": true, "default": []},
-    "keep_alive":             {"type": "keep_alive"},
-    "memory":                 {"type": "size", "lane": true, "default": 0},
     "owner":                  {"type": "name", "lane": true, "only": "ticket"},
     "host":                   {"type": "name", "lane": true, "only": "ticket"},
     "attached":               {"type": "boolean", "lane": true, "only": "ticket", "default": false},
@@ -35,10 +28,6 @@ language sql immutable as $$ select '{
     "default_lease_ttl":      {"type": "seconds", "min": 0.001},
     "queue_timeout":          {"type": "seconds", "min": 0.001},
     "notify":                 {"type": "boolean", "default": true},
-    "capabilities":           {"type": "names", "only": "job", "min": 1},
-    "secrets":                {"type": "names", "only": "job", "default": []},
-    "labels":                 {"type": "array", "only": "job", "lane": true},
-    "batch":                  {"private": true, "lane": true},
     "enqueued_by":            {"type": "name", "only": "job"},
     "max_attempts":           {"type": "integer", "only": "job", "min": 1},
     "timeout":                {"type": "seconds", "only": "job", "min": 0.001},
@@ -46,29 +35,42 @@ language sql immutable as $$ select '{
     "backoff":                {"type": "seconds", "only": "job", "min": 0},
     "max_backoff":            {"type": "seconds", "only": "job", "min": 0},
     "delay":                  {"type": "seconds", "only": "job", "min": 0},
-    "depends_on":             {"type": "array", "only": "job", "default": []},
-    "on_dependency_failure":  {"type": "name", "only": "job", "default": "cancel"},
-    "release":                {"type": "name", "only": "job", "lane": true},
-    "recursive":              {"type": "boolean", "only": "job", "default": false},
-    "max_tree_depth":         {"type": "integer", "only": "job", "min": 0, "max": 100},
-    "tree_budget":            {"type": "object", "only": "job"},
     "trace":                  {"type": "object", "only": "job", "default": {}},
     "run_at":                 {"type": "time", "only": "job"},
     "alone":                  {"private": true, "lane": true}
 }'::jsonb $$;
 
--- Requests with one of these options meet the gates one at a time, and are settled one at a time.
+-- The options that switch a gate on, or any gate. The planner works this out once.
+create or replace function _switches(p_gate text default null) returns text[]
+language plpgsql immutable as $$
+begin
+    return array(select key from jsonb_each(_option_specs()) where value ->> 'gate' = coalesce(p_gate, value ->> 'gate'));
+end $$;
+
 create or replace function _has_gates(p_options jsonb) returns boolean
+language sql immutable as $$ select p_options ?| _switches() $$;
+
+-- Whether a gate takes part: for all requests of the resource, or for those with these options.
+create or replace function _is_on(p_gate text, r _resource, p_options jsonb) returns boolean
+language sql immutable as $$ select p_gate = any(r.gates) or p_options ?| _switches(p_gate) $$;
+
+-- Whether requests of this shape take one slot, any worker, and no gate of their own.
+create or replace function _is_plain_shape(p_shape jsonb) returns boolean
+language sql immutable as $$ select not p_shape ?| (_switches() || '{weight,alone}') $$;
+
+create or replace function _names_fault(p_spec jsonb, p_value jsonb) returns text
 language sql immutable as $$
-    select p_options ?| array[
-        'model',
-        'memory',
-        'weight',
-        'budget',
-        'labels',
-        'alone',
-        'also'
-    ]
+    select case when case when jsonb_typeof(p_value) <> 'array' then true else
+        jsonb_array_length(p_value) not between coalesce((p_spec -> 'min')::integer, 0) and 256
+        or exists (
+            select from jsonb_array_elements(p_value) name
+            where jsonb_typeof(name) <> 'string' or name #>> '{}' !~ '^\S{1,255}$') end
+    then 'must be a list of ' || coalesce(p_spec ->> 'min', '0') || ' to 256 names without spaces' end
+$$;
+
+create or replace function _sorted_names(p_names jsonb) returns text[]
+language sql immutable as $$
+    select array(select distinct name collate "C" from jsonb_array_elements_text(p_names) name order by 1)
 $$;
 
 create or replace function _option_fault(p_spec jsonb, p_value jsonb) returns text
@@ -98,21 +100,15 @@ begin
         end if;
     elsif v_type = 'amounts' then
         return _amounts_fault(p_value);
-    elsif v_type = 'budgets' then
-        if v_json_type <> 'string' and (v_json_type <> 'array' or p_value -> 8 is not null
-            or p_value @? 'strict $[*] ? (@.type() != "string")')
-        then
-            return 'must be a name, or a list of at most 8';
-        end if;
     elsif v_type = 'names' then
         return _names_fault(p_spec, p_value);
-    elsif v_type in ('size', 'keep_alive', 'models') then
-        return _residency_option_fault(v_type, p_value);
     elsif v_type = 'time' then
         -- Without an offset, the meaning would depend on the session's time zone.
         if p_value #>> '{}' !~ '^\d{4}-\d\d-\d\d[T ]\d\d:\d\d[0-9:.]*(Z|[-+]\d\d[0-9:]*)$' then
             return 'must be an ISO 8601 time with an offset, such as 2030-01-31T09:00:00Z';
         end if;
+    elsif v_type not in ('boolean', 'object', 'array') then
+        return _other_option_fault(v_type, p_value);
     elsif v_json_type <> v_type then
         return 'must be a JSON ' || v_type;
     end if;
@@ -156,13 +152,10 @@ begin
             v_value := to_jsonb(v_value::bigint);
         elsif v_spec ->> 'type' = 'names' then
             v_value := to_jsonb(_sorted_names(v_value));
-        elsif v_name = 'labels' then  -- a runner job always belongs to a workspace
-            v_value := _checked_labels(v_value);
-            v_checked := '{"tenant": "default"}' || v_checked;
         end if;
         v_checked := jsonb_set(v_checked, array[v_name], v_value);
     end loop;
-    return v_checked;
+    return case when _has_gates(v_checked) then _on_options(v_checked) else v_checked end;
 end $$;
 
 create or replace function _shape(p_task text, p_options jsonb) returns jsonb

@@ -20,8 +20,8 @@ begin
         e.retry := true;
         e.spend := false;
     elsif e.cause = 'backpressure' and e.state <> 'completed' then
-        e.result := case when v_fault is null then _payload(e.result) end;  -- the rates read it
-        e := _backpressure_ending(e);
+        e.result := case when v_fault is null then _payload(e.result) end;  -- gates read it
+        e := _on_backpressure(e);
     end if;
     if e.cause = 'uncommitted' and e.state = 'completed' then
         -- The holder called complete(). If that committed, its mark overrules this.
@@ -100,8 +100,7 @@ begin
             v_ids := array_append(v_ids, e.resource_id);
         end if;
         if e.also_slots is not null then
-            v_ids := v_ids
-                || array(select resource_id from _hold where id = e.id and resource_id <> all(v_ids));
+            v_ids := v_ids || array(select id from unnest(_other_resources(e.id)) id where id <> all(v_ids));
         end if;
     end loop;
     return v_ids;

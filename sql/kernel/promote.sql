@@ -1,246 +1,191 @@
 -- Promotion: the choice of who is granted a lease. The caller holds the ledger.
+--
+-- It goes in rounds. A round reads the first lanes, asks the gates how much room each has, and walks
+-- those lanes' requests in order, counting in memory (kernel/choose.sql). Then it charges, grants and
+-- files the refused lanes, in a few statements for all. Most turns take one round.
 
-create or replace function _owner_is_gone(p_shape jsonb, p_caller _caller) returns boolean
-language sql volatile as $$
-    select p_shape ? 'attached' and (p_shape ->> 'owner' = any(p_caller.owners)) is not true
-        and _is_gone(p_shape ->> 'owner', true)
+-- The first lanes by rank, of those that are filed under the conditions.
+create or replace function _lanes_by_rank(l _ledger, p_conditions text[], p_skipped bigint[], p_count integer)
+returns _front[] language plpgsql stable as $$
+begin
+    return array(
+        select row(id, awaits, depth, static, head_at, head_id, weight, plain, task, tenant, shape, met, starved,
+            row_number() over () = p_count, null, null, null, null, null, null, null, null, null, null, null)::_front
+        from (
+            select n.* from unnest(p_conditions) condition, lateral (
+                select * from _lane
+                where resource_id = l.resource_id and generation = l.generation and awaits = condition
+                    and rank is not null and id <> all(p_skipped)
+                order by rank, head_at, head_id limit p_count) n
+            order by rank, head_at, head_id limit p_count) first_lanes);
+end $$;
+
+-- The lanes' first requests, merged by rank: each one's row, and its lane's place in the list.
+create or replace function _requests_by_rank(
+    r _resource, p_lanes _front[], p_count integer, out rows tid[], out places integer[]
+) language plpgsql stable as $$
+declare
+    n _front := p_lanes[1];
+begin
+    if cardinality(p_lanes) = 1 then
+        rows := array(
+            select ctid from _waiting
+            where lane = n.id and parked is null and (queued_at, id) >= (n.head_at, n.head_id)
+            order by queued_at, id limit n.quota);
+        places := array_fill(1, array[cardinality(rows)]);
+        return;
+    end if;
+    select array_agg(ctid), array_agg(place) into rows, places from (
+        select w.ctid, q.ordinality::integer as place
+        from unnest(p_lanes) with ordinality q, lateral (
+            select ctid, queued_at, id from _waiting
+            where lane = q.id and parked is null and (queued_at, id) >= (q.head_at, q.head_id)
+            order by queued_at, id limit q.quota) w
+        order by _rank(q.static, w.queued_at, r.aging), w.queued_at, w.id limit p_count) merged;
+end $$;
+
+-- The resource's own slots, which come before its gates' common limits.
+create or replace function _slot_limit(r _resource, p_busy bigint) returns _limit[]
+language sql immutable as $$
+    select case when r.capacity is null then '{}'
+        else array[row('slots', 'resource', null, null, null, r.capacity - p_busy, r.capacity, 'slots/')::_limit] end
 $$;
 
--- The index of the offer that should get a lane's next job: one on a host where it fits, or comes
--- closest to fitting; then an empty one, if the job runs alone; then the caller's, which needs no
--- notification; then the least busy.
-create or replace function _best_offer(
-    r _resource, n _lane, p_offers _offer[], p_caller _caller, p_closed_hosts text[]
-) returns integer language plpgsql stable as $$
-begin
-    if cardinality(p_offers) = 1 then
-        return 1;
-    elsif r.per_host is null and not n.shape ?| array['also', 'memory', 'alone'] then
-        for i in 1 .. cardinality(p_offers) loop
-            if p_offers[i].owner = p_caller.worker
-                and _serves(p_offers[i].task_names, p_offers[i].options, n.shape)
-            then
-                return i;
-            end if;
-        end loop;
-    end if;
-    return (
-        select o.ordinality from unnest(p_offers) with ordinality o
-        where _serves(o.task_names, o.options, n.shape)
-            and (r.per_host is null or _host_is_open(r, o.host, n.weight, p_closed_hosts))
-        order by
-            case when n.shape ? 'memory' then _memory_distance(n.shape, o.host) end,
-            least(0, case when r.per_host is not null then _host_room(r, o.host) - n.weight end,
-                case when n.shape ? 'also' then (
-                    select min(case when weight > _largest_weight(resource, o.host, null) then -_everything()
-                        else _host_room(resource, o.host) - weight end)
-                    from _also(n.shape) where (resource).per_host is not null) end) desc,
-            case when n.shape ? 'alone' then exists (select from _lease where owner = o.owner and delivery is not null) end,
-            o.owner is not distinct from p_caller.worker desc, o.room desc, o.owner
-        limit 1);
-end $$;
-
--- Up to p_count jobs for one worker, from the leading lanes that it can run and that have no gate.
-create or replace function _pick_batch(
-    r _resource, p_lanes _lane[], p_offer _offer, p_count bigint, out rows tid[], out lanes bigint[]
+-- The limits for these lanes and the hosts of their takers, and the options that switch gates on.
+create or replace function _limits_for(
+    r _resource, l _ledger, t _promotion, p_lanes _front[], p_offers _offer[], out limits _limit[], out switches jsonb
 ) language plpgsql as $$
 declare
-    v_usable integer := 0;
-    n _lane;
+    v_hosts text[] := '{}';
+    n _front;
+    f _offer;
 begin
+    switches := '{}';
+    limits := _slot_limit(r, l.busy + t.held_slots);
     foreach n in array p_lanes loop
-        exit when v_usable = p_count
-            or (n.plain and _serves(p_offer.task_names, p_offer.options, n.shape)) is not true;
-        v_usable := v_usable + 1;
+        if not n.plain then
+            switches := switches || n.shape;
+        end if;
+        if n.task is null then
+            v_hosts := array_append(v_hosts, n.shape ->> 'host');
+        end if;
     end loop;
-    select * into rows, lanes from _pick(r, p_lanes[:v_usable], p_lanes[v_usable + 1], p_count);
+    if not _is_plain(r, l) or _has_gates(switches) then
+        foreach f in array p_offers loop
+            v_hosts := array_append(v_hosts, f.host);
+        end loop;
+        limits := limits || _allow(r, l, switches, p_lanes, v_hosts, true);
+    end if;
 end $$;
 
--- Puts one request to every gate of every resource that it names, and charges all or none.
-create or replace function _pass_gates(
-    r _resource, inout l _ledger, w _waiting, p_host text, p_reserved bigint,
-    out refusal _refusal, out claimed boolean, out also_slots jsonb
-) language plpgsql as $$
+-- The same for one request, in the order in which it meets them.
+create or replace function _limits_of(r _resource, l _ledger, w _waiting, p_host text, p_admitting boolean)
+returns _limit[] language plpgsql as $$
 declare
-    v_with_reserved _ledger := l;
+    v_limits _limit[];
+    n _front;
+begin
+    n.id := w.lane;
+    n.task := w.task;
+    n.shape := _shape(w.task, w.options);
+    n.tenant := coalesce(w.options ->> 'tenant', '');
+    n.weight := _weight(w.options);
+    v_limits := _slot_limit(r, l.busy) || _allow(r, l, n.shape, array[n], array[p_host], p_admitting);
+    return array(
+        select v_limits[p] from generate_subscripts(v_limits, 1) p
+        order by (v_limits[p]).room is null, (v_limits[p]).scope = 'resource', (v_limits[p]).scope = 'host', p);
+end $$;
+
+-- The first gate that refuses one request, or null. Unless p_admitting, nothing is locked or written.
+create or replace function _refusal(r _resource, l _ledger, w _waiting, p_host text, p_admitting boolean)
+returns _refusal language plpgsql as $$
+declare
+    v_refusal _refusal;
+    x _limit;
+begin
+    foreach x in array _limits_of(r, l, w, p_host, p_admitting) loop
+        continue when x.room >= least(_need(x, w.options, _weight(w.options)), case when x.unit is not null then x.size end);
+        v_refusal := (_refuse_at(r, l, w, p_host, x, p_admitting)).refusal;
+        exit when v_refusal.gate is not null;
+    end loop;
+    return v_refusal;
+end $$;
+
+-- Grants until nothing more can run, or until it has granted or put to sleep 20,000.
+create or replace function _promote(r _resource, inout l _ledger, p_caller _caller, p_skipped bigint[])
+language plpgsql as $$
+declare
+    t _promotion := row(
+        least(2 * l.last_grants + 8, r.capacity - l.busy, 2000), p_skipped, '{}', '{}', 0, false, true);
+    v_granted integer := 0;
+    v_slept integer := 0;
+    v_failed bigint := l.failed;
+    v_first boolean := true;
+    v_want integer;
+    v_opened integer;
+    v_offers _offer[];
+    v_lanes _front[];
+    v_gates record;
     v record;
 begin
-    v_with_reserved.busy := l.busy + p_reserved;
-    refusal := _refusal(r, v_with_reserved, w, p_host, _weight(w.options), true);
-    claimed := false;
-    if refusal.gate is null and w.options ? 'also' then
-        if _lock_also(w.options) then
-            l.turn_at := greatest(l.turn_at, _now());
-            v := _also_refusal(w, p_host, l.turn_at, true);
-            refusal := v.refusal;
-            if refusal.gate is not null then
-                perform _claim_also(w, p_host, refusal, v.refused_by);
-                l := _attend_to(l, v.refused_by);
-            end if;
-        else
-            refusal := row('slots', 'resource', 'another transaction is using one of its resources',
-                l.turn_at + interval '5 milliseconds');
+    while t.more and l.depth > 0 and _has_room(r, l.busy + t.held_slots) loop
+        if v_granted + v_slept >= 20000 then
+            l.alarm_at := l.turn_at;
+            exit;
         end if;
-        claimed := refusal.gate is not null;
-        if not claimed then
-            v := _take_also(r, l, w, p_host, _lease_ttl(r, w.options, '1 second'));
-            l := v.l;
-            also_slots := v.also_slots;
-        end if;
-    elsif refusal.scope in ('resource', 'host') and w.options ? 'also' then
-        -- Holding slots back is of no use while another of its resources is closed to it.
-        if ((_also_refusal(w, p_host, l.turn_at, false)).refusal).scope = 'lane' then
-            refusal.scope := 'lane';
-        end if;
-    end if;
-    if refusal.gate is null then
-        l := _charge(r, l, w, p_host, _weight(w.options));
-    end if;
-end $$;
-
--- Grants until nothing more can run. Each round either grants, or rules out a lane or an offer.
-create or replace function _promote(
-    r _resource, inout l _ledger, p_caller _caller, p_closed_lanes bigint[], out claiming bigint[]
-) language plpgsql as $$
-declare
-    v_offers _offer[];
-    v_passed bigint[] := p_closed_lanes;
-    v_alike bigint[];
-    v_closed_hosts text[] := '{}';
-    v_closed_tenants text[] := '{}';
-    v_reserved bigint := 0;  -- slots held back for requests that were passed over
-    v_gated boolean := r.gates <> '{}' or l.linked;
-    v_blocked boolean := false;
-    v_count bigint;
-    v_granted bigint;
-    v_index integer;
-    v_offer _offer;
-    v_host text;
-    v_also_slots jsonb;
-    v_refusal _refusal;
-    v_lanes _lane[];
-    v_picked record;
-    v_outcome record;
-    n _lane;
-    w _waiting;
-begin
-    claiming := '{}';
-    while l.depth > 0 and _has_room(r, l.busy + v_reserved) loop
-        if v_offers is null then
-            v_offers := case when l.depth > l.tickets then _offers(r.id, l.turn_at) else '{}' end;
-        end if;
-        exit when l.tickets = 0 and v_offers = '{}';
-        -- Two, to learn whether a batch has other lanes to consider.
-        v_lanes := _next_lanes(r, l, v_offers, v_passed, v_closed_hosts, v_closed_tenants,
-            case when v_gated then 1 else 2 end);
-        n := v_lanes[1];
-        exit when n.id is null;
-
-        if n.task is null then
-            v_offer := null;
-            v_host := n.shape ->> 'host';
-            if _owner_is_gone(n.shape, p_caller) then
-                v_passed := array_append(v_passed, n.id);
-                l.passed := array_append(l.passed, n.id);
-                continue;
-            end if;
-        else
-            v_index := _best_offer(r, n, v_offers, p_caller, v_closed_hosts);
-            v_offer := v_offers[v_index];
-            v_host := v_offer.host;
-            if v_offer.owner is distinct from p_caller.worker then
-                if _is_gone(v_offer.owner, v_offer.attached) then
-                    v_offer.room := 0;
-                else
-                    select allowance - granted into v_count from _worker
-                    where owner = v_offer.owner for no key update skip locked;
-                    if not found then
-                        -- It is in a call of its own. Keep its place, and have it come for the job.
-                        v_reserved := v_reserved + least(v_offer.room, n.depth) * n.weight;
-                        perform _notify(v_offer.owner, '{"work": true}') where r.notify;
-                    end if;
-                    v_offer.room := coalesce(v_count, 0);
-                end if;
-                if v_offer.room <= 0 then
-                    v_offers := v_offers[:v_index - 1] || v_offers[v_index + 1:];
-                    continue;
-                end if;
+        v_want := 0;
+        v_offers := '{}';
+        if l.depth > l.tickets then
+            select * into v_offers, v_want, t.more_offers from _offers(r, l, p_caller, t.held, least(t.size, 200));
+            exit when v_want = 0 and l.tickets = 0 and not t.more_offers;
+            if l.unserved > 0 and v_first then
+                l := _wake_for_offers(l, v_offers);
             end if;
         end if;
-
-        v_count := case when n.plain and not v_gated and n.task is not null
-            then least(v_offer.room, l.depth, r.capacity - l.busy - v_reserved) else 1 end;
-        if v_count = 1 then
-            w := _lock_head(n);
-            v_granted := num_nonnulls(w.id);
-        else
-            v_picked := _pick_batch(r, case when cardinality(v_lanes) = 1 then v_lanes
-                else _next_lanes(r, l, v_offers, v_passed, '{}', '{}', v_count + 1) end, v_offer, v_count);
-            v_granted := cardinality(v_picked.rows);
+        v_want := least(greatest(v_want + l.tickets, 1), r.capacity - l.busy - t.held_slots, t.size);
+        v_lanes := _next_lanes(r, l, _open_conditions(l, t.closed), t.skipped, case when v_first then v_want else t.size end);
+        exit when v_lanes = '{}';
+        v_first := false;
+        if t.more_offers and exists (select from unnest(v_lanes) n where _needs_best_offer(r, n.shape)) then
+            select offers, more into v_offers, t.more_offers from _offers(r, l, p_caller, t.held, null);
         end if;
-        if v_granted = 0 then  -- someone else has locked the rows at its head
-            v_passed := array_append(v_passed, n.id);
-            continue;
+        v_gates := _limits_for(r, l, t, v_lanes, v_offers);
+        if l.sleeping > l.unserved and r.gates <> '{}' then
+            v_opened := cardinality(l.opened);
+            l := _wake_those_ahead(l, v_gates.limits, t.closed);
+            continue when cardinality(l.opened) > v_opened;
         end if;
 
-        v_also_slots := null;
-        if v_gated or not n.plain then
-            v_outcome := _pass_gates(r, l, w, v_host, v_reserved);
-            l := v_outcome.l;
-            v_refusal := v_outcome.refusal;
-            v_also_slots := v_outcome.also_slots;
-            if v_refusal.scope = 'request' then
-                l := _fold(r, _withdraw(r, l, w, v_refusal.gate, v_refusal.reason, 'failed'));
-                continue;
-            elsif v_refusal.gate is not null then
-                v_blocked := true;
-                v_passed := array_append(v_passed, n.id);
-                l.alarm_at := least(l.alarm_at, v_refusal.retry_at);
-                if v_outcome.claimed then
-                    claiming := array_append(claiming, w.id);
-                end if;
-                if v_refusal.scope in ('lane', 'tenant') then
-                    l.passed := array_append(l.passed, n.id);
-                end if;
-                if v_refusal.gate in ('model_busy', 'model_loading', 'memory') and v_refusal.scope = 'lane' then
-                    v_alike := _lanes_alike(n);
-                    v_passed := v_passed || v_alike;
-                    l.passed := l.passed || v_alike;
-                end if;
-                if v_refusal.scope = 'tenant' then
-                    v_closed_tenants := array_append(v_closed_tenants, n.tenant);
-                    update _tenant set blocked_until = v_refusal.retry_at
-                    where resource_id = r.id and tenant = n.tenant and v_refusal.retry_at is not null;
-                elsif v_refusal.scope = 'lane' then
-                    null;
-                elsif v_outcome.claimed and r.per_host is null then
-                    v_reserved := v_reserved + n.weight;
-                elsif v_outcome.claimed or v_refusal.scope = 'host' then
-                    v_closed_hosts := array_append(v_closed_hosts, v_host);
-                else
-                    exit;
-                end if;
-                continue;
-            end if;
+        v := _choose(r, l, t, p_caller, v_lanes, v_gates.limits, v_offers, v_want);
+        l := v.l;
+        t := v.t;
+        if v.choices <> '{}' then
+            v_granted := v_granted + cardinality(v.choices);
+            l := _grant(r, l, p_caller, v.choices, v_gates.switches);
+            perform _use_offers(r, p_caller, v.offers, v.used, v.choices[cardinality(v.choices)]),
+                _move_heads(r, l, v_lanes, v.taken);
         end if;
-
-        if v_count = 1 then
-            l := _grant(r, l, p_caller, w, v_offer.owner, v_also_slots);
-            perform _move_head(r, l.generation, n.id, 1);
-        else
-            l := _grant_batch(r, l, p_caller, v_picked.rows, v_offer.owner);
-            perform _move_head(r, l.generation, lane, count(*)) from unnest(v_picked.lanes) lane group by lane;
+        if v.stops <> '{}' then
+            v_slept := v_slept + cardinality(v.stops);
+            l := _file_lanes(r, l, v.stops);
         end if;
-        if n.task is not null then
-            v_offer.room := case when n.shape ? 'alone' then 0 else v_offer.room - v_granted end;
-            if v_offer.room > 0 then
-                v_offers[v_index] := v_offer;
-            else
-                v_offers := v_offers[:v_index - 1] || v_offers[v_index + 1:];
-            end if;
+        if l.failed > v_failed then  -- a gate has ended a request
+            v_failed := l.failed;
+            l := _fold(r, l);
         end if;
+        t.size := least(8 * t.size, 2000);
     end loop;
-    if v_blocked or (v_gated and l.depth > 0) then
+
+    l.closed := t.closed;
+    l.holding := l.holding or t.held_slots > 0;
+    l.last_grants := greatest(v_granted, l.last_grants / 2);
+    if v_slept > 200 then
+        l := _rename_awake(r, l);
+    end if;
+    if l.opened <> '{}' then
+        l := _tidy_conditions(r, l, t.closed);
+    end if;
+    if l.holding or l.passed <> '{}' or l.sleeping > l.unserved or (r.gates <> '{}' and l.depth > 0) then
         l.idle_from := null;  -- whatever waits until the next turn cannot help it
     end if;
 end $$;

@@ -59,16 +59,6 @@ begin
         and exists (select from _lease where owner = p_owner and delivery < p_delivery);
 end $$;
 
--- What `why` adds to its reason.
-create or replace function _rerun_note(p_id bigint) returns text
-language plpgsql stable as $$
-begin
-    return coalesce((
-        select format('; it has lost %s workers, and so runs alone on one, once that one''s other jobs have ended',
-            options -> 'losses')
-        from _live where id = p_id and options ? 'alone'), '');
-end $$;
-
 -- Backpressure. It ends a job after the job's queue_timeout or, without one, after a day of nothing else.
 create or replace function _refused_too_long(s _lease, p_options jsonb, p_now timestamptz) returns boolean
 language plpgsql stable as $$
@@ -78,7 +68,7 @@ begin
             + greatest(s.enqueued_at, (p_options ->> 'run_at')::timestamptz);
     end if;
     return p_now >= (s.options ->> 'refused_since')::timestamptz + interval '24 hours'
-        and not _recorded_work(s.id, s.attempt);
+        and not _made_progress(s.id, s.attempt);
 end $$;
 
 -- A job's options for the attempt after h.
@@ -87,7 +77,7 @@ language plpgsql stable as $$
 begin
     if h.cause = 'backpressure' then
         return h.options - 'losses' - 'alone' || case
-            when h.options ? 'refused_since' and not _recorded_work(h.id, h.attempt) then '{}'
+            when h.options ? 'refused_since' and not _made_progress(h.id, h.attempt) then '{}'
             else jsonb_build_object('refused_since', h.finished_at) end;
     end if;
     return case when h.state = 'interrupted' then h.options else _without_reruns(h.options) end;

@@ -25,27 +25,29 @@ begin
     end if;
     for v_name in select distinct name from unnest(resources) name loop
         r := _find_resource(v_name);
-        if r.per_host is not null and host is null then
-            perform _refuse(format('resource %s has slots per host: say which host works', _quoted(v_name)));
-        end if;
+        perform _check_worker(r, host);
         v_resources := array_append(v_resources, r.id);
     end loop;
     for v_name, v_declared in select * from jsonb_each(tasks) loop
         perform _check_name('task', v_name);
         v_tasks := v_tasks || jsonb_build_object(v_name, _checked_options('job', v_declared));
     end loop;
-    options := _with_batch(_with_release_state(coalesce(options, '{}')), tasks);
-    perform _fire_schedules(_now());  -- a worker that leaves once the queue is empty never calls maintain
-    insert into _worker as k (
-        owner, granted, delivered, allowance, expires_at, started_at, lease_ttl, host, resources,
-        task_names, tasks, options)
-    values (
-        owner, seen, seen, seen, _now() + v_ttl, _now(), v_ttl, host, v_resources,
-        array(select jsonb_object_keys(v_tasks)), v_tasks, options)
-    on conflict on constraint _worker_pkey do update set
-        expires_at = excluded.expires_at, lease_ttl = excluded.lease_ttl, host = excluded.host,
-        resources = excluded.resources, task_names = excluded.task_names, tasks = excluded.tasks,
-        options = excluded.options;
+    options := _on_worker(coalesce(options, '{}'), tasks);
+    perform pg_advisory_xact_lock(_lock_key('worker/' || (hashtext(owner) & 255)::text));  -- its key has a version
+    update _worker k set
+        expires_at = _now() + v_ttl, lease_ttl = v_ttl, host = host, resources = v_resources,
+        task_names = array(select jsonb_object_keys(v_tasks)), tasks = v_tasks, options = options,
+        kept_for = null, kept_on = null
+    where k.owner = owner;
+    if not found then
+        insert into _worker (
+            owner, granted, delivered, allowance, expires_at, started_at, lease_ttl, host, resources,
+            task_names, tasks, options)
+        values (
+            owner, seen, seen, seen, _now() + v_ttl, _now(), v_ttl, host, v_resources,
+            array(select jsonb_object_keys(v_tasks)), v_tasks, options);
+    end if;
+    perform _join_crew(owner);
 end $$;
 
 create or replace function _refuse_unknown_worker(p_owner text) returns void
@@ -79,30 +81,73 @@ begin
         order by e.id);
 end $$;
 
--- Of a worker's resources other than p_skipped: those that need a turn, the one served longest ago
--- first, and when the first of the rest is due.
-create or replace function _survey(k _worker, p_skipped bigint[], out visit bigint[], out due_at timestamptz)
-language plpgsql as $$
+-- Which of these resources need a turn, the one served longest ago first, and when the first of the rest
+-- is due. `for_offer` are those that need it only for this worker's offer.
+create or replace function _survey(
+    k _worker, p_resource_ids bigint[], p_skipped bigint[], out visit bigint[], out for_offer bigint[], out due_at timestamptz
+) language plpgsql as $$
 declare
     v_now timestamptz := _now();
     v record;
 begin
     visit := '{}';
+    for_offer := '{}';
     for v in
-        select l.resource_id, least(l.due_at, l.alarm_at) <= v_now
-                -- Even if it wants no job: slots may be held back for an offer that it no longer makes.
-                or (l.depth > l.tickets and l.was_full is not true)
-                or exists (select from _arrival where resource_id = l.resource_id and xid >= l.fold_from)
-                as needs_turn,
-            _due_for(l, k.owner) as due_at
-        from _ledger l where l.resource_id = any(k.resources) and l.resource_id <> all(p_skipped)
-        order by l.last_token
+        -- Slots may be held back for an offer that it no longer makes.
+        select l.resource_id, least(l.due_at, l.alarm_at) <= v_now or (l.holding and l.depth > l.tickets)
+                or exists (select from _unfolded(l.resource_id, l.fold_from, l.fold_open)) as needs_turn,
+            l.depth > l.tickets and l.was_full is not true as has_jobs, _due_for(l, k.owner) as due_at
+        from unnest(p_resource_ids) id, _ledger_of(id) l where id <> all(p_skipped)
+        order by id is not distinct from k.kept_on desc, l.last_token
     loop
-        if v.needs_turn then
+        if v.needs_turn or (v.has_jobs and k.granted < k.allowance) then
             visit := array_append(visit, v.resource_id);
-        else
-            due_at := least(due_at, v.due_at);
         end if;
+        if v.needs_turn is not true then
+            due_at := least(due_at, case when v.due_at > v_now then v.due_at end);
+            for_offer := array_append(for_offer, v.resource_id);
+        end if;
+    end loop;
+end $$;
+
+-- A call looks at 16 of its worker's resources, and the next call at the next 16.
+create or replace function _resources_to_survey(k _worker) returns bigint[]
+language plpgsql immutable as $$
+declare
+    v_first integer := k.calls * 16 % cardinality(k.resources) + 1;
+begin
+    if cardinality(k.resources) <= 16 then
+        return k.resources;
+    end if;
+    return array_remove(k.resources[v_first : v_first + 15] || k.resources[:v_first + 15 - cardinality(k.resources)], k.kept_on)
+        || array_remove(array[k.kept_on], null);
+end $$;
+
+-- Looks at the rest, for a worker that has room left. It may hold ledgers, so it only tries these. One
+-- that reports jobs does so once in 50 ms, which keeps it out of most hand-offs. `visit` is null if not.
+create or replace function _survey_the_rest(
+    k _worker, p_seen bigint[], p_reports boolean, out visit bigint[], out due_at timestamptz
+) language plpgsql as $$
+declare
+    v_now timestamptz := _now();
+    v_id bigint;
+    v record;
+begin
+    if p_reports and v_now between k.surveyed_at and k.surveyed_at + interval '50 milliseconds' then
+        due_at := k.surveyed_at + interval '50 milliseconds';
+        return;
+    end if;
+    update _worker set surveyed_at = v_now where owner = k.owner and version = k.version;
+    v := _survey(k, k.resources, p_seen);
+    visit := v.visit;
+    due_at := v.due_at;
+    foreach v_id in array visit loop
+        if _try_ledger(v_id) then
+            due_at := least(due_at, _end_and_advance('{}', array[v_id], row(k.owner, null, null)::_caller));
+        else
+            due_at := v_now + interval '2 milliseconds';
+        end if;
+        exit when (select granted >= allowance from _worker where owner = k.owner and version = k.version);
     end loop;
 end $$;
 
@@ -172,9 +217,10 @@ declare
     v_cancelled _ending[];
     v_visit bigint[] := '{}';
     v_due_at timestamptz;
-    v_survey record;
-    v_delivery record;
+    v_for_offer bigint[] := '{}';
     v_sent_before bigint;
+    v_delivered bigint;
+    v record;
     k _worker;
 begin
     if (want between 0 and 10000) is not true or seen is null then
@@ -185,10 +231,10 @@ begin
         granted = greatest(w.granted, seen), delivered = greatest(w.delivered, seen),
         allowance = case when w.alone then 0 else seen + want end,
         expires_at = _now() + w.lease_ttl, attached = coalesce(attached, false),
-        was_idle = w.was_idle is not null and w.granted < w.allowance and w.expires_at > _now()
-    where w.owner = owner
-    returning w.owner, w.granted, w.allowance, w.resources, w.was_idle, w.delivered, w.alone
-    into k.owner, k.granted, k.allowance, k.resources, k.was_idle, k.delivered, k.alone;
+        was_idle = w.was_idle is not null and w.granted < w.allowance and w.expires_at > _now(),
+        calls = w.calls + 1, version = w.calls / 64
+    where w.owner = owner and w.version >= (select max(x.version) from _worker x where x.owner = owner)
+    returning w.* into k;
     if not found then
         perform _refuse_unknown_worker(owner);
     end if;
@@ -214,40 +260,57 @@ begin
         update _worker w set alone = false, allowance = seen + want where w.owner = owner and not exists (
             select from _lease s
             where s.owner = owner and s.delivery = k.granted and s.id not in (select e.id from unnest(v_locked) e));
+        k.allowance := case when found then seen + want else k.allowance end;
     end if;
     v_visit := _resources_of(v_locked);
+    if cardinality(k.resources) > 1 then
+        k := _keep_place(k, _resources_to_survey(k));
+        v_due_at := case when k.kept_for is not null then _now() + interval '1 second' end;  -- the job may leave
+    end if;
     if k.was_idle and cardinality(k.resources) = 1 and v_visit = '{}' then
         v_visit := k.resources;  -- it was most likely woken for a job, so a survey would only delay it
     elsif not k.resources <@ v_visit then
         -- Those where it has just finished go last, or a busy resource would starve the others.
-        v_survey := _survey(k, v_visit);
-        v_visit := v_survey.visit || v_visit;
-        v_due_at := v_survey.due_at;
+        v := _survey(k, _resources_to_survey(k), v_visit);
+        v_for_offer := v.for_offer;
+        v_visit := v.visit || v_visit;
+        v_due_at := least(v_due_at, v.due_at);
     end if;
-    v_due_at := least(v_due_at, _end_and_advance(v_locked, v_visit, row(owner, null, null)::_caller));
+    v_due_at := least(v_due_at, _end_and_advance(v_locked, v_visit, row(owner, null, null)::_caller, v_for_offer));
+    if cardinality(k.resources) > 16
+        and (select w.granted < w.allowance from _worker w where w.owner = owner and w.version = k.version)
+    then
+        v := _survey_the_rest(k, v_visit, v_locked <> '{}');
+        v_visit := case when v.visit is not null then v_visit || v.visit end;
+        v_due_at := least(v_due_at, v.due_at);
+    end if;
 
-    select w.granted, w.allowance, w.delivered into k.granted, k.allowance, k.delivered
-    from _worker w where w.owner = owner;
+    select w.granted, w.allowance, w.delivered, w.idle into k.granted, k.allowance, k.delivered, k.idle
+    from _worker w where w.owner = owner and w.version = k.version;
     jobs := '[]';
     if k.granted > seen then
-        v_delivery := _deliver(k, seen);
-        jobs := v_delivery.jobs;
-        seen := v_delivery.sent;
-        v_due_at := least(v_due_at, v_delivery.again_at);
-        if k.delivered <> seen then
-            update _worker w set delivered = greatest(seen, v_sent_before) where w.owner = owner;
-        end if;
+        v := _deliver(k, seen);
+        jobs := v.jobs;
+        seen := v.sent;
+        v_due_at := least(v_due_at, v.again_at);
+        v_delivered := case when k.delivered <> seen then greatest(seen, v_sent_before) end;
     end if;
 
     -- An enqueue that is committing now may not have seen that this worker is idle.
     if k.granted < k.allowance and not k.was_idle then
-        if exists (
-            select from _ledger l where l.resource_id = any(k.resources) and l.was_full is not true
-                and _arrival_missed(l.resource_id, l.resource_id = any(v_visit)))
+        if v_visit is null then  -- it has yet to look everywhere
+            k.was_idle := null;
+        elsif exists (
+            select from unnest(k.resources) id, _ledger_of(id) l
+            where l.was_full is not true and _arrival_missed(l, id = any(v_visit)))
         then
             v_due_at := _now() + interval '2 milliseconds';
-            update _worker w set was_idle = null where w.owner = owner;  -- so it looks again
+            k.was_idle := null;  -- so it looks again
         end if;
+    end if;
+    if v_delivered is not null or k.was_idle is null or k.idle <> (k.granted < k.allowance) then
+        update _worker w set delivered = coalesce(v_delivered, w.delivered), was_idle = k.was_idle, idle = k.granted < k.allowance
+        where w.owner = owner and w.version = k.version;
     end if;
     wake_in := _seconds_until(v_due_at);
     details := '{}';
@@ -268,7 +331,7 @@ begin
             null, true, false, null, null, null, null)::_ending
         from _lease s where s.owner = owner and s.delivery > k.delivered));
     v_visit := _resources_of(v_locked);
-    perform _end_and_advance(v_locked, v_visit || (_survey(k, v_visit)).visit, null);
+    perform _end_and_advance(v_locked, v_visit || (_survey(k, k.resources, v_visit)).visit, null);
 end $$;
 
 create or replace function unfinished(owner text) returns boolean

@@ -50,6 +50,7 @@ create or replace function _taker_refusal(
 ) language plpgsql as $$
 declare
     v_idle boolean;
+    v_kept_for bigint;
 begin
     if w.task is null then
         host := w.options ->> 'host';
@@ -64,16 +65,17 @@ begin
         host := '';
         return;
     end if;
-    select k.host, k.granted < k.allowance into host, v_idle from _worker k
+    select k.host, _room(k, r.id) > 0, case when k.granted < k.allowance then k.kept_for end into host, v_idle, v_kept_for from _worker k
     where r.id = any(k.resources) and k.expires_at > p_now and not _is_gone(k.owner, k.attached)
         and _serves(k.task_names, k.options, _shape(w.task, w.options))
-    order by k.granted < k.allowance desc, _host_room(r, k.host) desc limit 1;
+    order by _room(k, r.id) > 0 desc, _host_room(r, k.host) desc limit 1;
     if not found then
         refusal := row('no_worker', 'lane', format(
             'no live worker%s runs task %s on %s', ' of release ' || (w.options -> 'release')::text,
             _quoted(w.task), _quoted(r.name)), null);
     elsif not v_idle then
-        refusal := row('workers_busy', 'lane', 'every worker that can run it is busy', null);
+        refusal := row('workers_busy', 'lane', concat('every worker that can run it is busy',
+            ', or keeps a place for job ' || v_kept_for), null);
     end if;
 end $$;
 
@@ -85,6 +87,7 @@ declare
     v_largest integer := _largest_weight(r, w.options ->> 'host', w.options ->> 'tenant');
     v_refusal _refusal := _cancellation_refusal(r, w);
     v_taker record;
+    v_awaits text;
     l _ledger;
 begin
     if v_refusal.gate is not null then
@@ -98,19 +101,23 @@ begin
             'its weight of %s is above the capacity that is now open to it, %s', v_weight, v_largest),
             null)::_refusal;
     end if;
-    select * into l from _ledger where resource_id = r.id;
+    select * into l from _ledger_of(r.id);
     l.turn_at := _now();
     v_taker := _taker_refusal(r, w, l.turn_at);
     if (v_taker.refusal).gate not in ('workers_busy', 'no_runner') then
         return v_taker.refusal;
     end if;
-    v_refusal := _refusal(r, l, w, v_taker.host, v_weight, false);
-    if v_refusal.gate is null and w.options ? 'also' then
-        v_refusal := (_also_refusal(w, v_taker.host, l.turn_at, false)).refusal;
-    end if;
+    v_refusal := _refusal(r, l, w, v_taker.host, false);
+    select split_part(awaits, '/', 1) into v_awaits from _lane where id = w.lane and generation = l.generation;
     return case
+        -- Slots have come free, and gone to others for want of a worker.
+        when v_refusal.gate in ('slots', 'host_slots') and v_awaits = 'worker' and (v_taker.refusal).gate = 'workers_busy'
+            then v_taker.refusal
         when v_refusal.gate is not null then v_refusal
         when (v_taker.refusal).gate is not null then v_taker.refusal
+        when v_awaits in ('tenant', 'rate', 'host') then row('order', 'lane', format('%s held back for a request ahead of it',
+            case v_awaits when 'tenant' then 'its tenant''s slots are' when 'rate' then 'its tenant''s rate is'
+                else 'the slots of its host are' end), null)::_refusal
         when p_position > 1 or (r.fair_share and l.depth > 1)
             then row('order', 'lane', 'the free slots are held back for a request ahead of it', null)::_refusal
         else row('order', 'lane', 'it is next, and is about to be admitted', null)::_refusal end;
@@ -193,7 +200,7 @@ declare
     v_slots double precision;
     l _ledger;
 begin
-    select * into l from _ledger where resource_id = r.id;
+    select * into l from _ledger_of(r.id);
     if p_refusal.gate in ('rate', 'tenant_rate', 'backpressure') then
         return greatest(p_refusal.retry_at, _paced_start(r, w, p_position));
     elsif p_refusal.gate not in ('slots', 'host_slots', 'tenant_limit', 'workers_busy', 'order') then
@@ -208,7 +215,8 @@ begin
         select v_slots * coalesce(
             sum(coalesce(share, 1)) filter (where tenant = coalesce(w.options ->> 'tenant', ''))
             / sum(coalesce(share, 1)), 1)
-        into v_slots from _tenant where resource_id = r.id and waiting > 0;
+        into v_slots from _tenant
+        where resource_id = r.id and tenant in (select tenant from _tenant_queue where resource_id = r.id);
     end if;
     return greatest(_paced_start(r, w, p_position), _now() + interval '1 second'
         * least(_typical_run(l) * (p_position + _weight(w.options) - 1) / v_slots, 3e9));
@@ -289,4 +297,14 @@ begin
         return next a;
         exit when v_bytes >= max_bytes;
     end loop;
+end $$;
+
+-- What `why` adds to its reason.
+create or replace function _rerun_note(p_id bigint) returns text
+language plpgsql stable as $$
+begin
+    return coalesce((
+        select format('; it has lost %s workers, and so runs alone on one, once that one''s other jobs have ended',
+            options -> 'losses')
+        from _live where id = p_id and options ? 'alone'), '');
 end $$;

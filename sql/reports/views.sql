@@ -13,7 +13,8 @@ select r.name, r.state, r.capacity, r.per_host, l.busy,
     l.queued_context + notes.context as queued_context,
     r.backend, r.model, r.location, r.metadata, r.capacity is null as unlimited, r.tenant_limit,
     r.fair_share, r.lease_ttl, r.aging, r.aging is null as strict_priority, r.interactive_bonus,
-    r.verification_bonus, r.unblock_bonus, r.unblock_cap, r.max_depth, r.queue_timeout, r.key_ttl, r.notify
+    r.verification_bonus, r.unblock_bonus, r.unblock_cap, r.max_depth, r.queue_timeout, r.key_ttl, r.notify,
+    l.missed_wakeups
 from _resource r
 join _ledger l on l.resource_id = r.id
 cross join lateral (
@@ -22,6 +23,7 @@ cross join lateral (
     from _arrival where resource_id = r.id) notes
 where not r.dropped or l.busy + l.depth + l.parked + notes.queued + notes.parked > 0
 order by r.name;
+comment on column resources.missed_wakeups is 'How often maintenance or recover() found requests asleep that could run, and woke them.';
 
 create or replace view totals as
 select count(*) as resources, sum(capacity)::bigint as capacity, sum(busy)::bigint as busy,

@@ -1,1 +1,1 @@
-"""`coordinator batch`: shell lines as durable jobs. Its SQL is in sql/features/commands/batches.sql."""
+"""`coordinator batch`: shell lines as durable jobs. Its SQL is in sql/features/commands/."""

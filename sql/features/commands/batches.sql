@@ -7,6 +7,11 @@
 -- Anyone may enqueue a job of that task, so its name proves nothing. A line also has the option
 -- `batch`, which no caller can give, and a batch's own workers get only jobs that have it.
 
+create or replace function _batches_options() returns jsonb
+language sql immutable as $$ select '{
+    "batch": {"private": true, "lane": true}
+}'::jsonb $$;
+
 create or replace view batches as
 select name, resource, directory, created_at,
     (select count(*) from _batch_line where batch_id = b.id) as lines,

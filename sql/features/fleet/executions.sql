@@ -34,7 +34,7 @@ begin
     delete from _worker where owner = v_owner;
     -- It will not be back for an alarm, nor for slots that were held back for it.
     perform _take_turn(resource_id) from _ledger
-    where resource_id = any(p_resource_ids) and (alarm_owner = v_owner or linked);
+    where resource_id = any(p_resource_ids) and (alarm_owner = v_owner or linked or holding);
 
     update _lease set ttl = (
         select _lease_ttl(r, options, '180 seconds') from _resource r where r.id = resource_id)
@@ -271,23 +271,6 @@ begin
             perform _release_unit(i.id, p_now);
         end if;
     end loop;
-end $$;
-
--- The gate's last step: however an attempt ends, so does its execution.
-create or replace function _settle_runner(r _resource, h _history) returns void
-language plpgsql as $$
-declare
-    e _execution;
-begin
-    update _execution set ended_at = h.finished_at, state = h.state, cause = h.cause
-    where request_id = h.id and attempt = h.attempt and ended_at is null returning * into e;
-    if e.token is not null then
-        perform _emit('runners.job.lease_expired', e.workspace_id, e.ids) where h.cause = 'lease_expired';
-        perform _review_runner(e.session_id, h.finished_at);
-    end if;
-    if h.token is not null and r.notify and (r.capacity is not null or r.gates <> '{}') then
-        perform _notify('http:demand', '{"room": true}');
-    end if;
 end $$;
 
 create or replace function _pass_on_stop() returns trigger

@@ -1,6 +1,12 @@
 -- Authority: what a job may do. Its `capabilities` and `secrets` are options, and so are fixed when
 -- it is enqueued. Each attempt can be given tokens that carry that authority while its lease lasts.
 
+create or replace function _authority_options() returns jsonb
+language sql immutable as $$ select '{
+    "capabilities": {"type": "names", "only": "job", "min": 1},
+    "secrets": {"type": "names", "only": "job", "default": []}
+}'::jsonb $$;
+
 -- What a job has unless it lists its own. The first six guard operations of ours; the others, like
 -- any name that a job lists, mean what the host application makes of them.
 create or replace function _default_capabilities() returns jsonb
@@ -12,21 +18,6 @@ language sql immutable as $$ select '[
 
 create or replace function _capabilities(p_options jsonb) returns jsonb
 language sql immutable as $$ select coalesce(p_options -> 'capabilities', _default_capabilities()) $$;
-
-create or replace function _names_fault(p_spec jsonb, p_value jsonb) returns text
-language sql immutable as $$
-    select case when case when jsonb_typeof(p_value) <> 'array' then true else
-        jsonb_array_length(p_value) not between coalesce((p_spec -> 'min')::integer, 0) and 256
-        or exists (
-            select from jsonb_array_elements(p_value) name
-            where jsonb_typeof(name) <> 'string' or name #>> '{}' !~ '^\S{1,255}$') end
-    then 'must be a list of ' || coalesce(p_spec ->> 'min', '0') || ' to 256 names without spaces' end
-$$;
-
-create or replace function _sorted_names(p_names jsonb) returns text[]
-language sql immutable as $$
-    select array(select distinct name collate "C" from jsonb_array_elements_text(p_names) name order by 1)
-$$;
 
 create or replace function _require_capability(p_options jsonb, p_capability text) returns void
 language plpgsql as $$

@@ -1,5 +1,10 @@
 -- Workspaces: tenants that have tokens of their own, and so are not trusted like the operator.
 
+create or replace function _workspaces_options() returns jsonb
+language sql immutable as $$ select '{
+    "by_workspace": {"type": "boolean", "default": false}
+}'::jsonb $$;
+
 create or replace function _ensure_workspace(p_name text, p_id uuid default null) returns _workspace
 language plpgsql as $$
 begin

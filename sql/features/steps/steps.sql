@@ -255,3 +255,17 @@ comment on column progress.total is 'How much there is to do.';
 comment on column progress.fraction is 'done / total, from 0 to 1.';
 comment on column progress.message is 'What the job said.';
 comment on column progress.reported_at is 'When it said so.';
+
+-- Whether an attempt only replayed earlier ones, and was suspended again: it reported no usage,
+-- recorded no step and took no permit. Admission cannot know that, so the estimate is given back.
+create or replace function _only_replayed(e _ended) returns boolean
+language plpgsql stable as $$
+begin
+    if e.state <> 'suspended' or e.attempt = 1 or e.usage <> '{}' then
+        return false;
+    end if;
+    return not exists (select from _step where id = e.id and attempt = e.attempt)
+        and not exists (select from _permit where id = e.id and further)
+        and (exists (select from _step where id = e.id) or exists (
+            select from _attempts_of(e.id) where attempt < e.attempt and state = 'suspended'));
+end $$;

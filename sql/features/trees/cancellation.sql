@@ -103,7 +103,7 @@ declare
 begin
     if v_by is not null then
         return row('cancelling', 'request', _cancellation_reason(v_by), null)::_refusal;
-    elsif w.parked is null and w.lane = any(_closed_lanes(r, (select l from _ledger l where resource_id = r.id))) then
+    elsif w.parked is null and w.lane = any(_closed_lanes(r, (select l::_ledger from _ledger_of(r.id) l))) then
         return row('cancelling', 'lane', 'a cancelled tree''s jobs of the same task are leaving the queue', null)::_refusal;
     end if;
     return null;

@@ -1,5 +1,14 @@
 -- Child jobs: spawning under a key, and the guards.
 
+create or replace function _trees_options() returns jsonb
+language sql immutable as $$ select '{
+    "depends_on": {"type": "array", "only": "job", "default": []},
+    "on_dependency_failure": {"type": "name", "only": "job", "default": "cancel"},
+    "recursive": {"type": "boolean", "only": "job", "default": false},
+    "max_tree_depth": {"type": "integer", "only": "job", "min": 0, "max": 100},
+    "tree_budget": {"type": "object", "only": "job"}
+}'::jsonb $$;
+
 create or replace function _path(p_id bigint, p_options jsonb) returns text
 language sql immutable return coalesce(p_options ->> 'path', '') || p_id::text || '/';
 

@@ -1,195 +1,32 @@
--- Budgets. An estimate counts as used from the moment it is granted, and settlement corrects it.
--- Here `b` is a budget and `a` one of its accounts: the only one, or a tenant's.
--- In a budget that is not per tenant, an account with a tenant holds that workspace's own debt.
---
--- A budget may serve several resources, so it has a lock of its own, which comes just before the
--- ledgers in the lock order. A turn only tries it.
+-- The gate of budgets. Here `b` is a budget and `a` one of its accounts (gates/budgets/accounts.sql).
 
-create or replace function _period_start(b _budget, p_time timestamptz) returns timestamptz
-language sql stable return date_trunc(b.period, p_time, b.time_zone);
+create or replace function _budgets_options() returns jsonb
+language sql immutable as $$ select '{
+    "budget": {"type": "budgets", "lane": true, "default": [], "gate": "budgets"}
+}'::jsonb $$;
 
-create or replace function _period_end(b _budget, p_time timestamptz, p_periods integer default 1)
-returns timestamptz language sql stable
-return date_trunc(b.period, (
-    date_trunc(b.period, p_time at time zone b.time_zone) + interval '12 hours'
-    + p_periods * case b.period when 'day' then interval '1 day' else interval '1 month' end
-) at time zone b.time_zone, b.time_zone);
-
-create or replace function _limits(b _budget, a _account) returns jsonb
-language sql immutable return b.limits || coalesce(a.limits, '{}');
-
-create or replace function _periods_between(b _budget, p_from timestamptz, p_to timestamptz) returns numeric
-language sql stable
-return case b.period
-    when 'day' then (p_to at time zone b.time_zone)::date - (p_from at time zone b.time_zone)::date
-    when 'month' then
-        12 * (extract(year from p_to at time zone b.time_zone) - extract(year from p_from at time zone b.time_zone))
-        + extract(month from p_to at time zone b.time_zone) - extract(month from p_from at time zone b.time_zone)
-end;
-
--- What counts as used after some periods have passed. Each pays off one limit's worth, so debt carries.
-create or replace function _carried(p_used numeric, p_limit numeric, p_periods numeric) returns numeric
-language sql immutable
-return case when p_periods > 0 then greatest(p_used - p_limit * p_periods, 0) else p_used end;
-
-create or replace function _rolled(b _budget, a _account, p_time timestamptz) returns _account
-language sql stable
-return case when (a.period_start < _period_start(b, p_time)) is not true then a else row(
-    a.budget_id, a.tenant, a.limits, _period_start(b, p_time), coalesce((
-        select jsonb_object_agg(key, _carried(
-            value::numeric, _amount(_limits(b, a), key), _periods_between(b, a.period_start, p_time)))
-        from jsonb_each(a.used)), '{}'))::_account end;
-
--- A refund counts only in the period that was charged. Use above the estimate always counts.
-create or replace function _corrected(b _budget, a _account, c _correction) returns _account
-language sql stable
-return (
-    select row(n.budget_id, n.tenant, n.limits, n.period_start, n.used || coalesce((
-        select jsonb_object_agg(key, greatest(coalesce((n.used -> key)::numeric, 0) + value::numeric, 0))
-        from jsonb_each(c.amounts)
-        where value::numeric > 0 or c.reserved_in is not distinct from n.period_start), '{}'))::_account
-    from _rolled(b, a, c.made_at) n);
-
-create or replace function _account_at(b _budget, a _account, p_corrections _correction[], p_now timestamptz)
-returns _account language sql stable
-return (
-    with recursive applied (n, account) as (
-        select 0, a
-        union all
-        select n + 1, _corrected(b, account, p_corrections[n + 1]) from applied
-        where n < cardinality(p_corrections))
-    select _rolled(b, account, p_now) from applied order by n desc limit 1);
-
-create or replace function _account_name(b _budget, p_tenant text) returns text
-language sql immutable return case when b.per_tenant then coalesce(p_tenant, '') else '' end;
-
-create or replace function _budget_title(b _budget, p_account text) returns text
-language sql stable as $$
-    select case when b.root_id is null then 'budget ' || _quoted(b.name) else 'the budget of job ' || b.root_id::text end
-        || case when p_account <> '' then ' of tenant ' || _quoted(p_account) else '' end
+create or replace function _budgets_option_fault(p_value jsonb) returns text
+language sql immutable as $$
+    select 'must be a name, or a list of at most 8' where jsonb_typeof(p_value) <> 'string' and (
+        jsonb_typeof(p_value) <> 'array' or p_value -> 8 is not null or p_value @? 'strict $[*] ? (@.type() != "string")')
 $$;
-
-create or replace function _save_account(a _account) returns void
-language plpgsql as $$
-begin
-    insert into _account select a.* on conflict (budget_id, tenant) do update
-        set limits = a.limits, period_start = a.period_start, used = a.used;
-end $$;
-
--- An account as it stands now. With the budget locked, this also folds the corrections into it.
-create or replace function _balance(b _budget, p_account text, p_now timestamptz, p_locked boolean)
-returns _account language plpgsql as $$
-declare
-    v record;
-    a _account;
-begin
-    -- One statement, so that a correction being folded is seen exactly once.
-    select (select t from _account t where budget_id = b.id and tenant = p_account) as account,
-        array_agg(c order by made_at) as corrections, array_agg(c.ctid) as rows
-    into v from _correction c where budget_id = b.id and account = p_account;
-    a := v.account;
-    if a.budget_id is null then
-        a := row(b.id, p_account, null, _period_start(b, p_now), '{}');
-    end if;
-    if v.corrections is null then
-        return _rolled(b, a, p_now);
-    end if;
-    a := _account_at(b, a, v.corrections, p_now);
-    if p_locked then
-        delete from _correction where ctid = any(v.rows);
-        perform _save_account(a);
-    end if;
-    return a;
-end $$;
-
--- Why the amounts do not fit, and the first new period in which they will.
-create or replace function _shortfall(b _budget, a _account, p_amounts jsonb) returns _refusal
-language plpgsql stable as $$
-declare
-    v record;
-begin
-    select *, case when amount <= cap and cap > 0 then ceil((used + amount - cap) / cap) end as periods
-    into v from (
-        select key as kind, value::numeric as amount, _amount(_limits(b, a), key) as cap,
-            trim_scale(coalesce((a.used -> key)::numeric, 0)) as used
-        from jsonb_each(p_amounts)) kinds
-    where used + amount > cap order by periods desc nulls first, kind limit 1;
-    if not found then
-        return null;
-    end if;
-    return row('budget', 'lane',
-        format('%s has too little %s left: %s of %s used, and %s more asked for',
-            _budget_title(b, a.tenant), v.kind, v.used, v.cap, v.amount),
-        case when v.periods <= 10000 then _period_end(b, a.period_start, v.periods::integer) end)::_refusal;
-end $$;
-
--- _shortfall, with the debt that counts against this tenant alone.
-create or replace function _tenant_shortfall(
-    b _budget, a _account, p_tenant text, p_amounts jsonb, p_now timestamptz, p_locked boolean
-) returns _refusal language plpgsql as $$
-declare
-    v_refusal _refusal := _shortfall(b, a, p_amounts);
-    v_own _account;
-    v_alone _refusal;
-begin
-    if p_tenant is null or b.per_tenant or b.root_id is not null then
-        return v_refusal;
-    end if;
-    v_own := _balance(b, p_tenant, p_now, p_locked);
-    if not v_own.used @? '$.* ? (@ > 0)' then
-        return v_refusal;
-    end if;
-    a.tenant := p_tenant;
-    a.used := _add_amounts(a.used, v_own.used);
-    v_refusal := _shortfall(b, a, p_amounts);
-    if v_refusal.gate is not null then  -- a new period pays off both accounts at once
-        v_alone := _shortfall(b, v_own, p_amounts);
-        v_refusal.retry_at := case when v_alone.gate is null then _period_end(b, a.period_start) else v_alone.retry_at end;
-        v_refusal.reason := format('%s; that includes its own debt of %s', v_refusal.reason, v_own.used);
-    end if;
-    return v_refusal;
-end $$;
-
-create or replace function _find_budget(p_name text) returns _budget
-language plpgsql stable as $$
-declare
-    b _budget;
-begin
-    select * into b from _budget where name = p_name and retired_at is null;
-    if not found then
-        perform _refuse(format('unknown budget %s: set it first', _quoted(p_name)), 'CO011');
-    end if;
-    return b;
-end $$;
-
-create or replace function _checked_account(b _budget, p_tenant text) returns text
-language plpgsql as $$
-begin
-    if b.per_tenant and p_tenant is null then
-        perform _refuse(format('%s is per tenant: say which tenant is charged', _budget_title(b, '')));
-    end if;
-    perform _check_name('tenant', coalesce(p_tenant, '-'));
-    return _account_name(b, p_tenant);
-end $$;
-
--- The steps of the gate.
 
 create or replace function _budget_names(p_options jsonb) returns text[]
 language sql immutable
 return array(select distinct name #>> '{}' from jsonb_path_query(p_options, 'lax $.budget[*]') name);
 
--- One that has been dropped since the request came holds nothing back.
-create or replace function _budgets_of(p_options jsonb) returns setof _budget
-language plpgsql stable as $$
-begin
-    return query select * from _budget where name = any(_budget_names(p_options)) and retired_at is null;
-end $$;
+-- The budgets that some of these options name. One that has been dropped since holds nothing back.
+create or replace function _budgets_of(p_options jsonb[]) returns setof _budget
+language sql stable as $$
+    select * from _budget where retired_at is null and name = any(array(
+        select jsonb_path_query(names, 'lax $[*]') #>> '{}'
+        from (select distinct options -> 'budget' from unnest(p_options) options) named (names)))
+$$;
 
-create or replace function _estimates(b _budget, p_options jsonb) returns jsonb
-language sql immutable
-as $$ select jsonb_object_agg(kind, _estimate(p_options, kind)) from jsonb_object_keys(b.limits) kind $$;
+create or replace function _kinds(b _budget) returns text[]
+language sql immutable as $$ select array(select jsonb_object_keys(b.limits)) $$;
 
-create or replace function _check_budgets(p_options jsonb) returns void
+create or replace function _budgets_check(r _resource, p_kind text, p_options jsonb) returns void
 language plpgsql as $$
 declare
     v_name text;
@@ -211,97 +48,179 @@ begin
     end loop;
 end $$;
 
-create or replace function _budget_refusal(w _waiting, p_now timestamptz, p_admitting boolean)
-returns _refusal language plpgsql as $$
+-- The budgets stay locked until the turn ends.
+create or replace function _budgets_allow(r _resource, l _ledger, p_lanes _front[], p_hosts text[], p_admitting boolean)
+returns _limit[] language plpgsql as $$
 declare
-    v_refusal _refusal;
-    v_id bigint;
+    v_limits _limit[] := '{}';
+    v_kinds text[];
+    v_kind text;
+    v_locked _budget;
+    v record;
     b _budget;
+    a _account;
+    x _limit := row('budgets', 'lane', null, null, null, null, null, null);
 begin
-    for b in select * from _budgets_of(w.options) loop
+    for b in select * from _budgets_of(array(select shape from unnest(p_lanes))) loop
         if p_admitting then
-            v_id := b.id;
-            select * into b from _budget where id = v_id for no key update skip locked;
+            select * into v_locked from _budget where id = b.id for no key update skip locked;
             if not found then
-                return row('budget', 'lane', 'another transaction is using its budget',
-                    p_now + interval '5 milliseconds')::_refusal;
+                v_limits := v_limits || array(
+                    select row('budgets', 'lane', array_agg(ordinality), null, null, null, null, _condition('locked', b.id::text))::_limit
+                    from unnest(p_lanes) with ordinality where shape -> 'budget' ? b.name);
+                continue;
             end if;
+            b := v_locked;
         end if;
-        v_refusal := _tenant_shortfall(
-            b, _balance(b, _account_name(b, w.options ->> 'tenant'), p_now, p_admitting), w.options ->> 'tenant',
-            _estimates(b, w.options), p_now, p_admitting);
-        if v_refusal.gate is not null then
-            if p_admitting then
-                insert into _budget_waiter values (b.id, w.resource_id) on conflict do nothing;
-            end if;
-            return v_refusal;
+        v_kinds := _kinds(b);
+        for v in
+            select _account_name(b, tenant) as account, array_agg(ordinality) as places
+            from unnest(p_lanes) with ordinality where shape -> 'budget' ? b.name group by 1
+        loop
+            a := _balance(b, v.account, l.turn_at, p_admitting);
+            x.lanes := v.places;
+            x.condition := _account_condition(b.id, a.tenant);
+            foreach v_kind in array v_kinds loop
+                x.unit := v_kind;
+                x.room := _amount(_limits(b, a), x.unit) - coalesce((a.used -> x.unit)::numeric, 0);
+                v_limits := case when x.room is null then v_limits else array_append(v_limits, x) end;
+            end loop;
+        end loop;
+        if not b.per_tenant then  -- a workspace's own debt comes on top of what all have used, and is not counted here
+            v_limits := v_limits || array(
+                select row('budgets', 'lane', array[ordinality], null, null, null, null,
+                    _account_condition(b.id, n.tenant) || n.id::text || '/')::_limit
+                from unnest(p_lanes) with ordinality n where shape -> 'budget' ? b.name and n.tenant <> '' and (
+                    exists (select from _account where budget_id = b.id and tenant = n.tenant and used @? '$.* ? (@ > 0)' offset 0)
+                    or exists (select from _correction where budget_id = b.id and account = n.tenant offset 0)));
         end if;
     end loop;
-    return null;
+    return v_limits;
 end $$;
 
--- The budgets are still locked from _budget_refusal, but for one that was set a moment ago.
-create or replace function _charge_budgets(w _waiting, p_now timestamptz) returns void
+create or replace function _budgets_refuse(
+    r _resource, inout l _ledger, w _waiting, p_host text, x _limit, p_admitting boolean, out refusal _refusal
+) language plpgsql as $$
+declare
+    b _budget;
+begin
+    if x.condition like 'locked/%' then
+        refusal := row('budget', 'group', 'another transaction is using its budget', l.turn_at + interval '5 milliseconds');
+        return;
+    end if;
+    select * into b from _budget where id = split_part(x.condition, '/', 2)::bigint;
+    refusal := _tenant_shortfall(
+        b, _balance(b, _account_name(b, w.options ->> 'tenant'), l.turn_at, p_admitting), w.options ->> 'tenant',
+        _estimates(w.options, _kinds(b)), l.turn_at, p_admitting);
+end $$;
+
+-- The budgets are still locked, but for one that was set a moment ago.
+create or replace function _budgets_charge(r _resource, inout l _ledger, inout choices _choice[])
 language plpgsql as $$
 declare
-    v_amounts jsonb;
+    v_now timestamptz := l.turn_at;
+    v_period timestamptz;
+    v_kinds text[];
+    v record;
     b _budget;
     a _account;
 begin
     for b in
-        select * from _budget where name = any(_budget_names(w.options)) and retired_at is null
+        select * from _budget where id = any(array(select id from _budgets_of(array(select options from unnest(choices)))))
         for no key update skip locked
     loop
-        a := _balance(b, _account_name(b, w.options ->> 'tenant'), p_now, true);
-        v_amounts := _estimates(b, w.options);
-        a.used := _add_amounts(a.used, v_amounts);
-        perform _save_account(a);
-        insert into _reservation (
-            budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, of_tree)
-        values (b.id, a.tenant, w.id, w.attempt, w.options ->> 'tenant', v_amounts, a.period_start, p_now, false);
+        v_kinds := _kinds(b);
+        v_period := _period_start(b, v_now);
+        for v in
+            with charged as (
+                insert into _reservation (budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, of_tree)
+                select b.id, _account_name(b, options ->> 'tenant'), id, attempt, options ->> 'tenant',
+                    _estimates(options, v_kinds), v_period, v_now, false
+                from unnest(choices) where options -> 'budget' ? b.name returning account, granted)
+            select account, jsonb_object_agg(kind, amount) as amounts from (
+                select account, kind, sum((granted -> kind)::numeric) as amount from charged, unnest(v_kinds) kind group by 1, 2) sums
+            group by account
+        loop
+            a := _balance(b, v.account, v_now, true);
+            a.used := _add_amounts(a.used, v.amounts);
+            perform _save_account(a);
+        end loop;
     end loop;
-end $$;
-
--- Records what a reservation used. Returns whether that gives anything back.
-create or replace function _close_reservation(c _reservation, p_used jsonb, p_now timestamptz)
-returns boolean language plpgsql as $$
-declare
-    v_change jsonb := (
-        select jsonb_object_agg(key, change) from (
-            select key, value::numeric - coalesce((c.granted -> key)::numeric, 0) as change
-            from jsonb_each(p_used)) changes
-        where change <> 0);
-    v_debt jsonb;
-begin
-    update _reservation set used = p_used, settled_at = p_now where id = c.id;
-    if c.account = '' and not c.of_tree and v_change @? '$.* ? (@ > 0)' and _is_workspace(c.tenant) then
-        v_debt := _past_limits(c.budget_id, v_change, p_now);
-    end if;
-    if v_debt is not null then
-        insert into _correction values (c.budget_id, c.tenant, c.period_start, p_now, v_debt);
-        v_change := v_change - array(select jsonb_object_keys(v_debt));
-    end if;
-    if v_change <> '{}' then
-        insert into _correction values (c.budget_id, c.account, c.period_start, p_now, v_change);
-    end if;
-    return coalesce(v_change @? '$.* ? (@ < 0)', false);
 end $$;
 
 -- A provider does not bill a call that it refused, so such an attempt pays only for what it reported.
 -- One that only replayed pays nothing.
-create or replace function _settle_budgets(inout l _ledger, h _history, p_replayed boolean)
+create or replace function _budgets_settle(r _resource, inout l _ledger, p_ended _ended[])
 language plpgsql as $$
 declare
+    v record;
     c _reservation;
 begin
-    for c in select * from _reservation where request_id = h.id and reservation is null and settled_at is null loop
-        if _close_reservation(c, (
-            select jsonb_object_agg(key, coalesce(
-                _actual(h.usage, key), case when h.cause = 'backpressure' or p_replayed then 0 else value::numeric end))
-            from jsonb_each(c.granted)), l.turn_at)
-        then
-            l.neighbours := l.neighbours
-                || array(select resource_id from _budget_waiter where budget_id = c.budget_id);
+    c.of_tree := false;
+    for v in
+        with closed as (
+            update _reservation t set settled_at = l.turn_at, used = case when e.usage is null and not e.is_free then t.granted else (
+                select jsonb_object_agg(key, coalesce(_actual(e.usage, key), case when e.is_free then 0 else value::numeric end))
+                from jsonb_each(t.granted)) end
+            from (
+                select id, usage, cause is not distinct from 'backpressure' or (state = 'suspended' and _only_replayed(e)) as is_free
+                from unnest(p_ended) e where token is not null and options ? 'budget' offset 0) e,
+                lateral (select ctid from _reservation where request_id = e.id and reservation is null and settled_at is null offset 0) open
+            where t.ctid = open.ctid returning t.*)
+        -- Refunds and excesses count in different periods, and each excess of a workspace is judged by itself.
+        select budget_id, account, period_start, tenant, jsonb_object_agg(key, change) as change from (
+            select budget_id, account, period_start, key, change > 0 as is_excess, sum(change) as change, single.*
+            from closed cross join jsonb_each(used) cross join lateral (select value::numeric - (granted -> key)::numeric) d (change)
+            left join lateral (select id, tenant where account = '' and change > 0 and _is_workspace(tenant)) single on true
+            where used <> granted and change <> 0 group by 1, 2, 3, 4, 5, single.id, single.tenant) sums
+        group by budget_id, account, period_start, is_excess, id, tenant order by is_excess, id nulls first
+    loop
+        c.budget_id := v.budget_id;
+        c.account := v.account;
+        c.period_start := v.period_start;
+        c.tenant := v.tenant;
+        if _correct(c, v.change, l.turn_at) then
+            l.neighbours := l.neighbours || _send_wake(_account_condition(c.budget_id, c.account));
         end if;
     end loop;
+end $$;
+
+-- Charges are kept as long as history, and for at least two months so that a month's are whole.
+create or replace function _budgets_prune(p_now timestamptz) returns boolean
+language plpgsql as $$
+declare
+    v_retention interval := (select retention from _housekeeping);
+    v_rows tid[];
+    v_left integer := 5000;
+    b _budget;
+begin
+    v_rows := array(
+        select ctid from _reservation
+        where not of_tree and made_at < p_now - greatest(v_retention, '62 days')
+            and (reservation is not null or settled_at is not null)
+        order by made_at limit v_left for update skip locked);
+    delete from _reservation where ctid = any(v_rows);
+    v_left := v_left - cardinality(v_rows);
+    for b in
+        select * from _budget where retired_at < p_now - v_retention
+        order by retired_at limit 500 for update skip locked
+    loop
+        v_rows := array(select ctid from _reservation where budget_id = b.id limit v_left for update skip locked);
+        delete from _reservation where ctid = any(v_rows);
+        v_left := greatest(v_left - cardinality(v_rows) - 10, 0);
+        exit when v_left = 0;
+        delete from _account where budget_id = b.id;
+        delete from _correction where budget_id = b.id;
+        delete from _budget where id = b.id;
+    end loop;
+
+    -- This also catches a refund that committed just as a turn refused a request.
+    for b in
+        select * from _budget where id = any(array(select distinct budget_id from _correction))
+        limit 100 for no key update skip locked
+    loop
+        perform _balance(b, account, p_now, true)
+        from (select distinct account from _correction where budget_id = b.id limit 1000) accounts;
+    end loop;
+    return v_left = 0;
 end $$;

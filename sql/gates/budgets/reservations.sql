@@ -14,21 +14,11 @@ exception when lock_not_available then
     perform _refuse(format('%s has been locked for 5 s by an open transaction', _budget_title(b, '')), 'CO005');
 end $$;
 
--- Lets in what a budget held back. The caller holds the budget. A resource that it still holds
--- back puts itself on the list again.
-create or replace function _reopen_budget(p_budget_id bigint) returns void
+-- Lets in what a budget, or one of its accounts, held back. The caller holds the budget.
+create or replace function _reopen_budget(p_budget_id bigint, p_account text default '') returns void
 language plpgsql as $$
-declare
-    v_id bigint;
 begin
-    foreach v_id in array array(select resource_id from _budget_waiter where budget_id = p_budget_id) loop
-        if _try_ledger(v_id) then
-            delete from _budget_waiter where budget_id = p_budget_id and resource_id = v_id;
-            perform _take_turn(v_id);
-        else
-            perform _wake_resource(v_id);
-        end if;
-    end loop;
+    perform _give_turn(id) from unnest(_send_wake(_account_condition(p_budget_id, p_account))) id;
 end $$;
 
 create or replace function _check_kinds(b _budget, p_what text, p_amounts jsonb) returns void
@@ -132,9 +122,13 @@ begin
         perform _refuse(format('reservation %s of %s was settled with other amounts: %s',
             _quoted(p_reservation), _budget_title(b, v_account), c.used), 'CO012');
     elsif c.used is null then
-        v_refunded := _close_reservation(c, p_used, _now());
+        update _reservation set used = p_used, settled_at = _now() where id = c.id;
+        v_refunded := _correct(c, (
+            select jsonb_object_agg(key, change)
+            from jsonb_each(p_used), lateral (select value::numeric - coalesce((c.granted -> key)::numeric, 0)) d (change)
+            where change <> 0), _now());
         perform _balance(t, v_account, _now(), true) from _budget t where id = b.id;
-        perform _reopen_budget(b.id) where v_refunded;
+        perform _reopen_budget(b.id, v_account) where v_refunded;
     end if;
     return p_used;
 end $$;
@@ -216,7 +210,7 @@ begin
         where a.budget_id = b.id and a.period_start < _period_start(b, _now());
         update _budget t set limits = limits where t.id = b.id;
     end if;
-    perform _reopen_budget(b.id);
+    perform _reopen_budget(b.id, coalesce(tenant, ''));
 end $$;
 
 create or replace function drop_budget(name text) returns void
@@ -246,48 +240,6 @@ set plan_cache_mode = force_generic_plan as $$
 begin
     used := _settle_reservation(_find_budget(budget), tenant, reservation, used);
     details := '{}';
-end $$;
-
--- Charges are kept as long as history, and for at least two months so that a month's are whole.
-create or replace function _prune_budgets(p_now timestamptz) returns boolean
-language plpgsql as $$
-declare
-    v_retention interval := (select retention from _housekeeping);
-    v_rows tid[];
-    v_left integer := 5000;
-    b _budget;
-begin
-    v_rows := array(
-        select ctid from _reservation
-        where not of_tree and made_at < p_now - greatest(v_retention, '62 days')
-            and (reservation is not null or settled_at is not null)
-        order by made_at limit v_left for update skip locked);
-    delete from _reservation where ctid = any(v_rows);
-    v_left := v_left - cardinality(v_rows);
-    for b in
-        select * from _budget where retired_at < p_now - v_retention
-        order by retired_at limit 500 for update skip locked
-    loop
-        v_rows := array(select ctid from _reservation where budget_id = b.id limit v_left for update skip locked);
-        delete from _reservation where ctid = any(v_rows);
-        v_left := greatest(v_left - cardinality(v_rows) - 10, 0);
-        exit when v_left = 0;
-        delete from _account where budget_id = b.id;
-        delete from _correction where budget_id = b.id;
-        delete from _budget_waiter where budget_id = b.id;
-        delete from _budget where id = b.id;
-    end loop;
-
-    -- This also catches a refund that committed just as a turn refused a request.
-    for b in
-        select * from _budget where id = any(array(select distinct budget_id from _correction))
-        limit 100 for no key update skip locked
-    loop
-        perform _balance(b, account, p_now, true)
-        from (select distinct account from _correction where budget_id = b.id limit 1000) accounts;
-        perform _reopen_budget(b.id);
-    end loop;
-    return v_left = 0;
 end $$;
 
 create or replace view budgets as

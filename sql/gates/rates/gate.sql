@@ -1,192 +1,16 @@
--- The rate gate. Each rule is a token bucket, and one _bucket row holds all the rules of a resource
--- or of a tenant. An adaptive rate is one more rule, whose amount is learned (gates/rates/permits.sql).
--- Here `d` is a declaration and `b` its bucket; a tenant of '' stands for the whole resource.
--- A workspace may also have a copy of the resource's bucket (gates/rates/workspaces.sql).
+-- The gate of rates. Here `d` is a declaration and `b` its bucket (gates/rates/buckets.sql).
 
--- The declaration that a tenant's bucket follows, with the bucket's name as its tenant.
-create or replace function _rate_for(p_resource_id bigint, p_tenant text) returns _rate
-language plpgsql stable as $$
-declare
-    d _rate;
-begin
-    select * into d from _rate
-    where resource_id = p_resource_id and per_tenant = (p_tenant <> '') and tenant = p_tenant;
-    if not found and p_tenant <> '' then
-        select * into d from _rate where resource_id = p_resource_id and per_tenant and tenant = '';
-        d.tenant := p_tenant;
-    end if;
-    return d;
-end $$;
-
-create or replace function _rate_of(b _bucket) returns _rate
+-- Beside 'rates', which kinds of rate there are, so that no turn looks for the others.
+create or replace function _rates_settings(r _resource) returns text[]
 language plpgsql stable as $$
 begin
-    return _rate_for(b.resource_id, case when b.per_tenant then b.tenant else '' end);
+    return array(
+        select distinct name from _rate, unnest(array[
+            'rates', case when per_tenant then 'tenant_rate' else 'rate' end, case when adaptive then 'adaptive' end]) name
+        where resource_id = r.id and name is not null order by name);
 end $$;
 
--- The same as _rate_for, for a workspace's copy. Null unless it has one.
-create or replace function _copied_rate(p_resource_id bigint, p_tenant text) returns _rate
-language plpgsql stable as $$
-declare
-    d _rate;
-begin
-    perform from _bucket where resource_id = p_resource_id and tenant = p_tenant and not per_tenant;
-    if found then
-        d := _rate_for(p_resource_id, '');
-        d.tenant := p_tenant;
-    end if;
-    return d;
-end $$;
-
--- The rates of all the buckets that a request draws on, the narrow ones first.
-create or replace function _rates_of(r _resource, p_options jsonb) returns _rate[]
-language plpgsql stable as $$
-declare
-    v_tenant text := p_options ->> 'tenant';
-    v_rates _rate[] := '{}';
-    d _rate;
-begin
-    foreach d in array array[
-        case when v_tenant is not null and 'tenant_rate' = any(r.gates) then _rate_for(r.id, v_tenant) end,
-        case when v_tenant is not null and 'rate' = any(r.gates) then _copied_rate(r.id, v_tenant) end,
-        case when 'rate' = any(r.gates) then _rate_for(r.id, '') end]
-    loop
-        if d.resource_id is not null then
-            v_rates := array_append(v_rates, d);
-        end if;
-    end loop;
-    return v_rates;
-end $$;
-
--- The declared buckets that a request may draw on, the narrow one first.
-create or replace function _bucket_names(r _resource, p_options jsonb) returns text[]
-language sql immutable
-return array_remove(array[
-    case when 'tenant_rate' = any(r.gates) then p_options ->> 'tenant' end,
-    case when 'rate' = any(r.gates) then '' end], null);
-
-create or replace function _learned(d _rate, b _bucket) returns double precision
-language sql immutable
-return case when d.adaptive then least(greatest(coalesce(b.learned, d.initial_rate), d.min_rate), d.max_rate) end;
-
--- The adaptive rule paces evenly, with 50 ms of slack so that a late wake-up costs no throughput.
-create or replace function _rules(d _rate, b _bucket) returns _rule[]
-language sql immutable
-return case when not d.adaptive then d.rules else array_append(d.rules,
-    row('adaptive', 'adaptive', 'requests', _learned(d, b), 1, 1 + _learned(d, b) / 20)::_rule) end;
-
-create or replace function _level(p_rule _rule, b _bucket, p_now timestamptz) returns double precision
-language sql immutable
-return least(p_rule.burst, (b.levels -> p_rule.key)::double precision
-    + greatest(date_part('epoch', p_now - b.filled_at), 0) * p_rule.amount / p_rule.seconds);
-
-create or replace function _bucket_now(d _rate, p_tenant text, p_now timestamptz) returns _bucket
-language plpgsql stable as $$
-declare
-    b _bucket;
-    v_rule _rule;
-    v_levels jsonb := '{}';
-begin
-    select * into b from _bucket where resource_id = d.resource_id and tenant = p_tenant and per_tenant = d.per_tenant;
-    if not found then
-        b := row(d.resource_id, p_tenant, '{}', p_now, null, null, null, null, 0, 0, 0, p_now, null,
-            p_now + interval '10 minutes', d.per_tenant, null, null);
-    end if;
-    b.learned := _learned(d, b);
-    foreach v_rule in array _rules(d, b) loop
-        v_levels := v_levels || jsonb_build_object(v_rule.key, _level(v_rule, b, p_now));
-    end loop;
-    b.levels := v_levels;
-    b.filled_at := p_now;
-    return b;
-end $$;
-
-create or replace function _save_bucket(b _bucket) returns void
-language plpgsql as $$
-begin
-    update _bucket set
-        levels = b.levels, filled_at = b.filled_at, blocked_until = b.blocked_until,
-        awaited_until = b.awaited_until, learned = b.learned, latency = b.latency,
-        successes = b.successes, backpressures = b.backpressures,
-        successes_at_change = b.successes_at_change, changed_at = b.changed_at, decreased_at = b.decreased_at,
-        minute_ends_at = b.minute_ends_at, heard_until = b.heard_until
-    where resource_id = b.resource_id and tenant = b.tenant and per_tenant = b.per_tenant;
-    if not found then
-        insert into _bucket select b.*;
-    end if;
-end $$;
-
--- When a rule will have gained an amount, rounded up so that whoever comes then is not too early.
-create or replace function _refilled_at(p_rule _rule, p_missing double precision, p_now timestamptz)
-returns timestamptz language sql stable as $$
-    select p_now + interval '1 microsecond'
-        * greatest(ceil(least(p_missing * p_rule.seconds / p_rule.amount, 3e9) * 1e6 - 1e-4), 1)
-$$;
-
--- Whether a bucket refuses a cost. Holders that wait for a permit go first: all of them, or those
--- before p_place. p_ahead counts further requests like this one, for an estimate.
-create or replace function _bucket_refusal(
-    r _resource, d _rate, p_options jsonb, p_now timestamptz, p_place bigint default null,
-    p_ahead bigint default 0
-) returns _refusal language plpgsql stable as $$
-declare
-    b _bucket;
-    v_rule _rule;
-    v_worst _rule;
-    v_missing double precision;
-    v_promised double precision := 0;
-    v_promised_until timestamptz;
-    v_rule_due timestamptz;
-    v_due timestamptz;
-    v_whose text;
-begin
-    if d.resource_id is null then
-        return null;
-    end if;
-    b := _bucket_now(d, d.tenant, p_now);
-    foreach v_rule in array _rules(d, b) loop
-        -- A cost above a burst that has since been lowered goes when the bucket is full.
-        v_missing := least(_estimate(p_options, v_rule.unit), v_rule.burst) * (1 + p_ahead)
-            - (b.levels -> v_rule.key)::double precision;
-        if b.awaited_until > p_now then
-            select coalesce(sum(_estimate(options, v_rule.unit)), 0), max(lapses_at)
-            into v_promised, v_promised_until from _permit_wait
-            where resource_id = r.id and tenant = d.tenant and lapses_at > p_now
-                and (place < p_place) is not false;
-        end if;
-        continue when v_missing + v_promised <= 1e-9;
-        v_rule_due := least(
-            _refilled_at(v_rule, v_missing + v_promised, p_now),
-            greatest(_refilled_at(v_rule, v_missing, p_now), v_promised_until));
-        if (v_rule_due <= v_due) is not true then
-            v_due := v_rule_due;
-            v_worst := v_rule;
-        end if;
-    end loop;
-    if v_due is null and (b.blocked_until > p_now) is not true then
-        return null;
-    end if;
-
-    v_whose := case when d.tenant = '' then _quoted(r.name)
-        else format('%s %s on %s',
-            case when d.per_tenant then 'tenant' else 'workspace' end, _quoted(d.tenant), _quoted(r.name)) end;
-    return row(
-        case when b.blocked_until > p_now then 'backpressure' when d.per_tenant then 'tenant_rate' else 'rate' end,
-        case when d.tenant = '' then 'resource' else 'tenant' end,
-        case when b.blocked_until > p_now then format('the provider asked %s to wait until %s',
-                v_whose, date_trunc('second', b.blocked_until))
-            when v_worst.key = 'adaptive' then format('%s is at its learned rate of %s a second',
-                v_whose, trim_scale(round(v_worst.amount::numeric, 6)))
-            when (b.levels -> v_worst.key)::numeric < 0 then format(
-                '%s has a debt of %s %s at its rate of %s, from use above the estimates', v_whose,
-                trim_scale(round(-(b.levels -> v_worst.key)::numeric, 2)), v_worst.unit, v_worst.label)
-            else format('%s is at its rate of %s: this request needs %s, and %s are available',
-                v_whose, v_worst.label, _estimate(p_options, v_worst.unit),
-                trim_scale(trunc((b.levels -> v_worst.key)::numeric, 2))) end,
-        greatest(v_due, b.blocked_until))::_refusal;
-end $$;
-
-create or replace function _check_cost(r _resource, p_options jsonb) returns void
+create or replace function _rates_check(r _resource, p_kind text, p_options jsonb) returns void
 language plpgsql as $$
 declare
     v_tenant text;
@@ -207,111 +31,143 @@ begin
     end loop;
 end $$;
 
--- Takes a cost from a request's buckets. Returns the part in units that are settled later.
-create or replace function _draw(r _resource, p_options jsonb, p_now timestamptz, p_admitting boolean)
-returns jsonb language plpgsql as $$
+create or replace function _rates_allow(r _resource, l _ledger, p_lanes _front[], p_hosts text[], p_admitting boolean)
+returns _limit[] language plpgsql as $$
 declare
-    v_charged jsonb := '{}';
+    v_tenants text[] := array(select tenant from unnest(p_lanes));
+    v_limits _limit[] := '{}';
     v_rule _rule;
-    v_cost numeric;
+    d _rate;
+    b _bucket;
+    x _limit;
+begin
+    x.gate := 'rates';
+    foreach d in array _rates_for(r, v_tenants) loop
+        b := _bucket_now(d, d.tenant, l.turn_at);
+        x.scope := case when d.tenant = '' then 'resource' else 'group' end;
+        x.lanes := case when d.tenant <> '' then array_positions(v_tenants, d.tenant) end;
+        x.condition := _condition('rate', d.tenant);
+        foreach v_rule in array _rules(d, b) loop
+            x.unit := v_rule.unit;
+            x.size := v_rule.burst;
+            x.room := case when b.blocked_until > l.turn_at then -1 else (b.levels -> v_rule.key)::numeric + 1e-9 end;
+            if b.awaited_until > l.turn_at then
+                x.room := x.room - (_promised(b, x.unit, l.turn_at, null)).amount::numeric;
+            end if;
+            v_limits := array_append(v_limits, x);
+        end loop;
+    end loop;
+    return v_limits;
+end $$;
+
+create or replace function _rates_refuse(
+    r _resource, inout l _ledger, w _waiting, p_host text, x _limit, p_admitting boolean, out refusal _refusal
+) language plpgsql as $$
+declare
+    d _rate;
+begin
+    foreach d in array _rates_of(r, w.options) loop
+        continue when _condition('rate', d.tenant) <> x.condition;
+        refusal := _bucket_refusal(r, d, w.options, l.turn_at);
+        exit when refusal.gate is not null;
+    end loop;
+end $$;
+
+create or replace function _rates_charge(r _resource, inout l _ledger, inout choices _choice[])
+language plpgsql as $$
+declare
+    v_units text[] := _draw(r, array(select options from unnest(choices)), l.turn_at, true);
+begin
+    if v_units <> '{}' then
+        insert into _permit select id, r.id, _estimates(options, v_units), l.turn_at, false, false from unnest(choices);
+    end if;
+end $$;
+
+-- Gives the buckets of each tenant what its request was charged and did not use.
+create or replace function _refund_rates(r _resource, p_tenants text[], p_unused jsonb[], p_now timestamptz)
+returns void language plpgsql as $$
+declare
+    i integer;
     d _rate;
     b _bucket;
 begin
-    foreach d in array _rates_of(r, p_options) loop
+    foreach d in array _rates_for(r, p_tenants) loop
         b := _bucket_now(d, d.tenant, p_now);
-        foreach v_rule in array _rules(d, b) loop
-            v_cost := _estimate(p_options, v_rule.unit);
-            b.levels := b.levels || jsonb_build_object(v_rule.key, (b.levels -> v_rule.key)::numeric - v_cost);
-            if v_rule.unit <> 'requests' then
-                v_charged := v_charged || jsonb_build_object(v_rule.unit, v_cost);
-            end if;
+        foreach i in array _drawing_on(d, p_tenants) loop
+            b := _refunded(d, b, p_unused[i]);
         end loop;
-        if p_admitting then  -- it has queued with the others, and so earns a new minute
-            b.minute_ends_at := null;
-        end if;
         perform _save_bucket(b);
     end loop;
-    return v_charged;
 end $$;
 
-create or replace function _charge_rates(r _resource, w _waiting, p_now timestamptz) returns void
+-- Corrects the estimates by what was used, and learns from how the attempts ended.
+create or replace function _rates_settle(r _resource, inout l _ledger, p_ended _ended[])
 language plpgsql as $$
 declare
-    v_charged jsonb := _draw(r, w.options, p_now, true);
-begin
-    if v_charged <> '{}' then
-        insert into _permit values (w.id, r.id, v_charged, p_now, false, false);
-    end if;
-end $$;
-
--- Gives a bucket back what was charged and not used, by unit. An amount below zero takes more.
-create or replace function _refunded(d _rate, inout b _bucket, p_unused jsonb)
-language plpgsql immutable as $$
-declare
-    v_rule _rule;
-begin
-    foreach v_rule in array _rules(d, b) loop
-        continue when not p_unused ? v_rule.unit;
-        b.levels := b.levels || jsonb_build_object(v_rule.key,
-            least((b.levels -> v_rule.key)::numeric + (p_unused -> v_rule.unit)::numeric, v_rule.burst::numeric));
-    end loop;
-end $$;
-
--- Corrects the estimates by what was used, and learns from how the attempt ended.
-create or replace function _settle_rates(r _resource, h _history, p_replayed boolean, p_now timestamptz)
-returns void language plpgsql as $$
-declare
-    v_permit _permit;
-    v_unused jsonb;
-    v_limited boolean;
+    v_now timestamptz := l.turn_at;
+    v_adaptive boolean := 'adaptive' = any(r.gates);
+    v_refunded text[] := '{}';
+    v_unused jsonb[] := '{}';
+    v_succeeded text[] := '{}';
+    v_latencies double precision[] := '{}';
+    v_permits bigint[] := '{}';
+    v_waking text[] := '{}';
+    v record;
     d _rate;
 begin
-    delete from _permit where id = h.id and resource_id = r.id returning * into v_permit;
-    if found then
-        delete from _permit_wait where id = h.id and resource_id = r.id;
-    end if;
-    if p_replayed then
-        v_unused := coalesce(v_permit.charged, '{}') || jsonb_build_object('requests', _estimate(h.options, 'requests'));
-    elsif v_permit.charged <> '{}' and h.usage is not null then
-        select jsonb_strip_nulls(jsonb_object_agg(key, value::numeric - _actual(h.usage, key)))
-        into v_unused from jsonb_each(v_permit.charged);
-    end if;
-    if v_unused <> '{}' then
-        v_limited := v_unused @? '$.* ? (@ < 0)' and _is_workspace(h.options ->> 'tenant');
-        foreach d in array _rates_of(r, h.options) loop
-            if d.per_tenant or not v_limited then
-                perform _save_bucket(_refunded(d, _bucket_now(d, d.tenant, p_now), v_unused));
-            elsif d.tenant = '' then
-                perform _settle_for_workspace(d, h.options ->> 'tenant', v_unused, p_now);
-            end if;
-        end loop;
-    end if;
+    for v in
+        select e.id, e.state, e.cause, e.options, e.result, e.options ->> 'tenant' as tenant, p.reported, p.further,
+            coalesce(p.permitted_at, e.admitted_at) as permitted_at,
+            case when e.state = 'suspended' and _only_replayed(e)
+                then coalesce(p.charged, '{}') || jsonb_build_object('requests', _estimate(e.options, 'requests'))
+                when e.usage is not null then (
+                    select jsonb_strip_nulls(jsonb_object_agg(key, value::numeric - _actual(e.usage, key))) from jsonb_each(p.charged))
+            end as unused
+        from unnest(p_ended) e left join lateral (select * from _permit where id = e.id and resource_id = r.id offset 0) p on true
+        where e.token is not null and (p.id is not null or v_adaptive or e.state <> 'completed')
+    loop
+        if v.further is not null then
+            v_permits := array_append(v_permits, v.id);
+            v_waking := case when v.further then v_waking || v.tenant else v_waking end;
+        end if;
+        if v.unused @? '$.* ? (@ < 0)' and v.tenant is not null and _is_workspace(v.tenant) then
+            v_waking := array_append(v_waking, v.tenant);
+            foreach d in array _rates_of(r, v.options) loop
+                if d.per_tenant then
+                    perform _save_bucket(_refunded(d, _bucket_now(d, d.tenant, v_now), v.unused));
+                elsif d.tenant = '' then
+                    perform _settle_for_workspace(d, v.tenant, v.unused, v_now);
+                end if;
+            end loop;
+        elsif v.unused <> '{}' then
+            v_refunded := array_append(v_refunded, v.tenant);
+            v_unused := array_append(v_unused, v.unused);
+        end if;
+        if v.cause = 'backpressure' and (v.result ->> 'resource' <> r.name) is not true then
+            perform _learn_backpressure(r, v.options, v.permitted_at, _retry_after(v.result ->> 'retry_after', v_now), v_now);
+        elsif v_adaptive and v.state = 'completed' and v.reported is not true then
+            v_succeeded := array_append(v_succeeded, v.tenant);
+            v_latencies := array_append(v_latencies, _seconds(v_now - v.permitted_at));
+        end if;
+    end loop;
 
-    v_permit.permitted_at := coalesce(v_permit.permitted_at, h.admitted_at);
-    if h.cause = 'backpressure' and (h.result ->> 'resource' <> r.name) is not true then
-        perform _learn_backpressure(
-            r, h.options, v_permit.permitted_at, _retry_after(h.result ->> 'retry_after', p_now), p_now);
-    elsif h.state = 'completed' and v_permit.reported is not true and 'adaptive' = any(r.gates) then
-        perform _learn_success(r, h.options, _seconds(p_now - v_permit.permitted_at), p_now);
+    if v_permits <> '{}' then
+        with waits as (delete from _permit_wait where id = any(v_permits) and (resource_id = r.id) is true)
+        delete from _permit where id = any(v_permits) and resource_id = r.id;
     end if;
-end $$;
-
--- When the rates of all its resources will let a request through, if those ahead cost the same.
-create or replace function _paced_start(r _resource, w _waiting, p_position bigint) returns timestamptz
-language plpgsql stable as $$
-declare
-    v_by_tenant _resource := r;
-begin
-    v_by_tenant.fair_share := true;
-    return (
-        select max((_bucket_refusal(part, d, w.options, _now(), null,
-            case when d.tenant = '' then p_position else _position(v_by_tenant, w, null) end - 1)).retry_at)
-        from (select r union all select resource from _also(w.options)) parts (part),
-            unnest(_rates_of(part, w.options)) d);
+    if v_refunded <> '{}' then
+        perform _refund_rates(r, v_refunded, v_unused, v_now);
+    end if;
+    if v_succeeded <> '{}' and _learn_success(r, v_succeeded, v_latencies, v_now) then
+        v_waking := v_waking || v_succeeded;
+    end if;
+    if l.sleeping > 0 and v_waking || v_refunded <> '{}' then
+        l := _wake(l, array(select distinct _condition('rate', tenant) from unnest(v_waking || v_refunded) tenant));
+    end if;
 end $$;
 
 -- A tenant's bucket that is full and has learned nothing lately is the same as none.
-create or replace function _prune_rates(p_now timestamptz) returns boolean
+create or replace function _rates_prune(p_now timestamptz) returns boolean
 language plpgsql as $$
 declare
     v_count integer := 0;

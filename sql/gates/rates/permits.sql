@@ -56,22 +56,30 @@ begin
     end if;
 end $$;
 
--- Returns whether a rate rose.
-create or replace function _learn_success(
-    r _resource, p_options jsonb, p_latency double precision, p_now timestamptz
-) returns boolean language plpgsql as $$
+-- For calls of these tenants, with these latencies. Returns whether a rate rose.
+create or replace function _learn_success(r _resource, p_tenants text[], p_latencies double precision[], p_now timestamptz)
+returns boolean language plpgsql as $$
 declare
     v_rose boolean := false;
-    v_before _bucket;
+    v_before double precision;
+    v_latency double precision;
+    v record;
     d _rate;
     b _bucket;
 begin
-    foreach d in array _learners(r, p_options) loop
-        exit when not d.adaptive;
-        v_before := _bucket_now(d, d.tenant, p_now);
-        b := _after_success(d, v_before, p_latency, p_now);
-        v_rose := v_rose or b.learned > v_before.learned;
-        perform _save_bucket(b);
+    for v in
+        select tenant, array_agg(latency) as latencies from unnest(p_tenants, p_latencies) calls (tenant, latency) group by tenant
+    loop
+        foreach d in array _learners(r, jsonb_build_object('tenant', v.tenant)) loop
+            exit when not d.adaptive;
+            b := _bucket_now(d, d.tenant, p_now);
+            v_before := b.learned;
+            foreach v_latency in array v.latencies loop
+                b := _after_success(d, b, v_latency, p_now);
+            end loop;
+            v_rose := v_rose or b.learned > v_before;
+            perform _save_bucket(b);
+        end loop;
     end loop;
     return v_rose;
 end $$;
@@ -190,7 +198,7 @@ begin
     end if;
     v_now := _now();
     v_options := jsonb_strip_nulls(jsonb_build_object('cost', cost, 'tenant', s.options -> 'tenant'));
-    perform _check_cost(u, v_options) from unnest(v.paced) u;
+    perform _rates_check(u, null, v_options) from unnest(v.paced) u;
     with left_line as (
         delete from _permit_wait p where p.id = id and p.call_id is not distinct from call_id returning p.*)
     select min(place) into v_place from left_line where lapses_at > v_now;
@@ -206,7 +214,10 @@ begin
             return;
         end loop;
     end loop;
-    perform _note_permit(s, u, _draw(u, v_options, v_now, false), v_now, false) from unnest(v.paced) u;
+    perform _note_permit(s, u, _estimates(v_options, _draw(u, array[v_options], v_now, false)), v_now, false) from unnest(v.paced) u;
+    if v_place is not null then  -- what was promised to it may have been more
+        perform _send_wake(_condition('rate', s.options ->> 'tenant'), u.id) from unnest(v.paced) u;
+    end if;
     status := 'granted';
     wait := 0;
     permitted_at := v_now;
@@ -230,18 +241,11 @@ begin
     status := case when s.id is null then 'lease_lost' else 'recorded' end;
     foreach r in array case when s.id is null then '{}' else v.paced end loop
         v_permitted_at := _note_permit(s, r, '{}', null, true);
-        if _learn_success(r, s.options, _seconds(coalesce(latency, _now() - v_permitted_at)), _now()) then
-            perform _unblock_tenant(r.id, s.options ->> 'tenant');
+        if _learn_success(r, array[s.options ->> 'tenant'], array[_seconds(coalesce(latency, _now() - v_permitted_at))], _now()) then
+            perform _send_wake(_condition('rate', s.options ->> 'tenant'), r.id);
             perform _take_turn(r.id);  -- the next permit is due sooner than its waiters were told
         end if;
     end loop;
-end $$;
-
-create or replace function _unblock_tenant(p_resource_id bigint, p_tenant text) returns void
-language plpgsql as $$
-begin
-    update _tenant set blocked_until = null
-    where resource_id = p_resource_id and tenant = p_tenant and blocked_until is not null;
 end $$;
 
 -- p_seen: the refusal was seen by the inference gateway, and is not just the holder's word.

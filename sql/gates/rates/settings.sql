@@ -166,6 +166,7 @@ begin
     loop
         perform _save_bucket(_bucket_now(_rate_of(b), b.tenant, l.turn_at));
     end loop;
+    perform _send_wake('rate/', l.resource_id);
     delete from _rate where resource_id = l.resource_id and per_tenant = p_per_tenant and tenant = p_tenant;
     if d.rules <> '{}' or d.adaptive then
         insert into _rate select d.*;

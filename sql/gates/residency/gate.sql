@@ -1,11 +1,20 @@
 -- Residency as a gate, for requests with the option `model` or `memory`. The caller holds a ledger,
--- so hosts' rows are only ever tried: see the lock order in base/basics.sql.
+-- so hosts' rows are only ever tried: see the lock order in sql/README.md.
+
+create or replace function _residency_options() returns jsonb
+language sql immutable as $$ select '{
+    "model": {"type": "name", "lane": true, "gate": "residency"},
+    "model_host": {"type": "name", "lane": true},
+    "reserve_models": {"type": "models", "lane": true, "default": []},
+    "keep_alive": {"type": "keep_alive"},
+    "memory": {"type": "size", "lane": true, "default": 0, "gate": "residency"}
+}'::jsonb $$;
 
 create or replace function _needs_memory(p_options jsonb) returns boolean
-language sql immutable as $$ select p_options ?| array['model', 'memory'] $$;
+language sql immutable as $$ select p_options ?| _switches('residency') $$;
 
 -- A job outlasts a dead runtime or a failed load, so only a ticket is refused for those.
-create or replace function _check_residency(p_kind text, p_options jsonb) returns void
+create or replace function _residency_check(r _resource, p_kind text, p_options jsonb) returns void
 language plpgsql as $$
 declare
     v_fault _refusal;
@@ -78,7 +87,7 @@ end $$;
 
 -- A scope of `request` ends the request. Every other refusal is looked at again within a second,
 -- which notices a dead agent, keeps a claim alive and makes up for a wake-up lost between resources.
-create or replace function _residency_refusal(
+create or replace function _memory_refusal(
     r _resource, l _ledger, w _waiting, p_host text, p_admitting boolean
 ) returns _refusal language plpgsql as $$
 declare
@@ -117,24 +126,31 @@ begin
         perform _take_memory_step(r, w, s, l.turn_at);
     end if;
     if v_fault.gate is not null then
-        return row(v_fault.gate, case when w.task is null then 'request' else 'lane' end, v_fault.reason,
+        return row(v_fault.gate, case when w.task is null then 'request' else 'group' end, v_fault.reason,
             least(v_fault.retry_at, v_soon))::_refusal;
     end if;
-    return row(s.gate, 'lane', s.reason,
+    return row(s.gate, case when s.gate in ('model_busy', 'model_loading') then 'group' else 'lane' end, s.reason,
         case when s.retry_at > l.turn_at then least(s.retry_at, v_soon) else v_soon end)::_refusal;
 end $$;
 
--- The lanes that would be refused just as n was, so that a turn plans once for each model.
-create or replace function _lanes_alike(n _lane) returns bigint[]
-language plpgsql stable as $$
+-- It cannot count. Lanes that want the same share a condition, so a turn plans once for each model. A job
+-- that takes plain bytes has none, since the answer depends on its worker's host.
+create or replace function _residency_allow(r _resource, l _ledger, p_lanes _front[], p_hosts text[], p_admitting boolean)
+returns _limit[] language plpgsql as $$
 begin
     return array(
-        select id from _lane
-        where shape ->> 'model' = n.shape ->> 'model' and resource_id = n.resource_id and id <> n.id
-            and generation = n.generation
-            and not n.shape ?| array['memory', 'model_host', 'reserve_models']
-            and (task is null) = (n.task is null) and static <= n.static and rank >= n.rank
-            and (static < n.static or head_at >= n.head_at));
+        select row('residency', 'lane', array[ordinality], null, null, null, null,
+            case when task is null or not shape ? 'memory' then _condition('model', to_hex(_lane_id(0, jsonb_build_array(
+                task is null, shape -> 'model', shape -> 'model_host', shape -> 'reserve_models', shape -> 'memory',
+                case when shape ? 'memory' then shape -> 'host' end)))) end)::_limit
+        from unnest(p_lanes) with ordinality where _needs_memory(shape));
+end $$;
+
+create or replace function _residency_refuse(
+    r _resource, inout l _ledger, w _waiting, p_host text, x _limit, p_admitting boolean, out refusal _refusal
+) language plpgsql as $$
+begin
+    refusal := _memory_refusal(r, l, w, p_host, p_admitting);
 end $$;
 
 create or replace function _use_memory(r _resource, l _ledger, w _waiting, p_host text, m _model)
@@ -155,12 +171,6 @@ begin
     end if;
 end $$;
 
-create or replace function _charge_residency(r _resource, l _ledger, w _waiting, p_host text)
-returns void language plpgsql as $$
-begin
-    perform _use_memory(r, l, w, p_host, case when w.options ? 'model' then _ready_copy(r, w, p_host, l.turn_at) end);
-end $$;
-
 -- What a lease adds to its options: where its model is.
 create or replace function _placement(p_id bigint, p_attempt bigint, p_name text) returns jsonb
 language plpgsql stable as $$
@@ -175,16 +185,47 @@ begin
         where u.id = p_id and u.attempt = p_attempt);
 end $$;
 
-create or replace function _settle_residency(inout l _ledger, h _history)
+create or replace function _residency_charge(r _resource, inout l _ledger, inout choices _choice[])
 language plpgsql as $$
 declare
-    v_waiting bigint[];
+    c _choice;
+    w _waiting;
 begin
-    if h.token is not null then
-        update _memory_use u set ended_at = l.turn_at where id = h.id and attempt = h.attempt
-        returning (select waiting from _model_host where host = u.host) into v_waiting;
-    else  -- whoever waited behind its claim may go on
-        select waiting into v_waiting from _memory_claim c join _model_host using (host) where c.request_id = h.id;
+    for i in 1 .. cardinality(choices) loop
+        c := choices[i];
+        continue when not _needs_memory(c.options);
+        select * into w from _waiting where ctid = c.waiting_row;
+        perform _use_memory(r, l, w, c.host, case when w.options ? 'model' then _ready_copy(r, w, c.host, l.turn_at) end);
+        if w.options ? 'model' then
+            c.options := c.options || _placement(w.id, w.attempt, w.options ->> 'model');
+            choices[i] := c;
+        end if;
+        if l.sleeping > 0 and exists (select from _memory_claim where request_id = w.id) then
+            l := _wake(l, '{model/}');  -- they may have waited behind its claim
+        end if;
+    end loop;
+end $$;
+
+create or replace function _residency_settle(r _resource, inout l _ledger, p_ended _ended[])
+language plpgsql as $$
+declare
+    v_all bigint[] := '{}';
+    v_waiting bigint[];
+    e _ended;
+begin
+    foreach e in array p_ended loop
+        continue when not _needs_memory(e.options);
+        if e.token is not null then
+            update _memory_use u set ended_at = l.turn_at where id = e.id and attempt = e.attempt
+            returning (select waiting from _model_host where host = u.host) into v_waiting;
+        else  -- whoever waited behind its claim may go on
+            select waiting into v_waiting from _memory_claim c join _model_host using (host) where c.request_id = e.id;
+        end if;
+        v_all := v_all || array_remove(v_waiting, r.id);
+    end loop;
+    l := _wake(l, '{model/}');
+    if v_all <> '{}' then
+        perform _send_wake('model/', id) from (select distinct unnest(v_all)) others (id);
+        l.neighbours := l.neighbours || v_all;
     end if;
-    l.neighbours := l.neighbours || array_remove(v_waiting, l.resource_id);
 end $$;

@@ -46,6 +46,7 @@ language plpgsql as $$
 declare
     v_host text := p_options ->> 'host';
     v_caller _caller;
+    c _choice;
     l _ledger;
     w _waiting;
     m _model;
@@ -59,7 +60,8 @@ begin
     end if;
     select * into l from _ledger t
     where resource_id = r.id and depth = 0 and not linked
-        and not exists (select from _arrival a where a.resource_id = r.id and a.xid >= t.fold_from)
+        and version >= (select max(version) from _ledger where resource_id = r.id)
+        and not exists (select from _unfolded(r.id, t.fold_from, t.fold_open))
     for no key update skip locked;
     select * into r from _resource where id = r.id;
     l.turn_at := _now();
@@ -70,7 +72,7 @@ begin
     w.enqueued_at := l.turn_at;
     w.queued_at := l.turn_at;
     w.ready_at := l.turn_at;
-    if l.resource_id is not null and r.state = 'available' and not r.dropped and r.gates <@ '{rate,adaptive}'
+    if l.resource_id is not null and r.state = 'available' and not r.dropped and r.gates <@ '{rates,rate,adaptive}'
         and _has_room(r, l.busy) and (l.due_at <= l.turn_at) is not true
     then
         if (r.gates = '{}' or not exists (
@@ -87,13 +89,16 @@ begin
     end if;
 
     if r.gates <> '{}' then
-        perform _charge_rates(r, w, l.turn_at);
+        c.id := w.id;
+        c.options := p_options;
+        perform _rates_charge(r, l, array[c]);
     end if;
     perform _use_memory(r, l, w, v_host, m);
+    w.options := w.options || _placement(w.id, w.attempt, w.options ->> 'model');
     l.depth := 1;
     l.tickets := l.tickets + 1;
     v_caller := row(null, array[w.id], array[p_options ->> 'owner']);
-    l := _advance(r, _grant(r, l, v_caller, w, null, null), v_caller);
+    l := _advance(r, _grant_one(r, l, v_caller, w, null), v_caller);
     return _admitted(s, r.name, false, null) from _lease s where s.id = w.id;
 end $$;
 

@@ -114,16 +114,14 @@ declare
 begin
     update _model_host set waiting = '{}' where host = p_host;
     foreach v_id in array v_waiting loop
-        if _try_ledger(v_id) then
-            perform _take_turn(v_id);
-        else
+        perform _send_wake('model/', v_id);
+        if not _give_turn(v_id) then
             update _model_host set waiting = array_append(array_remove(waiting, v_id), v_id) where host = p_host;
-            perform _wake_resource(v_id);
         end if;
     end loop;
 end $$;
 
-create or replace function _prune_model_events(p_now timestamptz) returns boolean
+create or replace function _residency_prune(p_now timestamptz) returns boolean
 language plpgsql as $$
 declare
     v_count integer;

@@ -1,0 +1,165 @@
+-- Weighted fair share: an order of the queue, in place of the order by rank.
+--
+-- Each tenant has a virtual time: the slot-seconds it has used, divided by its share. The next slot goes
+-- to the lowest, and in a tie to the oldest request. Time is charged as it passes, so long jobs cost more
+-- than short ones without anyone having to estimate them. Each running request is also charged one typical
+-- run in advance, or one tenant would take every slot that came free at once.
+--
+-- The ledger's virtual time is where newcomers start. _tenant_queue is the line of tenants, one for each
+-- condition, so that a tenant whose lanes all sleep costs the search nothing.
+
+create or replace function _virtual_time(t _tenant, p_now timestamptz) returns double precision
+language sql immutable as $$
+    select t.virtual_time + t.running * _seconds(p_now - t.accrued_at) / coalesce(t.share, 1)
+$$;
+
+-- The mean run time, as the best guess at how much longer a running request will take.
+create or replace function _typical_run(l _ledger) returns double precision
+language sql immutable
+as $$ select case when l.total_run > 0 then l.total_run / l.runs else 1 end $$;
+
+-- Being held by another gate earns no credit: a tenant that could run never lags this far.
+create or replace function _greatest_lag(r _resource, l _ledger) returns double precision
+language sql immutable as $$ select coalesce(r.capacity, l.busy) * _typical_run(l) $$;
+
+create or replace function _standing(t _tenant, p_now timestamptz, p_floor double precision, p_lag double precision)
+returns double precision language sql immutable
+as $$ select greatest(_virtual_time(t, p_now), p_floor - p_lag / coalesce(t.share, 1)) $$;
+
+create or replace function _tenant_lanes(
+    p_resource_id bigint, p_generation bigint, p_tenant text, p_condition text, p_skipped bigint[], p_count bigint
+) returns setof _lane language sql stable as $$
+    select * from _lane
+    where fair and resource_id = p_resource_id and generation = p_generation and tenant = p_tenant
+        and awaits = p_condition and rank is not null and id <> all(p_skipped)
+    order by rank, head_at, head_id limit p_count
+$$;
+
+-- Brings these tenants' places in line up to date. Each may now have lanes under its condition, or awake.
+create or replace function _line_up(r _resource, l _ledger, p_tenants text[], p_conditions text[] default null)
+returns void language plpgsql as $$
+declare
+    v_generation bigint := l.generation;
+begin
+    with places as (
+        select named.tenant, named.awaits, n.head_at, n.head_id,
+            (select t from _tenant t where resource_id = r.id and tenant = named.tenant) as t
+        from (
+            select tenant, coalesce(awaits, l.awake) as awaits from unnest(p_tenants, p_conditions) given (tenant, awaits)
+            union
+            select q.* from unnest(p_tenants) given,
+                lateral (select tenant, awaits from _tenant_queue where resource_id = r.id and tenant = given offset 0) q) named
+        left join _tenant_lanes(r.id, v_generation, named.tenant, named.awaits, '{}', 1) n on true),
+    emptied as (
+        delete from _tenant_queue q using places p
+        where p.head_id is null
+            and q.ctid = (select ctid from _tenant_queue where resource_id = r.id and tenant = p.tenant and awaits = p.awaits))
+    insert into _tenant_queue as q
+    select r.id, tenant, awaits, case when (t).running > 0 then '-infinity' else coalesce((t).virtual_time, 0) end, head_at, head_id
+    from places where head_id is not null
+    on conflict (resource_id, tenant, awaits) do update
+        set virtual_time = excluded.virtual_time, head_at = excluded.head_at, head_id = excluded.head_id
+        where q.virtual_time <> excluded.virtual_time or (q.virtual_time > '-infinity' and q.head_id <> excluded.head_id);
+end $$;
+
+-- After a change of settings.
+create or replace function _line_up_again(r _resource, l _ledger) returns void
+language plpgsql as $$
+begin
+    delete from _tenant_queue where resource_id = r.id;
+    if r.fair_share then
+        insert into _tenant (resource_id, tenant, virtual_time, accrued_at)
+        select distinct r.id, tenant, l.virtual_time, l.turn_at from _lane where resource_id = r.id on conflict do nothing;
+        perform _line_up(r, l, array_agg(tenant), array_agg(awaits)) from _lane where resource_id = r.id;
+    end if;
+end $$;
+
+-- A tenant that had nothing waiting starts level with the active ones: being away earns no credit.
+create or replace function _join_line(r _resource, inout l _ledger, p_tenants text[])
+language plpgsql as $$
+declare
+    v_new text[] := array(
+        select distinct named from unnest(p_tenants) named
+        where not exists (select from _tenant_queue where resource_id = r.id and tenant = named offset 0));
+    v_now timestamptz := l.turn_at;
+begin
+    if v_new <> '{}' then
+        l.virtual_time := greatest(l.virtual_time, least(
+            (select min(_virtual_time(t, v_now)) from _tenant t where resource_id = r.id and running > 0),
+            (select min(virtual_time) from _tenant_queue where resource_id = r.id and awaits = l.awake and virtual_time > '-infinity')));
+        insert into _tenant as t (resource_id, tenant, virtual_time, accrued_at)
+        select r.id, unnest(v_new), l.virtual_time, v_now
+        on conflict (resource_id, tenant) do update
+            set virtual_time = greatest(_virtual_time(t, v_now), excluded.virtual_time), accrued_at = v_now;
+    end if;
+    perform _line_up(r, l, p_tenants);
+end $$;
+
+-- These tenants hold no slot any more. One that leaves moves the start for newcomers on by its service,
+-- up to a typical run, or a stream of newcomers would keep that where it is and always go first.
+create or replace function _after_service(r _resource, inout l _ledger, p_tenants text[])
+language plpgsql as $$
+declare
+    v_left double precision := (
+        select max((select virtual_time from _tenant where resource_id = r.id and tenant = named)) from unnest(p_tenants) named
+        where not exists (select from _tenant_queue where resource_id = r.id and tenant = named offset 0));
+begin
+    if v_left > l.virtual_time then
+        l.virtual_time := least(v_left, l.virtual_time + _typical_run(l));
+    end if;
+    perform _line_up(r, l, p_tenants);
+end $$;
+
+-- The first lanes of the first p_count tenants. The tenant in place j has j - 1 before it, and so needs fewer.
+create or replace function _fair_lanes(r _resource, l _ledger, p_conditions text[], p_skipped bigint[], p_count integer)
+returns _front[] language plpgsql stable as $$
+declare
+    v_generation bigint := l.generation;
+    v_now timestamptz := l.turn_at;
+    v_floor double precision := l.virtual_time;
+    v_lag double precision := _greatest_lag(r, l);
+    v_run double precision := _typical_run(l);
+begin
+    return array(
+        with heads as (
+            select distinct on (q.tenant) q.tenant, n.head_at, n.head_id
+            from unnest(p_conditions) condition, lateral (
+                select tenant from _tenant_queue where resource_id = r.id and awaits = condition and virtual_time = '-infinity'
+                union all (
+                    select tenant from _tenant_queue where resource_id = r.id and awaits = condition and virtual_time > '-infinity'
+                    order by virtual_time, head_at, head_id limit p_count + cardinality(p_skipped))) q,
+                _tenant_lanes(r.id, v_generation, q.tenant, condition, p_skipped, 1) n
+            order by q.tenant, n.rank, n.head_at, n.head_id),
+        tenants as (
+            select tenant, base, running, step, row_number() over (order by base + running * step, head_at, head_id) as place
+            from heads h, lateral (
+                select _standing(t, v_now, v_floor, v_lag) as base, running, v_run / coalesce(share, 1) as step
+                from _tenant t where resource_id = r.id and tenant = h.tenant offset 0) t
+            order by place limit p_count)
+        select row(n.id, n.awaits, n.depth, n.static, n.head_at, n.head_id, n.weight, n.plain, n.task, n.tenant, n.shape,
+            n.met, n.starved, n.number > p_count / t.place or t.place = p_count, t.tenant, t.base, t.running, t.step,
+            null, null, null, null, null, null, null)::_front
+        from tenants t, lateral (
+            select *, row_number() over () as number from (
+                select n.* from (select awaits from _tenant_queue where resource_id = r.id and tenant = t.tenant offset 0) q,
+                    _tenant_lanes(r.id, v_generation, t.tenant, q.awaits, p_skipped, p_count / t.place + 1) n
+                where q.awaits = any(p_conditions)
+                order by n.rank, n.head_at, n.head_id limit p_count / t.place + 1) first_lanes) n);
+end $$;
+
+create or replace function _fair_requests(
+    r _resource, p_lanes _front[], p_count integer, out rows tid[], out places integer[]
+) language plpgsql stable as $$
+begin
+    select array_agg(ctid), array_agg(place) into rows, places from (
+        select w.ctid, q.ordinality::integer as place
+        from unnest(p_lanes) with ordinality q, lateral (
+            select ctid, queued_at, id from _waiting
+            where lane = q.id and parked is null and (queued_at, id) >= (q.head_at, q.head_id)
+            order by queued_at, id limit q.quota) w
+        order by q.base + q.step * (q.slots - q.weight + sum(q.weight) over (
+                partition by q.party order by _rank(q.static, w.queued_at, r.aging), w.queued_at, w.id
+                rows unbounded preceding)),
+            w.queued_at, w.id
+        limit p_count) merged;
+end $$;

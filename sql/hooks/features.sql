@@ -1,0 +1,180 @@
+-- The kernel's only way to a feature: what happens to a request, in the order of its life.
+
+create or replace function _feature_options() returns jsonb
+language plpgsql immutable as $$
+begin
+    return _workspaces_options() || _authority_options() || _batches_options() || _releases_options() || _trees_options();
+end $$;
+
+-- Checked options that switch a gate on, in their final form.
+create or replace function _on_options(p_options jsonb) returns jsonb
+language plpgsql as $$
+begin
+    if p_options ? 'labels' then  -- a runner job always belongs to a workspace
+        return '{"tenant": "default"}' || p_options || jsonb_build_object('labels', _checked_labels(p_options -> 'labels'));
+    end if;
+    return p_options;
+end $$;
+
+-- A new request's options, checked.
+create or replace function _on_request(p_kind text, p_options jsonb) returns jsonb
+language plpgsql as $$
+begin
+    p_options := _checked_options(p_kind, case when p_options ? 'release' then _trim_release(p_options) else p_options end);
+    return case when p_options ? 'by_workspace' then _within_workspace(p_options) else p_options end;
+end $$;
+
+-- Its row, before it is stored. A feature may park it.
+create or replace function _on_arriving(inout w _waiting)
+language plpgsql as $$
+begin
+    if w.options ?| '{depends_on,on_dependency_failure,tree_budget}' then
+        w := _check_ties(w);
+    end if;
+end $$;
+
+-- Requests that _on_arriving parked have been stored.
+create or replace function _on_parked(w _waiting, p_ids bigint[]) returns void
+language plpgsql as $$
+begin
+    perform _link_dependencies(w, p_ids);
+end $$;
+
+-- A request with a gate of its own has entered _waiting, or its lane.
+create or replace function _on_queued(w _waiting) returns void
+language plpgsql as $$
+begin
+    if w.options ? 'labels' then
+        perform _announce_demand(w.resource_id, w.options);
+    end if;
+end $$;
+
+-- A turn has read the notes of such requests.
+create or replace function _on_folded(r _resource, p_shape jsonb) returns void
+language plpgsql as $$
+begin
+    if p_shape ? 'labels' then  -- no worker will call in when it is due
+        perform _attend_to_runners(r.id);
+    end if;
+end $$;
+
+-- Whether a note that stands for no request still asks for a turn.
+create or replace function _has_letters(p_resource_id bigint) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (select from _mail where resource_id = p_resource_id);
+end $$;
+
+-- A worker registers. Returns its options.
+create or replace function _on_worker(p_options jsonb, p_tasks jsonb) returns jsonb
+language plpgsql as $$
+begin
+    p_options := _with_batch(_with_release_state(p_options), p_tasks);
+    perform _fire_schedules(_now());  -- a worker that leaves once the queue is empty never calls maintain
+    return p_options;
+end $$;
+
+-- A holder reports that its provider refused it.
+create or replace function _on_backpressure(e _ending) returns _ending
+language plpgsql as $$
+begin
+    return _backpressure_ending(e);
+end $$;
+
+-- Whether such an attempt got something done all the same.
+create or replace function _made_progress(p_id bigint, p_attempt bigint) returns boolean
+language plpgsql stable as $$
+begin
+    return _recorded_work(p_id, p_attempt);
+end $$;
+
+-- A job is back in _waiting after the attempt h. A feature may park it.
+create or replace function _on_requeued(inout w _waiting, h _history, p_now timestamptz)
+language plpgsql as $$
+begin
+    if h.state = 'suspended' or h.options ?| array['depends_on', 'root', 'tree_budget'] then
+        w := _park_again(w, h, p_now);
+    end if;
+end $$;
+
+-- A job has ended for good without completing.
+create or replace function _on_ended(inout l _ledger, h _history)
+language plpgsql as $$
+begin
+    l := _after_unfinished(l, h);
+end $$;
+
+-- Attempts have ended, and their marks are about to be cleared.
+create or replace function _on_marks(inout l _ledger, p_ids bigint[], p_retried bigint[])
+language plpgsql as $$
+begin
+    l := _answer_marks(l, p_ids, p_retried);
+end $$;
+
+-- cancel() starts, and holds no lock yet.
+create or replace function _on_cancelling(p_id bigint) returns void
+language plpgsql as $$
+begin
+    perform _lock_for_cancelling(array[p_id]);
+end $$;
+
+-- A running request has been told to stop.
+create or replace function _on_stopping(inout l _ledger, s _lease)
+language plpgsql as $$
+begin
+    l := _cancel_descendants(l, s.id, s.options, _cancelled_by(s.id, s.resource_id, s.options));
+end $$;
+
+-- cancel() ends. If the request had ended before, h is its last attempt: returns whether that left anything to cancel.
+create or replace function _on_cancelled(p_id bigint, h _history) returns boolean
+language plpgsql as $$
+declare
+    v_found boolean;
+begin
+    v_found := _cancel_orphans(h);
+    perform _stop_descendants(path) from _replay where id = p_id;
+    return v_found;
+end $$;
+
+-- retry() starts, and holds no lock yet.
+create or replace function _on_retrying(p_id bigint) returns void
+language plpgsql as $$
+begin
+    perform _hold_history(p_id);
+end $$;
+
+create or replace function _on_retried(inout l _ledger, h _history)
+language plpgsql as $$
+begin
+    l := _after_retry(l, h);
+end $$;
+
+-- The due_at of a job that a feature parked has come.
+create or replace function _on_parked_due(r _resource, inout l _ledger, w _waiting)
+language plpgsql as $$
+begin
+    l := _review(r, l, w);
+end $$;
+
+-- The ledger's due_at has come.
+create or replace function _on_due(r _resource, inout l _ledger)
+language plpgsql as $$
+begin
+    l := _read_mail(r, l);
+end $$;
+
+-- The ledger has its next due_at, which may be brought forward.
+create or replace function _on_next_due(inout l _ledger)
+language plpgsql as $$
+begin
+    l := _keep_mail_due(_attend_to_holds(l));
+end $$;
+
+-- Returns whether work is left for the next round.
+create or replace function _prune_features(p_now timestamptz) returns boolean
+language plpgsql as $$
+begin
+    return true = any(array[
+        _prune_dead_tokens(p_now), _prune_steps(p_now), _prune_receipts(p_now), _prune_trees(p_now),
+        _prune_releases(p_now), _prune_attempt_tokens(p_now), _maintain_fleet(p_now)]);
+end $$;

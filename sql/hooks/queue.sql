@@ -1,0 +1,143 @@
+-- What shapes the queue itself: its order, who can take a request, and the locking of several resources.
+
+-- Whether all requests can be granted without asking a gate, unless their own options name one.
+create or replace function _is_plain(r _resource, l _ledger) returns boolean
+language sql immutable as $$ select r.gates = '{}' and not l.linked and l.claiming = '{}' $$;
+
+-- The order.
+
+-- Whether tenants take turns. Otherwise the order is by rank alone.
+create or replace function _is_reordered(r _resource) returns boolean
+language sql immutable as $$ select r.fair_share $$;
+
+create or replace function _next_lanes(r _resource, l _ledger, p_conditions text[], p_skipped bigint[], p_count integer)
+returns _front[] language sql stable as $$
+    select case when r.fair_share then _fair_lanes(r, l, p_conditions, p_skipped, p_count)
+        else _lanes_by_rank(l, p_conditions, p_skipped, p_count) end
+$$;
+
+create or replace function _next_requests(r _resource, p_lanes _front[], p_count integer) returns record
+language plpgsql stable as $$
+begin
+    if r.fair_share and cardinality(p_lanes) > 1 then
+        return _fair_requests(r, p_lanes, p_count);
+    end if;
+    return _requests_by_rank(r, p_lanes, p_count);
+end $$;
+
+-- If _is_reordered: a fold has changed which requests these tenants have first.
+create or replace function _on_new_heads(r _resource, inout l _ledger, p_tenants text[])
+language plpgsql as $$
+begin
+    l := _join_line(r, l, p_tenants);
+end $$;
+
+-- If _is_reordered: lanes of these tenants were served, or filed under these conditions.
+create or replace function _on_filed(r _resource, l _ledger, p_tenants text[], p_conditions text[] default null) returns void
+language plpgsql as $$
+begin
+    perform _line_up(r, l, p_tenants, p_conditions);
+end $$;
+
+-- The lanes that a turn in which something was due must pass over.
+create or replace function _lanes_to_skip(r _resource, l _ledger) returns bigint[]
+language plpgsql stable as $$
+begin
+    return _closed_lanes(r, l);
+end $$;
+
+-- Takers.
+
+-- Whether a worker could run the jobs of a lane. Labels alone decide for a runner job, and a worker
+-- with a tenant or a batch runs only that one's.
+create or replace function _serves(p_task_names text[], p_worker_options jsonb, p_shape jsonb)
+returns boolean language sql immutable
+return case when p_shape ? 'labels' then ((p_worker_options -> 'labels') @> (p_shape -> 'labels')) is true
+        else (p_shape ->> 'task' = any(p_task_names) or _task_family(p_shape ->> 'task') = any(p_task_names))
+            and coalesce(p_shape -> 'release' = p_worker_options -> 'release',
+                not (p_shape ? 'release' or p_worker_options ? 'pinned_only')) end
+        and (not p_worker_options ? 'tenant' or (p_shape -> 'tenant' = p_worker_options -> 'tenant') is true)
+        and (not p_worker_options ? 'batch' or (p_shape -> 'batch' = p_worker_options -> 'batch') is true);
+
+-- The part of a lane's shape that decides which workers can run it, but for the tenant.
+create or replace function _served_terms(p_shape jsonb) returns jsonb
+language sql stable as $$
+    select jsonb_strip_nulls(jsonb_build_object(
+        'task', case when not p_shape ? 'labels' then p_shape -> 'task' end, 'weight', p_shape -> 'weight',
+        'labels', p_shape -> 'labels', 'release', p_shape -> 'release', 'batch', p_shape -> 'batch'))
+$$;
+
+create or replace function _has_room_on(r _resource, p_host text) returns boolean
+language sql stable as $$ select r.per_host is null or _host_room(r, p_host) > 0 $$;
+
+create or replace function _check_worker(r _resource, p_host text) returns void
+language plpgsql as $$
+begin
+    perform _require_host(r, p_host, 'works') where r.per_host is not null;
+end $$;
+
+-- The most slots that one request could ever get, on that host or on any. Null: no limit.
+create or replace function _largest_weight(r _resource, p_host text, p_tenant text) returns integer
+language plpgsql stable as $$
+begin
+    return least(r.capacity, case when r.per_host is not null then _host_capacity(r, p_host) end, _tenant_limit(r, p_tenant));
+end $$;
+
+create or replace function _could_run_on(r _resource, p_host text, p_options jsonb) returns boolean
+language plpgsql stable as $$
+begin
+    return (r.per_host is null or p_host is not null)
+        and (_weight(p_options) > _largest_weight(r, p_host, p_options ->> 'tenant')) is not true;
+end $$;
+
+-- Whether some hosts that have a free slot suit a job better than others.
+create or replace function _minds_host(r _resource, p_shape jsonb) returns boolean
+language sql immutable as $$ select p_shape ?| '{also,memory}' or (r.per_host is not null and p_shape ? 'weight') $$;
+
+-- How far such a job is from fitting a host, as two numbers that are 0 if it does.
+create or replace function _distance(p_shape jsonb, p_host text, p_missing_slots numeric) returns numeric[]
+language plpgsql stable as $$
+begin
+    return array[
+        case when p_shape ? 'memory' then _memory_distance(p_shape, p_host) else 0 end,
+        greatest(p_missing_slots, (
+            select max(case when weight > _largest_weight(resource, p_host, null) then _everything()
+                else weight - _host_room(resource, p_host) end)
+            from _also(p_shape) where p_shape ? 'also' and (resource).per_host is not null))];
+end $$;
+
+-- What a ticket's owner is told of its lease, besides the kernel's facts.
+create or replace function _told_with_lease(p_options jsonb) returns jsonb
+language sql stable as $$ select jsonb_build_object('placement', p_options -> 'placement') $$;
+
+-- Several resources.
+
+-- Those whose ledgers must be locked to end a lease that has also_slots.
+create or replace function _other_resources(p_id bigint) returns bigint[]
+language plpgsql stable as $$
+begin
+    return array(select resource_id from _hold where id = p_id);
+end $$;
+
+create or replace function _try_other_ledgers(p_options jsonb) returns boolean
+language plpgsql as $$
+begin
+    return _lock_also(p_options);
+end $$;
+
+-- Whether holding slots back for a request is of no use, since another of its resources is closed to it.
+create or replace function _is_barred(p_shape jsonb, p_id bigint, p_host text, p_now timestamptz) returns boolean
+language plpgsql as $$
+begin
+    return p_shape ? 'also' and (
+        select ((_also_refusal(w, p_host, p_now, false)).refusal).scope from _waiting w where id = p_id) is not distinct from 'lane';
+end $$;
+
+-- Unless _is_plain. p_changed: whether the turn changed something that other queues may wait for.
+create or replace function _on_promoted(r _resource, inout l _ledger, p_changed boolean)
+language plpgsql as $$
+begin
+    if l.linked or l.claiming <> '{}' then
+        l := _settle_claims(r, l, p_changed);
+    end if;
+end $$;

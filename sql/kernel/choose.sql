@@ -1,0 +1,363 @@
+-- One round's walk through the queue. It takes one request at a time, so a batch gets what single
+-- admissions would, and it counts in memory. Here `n` is a lane, `x` a limit and `s` a refused lane.
+
+-- What a request needs of a limit.
+create or replace function _need(x _limit, p_options jsonb, p_weight integer) returns numeric
+language sql immutable as $$ select case when x.unit is null then p_weight else _estimate(p_options, x.unit) end $$;
+
+create or replace function _held_name(x _limit) returns text
+language sql immutable as $$ select coalesce(x.condition, x.gate) || coalesce(x.unit, '') $$;
+
+-- Tells each lane its own limits, and how many of its requests to read: p_want from every lane would
+-- be quadratic. `rooms` is what each limit has left after holds, and -infinity once it is closed.
+create or replace function _spread_limits(
+    t _promotion, inout lanes _front[], p_limits _limit[], p_want integer,
+    out rooms numeric[], out hosts text[], out common integer[]
+) language plpgsql as $$
+declare
+    i integer;
+    n _front;
+    x _limit;
+begin
+    common := '{}';
+    for j in 1 .. cardinality(lanes) loop
+        lanes[j].quota := least(p_want / j + 1, p_want);
+    end loop;
+    for p in 1 .. cardinality(p_limits) loop
+        x := p_limits[p];
+        hosts[p] := x.host;
+        rooms[p] := case when x.room is not null and x.condition = any(t.closed) then '-infinity'
+            else x.room - coalesce((t.held -> _held_name(x))::numeric, 0) end;
+        if x.scope = 'resource' then
+            common := array_append(common, p);
+        end if;
+        foreach i in array coalesce(x.lanes, '{}') loop
+            n := lanes[i];
+            n.limits := array_append(n.limits, p);
+            if x.room is not null and (x.unit is null or x.unit = 'requests') then  -- and one more, to be refused
+                n.quota := least(n.quota, div(greatest(rooms[p], 0), _need(x, '{}', n.weight)) + 1);
+            end if;
+            lanes[i] := n;
+        end loop;
+    end loop;
+end $$;
+
+-- Finds who takes a lane's next request, and so which limits it meets. Without a taker, or if its weight
+-- can never fit, `s` says what it waits for. n.offer is null if it takes more offers to tell.
+create or replace function _find_taker(
+    r _resource, inout t _promotion, p_caller _caller, inout n _front, inout offers _offer[], p_used integer[],
+    p_limits _limit[], p_rooms numeric[], p_hosts text[], p_common integer[], out s _stop
+) language plpgsql as $$
+declare
+    f _offer;
+    p integer;
+    x _limit;
+begin
+    n.offer := 0;
+    n.host := n.shape ->> 'host';
+    while n.task is not null and f.granted is null loop
+        n.offer := _best_offer(r, n, offers, p_used, p_limits, p_rooms, p_hosts);
+        exit when n.offer is null;
+        f := offers[n.offer];
+        if f.granted is null then
+            f := _lock_offer(r, f, p_caller);
+            if f.granted is null then  -- it is in a call of its own: keep its place, and have it come
+                t.held_slots := t.held_slots + least(f.room, n.depth) * n.weight;
+                t.held := t.held || jsonb_build_object('offer/' || f.owner, f.room);
+                n.offer := null;
+                return;
+            end if;
+            offers[n.offer] := f;
+        end if;
+        f.granted := case when f.room > 0 then f.granted end;
+        n.host := f.host;
+        n.declared := _declared(f.tasks, n.task);
+    end loop;
+    n.host_limit := case when n.host is not null and n.offer is not null then array_position(p_hosts, n.host) end;
+    n.drawn := array_remove(n.limits || n.host_limit || p_common, null);
+
+    foreach p in array case when n.weight > 1 or n.task is null then n.drawn else '{}' end loop
+        x := p_limits[p];
+        if x.unit is null and n.weight > x.size then
+            s.condition := 'size/' || x.condition || n.weight::text;
+        end if;
+    end loop;
+    s.sleeps := true;
+    if s.condition is not null then
+        n.offer := 0;
+    elsif n.offer is null then
+        if not t.more_offers or not exists (select from unnest(offers) o where _serves(o.task_names, o.options, n.shape)) then
+            s.terms := _terms_of(n.shape, offers);
+            s.condition := _worker_condition(s.terms);
+            n.offer := 0;
+        end if;
+    elsif n.task is null and _owner_is_gone(n.shape, p_caller) then
+        s.condition := _condition('owner', n.shape ->> 'owner');
+    elsif p_rooms[n.host_limit] < 1 then
+        x := p_limits[n.host_limit];
+        s.condition := x.condition;
+        s.sleeps := x.room < 1;  -- or else it is held back, or was filled in this round
+        t.closed := case when s.sleeps or x.condition = any(t.closed) then t.closed else t.closed || x.condition end;
+    end if;
+end $$;
+
+-- Holds back what a request needs of every limit and of its worker, for the rest of the turn.
+create or replace function _hold_back(inout t _promotion, n _front, p_limits _limit[], p_worker text, p_options jsonb)
+language plpgsql as $$
+begin
+    t.held_slots := t.held_slots + n.weight;
+    t.held := _add_amounts(t.held, coalesce((
+        select jsonb_object_agg(name, amount) from (
+            select _held_name(p_limits[p]), _need(p_limits[p], p_options, n.weight) from unnest(n.drawn) p
+            where (p_limits[p]).room is not null and (p_limits[p]).gate <> 'slots'
+            union all
+            select 'offer/' || p_worker, 1 where p_worker is not null) needs (name, amount)), '{}'));
+end $$;
+
+-- A limit has too little room for a request: decides where its lane is filed, and who waits behind it.
+-- p_free is the room if nothing were held back, and p_first whether the limit has refused nobody yet.
+create or replace function _turn_away(
+    inout l _ledger, inout t _promotion, n _front, p_limits _limit[], x _limit, p_free numeric, p_first boolean,
+    p_id bigint, p_options jsonb, p_worker text, out s _stop, out closes boolean
+) language plpgsql as $$
+declare
+    v_need numeric := least(_need(x, p_options, n.weight), x.size);
+begin
+    s.refused_by := x;
+    s.starved := n.starved or split_part(x.condition, '/', 1) = any(n.met[:cardinality(n.met) - 1]);
+    closes := x.scope <> 'lane';
+    if x.scope = 'lane' then  -- a cheaper request may pass, so only those of the same cost sleep together
+        s.condition := case when p_free < v_need then x.condition || coalesce(x.unit, '') || '/' || v_need::text end;
+        s.sleeps := true;
+    elsif x.scope <> 'group' and not n.plain and _is_barred(n.shape, p_id, n.host, l.turn_at) then
+        closes := false;
+        l.passed := array_append(l.passed, n.id);
+    elsif x.scope = 'resource' then
+        l.holding := true;
+        t.more := false;
+    else
+        -- Any host will do for a job, so none is its condition.
+        s.condition := case when x.scope = 'group' or n.task is null then x.condition end;
+        -- Slots that are held back must be offered again at once if their request goes elsewhere.
+        s.sleeps := case when x.unit is null then p_free < 1 else p_first and p_free < v_need end;
+        if p_first and (p_free >= 1 or not s.sleeps or s.starved) then
+            t.closed := array_append(t.closed, x.condition);
+            l.holding := l.holding or not s.sleeps or s.starved;
+        end if;
+        if p_first and s.starved then
+            t := _hold_back(t, n, p_limits, p_worker, p_options);
+            s.condition := null;
+        end if;
+    end if;
+end $$;
+
+-- Puts a request that fits all counts to the gates that cannot count. Lanes that share such a limit's
+-- condition and a priority get the same answer; with the scope `group`, whatever their priority.
+create or replace function _ask_gates(
+    r _resource, inout l _ledger, inout t _promotion, n _front, p_limits _limit[], p_row tid, p_worker text,
+    out s _stop, out scope text
+) language plpgsql as $$
+declare
+    v_refusal _refusal;
+    v record;
+    p integer;
+    w _waiting;
+    x _limit;
+begin
+    foreach p in array n.drawn loop
+        x := p_limits[p];
+        continue when x.room is not null;
+        s.condition := case when x.condition = any(t.closed) then x.condition else x.condition || n.static::text end;
+        if s.condition = any(t.closed) then
+            scope := 'lane';
+            return;
+        elsif w.id is null then
+            select * into w from _waiting where ctid = p_row;
+        end if;
+        l.busy := l.busy + t.held_slots;
+        v := _refuse_at(r, l, w, n.host, x, true);
+        l := v.l;
+        l.busy := l.busy - t.held_slots;
+        v_refusal := v.refusal;
+        exit when v_refusal.gate is not null;
+    end loop;
+
+    scope := v_refusal.scope;
+    s.retry_at := v_refusal.retry_at;
+    s.sleeps := (s.retry_at < l.turn_at + interval '10 milliseconds') is not true;  -- any turn may try a lock again
+    s.condition := case scope when 'group' then x.condition when 'lane' then s.condition end;
+    if scope in ('host', 'resource') and not n.plain and _is_barred(n.shape, w.id, n.host, l.turn_at) then
+        scope := 'lane';
+    end if;
+    l.holding := l.holding or scope in ('needs', 'host', 'resource') is true;
+    if s.condition is not null then
+        t.closed := array_append(t.closed, s.condition);
+    elsif scope in ('lane', 'group') then
+        l.passed := array_append(l.passed, n.id);
+    elsif scope = 'request' then
+        l := _withdraw(r, l, w, v_refusal.gate, v_refusal.reason, 'failed');
+    elsif scope = 'resource' then
+        t.more := false;
+    elsif scope is not null and n.host_limit is not null then
+        t.closed := array_append(t.closed, (p_limits[n.host_limit]).condition);
+    elsif scope is not null then
+        t.held_slots := t.held_slots + n.weight;
+    end if;
+end $$;
+
+-- `taken` counts the choices of each lane, and `used` those of each offer. The walk ends early where
+-- what it has read no longer tells who is next; t.more then asks for another round.
+create or replace function _choose(
+    r _resource, inout l _ledger, inout t _promotion, p_caller _caller, p_lanes _front[], p_limits _limit[],
+    inout offers _offer[], p_want integer,
+    out choices _choice[], out stops _stop[], out taken integer[], out used integer[]
+) language plpgsql as $$
+declare
+    v record := _spread_limits(t, p_lanes, p_limits, p_want);
+    v_lanes _front[] := v.lanes;
+    v_rooms numeric[] := v.rooms;
+    v_hosts text[] := v.hosts;
+    v_common integer[] := v.common;
+    v_spent numeric[] := array_fill(0, array[cardinality(p_limits)]);
+    v_needs numeric[] := v_spent;
+    v_read record := _next_requests(r, v_lanes, p_want + cardinality(v_lanes));
+    v_refused boolean[] := array_fill(false, array[cardinality(v_lanes)]);
+    v_refused_parties text[] := '{}';
+    v_held_slots bigint := t.held_slots;
+    v_free bigint := r.capacity - l.busy - t.held_slots;
+    v_slots integer := 0;
+    v_ends boolean := false;
+    v_asks boolean;
+    v_short integer;
+    c record;
+    i integer;  -- the lane's place in the list
+    o integer;  -- the offer's
+    p integer;  -- a limit's
+    f _offer;
+    n _front;
+    s _stop;
+    x _limit;
+begin
+    choices := '{}';
+    stops := '{}';
+    taken := array_fill(0, array[cardinality(v_lanes)]);
+    used := array_fill(0, array[cardinality(offers)]);
+    for c in
+        select place, row, w.*
+        from unnest(v_read.rows, v_read.places) read (row, place) left join lateral (
+            select id, attempt, queued_at, due_at, options from _waiting where ctid = row for update skip locked) w on true
+    loop
+        continue when v_refused[c.place];
+        if i is distinct from c.place then
+            i := c.place;
+            n := v_lanes[i];
+            v_ends := n.party = any(v_refused_parties);  -- its place counted on a request that was refused
+            exit when v_ends;
+        end if;
+
+        if n.offer is null or used[n.offer] = (offers[n.offer]).room or v_rooms[n.host_limit] < n.weight then
+            -- An offer's room may be used up, and its host's too.
+            v_ends := choices <> '{}' and l.tickets = 0 and not _any_room(offers, used);
+            t.more := t.more_offers or not v_ends;
+            exit when v_ends;
+            v := _find_taker(r, t, p_caller, n, offers, used, p_limits, v_rooms, v_hosts, v_common);
+            t := v.t;
+            n := v.n;
+            s := v.s;
+            offers := v.offers;
+            v_lanes[i] := n;
+            v_ends := n.offer is null;
+            exit when v_ends;
+            o := null;
+        end if;
+        if o is distinct from n.offer then
+            o := n.offer;
+            f := offers[o];
+        end if;
+
+        -- A row that somebody has locked, or that has lapsed and awaits its turn to be ended, is passed over.
+        if s.condition is null and c.id is not null and (c.due_at <= l.turn_at and l.due_at <= l.turn_at) is not true then
+            v_short := null;
+            v_asks := false;
+            foreach p in array n.drawn loop
+                x := p_limits[p];
+                v_needs[p] := _need(x, c.options, n.weight);
+                v_asks := v_asks or x.room is null;
+                -- A cost above a size that has since been lowered goes when the limit is full.
+                if v_rooms[p] < least(v_needs[p], x.size) then
+                    v_short := p;
+                    exit;
+                end if;
+            end loop;
+
+            if v_short is not null then
+                if taken[i] > 0 then  -- it has a new head
+                    n.met := '{}';
+                    n.starved := false;
+                end if;
+                v := _turn_away(l, t, n, p_limits, x, x.room - v_spent[v_short], v_rooms[v_short] > '-infinity',
+                    c.id, c.options, f.owner);
+                l := v.l;
+                t := v.t;
+                s := v.s;
+                v_rooms[v_short] := case when v.closes then '-infinity' else v_rooms[v_short] end;
+            elsif v_asks then
+                v_ends := choices <> '{}';  -- the gate must see what has been granted
+                exit when v_ends;
+                v := _ask_gates(r, l, t, n, p_limits, c.row, f.owner);
+                l := v.l;
+                t := v.t;
+                s := v.s;
+                v_short := case when v.scope is not null then 0 end;
+                v_ends := v.scope is distinct from 'lane' and v.scope is distinct from 'group';
+                exit when v.scope = 'request';
+            end if;
+
+            if v_short is null then
+                if o > 0 then
+                    used[o] := used[o] + 1;
+                end if;
+                choices := array_append(choices, row(
+                    c.row, c.id, c.attempt, c.queued_at, c.options, n.weight, v_slots, n.host, f.owner,
+                    f.granted + used[o], n.declared, f.lease_ttl, null, null)::_choice);
+                taken[i] := taken[i] + 1;
+                v_slots := v_slots + n.weight;
+                foreach p in array n.drawn loop
+                    v_rooms[p] := v_rooms[p] - v_needs[p];
+                    v_spent[p] := v_spent[p] + v_needs[p];
+                end loop;
+                v_ends := v_ends or v_slots >= v_free or n.is_last or (taken[i] = n.quota and n.quota < n.depth)
+                    or (not n.plain and n.shape ? 'alone');
+                exit when v_ends;
+                continue;
+            end if;
+        end if;
+
+        s.lane := n.id;
+        s.tenant := n.tenant;
+        s.id := c.id;
+        s.host := n.host;
+        stops := array_append(stops, s);
+        if s.condition is null then
+            t.skipped := array_append(t.skipped, n.id);
+        end if;
+        s := null;
+        v_refused[i] := true;
+        if n.party is not null then
+            v_refused_parties := array_append(v_refused_parties, n.party);
+        end if;
+        v_ends := v_ends or n.is_last or not t.more or t.held_slots > v_held_slots;
+        exit when v_ends;
+    end loop;
+
+    if v_ends is not true then  -- it has seen all that was read
+        t.more := coalesce(cardinality(v_read.rows), 0) = p_want + cardinality(v_lanes);
+        for j in 1 .. cardinality(v_lanes) loop
+            if not t.more and taken[j] = 0 and not v_refused[j] then  -- its requests have left, and their notes are unread
+                t.skipped := array_append(t.skipped, (v_lanes[j]).id);
+                v_ends := v_ends or (v_lanes[j]).is_last;
+            end if;
+        end loop;
+        t.more := t.more or v_ends is true;
+    end if;
+end $$;
