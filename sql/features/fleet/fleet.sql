@@ -1,4 +1,4 @@
--- Provisioners and runners: what the other files from here to 87 share.
+-- Provisioners and runners: what the other files of this folder share.
 --
 --     poll --> _runner_reservation --> _instance --> _session --> _execution --> _lease
 --
@@ -9,9 +9,7 @@
 -- The public functions return the protocol's JSON. A refusal is {"code": ...} and raises nothing.
 -- They trust the id of the caller that they are given: the service has authenticated it.
 --
--- Locks, all before the kernel's: an execution's id; the provisioner, which guards all of its reservations and
--- instances; allocation; a session's row. An execution's row comes last of all, after the ledger:
--- whoever has locked one waits for nothing more. A turn only tries a provisioner's lock.
+-- A provisioner's lock guards all of its reservations and instances. sql/README.md has the lock order.
 
 create or replace function _refused(p_code text, p_details jsonb default null) returns jsonb
 language sql immutable
