@@ -111,6 +111,7 @@ begin
 end $$;
 
 -- The first lanes of the first p_count tenants. The tenant in place j has j - 1 before it, and so needs fewer.
+-- It reads two more from each line: in a tie, a tenant's place there may be ahead of that of its first request.
 create or replace function _fair_lanes(r _resource, l _ledger, p_conditions text[], p_skipped bigint[], p_count integer)
 returns _front[] language plpgsql stable as $$
 declare
@@ -127,7 +128,7 @@ begin
                 select tenant from _tenant_queue where resource_id = r.id and awaits = condition and virtual_time = '-infinity'
                 union all (
                     select tenant from _tenant_queue where resource_id = r.id and awaits = condition and virtual_time > '-infinity'
-                    order by virtual_time, head_at, head_id limit p_count + cardinality(p_skipped))) q,
+                    order by virtual_time, head_at, head_id limit p_count + cardinality(p_skipped) + 2)) q,
                 _tenant_lanes(r.id, v_generation, q.tenant, condition, p_skipped, 1) n
             order by q.tenant, n.rank, n.head_at, n.head_id),
         tenants as (

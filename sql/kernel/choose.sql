@@ -251,8 +251,6 @@ begin
         if i is distinct from c.place then
             i := c.place;
             n := v_lanes[i];
-            v_ends := n.party = any(v_refused_parties);  -- its place counted on a request that was refused
-            exit when v_ends;
         end if;
 
         if n.offer is null or used[n.offer] = (offers[n.offer]).room or v_rooms[n.host_limit] < n.weight then
@@ -290,6 +288,13 @@ begin
                 end if;
             end loop;
 
+            if v_short is null and v_refused_parties <> '{}' then
+                -- The places of their other requests counted on the one that was refused.
+                v_ends := exists (
+                    select from unnest(v_lanes) with ordinality where party = any(v_refused_parties) and not v_refused[ordinality]);
+                exit when v_ends;
+                v_refused_parties := '{}';
+            end if;
             if v_short is not null then
                 if taken[i] > 0 then  -- it has a new head
                     n.met := '{}';
@@ -341,11 +346,11 @@ begin
         if s.condition is null then
             t.skipped := array_append(t.skipped, n.id);
         end if;
-        s := null;
-        v_refused[i] := true;
-        if n.party is not null then
+        if n.party is not null and (s.refused_by).scope is distinct from 'group' then
             v_refused_parties := array_append(v_refused_parties, n.party);
         end if;
+        s := null;
+        v_refused[i] := true;
         v_ends := v_ends or n.is_last or not t.more or t.held_slots > v_held_slots;
         exit when v_ends;
     end loop;
