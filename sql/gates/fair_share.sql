@@ -27,11 +27,13 @@ returns double precision language sql immutable
 as $$ select greatest(_virtual_time(t, p_now), p_floor - p_lag / coalesce(t.share, 1)) $$;
 
 create or replace function _tenant_lanes(
-    p_resource_id bigint, p_generation bigint, p_tenant text, p_condition text, p_skipped bigint[], p_count bigint
+    p_resource_id bigint, p_generation bigint, p_tenant text, p_conditions text[], p_skipped bigint[], p_count bigint
 ) returns setof _lane language sql stable as $$
-    select * from _lane
-    where fair and resource_id = p_resource_id and generation = p_generation and tenant = p_tenant
-        and awaits = p_condition and rank is not null and id <> all(p_skipped)
+    select n.* from unnest(p_conditions) condition, lateral (
+        select * from _lane
+        where fair and resource_id = p_resource_id and generation = p_generation and tenant = p_tenant
+            and awaits = condition and rank is not null and id <> all(p_skipped)
+        order by rank, head_at, head_id limit p_count) n
     order by rank, head_at, head_id limit p_count
 $$;
 
@@ -49,7 +51,7 @@ begin
             union
             select q.* from unnest(p_tenants) given,
                 lateral (select tenant, awaits from _tenant_queue where resource_id = r.id and tenant = given offset 0) q) named
-        left join _tenant_lanes(r.id, v_generation, named.tenant, named.awaits, '{}', 1) n on true),
+        left join _tenant_lanes(r.id, v_generation, named.tenant, array[named.awaits], '{}', 1) n on true),
     emptied as (
         delete from _tenant_queue q using places p
         where p.head_id is null
@@ -122,30 +124,28 @@ declare
     v_run double precision := _typical_run(l);
 begin
     return array(
-        with heads as (
-            select distinct on (q.tenant) q.tenant, n.head_at, n.head_id
-            from unnest(p_conditions) condition, lateral (
+        with in_line as (
+            select distinct tenant from unnest(p_conditions) condition, lateral (
                 select tenant from _tenant_queue where resource_id = r.id and awaits = condition and virtual_time = '-infinity'
                 union all (
                     select tenant from _tenant_queue where resource_id = r.id and awaits = condition and virtual_time > '-infinity'
-                    order by virtual_time, head_at, head_id limit p_count + cardinality(p_skipped) + 2)) q,
-                _tenant_lanes(r.id, v_generation, q.tenant, condition, p_skipped, 1) n
-            order by q.tenant, n.rank, n.head_at, n.head_id),
+                    order by virtual_time, head_at, head_id limit p_count + cardinality(p_skipped) + 2)) q),
         tenants as (
-            select tenant, base, running, step, row_number() over (order by base + running * step, head_at, head_id) as place
-            from heads h, lateral (
-                select _standing(t, v_now, v_floor, v_lag) as base, running, v_run / coalesce(share, 1) as step
-                from _tenant t where resource_id = r.id and tenant = h.tenant offset 0) t
+            select tenant, conditions, base, running, step,
+                row_number() over (order by base + running * step, head_at, head_id) as place
+            from in_line q, lateral (
+                select _standing(t, v_now, v_floor, v_lag) as base, running, v_run / coalesce(share, 1) as step, array(
+                    select awaits from _tenant_queue
+                    where resource_id = r.id and tenant = q.tenant and (awaits = any(p_conditions)) is true) as conditions
+                from _tenant t where resource_id = r.id and tenant = q.tenant offset 0) t,
+                lateral (select head_at, head_id from _tenant_lanes(r.id, v_generation, tenant, conditions, p_skipped, 1)) head
             order by place limit p_count)
         select row(n.id, n.awaits, n.depth, n.static, n.head_at, n.head_id, n.weight, n.plain, n.task, n.tenant, n.shape,
             n.met, n.starved, n.number > p_count / t.place or t.place = p_count, t.tenant, t.base, t.running, t.step,
             null, null, null, null, null, null, null)::_front
         from tenants t, lateral (
-            select *, row_number() over () as number from (
-                select n.* from (select awaits from _tenant_queue where resource_id = r.id and tenant = t.tenant offset 0) q,
-                    _tenant_lanes(r.id, v_generation, t.tenant, q.awaits, p_skipped, p_count / t.place + 1) n
-                where q.awaits = any(p_conditions)
-                order by n.rank, n.head_at, n.head_id limit p_count / t.place + 1) first_lanes) n);
+            select *, row_number() over () as number
+            from _tenant_lanes(r.id, v_generation, t.tenant, t.conditions, p_skipped, p_count / t.place + 1)) n);
 end $$;
 
 create or replace function _fair_requests(
