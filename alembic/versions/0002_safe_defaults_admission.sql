@@ -16,6 +16,7 @@ alter table _ledger
     add holding boolean,      -- the last turn held something back
     add claiming bigint[],    -- requests whose claims this turn has renewed
     add last_grants integer,  -- about how many a turn grants
+    add newcomers_start double precision,  -- under fair share, if it is past virtual_time
     add missed_wakeups bigint;
 update _ledger set turns = 0, version = 0, fold_open = '{}', awake = '', sleeping = 0, unserved = 0, opened = '{}', closed = '{}',
     holding = true, claiming = '{}', last_grants = 0, missed_wakeups = 0;

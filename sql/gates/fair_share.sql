@@ -5,7 +5,7 @@
 -- than short ones without anyone having to estimate them. Each running request is also charged one typical
 -- run in advance, or one tenant would take every slot that came free at once.
 --
--- The ledger's virtual time is where newcomers start. _tenant_queue is the line of tenants, one for each
+-- The ledger's virtual time is how far service has come. _tenant_queue is the line of tenants, one for each
 -- condition, so that a tenant whose lanes all sleep costs the search nothing.
 
 create or replace function _virtual_time(t _tenant, p_now timestamptz) returns double precision
@@ -84,30 +84,34 @@ declare
         select distinct named from unnest(p_tenants) named
         where not exists (select from _tenant_queue where resource_id = r.id and tenant = named offset 0));
     v_now timestamptz := l.turn_at;
+    v_ahead double precision;
 begin
     if v_new <> '{}' then
         l.virtual_time := greatest(l.virtual_time, least(
             (select min(_virtual_time(t, v_now)) from _tenant t where resource_id = r.id and running > 0),
             (select min(virtual_time) from _tenant_queue where resource_id = r.id and awaits = l.awake and virtual_time > '-infinity')));
+        v_ahead := greatest(l.newcomers_start - l.virtual_time, 0);
         insert into _tenant as t (resource_id, tenant, virtual_time, accrued_at)
-        select r.id, unnest(v_new), l.virtual_time, v_now
-        on conflict (resource_id, tenant) do update
-            set virtual_time = greatest(_virtual_time(t, v_now), excluded.virtual_time), accrued_at = v_now;
+        select r.id, unnest(v_new), l.virtual_time + v_ahead, v_now
+        on conflict (resource_id, tenant) do update set accrued_at = v_now,
+            virtual_time = greatest(_virtual_time(t, v_now), l.virtual_time + v_ahead / greatest(t.share, 1));
     end if;
     perform _line_up(r, l, p_tenants);
 end $$;
 
 -- These tenants hold no slot any more. One that leaves moves the start for newcomers on by its service,
 -- up to a typical run, or a stream of newcomers would keep that where it is and always go first.
+-- The ledger's virtual time stays, since a waiting tenant with a large share would lose its turns in the jump.
 create or replace function _after_service(r _resource, inout l _ledger, p_tenants text[])
 language plpgsql as $$
 declare
+    v_start double precision := greatest(l.newcomers_start, l.virtual_time);
     v_left double precision := (
         select max((select virtual_time from _tenant where resource_id = r.id and tenant = named)) from unnest(p_tenants) named
         where not exists (select from _tenant_queue where resource_id = r.id and tenant = named offset 0));
 begin
-    if v_left > l.virtual_time then
-        l.virtual_time := least(v_left, l.virtual_time + _typical_run(l));
+    if v_left > v_start then
+        l.newcomers_start := least(v_left, v_start + _typical_run(l));
     end if;
     perform _line_up(r, l, p_tenants);
 end $$;

@@ -126,6 +126,9 @@ begin
     s.refused_by := x;
     s.starved := n.starved or split_part(x.condition, '/', 1) = any(n.met[:cardinality(n.met) - 1]);
     closes := x.scope <> 'lane';
+    if p_first and s.starved and x.scope = 'group' then
+        p_first := not _sleeps_ahead(l, n, x.condition);
+    end if;
     if x.scope = 'lane' then  -- a cheaper request may pass, so only those of the same cost sleep together
         s.condition := case when p_free < v_need then x.condition || coalesce(x.unit, '') || '/' || v_need::text end;
         s.sleeps := true;

@@ -89,6 +89,20 @@ begin
         where x.scope = 'group' and x.unit is not null and x.room >= 1 and x.condition <> all(p_closed)));
 end $$;
 
+-- Whether a lane that goes before this one sleeps on the condition.
+create or replace function _sleeps_ahead(l _ledger, n _front, p_condition text) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (
+        select from _lane own, lateral (
+            select rank, head_at, head_id from _lane
+            where resource_id = l.resource_id and generation = l.generation and awaits = p_condition collate "C"
+                and rank is not null
+            order by rank, head_at, head_id limit 1) first_asleep
+        where own.id = n.id and own.generation = l.generation
+            and (first_asleep.rank, first_asleep.head_at, first_asleep.head_id) < (own.rank, own.head_at, own.head_id));
+end $$;
+
 -- What a worker must serve to run a lane's jobs. The tenant is part of it only if that is why an idle
 -- worker cannot, so that the lanes of many tenants sleep and wake as one.
 create or replace function _terms_of(p_shape jsonb, p_offers _offer[]) returns jsonb

@@ -80,7 +80,7 @@ begin
         fold_from = l.fold_from, depth = l.depth, tickets = l.tickets, parked = l.parked,
         queued_context = l.queued_context, due_at = l.due_at, announced_at = l.announced_at,
         alarm_at = l.alarm_at, alarm_owner = l.alarm_owner, was_full = l.was_full, linked = l.linked,
-        neighbours = l.neighbours, passed = l.passed, virtual_time = l.virtual_time,
+        neighbours = l.neighbours, passed = l.passed, virtual_time = l.virtual_time, newcomers_start = l.newcomers_start,
         history_day = l.history_day, idle_from = l.idle_from, avoidable_idle = l.avoidable_idle,
         max_depth = l.max_depth, completed = l.completed, failed = l.failed, cancelled = l.cancelled,
         interrupted = l.interrupted, runs = l.runs, total_wait = l.total_wait, total_run = l.total_run,
