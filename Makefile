@@ -78,7 +78,7 @@ model: $(VENV)/.dev
 		-m 'slow or not slow' --timeout 0 tests/kernel/test_model.py tests/kernel/test_batches.py $(ARGS) \
 		|| { echo "Again: make model SEED=$$seed RUNS=$(RUNS)"; exit 1; }
 
-# A short seeded run of the fault harness, and three in which its checker must fail.
+# A short seeded run of the fault harness, and four in which its checker must fail.
 test-chaos: $(VENV)/.dev
 	$(BIN)/python -m pytest -m chaos tests/chaos $(ARGS)
 

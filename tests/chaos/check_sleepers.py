@@ -75,3 +75,13 @@ def sleepers(record):
         for id in [id for id in found if at - since[id] >= SLEEP_LIMIT]:
             yield f"request {id} could have run for {at - since[id]:.1f} s", at, [found[id]]
             since[id] = math.inf
+
+
+def wakeups(record):
+    """Maintenance never finds a sleeper that could run, but for two races that it is there for.
+
+    A budget's refund may race a refusal on another resource, and an owner may attach during a turn.
+    """
+    for missed in record.tables["missed_wakeups"]:
+        if not missed.condition.startswith(("budget/", "owner/")):
+            yield f"maintenance had to wake {missed.condition} on {missed.resource}", None, []

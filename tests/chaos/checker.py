@@ -15,6 +15,7 @@ CHECKS = {
     "memory": check_limits.memory,
     "idle": check_limits.idle,
     "sleepers": check_sleepers.sleepers,
+    "wakeups": check_sleepers.wakeups,
     "acknowledged": check_work.acknowledged,
     "results": check_work.results,
     "neighbours": check_work.neighbours,
@@ -79,6 +80,9 @@ def summary(record):
             if attempt.state != "completed"
         ),
         "waits seen": count(event["gate"] for event in events["waited"] if event["gate"]),
+        "sleepers that maintenance woke": count(
+            missed.condition.partition("/")[0] for missed in record.tables["missed_wakeups"]
+        ),
         "errors that clients met": count(event["error"] for event in events["refused"]),
     }
     return "\n".join(

@@ -127,6 +127,7 @@ TABLES = {
     "budgets": "select used::float8 from coordinator.budgets where kind = 'usd'",
     "model_events": f"""
         select model, event, {_at("at")} as at from model_move order by 3""",
+    "missed_wakeups": "select * from missed_wakeup",
     "steps": "select id, result from coordinator.steps",
     # Whatever these find should be gone at the end.
     "leftovers": """

@@ -13,6 +13,7 @@ Counter = namedtuple("Counter", "name value")
 Increment = namedtuple("Increment", "counter value id token")
 Move = namedtuple("Move", "model event at")
 Leftover = namedtuple("Leftover", "what")
+Missed = namedtuple("Missed", "resource condition")
 Step = namedtuple("Step", "id result")
 
 JOB = {"task": "work", "key": "a"}
@@ -79,6 +80,7 @@ def sound():
         "counters": [Counter("solo/0", 2)],
         "increments": [Increment("solo/0", 1, 1, 11), Increment("solo/0", 2, 2, 12)],
         "model_events": [Move("large", "load_started", 0.0), Move("large", "unloaded", 5.0)],
+        "missed_wakeups": [Missed("paid", "budget/1//usd/3"), Missed("solo", "owner/a/")],
         "steps": [Step(1, 10)],
     }
     for kind, facts in {
@@ -153,6 +155,7 @@ BROKEN = [
     ("sleepers", see(budgets=[{"remaining": 3}])),
     ("sleepers", see(rates=[])),
     ("sleepers", see(workers=[{"host": "a", "resources": ["solo"], "idle": 2}])),
+    ("wakeups", add("missed_wakeups", Missed("render", "tenant/acme/"))),
     ("acknowledged", note("enqueued", ids=[99], keys=["b"])),
     ("acknowledged", alter("retried", final=False)),
     ("acknowledged", alter("ticket", state="interrupted")),

@@ -44,6 +44,7 @@ def test_a_short_run_with_every_kind_of_fault_breaks_no_guarantee():
             {"counters", "slots"},
         ),
         ("recovery", "--only kill_holder --faults 1", {"leftovers"}),
+        ("wake-ups", "--only skew --faults 1 --calm 1 --load 2", {"sleepers"}),
     ],
 )
 def test_the_checker_fails_without(missing, faults, checks, tmp_path, monkeypatch):

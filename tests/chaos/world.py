@@ -17,7 +17,7 @@ import psycopg
 
 from coordinator import Coordinator
 from coordinator.db import migration
-from tests.chaos import clients, journal, limits
+from tests.chaos import clients, journal, limits, mutations
 from tests.chaos.actors import Actor, command
 from tests.support.proxy import Proxy
 from tests.support.replication import Pair, ask, multi_host
@@ -46,7 +46,10 @@ TABLES = """
     end $$;
     create trigger note after insert on coordinator._model_event for each row
         execute function note_move();
+    create table missed_wakeup (resource text, condition text);
 """
+# The view `resources` only counts the sleepers that maintenance had to wake, so note which.
+NOTE_MISSED = r"insert into public.missed_wakeup select r.name, unnest(missed); \g<0>"
 # The bound that the manual gives for a fenced transaction whose process is frozen or cut off.
 SERVER_SETTINGS = {"idle_in_transaction_session_timeout": "3s"}
 
@@ -168,6 +171,7 @@ class World:
                 co.set_rate(name, rules, per_tenant=per_tenant)
         with psycopg.connect(self.dsn, autocommit=True) as conn:
             conn.execute(TABLES)
+            mutations.edit(conn, ["_check_sleepers"], r"l\.missed_wakeups :=", NOTE_MISSED)
             conn.execute(
                 "insert into counter select name || '/' || slot, 0"
                 " from unnest(%s::text[]) name, generate_series(0, 9) slot",

@@ -45,10 +45,10 @@ def refusal(model, request, host, name, kept=()):
         return Refusal("tenant rate", Hold("tenant", tenant))
     if budget and not budget.allows(request, [r for r in others if "budget" in r.options]):
         return Refusal("budget", Hold("lane", request.lane))
-    if model.busy(name) + sum(r.weight for r in others) + weight > resource.capacity:
-        return Refusal("slots", Hold("everybody"))
     if _room_on(model, resource, host, kept) < weight:
         return Refusal("host", Hold("host", host))
+    if model.busy(name) + sum(r.weight for r in others) + weight > resource.capacity:
+        return Refusal("slots", Hold("everybody"))
     if not all(bucket.allows(request, others, model.now) for bucket in resource.rates):
         return Refusal("rate", Hold("everybody"))
     return None

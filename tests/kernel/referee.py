@@ -180,6 +180,7 @@ class Referee:
             return sum(r.options.get("estimated_input_tokens", 0) for r in requests)
 
         return {
+            "missed_wakeups": 0,
             "state": model.resources[name].state,
             "busy": model.busy(name),
             "queued": sum(not r.delayed for r in waiting),

@@ -1,0 +1,110 @@
+"""Broken copies of the SQL fail the model and the properties, which shows that those can fail."""
+
+import contextlib
+
+import pytest
+
+from tests.chaos.mutations import edit
+from tests.kernel import test_corners, test_overtaking
+from tests.kernel.machine import AdmissionMachine
+from tests.kernel.test_batches import check_batches
+
+pytestmark = pytest.mark.direct
+
+
+def model(*gates):
+    return lambda shared, seed: AdmissionMachine(shared, gates, seed).run(steps=100)
+
+
+def batches(*gates):
+    return lambda shared, seed: check_batches(shared, gates, seed)
+
+
+def case(test, *arguments):
+    return lambda shared, seed: test(shared.empty(), *arguments)
+
+
+WAKE = r"l := _wake\(l, .*\);"
+# The function, what to find in it, what to put there, and the check that must then fail.
+MUTATIONS = {
+    "no wake for a tenant": ("_tenants_settle", WAKE, "", model("tenants")),
+    "no wake for a host": ("_hosts_settle", WAKE, "", model("hosts")),
+    "no wake for a time": (
+        "_wake_for_turn",
+        r"if l.wake_at <= l.turn_at",
+        "if false",
+        model("rates"),
+    ),
+    "no wake for a worker": (
+        "_wake_for_offers",
+        r"where _serves",
+        "where false and _serves",
+        model(),
+    ),
+    "no wake for a refund": ("_budgets_settle", r" \|\| _send_wake\(.*\)", "", model("budgets")),
+    "rate not charged": ("_rates_charge", r"_draw\(.*\)", "'{}'", model("rates")),
+    "budget not charged": ("_budgets_charge", r"perform _save_account\(a\);", "", model("budgets")),
+    "priority ignored": ("_lanes_by_rank", r"order by rank, ", "order by ", model()),
+    "no holding back": ("_turn_away", r"t.more := false", "closes := false", model("weights")),
+    "all count as starved": (
+        "_turn_away",
+        r"s.starved := n.starved",
+        "s.starved := true",
+        model("tenants", "weights"),
+    ),
+    "none counts as starved": (
+        "_turn_away",
+        r"s.starved := .*;",
+        "s.starved := false;",
+        case(
+            test_overtaking.test_the_oldest_request_starts_between_two_gates,
+            ("host", "tenant_limit"),
+        ),
+    ),
+    "the starved ignore sleepers": (
+        "_sleeps_ahead",
+        r"return exists",
+        "return false and exists",
+        case(test_corners.test_a_starved_request_holds_nothing_behind_an_earlier_one_that_sleeps),
+    ),
+    "no place is kept": (
+        "_keep_place",
+        r"if v.id is distinct from k.kept_for",
+        "if false",
+        case(test_overtaking.test_a_job_starts_though_its_worker_has_a_backlog_on_another_resource),
+    ),
+    "newcomers start at one time": (
+        "_after_service",
+        r"if v_left > v_start",
+        "if false",
+        case(test_overtaking.test_newcomers_under_fair_share_starve_nobody, 1, 6),
+    ),
+    "a batch ignores shares": ("_fair_requests", r"q.step \*", "0 *", batches("fair_share")),
+}
+
+
+@contextlib.contextmanager
+def mutated(kernel, function, pattern, replacement):
+    undo = edit(kernel.conn, [function], pattern, replacement)
+    try:
+        yield
+    finally:
+        kernel.conn.rollback()
+        kernel.conn.execute(undo)
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_a_broken_kernel_fails(shared, kernel, name):
+    *mutation, check = MUTATIONS[name]
+    with mutated(kernel, *mutation):
+        seed = next((seed for seed in range(30) if fails(check, shared, seed)), None)
+    assert seed is not None
+    check(shared, seed)  # so the mutation was the cause
+
+
+def fails(check, shared, seed):
+    try:
+        check(shared, seed)
+    except AssertionError:
+        return True
+    return False
