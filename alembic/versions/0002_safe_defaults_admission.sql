@@ -105,6 +105,37 @@ alter table _tenant drop waiting, drop blocked_until;
 
 drop table _budget_waiter;
 
+-- What admission has charged an attempt that is running. It moves to _reservation once it is settled,
+-- which costs less than changing it there.
+create table _running_charge (
+    request_id bigint not null,
+    budget_id bigint not null,
+    id bigint not null,
+    account text not null,
+    attempt bigint not null,
+    tenant text,
+    granted jsonb not null,
+    period_start timestamptz,
+    made_at timestamptz not null,
+    primary key (request_id, budget_id)
+);
+with running as (delete from _reservation where reservation is null and settled_at is null returning *)
+insert into _running_charge
+select request_id, budget_id, id, account, attempt, tenant, granted, period_start, made_at from running;
+drop index _reservation_running;
+
+-- As for the other hot tables.
+do $$
+declare
+    v_table text;
+begin
+    foreach v_table in array array['_wait', '_passed_over', '_tenant_queue', '_running_charge'] loop
+        execute format(
+            'alter table %I set (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 0, '
+            'autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false)', v_table);
+    end loop;
+end $$;
+
 -- The last three are filled in once its worker is locked.
 alter type _offer add attribute version bigint, add attribute crew bigint,
     add attribute granted bigint, add attribute tasks jsonb, add attribute lease_ttl interval;

@@ -132,6 +132,7 @@ language plpgsql as $$
 declare
     v_ids bigint[] := '{}';
     v_retried bigint[] := '{}';
+    v_runs bigint := l.runs;
     v_now timestamptz;
     v_marked boolean;
     v record;
@@ -155,6 +156,13 @@ begin
         l.history_day := _ensure_partition(_day(l.turn_at));
     end if;
 
+    if cardinality(p_endings) = 1 and r.gates = '{}' and not v_marked and v_ending.state = 'completed' and v_ending.usage is null then
+        l := _complete_one(r, l, v_ending);
+        if l.runs > v_runs then
+            return;
+        end if;
+    end if;
+
     v_now := l.turn_at;
     with removed as (
         delete from _lease s using unnest(p_endings) e where s.ctid = e.lease_row and e.resource_id = r.id
@@ -168,7 +176,8 @@ begin
             state, cause, task, owner, host, slots, also_slots, options, usage, error, args, result)
         select r.id, v_now, * from removed returning case when state <> 'completed' then t end as unfinished)
     select count(*), coalesce(sum(weight), 0) as weight, coalesce(_seconds(sum(greatest(v_now - admitted_at, '0'))), 0) as run,
-        coalesce(range_agg(_as_ranges(slots)) filter (where slots is not null and l.held <> '{}'), '{}') as slots,
+        coalesce(range_agg(int4range(slots[1], slots[1], '[]')) filter (where cardinality(slots) = 1), '{}')
+            + coalesce(range_agg(_as_ranges(slots)) filter (where cardinality(slots) > 1), '{}') as slots,
         array_agg(usage) filter (where usage is not null) as usages,
         array_agg(row(id, attempt, token, state, cause, admitted_at, options, weight, host, slots, usage,
             case when state <> 'completed' then result end)::_ended) filter (where r.gates <> '{}' or _has_gates(options)) as gated,

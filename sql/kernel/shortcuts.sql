@@ -61,26 +61,85 @@ begin
     end if;
 end $$;
 
-create or replace function _fill_one_slot(r _resource, inout l _ledger, p_caller _caller)
+-- _grant for the first p_count jobs of a lane, all for the worker k.
+create or replace function _grant_run(r _resource, inout l _ledger, k _worker, n _lane, p_count integer)
+language plpgsql as $$
+declare
+    v_base bigint := _token_base(l);
+    v_now timestamptz := l.turn_at;
+    v_slots integer[] := case when r.capacity is not null then _lowest_free(l.held, p_count) end;
+    v_declared jsonb := _declared(k.tasks, n.task);
+    v_usual_ttl interval := _lease_ttl(r, '{}', k.lease_ttl);
+    v_rows tid[] := array(
+        select ctid from _waiting where lane = n.id and parked is null and (queued_at, id) >= (n.head_at, n.head_id)
+        order by queued_at, id limit p_count for update skip locked);
+    v_count integer := cardinality(v_rows);
+    v record;
+begin
+    if v_count = 0 then
+        return;
+    end if;
+    with removed as (
+        delete from _waiting w using unnest(v_rows) with ordinality picked (tid, number) where w.ctid = picked.tid
+        returning number, id, enqueued_at, ready_at, attempt, spent, task, options, args,
+            case when options = '{}' then v_usual_ttl else _lease_ttl(r, options, k.lease_ttl) end as ttl),
+    granted as (
+        insert into _lease (
+            id, resource_id, token, delivery, enqueued_at, ready_at, admitted_at, expires_at, ttl,
+            attempt, spent, weight, slots, owner, host, task, options, declared, args)
+        select id, r.id, v_base + number, k.granted + number, enqueued_at, ready_at, v_now, v_now + ttl, ttl,
+            attempt, spent + 1, 1, v_slots[number : number], k.owner, k.host, task, options, v_declared, args
+        from removed),
+    used as (
+        update _worker set granted = k.granted + v_count, delivered = k.granted + v_count,
+            idle = idle and k.granted + v_count < allowance
+        where owner = k.owner and version = k.version)
+    select min(ready_at) as ready_at, min(ttl) as ttl, sum(_context(options))::bigint as context,
+        _seconds(sum(greatest(v_now - ready_at, '0'))) as wait
+    into v from removed;
+    l.busy := l.busy + v_count;
+    if v_slots is not null then
+        l.held := l.held + _as_ranges(v_slots[:v_count]);
+    end if;
+    l := _count_grants(l, v_count, v.ready_at, v.ttl, v.wait, v.context);
+end $$;
+
+-- Serves the first lane, if that is one request or if the calling worker takes from the only lane.
+-- `done`: nobody is left who could take more.
+create or replace function _serve_first_lane(r _resource, inout l _ledger, p_caller _caller, out done boolean)
 language plpgsql as $$
 declare
     v_depth bigint := l.depth;
+    v_count bigint := least(r.capacity - l.busy, l.depth, 10000);
+    k _worker;
     n _lane;
 begin
-    select * into n from _lane where resource_id = r.id and generation = l.generation and awaits = l.awake and rank is not null
-    order by rank, head_at, head_id limit 1;
-    if n.plain then
-        l := _grant_head(r, l, p_caller, n);
+    done := false;
+    if v_count > 1 then
+        select * into k from _worker where owner = p_caller.worker order by version desc limit 1;
+        v_count := least(v_count, coalesce(k.allowance - k.granted, 0));
     end if;
-    if l.depth = v_depth then
-        return;
-    elsif n.depth > 1 then
-        update _lane set depth = depth - 1, met = '{}', starved = false, (head_at, head_id, rank) = (
-            select queued_at, id, _rank(n.static, queued_at, r.aging) from _lane_head(n.id, n.head_at, n.head_id))
-        where id = n.id and generation = l.generation;
-    else
-        n.depth := n.depth - 1;
-        perform _find_head(r, l, n, n.head_at);
+    if v_count > 0 then
+        select * into n from _lane where resource_id = r.id and generation = l.generation and awaits = l.awake and rank is not null
+        order by rank, head_at, head_id limit 1;
+    end if;
+    if n.plain and v_count = 1 then
+        l := _grant_head(r, l, p_caller, n);
+    elsif n.plain and n.depth = l.depth and k.kept_on is null and r.id = any(k.resources) and _serves(k.task_names, k.options, n.shape) then
+        l := _grant_run(r, l, k, n, v_count::integer);
+    end if;
+    if l.depth < v_depth then
+        n.depth := n.depth - (v_depth - l.depth);
+        if n.depth > 0 then
+            update _lane set depth = n.depth, met = '{}', starved = false, (head_at, head_id, rank) = (
+                select queued_at, id, _rank(n.static, queued_at, r.aging) from _lane_head(n.id, n.head_at, n.head_id))
+            where id = n.id and generation = l.generation;
+        else
+            perform _find_head(r, l, n, n.head_at);
+        end if;
+    end if;
+    if l.depth > 0 and l.tickets = 0 and n.task is not null and k.allowance - k.granted = v_depth - l.depth then
+        done := not exists (select from _idle_workers(r.id, l.turn_at));
     end if;
 end $$;
 
@@ -107,5 +166,30 @@ begin
         -- A lane is there only if the request was seen before its note.
         with gone as (delete from _lane where id = a.lane and generation = l.generation and depth = 0)
         delete from _arrival where resource_id = r.id and xid = a.xid;
+    end if;
+end $$;
+
+-- _end_leases for one plain attempt that completed and reports no usage. Returns l as it was if it is not that.
+create or replace function _complete_one(r _resource, inout l _ledger, e _ending)
+language plpgsql as $$
+declare
+    s _lease;
+begin
+    delete from _lease where ctid = e.lease_row and _is_plain_shape(options) returning * into s;
+    if not found then
+        return;
+    end if;
+    insert into _history (
+        id, resource_id, attempt, spent, token, enqueued_at, ready_at, admitted_at, finished_at, weight, state, cause,
+        task, owner, host, slots, options, error, args, result)
+    values (
+        s.id, r.id, s.attempt, s.spent - (e.spend is false)::integer, s.token, s.enqueued_at, s.ready_at, s.admitted_at,
+        l.turn_at, 1, 'completed', e.cause, s.task, s.owner, s.host, s.slots, s.options, e.error, s.args, e.result);
+    l.busy := l.busy - 1;
+    l.runs := l.runs + 1;
+    l.completed := l.completed + 1;
+    l.total_run := l.total_run + greatest(_seconds(l.turn_at - s.admitted_at), 0);
+    if s.slots is not null then
+        l.held := l.held - _as_ranges(s.slots);
     end if;
 end $$;

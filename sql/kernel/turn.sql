@@ -99,6 +99,8 @@ declare
     v_before _ledger := l;
     v_skipped bigint[] := '{}';
     v_simple boolean := _is_plain(r, l) and l.sleeping = 0 and l.opened = '{}' and _has_room(r, l.busy);
+    v_done boolean := false;
+    v record;
 begin
     l.alarm_at := null;
     l.holding := false;
@@ -111,10 +113,12 @@ begin
         v_simple := false;
         p_changed := true;
     end if;
-    if v_simple and l.depth > 0 and r.capacity = l.busy + 1 then
-        l := _fill_one_slot(r, l, p_caller);
+    if v_simple and l.depth > 0 and _has_room(r, l.busy) then
+        v := _serve_first_lane(r, l, p_caller);
+        l := v.l;
+        v_done := v.done;
     end if;
-    if l.depth > 0 and _has_room(r, l.busy) then
+    if not v_done and l.depth > 0 and _has_room(r, l.busy) then
         if l.sleeping > 0 then
             l := _wake_for_turn(l, p_caller);
         end if;

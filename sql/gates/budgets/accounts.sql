@@ -109,6 +109,17 @@ begin
     return a;
 end $$;
 
+-- _balance within a statement, which calls it only for an account that is not up to date.
+create or replace function _balance_now(b _budget, p_account text, p_period timestamptz, p_now timestamptz, p_locked boolean)
+returns setof _account language sql stable as $$
+    select (account).* from (
+        select coalesce((
+            select a from _account a
+            where budget_id = b.id and tenant = p_account and period_start is not distinct from p_period
+                and not exists (select from _correction where budget_id = b.id and account = p_account offset 0)),
+            _balance(b, p_account, p_now, p_locked)) offset 0) present (account)
+$$;
+
 -- Why the amounts do not fit, and the first new period in which they will.
 create or replace function _shortfall(b _budget, a _account, p_amounts jsonb) returns _refusal
 language plpgsql stable as $$

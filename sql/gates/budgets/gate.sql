@@ -15,12 +15,11 @@ create or replace function _budget_names(p_options jsonb) returns text[]
 language sql immutable
 return array(select distinct name #>> '{}' from jsonb_path_query(p_options, 'lax $.budget[*]') name);
 
--- The budgets that some of these options name. One that has been dropped since holds nothing back.
-create or replace function _budgets_of(p_options jsonb[]) returns setof _budget
+-- The budgets that these values of the option name. One that has been dropped since holds nothing back.
+create or replace function _budgets_of(p_values text[]) returns setof _budget
 language sql stable as $$
     select * from _budget where retired_at is null and name = any(array(
-        select jsonb_path_query(names, 'lax $[*]') #>> '{}'
-        from (select distinct options -> 'budget' from unnest(p_options) options) named (names)))
+        select jsonb_path_query(value::jsonb, 'lax $[*]') #>> '{}' from unnest(p_values) value))
 $$;
 
 create or replace function _kinds(b _budget) returns text[]
@@ -53,15 +52,10 @@ create or replace function _budgets_allow(r _resource, l _ledger, p_lanes _front
 returns _limit[] language plpgsql as $$
 declare
     v_limits _limit[] := '{}';
-    v_kinds text[];
-    v_kind text;
     v_locked _budget;
-    v record;
     b _budget;
-    a _account;
-    x _limit := row('budgets', 'lane', null, null, null, null, null, null);
 begin
-    for b in select * from _budgets_of(array(select shape from unnest(p_lanes))) loop
+    for b in select * from _budgets_of(array(select distinct (shape -> 'budget')::text from unnest(p_lanes))) loop
         if p_admitting then
             select * into v_locked from _budget where id = b.id for no key update skip locked;
             if not found then
@@ -72,20 +66,15 @@ begin
             end if;
             b := v_locked;
         end if;
-        v_kinds := _kinds(b);
-        for v in
-            select _account_name(b, tenant) as account, array_agg(ordinality) as places
-            from unnest(p_lanes) with ordinality where shape -> 'budget' ? b.name group by 1
-        loop
-            a := _balance(b, v.account, l.turn_at, p_admitting);
-            x.lanes := v.places;
-            x.condition := _account_condition(b.id, a.tenant);
-            foreach v_kind in array v_kinds loop
-                x.unit := v_kind;
-                x.room := _amount(_limits(b, a), x.unit) - coalesce((a.used -> x.unit)::numeric, 0);
-                v_limits := case when x.room is null then v_limits else array_append(v_limits, x) end;
-            end loop;
-        end loop;
+        v_limits := v_limits || array(
+            select row('budgets', 'lane', places, null, kind, cap - coalesce((a.used -> kind)::numeric, 0), null,
+                _account_condition(b.id, account))::_limit
+            from (
+                select _account_name(b, tenant) as account, array_agg(ordinality) as places
+                from unnest(p_lanes) with ordinality where shape -> 'budget' ? b.name group by 1) named,
+                _balance_now(b, account, _period_start(b, l.turn_at), l.turn_at, p_admitting) a,
+                jsonb_object_keys(b.limits) kind, lateral (select _amount(b.limits || coalesce(a.limits, '{}'), kind) offset 0) k (cap)
+            where cap is not null);
         if not b.per_tenant then  -- a workspace's own debt comes on top of what all have used, and is not counted here
             v_limits := v_limits || array(
                 select row('budgets', 'lane', array[ordinality], null, null, null, null,
@@ -121,30 +110,28 @@ declare
     v_now timestamptz := l.turn_at;
     v_period timestamptz;
     v_kinds text[];
-    v record;
     b _budget;
-    a _account;
 begin
     for b in
-        select * from _budget where id = any(array(select id from _budgets_of(array(select options from unnest(choices)))))
-        for no key update skip locked
+        select * from _budgets_of(array(select distinct (options -> 'budget')::text collate "C" from unnest(choices)) collate "default")
     loop
+        perform from _budget where id = b.id for no key update skip locked;
+        continue when not found;
         v_kinds := _kinds(b);
         v_period := _period_start(b, v_now);
-        for v in
-            with charged as (
-                insert into _reservation (budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, of_tree)
-                select b.id, _account_name(b, options ->> 'tenant'), id, attempt, options ->> 'tenant',
-                    _estimates(options, v_kinds), v_period, v_now, false
-                from unnest(choices) where options -> 'budget' ? b.name returning account, granted)
-            select account, jsonb_object_agg(kind, amount) as amounts from (
-                select account, kind, sum((granted -> kind)::numeric) as amount from charged, unnest(v_kinds) kind group by 1, 2) sums
-            group by account
-        loop
-            a := _balance(b, v.account, v_now, true);
-            a.used := _add_amounts(a.used, v.amounts);
-            perform _save_account(a);
-        end loop;
+        with charged as (
+            insert into _running_charge
+            select id, b.id, nextval('_reservation_id_seq'), _account_name(b, options ->> 'tenant'), attempt,
+                options ->> 'tenant', _estimates(options, v_kinds), v_period, v_now
+            from unnest(choices) where options -> 'budget' ? b.name returning account, granted),
+        sums as (
+            select account collate "C", kind collate "C", sum((granted -> kind)::numeric) as amount
+            from charged, unnest(v_kinds) kind group by 1, 2)
+        insert into _account
+        select a.budget_id, a.tenant, a.limits, a.period_start, _add_amounts(a.used, amounts)
+        from (select account collate "default", jsonb_object_agg(kind, amount) from sums group by sums.account) spent (account, amounts),
+            _balance_now(b, account, v_period, v_now, true) a
+        on conflict (budget_id, tenant) do update set period_start = excluded.period_start, used = excluded.used;
     end loop;
 end $$;
 
@@ -153,26 +140,33 @@ end $$;
 create or replace function _budgets_settle(r _resource, inout l _ledger, p_ended _ended[])
 language plpgsql as $$
 declare
+    v_now timestamptz := l.turn_at;
     v record;
     c _reservation;
 begin
     c.of_tree := false;
     for v in
-        with closed as (
-            update _reservation t set settled_at = l.turn_at, used = case when e.usage is null and not e.is_free then t.granted else (
-                select jsonb_object_agg(key, coalesce(_actual(e.usage, key), case when e.is_free then 0 else value::numeric end))
-                from jsonb_each(t.granted)) end
-            from (
-                select id, usage, cause is not distinct from 'backpressure' or (state = 'suspended' and _only_replayed(e)) as is_free
-                from unnest(p_ended) e where token is not null and options ? 'budget' offset 0) e,
-                lateral (select ctid from _reservation where request_id = e.id and reservation is null and settled_at is null offset 0) open
-            where t.ctid = open.ctid returning t.*)
+        with ended as (
+            delete from _running_charge t using unnest(p_ended) e,
+                lateral (select ctid from _running_charge where request_id = e.id offset 0) running
+            where t.ctid = running.ctid
+            returning t.*, e.usage, e.cause is not distinct from 'backpressure' or (e.state = 'suspended' and _only_replayed(e)) as is_free),
+        closed as (
+            insert into _reservation (
+                id, budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, settled_at, of_tree, used)
+            overriding system value
+            select id, budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, v_now, false,
+                case when usage is null and not is_free then granted else (
+                    select jsonb_object_agg(key, coalesce(_actual(usage, key), case when is_free then 0 else value::numeric end))
+                    from jsonb_each(granted)) end
+            from ended returning *)
         -- Refunds and excesses count in different periods, and each excess of a workspace is judged by itself.
         select budget_id, account, period_start, tenant, jsonb_object_agg(key, change) as change from (
             select budget_id, account, period_start, key, change > 0 as is_excess, sum(change) as change, single.*
-            from closed cross join jsonb_each(used) cross join lateral (select value::numeric - (granted -> key)::numeric) d (change)
+            from (select * from closed where used <> granted offset 0) changed
+            cross join jsonb_each(used) cross join lateral (select value::numeric - (granted -> key)::numeric) d (change)
             left join lateral (select id, tenant where account = '' and change > 0 and _is_workspace(tenant)) single on true
-            where used <> granted and change <> 0 group by 1, 2, 3, 4, 5, single.id, single.tenant) sums
+            where change <> 0 group by 1, 2, 3, 4, 5, single.id, single.tenant) sums
         group by budget_id, account, period_start, is_excess, id, tenant order by is_excess, id nulls first
     loop
         c.budget_id := v.budget_id;
@@ -197,12 +191,12 @@ begin
     v_rows := array(
         select ctid from _reservation
         where not of_tree and made_at < p_now - greatest(v_retention, '62 days')
-            and (reservation is not null or settled_at is not null)
         order by made_at limit v_left for update skip locked);
     delete from _reservation where ctid = any(v_rows);
     v_left := v_left - cardinality(v_rows);
     for b in
-        select * from _budget where retired_at < p_now - v_retention
+        select * from _budget t where retired_at < p_now - v_retention
+            and not exists (select from _running_charge where budget_id = t.id)
         order by retired_at limit 500 for update skip locked
     loop
         v_rows := array(select ctid from _reservation where budget_id = b.id limit v_left for update skip locked);

@@ -274,7 +274,11 @@ select c.id, b.name as budget, b.root_id, c.tenant,
     coalesce((c.granted -> k.kind)::numeric, 0) as reserved,
     (coalesce(c.used, c.granted) -> k.kind)::numeric as used, c.period_start, c.made_at as reserved_at,
     c.settled_at
-from _reservation c
+from (
+    select id, budget_id, tenant, reservation, request_id, attempt, granted, used, period_start, made_at, settled_at
+    from _reservation
+    union all
+    select id, budget_id, tenant, null, request_id, attempt, granted, null, period_start, made_at, null from _running_charge) c
 join _budget b on b.id = c.budget_id
 cross join lateral jsonb_object_keys(coalesce(c.used, c.granted)) k (kind);
 
