@@ -109,7 +109,11 @@ begin
         l.fold_from := '0';
         l.fold_open := '{}';
     end if;
-    v_first_notes := array(select note from _unfolded(r.id, l.fold_from, l.fold_open) limit 2);
+    if l.fold_open = '{}' then  -- every turn runs this, and the short form starts faster
+        v_first_notes := array(select a from _arrival a where resource_id = r.id and xid >= l.fold_from limit 2);
+    else
+        v_first_notes := array(select note from _unfolded(r.id, l.fold_from, l.fold_open) limit 2);
+    end if;
     if v_first_notes = '{}' then
         return;
     elsif p_may_admit and cardinality(v_first_notes) = 1 then

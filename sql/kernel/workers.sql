@@ -174,15 +174,16 @@ language plpgsql as $$
 declare
     v_jobs text[] := '{}';
     v_bytes bigint := 0;
+    v_resource_id bigint;
+    v_resource text;
     v record;
 begin
     sent := k.granted;
     for v in
-        select s.delivery, s.args, s.admitted_at, s.ttl, s.options ? 'alone' as alone,
+        select s.delivery, s.resource_id, s.args, s.admitted_at, s.ttl, s.options ? 'alone' as alone,
             -- By hand, since to_json of a row takes twice as long, and empty keys cost both sides.
             '{"id":' || s.id::text || ',"token":' || s.token::text || ',"attempt":' || s.attempt::text
             || ',"task":' || to_json(s.task)::text
-            || ',"resource":' || (select to_json(r.name)::text from _resource r where r.id = s.resource_id)
             || ',"lease_ttl":' || extract(epoch from s.ttl)::text
             || coalesce(',"slots":' || to_json(s.slots)::text, '')
             || coalesce(',"options":' || nullif(s.declared || s.options, '{}')::text, '')
@@ -195,7 +196,11 @@ begin
             again_at := _now() + case when v_bytes > 8388608 then '0' else v.ttl / 3 end;  -- asking renews it
             exit;
         end if;
-        v_jobs := array_append(v_jobs, v.facts || ',"args":' || _payload_text(v.args)
+        if v.resource_id is distinct from v_resource_id then
+            v_resource_id := v.resource_id;
+            v_resource := ',"resource":' || (select to_json(name)::text from _resource where id = v_resource_id);
+        end if;
+        v_jobs := array_append(v_jobs, v.facts || v_resource || ',"args":' || _payload_text(v.args)
             || coalesce(',"notes":' || _payload_notes(v.args)::text, '') || '}');
         v_bytes := v_bytes + octet_length(v_jobs[cardinality(v_jobs)]);
     end loop;
