@@ -15,16 +15,17 @@ alter table _ledger
     add closed text[],        -- those of them that the last turn held back for a request
     add holding boolean,      -- the last turn held something back
     add claiming bigint[],    -- requests whose claims this turn has renewed
+    add resting text[],       -- tenants that have ceased to hold slots, and have yet to get their place in line
     add last_grants integer,  -- about how many a turn grants
     add newcomers_start double precision,  -- under fair share, if it is past virtual_time
     add missed_wakeups bigint;
 update _ledger set turns = 0, version = 0, fold_open = '{}', awake = '', sleeping = 0, unserved = 0, opened = '{}', closed = '{}',
-    holding = true, claiming = '{}', last_grants = 0, missed_wakeups = 0;
+    holding = true, claiming = '{}', resting = '{}', last_grants = 0, missed_wakeups = 0;
 alter table _ledger
     alter turns set default 0, alter version set default 0, alter fold_open set default '{}',
     alter awake set default '', alter sleeping set default 0, alter unserved set default 0, alter opened set default '{}',
     alter closed set default '{}', alter holding set default false, alter claiming set default '{}',
-    alter last_grants set default 0, alter missed_wakeups set default 0,
+    alter resting set default '{}', alter last_grants set default 0, alter missed_wakeups set default 0,
     drop constraint _ledger_pkey, add primary key (resource_id, version);
 
 update _resource set gates = array_append(gates, 'rates') where gates && '{rate,tenant_rate}';
@@ -122,7 +123,8 @@ create table _running_charge (
 with running as (delete from _reservation where reservation is null and settled_at is null returning *)
 insert into _running_charge
 select request_id, budget_id, id, account, attempt, tenant, granted, period_start, made_at from running;
-drop index _reservation_running;
+drop index _reservation_running, _reservation_key;
+create unique index _reservation_key on _reservation (budget_id, account, reservation) where reservation is not null;
 
 -- As for the other hot tables.
 do $$
@@ -156,7 +158,7 @@ create type _front as (
     met text[],
     starved boolean,
     is_last boolean,         -- lanes that were not read may go right after its head
-    party text,              -- for an order other than by rank:
+    party integer,           -- for an order other than by rank:
     base double precision,   -- the party with the lowest base + slots * step goes first
     slots bigint,
     step double precision,

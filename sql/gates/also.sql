@@ -71,7 +71,7 @@ begin
         select * into v_head from _waiting where id = n.head_id;
         continue when not found or exists (
             select from unnest(_limits_of(r, l, v_head, n.shape ->> 'host', false)) x
-            where x.room < case x.scope when 'resource' then null when 'host' then 1 else _need(x, v_head.options, n.weight) end);
+            where x.room < case x.scope when 'resource' then null when 'host' then 1 else _need(x.unit, v_head.options, n.weight) end);
         return (n.head_at, n.head_id) < (w.queued_at, w.id)
             and (r.per_host is null or coalesce(n.shape ->> 'host', p_host) = p_host);
     end loop;

@@ -89,6 +89,8 @@ begin
     if v_new <> '{}' then
         l.virtual_time := greatest(l.virtual_time, least(
             (select min(_virtual_time(t, v_now)) from _tenant t where resource_id = r.id and running > 0),
+            (select min((select virtual_time from _tenant where resource_id = r.id and tenant = named)) from unnest(l.resting) named
+             where exists (select from _tenant_queue where resource_id = r.id and tenant = named offset 0)),
             (select min(virtual_time) from _tenant_queue where resource_id = r.id and awaits = l.awake and virtual_time > '-infinity')));
         v_ahead := greatest(l.newcomers_start - l.virtual_time, 0);
         insert into _tenant as t (resource_id, tenant, virtual_time, accrued_at)
@@ -113,7 +115,20 @@ begin
     if v_left > v_start then
         l.newcomers_start := least(v_left, v_start + _typical_run(l));
     end if;
-    perform _line_up(r, l, p_tenants);
+    l.resting := l.resting || p_tenants;
+end $$;
+
+-- At the end of a turn, since most of those whose last request ended have got another by then.
+create or replace function _line_up_resting(r _resource, inout l _ledger)
+language plpgsql as $$
+declare
+    v_tenants text[] := array(
+        select named from unnest(l.resting) named where (select running from _tenant where resource_id = r.id and tenant = named) = 0);
+begin
+    if v_tenants <> '{}' then
+        perform _line_up(r, l, v_tenants);
+    end if;
+    l.resting := '{}';
 end $$;
 
 -- The first lanes of the first p_count tenants. The tenant in place j has j - 1 before it, and so needs fewer.
@@ -145,7 +160,7 @@ begin
                 lateral (select head_at, head_id from _tenant_lanes(r.id, v_generation, tenant, conditions, p_skipped, 1)) head
             order by place limit p_count)
         select row(n.id, n.awaits, n.depth, n.static, n.head_at, n.head_id, n.weight, n.plain, n.task, n.tenant, n.shape,
-            n.met, n.starved, n.number > p_count / t.place or t.place = p_count, t.tenant, t.base, t.running, t.step,
+            n.met, n.starved, n.number > p_count / t.place or t.place = p_count, t.place, t.base, t.running, t.step,
             null, null, null, null, null, null, null)::_front
         from tenants t, lateral (
             select *, row_number() over () as number
@@ -155,6 +170,8 @@ end $$;
 create or replace function _fair_requests(
     r _resource, p_lanes _front[], p_count integer, out rows tid[], out places integer[]
 ) language plpgsql stable as $$
+declare
+    v_mixed boolean := _priorities_differ(p_lanes);
 begin
     select array_agg(ctid), array_agg(place) into rows, places from (
         select w.ctid, q.ordinality::integer as place
@@ -163,7 +180,7 @@ begin
             where lane = q.id and parked is null and (queued_at, id) >= (q.head_at, q.head_id)
             order by queued_at, id limit q.quota) w
         order by q.base + q.step * (q.slots - q.weight + sum(q.weight) over (
-                partition by q.party order by _rank(q.static, w.queued_at, r.aging), w.queued_at, w.id
+                partition by q.party order by case when v_mixed then _rank(q.static, w.queued_at, r.aging) end, w.queued_at, w.id
                 rows unbounded preceding)),
             w.queued_at, w.id
         limit p_count) merged;

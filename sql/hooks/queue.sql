@@ -140,4 +140,7 @@ begin
     if l.linked or l.claiming <> '{}' then
         l := _settle_claims(r, l, p_changed);
     end if;
+    if l.resting <> '{}' then
+        l := _line_up_resting(r, l);
+    end if;
 end $$;

@@ -2,8 +2,8 @@
 -- admissions would, and it counts in memory. Here `n` is a lane, `x` a limit and `s` a refused lane.
 
 -- What a request needs of a limit.
-create or replace function _need(x _limit, p_options jsonb, p_weight integer) returns numeric
-language sql immutable as $$ select case when x.unit is null then p_weight else _estimate(p_options, x.unit) end $$;
+create or replace function _need(p_unit text, p_options jsonb, p_weight integer) returns numeric
+language sql immutable as $$ select case when p_unit is null then p_weight else _estimate(p_options, p_unit) end $$;
 
 create or replace function _held_name(x _limit) returns text
 language sql immutable as $$ select coalesce(x.condition, x.gate) || coalesce(x.unit, '') $$;
@@ -12,7 +12,7 @@ language sql immutable as $$ select coalesce(x.condition, x.gate) || coalesce(x.
 -- be quadratic. `rooms` is what each limit has left after holds, and -infinity once it is closed.
 create or replace function _spread_limits(
     t _promotion, inout lanes _front[], p_limits _limit[], p_want integer,
-    out rooms numeric[], out hosts text[], out common integer[]
+    out rooms numeric[], out units text[], out hosts text[], out common integer[]
 ) language plpgsql as $$
 declare
     i integer;
@@ -26,6 +26,7 @@ begin
     for p in 1 .. cardinality(p_limits) loop
         x := p_limits[p];
         hosts[p] := x.host;
+        units[p] := x.unit;
         rooms[p] := case when x.room is not null and x.condition = any(t.closed) then '-infinity'
             else x.room - coalesce((t.held -> _held_name(x))::numeric, 0) end;
         if x.scope = 'resource' then
@@ -35,7 +36,7 @@ begin
             n := lanes[i];
             n.limits := array_append(n.limits, p);
             if x.room is not null and (x.unit is null or x.unit = 'requests') then  -- and one more, to be refused
-                n.quota := least(n.quota, div(greatest(rooms[p], 0), _need(x, '{}', n.weight)) + 1);
+                n.quota := least(n.quota, div(greatest(rooms[p], 0), _need(x.unit, '{}', n.weight)) + 1);
             end if;
             lanes[i] := n;
         end loop;
@@ -108,20 +109,20 @@ begin
     t.held_slots := t.held_slots + n.weight;
     t.held := _add_amounts(t.held, coalesce((
         select jsonb_object_agg(name, amount) from (
-            select _held_name(p_limits[p]), _need(p_limits[p], p_options, n.weight) from unnest(n.drawn) p
+            select _held_name(p_limits[p]), _need((p_limits[p]).unit, p_options, n.weight) from unnest(n.drawn) p
             where (p_limits[p]).room is not null and (p_limits[p]).gate <> 'slots'
             union all
             select 'offer/' || p_worker, 1 where p_worker is not null) needs (name, amount)), '{}'));
 end $$;
 
 -- A limit has too little room for a request: decides where its lane is filed, and who waits behind it.
--- p_free is the room if nothing were held back, and p_first whether the limit has refused nobody yet.
+-- x.room is what is left if nothing were held back, and p_first whether nobody waits for it yet.
 create or replace function _turn_away(
-    inout l _ledger, inout t _promotion, n _front, p_limits _limit[], x _limit, p_free numeric, p_first boolean,
+    inout l _ledger, inout t _promotion, n _front, p_limits _limit[], x _limit, p_first boolean,
     p_id bigint, p_options jsonb, p_worker text, out s _stop, out closes boolean
 ) language plpgsql as $$
 declare
-    v_need numeric := least(_need(x, p_options, n.weight), x.size);
+    v_need numeric := least(_need(x.unit, p_options, n.weight), x.size);
 begin
     s.refused_by := x;
     s.starved := n.starved or split_part(x.condition, '/', 1) = any(n.met[:cardinality(n.met) - 1]);
@@ -130,7 +131,7 @@ begin
         p_first := not _sleeps_ahead(l, n, x.condition);
     end if;
     if x.scope = 'lane' then  -- a cheaper request may pass, so only those of the same cost sleep together
-        s.condition := case when p_free < v_need then x.condition || coalesce(x.unit, '') || '/' || v_need::text end;
+        s.condition := case when x.room < v_need then x.condition || coalesce(x.unit, '') || '/' || v_need::text end;
         s.sleeps := true;
     elsif x.scope <> 'group' and not n.plain and _is_barred(n.shape, p_id, n.host, l.turn_at) then
         closes := false;
@@ -142,8 +143,8 @@ begin
         -- Any host will do for a job, so none is its condition.
         s.condition := case when x.scope = 'group' or n.task is null then x.condition end;
         -- Slots that are held back must be offered again at once if their request goes elsewhere.
-        s.sleeps := case when x.unit is null then p_free < 1 else p_first and p_free < v_need end;
-        if p_first and (p_free >= 1 or not s.sleeps or s.starved) then
+        s.sleeps := case when x.unit is null then x.room < 1 else p_first and x.room < v_need end;
+        if p_first and (x.room >= 1 or not s.sleeps or s.starved) then
             t.closed := array_append(t.closed, x.condition);
             l.holding := l.holding or not s.sleeps or s.starved;
         end if;
@@ -221,16 +222,18 @@ declare
     v_rooms numeric[] := v.rooms;
     v_hosts text[] := v.hosts;
     v_common integer[] := v.common;
-    v_spent numeric[] := array_fill(0, array[cardinality(p_limits)]);
-    v_needs numeric[] := v_spent;
+    v_units text[] := v.units;
+    v_first_rooms numeric[] := v.rooms;
+    v_needs numeric[] := v.rooms;
     v_read record := _next_requests(r, v_lanes, p_want + cardinality(v_lanes));
     v_refused boolean[] := array_fill(false, array[cardinality(v_lanes)]);
-    v_refused_parties text[] := '{}';
+    v_refused_parties integer[] := '{}';
     v_held_slots bigint := t.held_slots;
     v_free bigint := r.capacity - l.busy - t.held_slots;
     v_slots integer := 0;
     v_ends boolean := false;
     v_asks boolean;
+    v_first boolean;
     v_short integer;
     c record;
     i integer;  -- the lane's place in the list
@@ -255,8 +258,12 @@ begin
             i := c.place;
             n := v_lanes[i];
         end if;
+        if o <> n.offer then
+            o := n.offer;
+            f := offers[o];
+        end if;
 
-        if n.offer is null or used[n.offer] = (offers[n.offer]).room or v_rooms[n.host_limit] < n.weight then
+        if n.offer is null or used[o] = f.room or v_rooms[n.host_limit] < n.weight then
             -- An offer's room may be used up, and its host's too.
             v_ends := choices <> '{}' and l.tickets = 0 and not _any_room(offers, used);
             t.more := t.more_offers or not v_ends;
@@ -269,9 +276,6 @@ begin
             v_lanes[i] := n;
             v_ends := n.offer is null;
             exit when v_ends;
-            o := null;
-        end if;
-        if o is distinct from n.offer then
             o := n.offer;
             f := offers[o];
         end if;
@@ -281,14 +285,13 @@ begin
             v_short := null;
             v_asks := false;
             foreach p in array n.drawn loop
+                v_needs[p] := _need(v_units[p], c.options, n.weight);
+                continue when v_rooms[p] >= v_needs[p];
                 x := p_limits[p];
-                v_needs[p] := _need(x, c.options, n.weight);
                 v_asks := v_asks or x.room is null;
                 -- A cost above a size that has since been lowered goes when the limit is full.
-                if v_rooms[p] < least(v_needs[p], x.size) then
-                    v_short := p;
-                    exit;
-                end if;
+                v_short := case when v_rooms[p] < least(v_needs[p], x.size) then p end;
+                exit when v_short is not null;
             end loop;
 
             if v_short is null and v_refused_parties <> '{}' then
@@ -303,8 +306,13 @@ begin
                     n.met := '{}';
                     n.starved := false;
                 end if;
-                v := _turn_away(l, t, n, p_limits, x, x.room - v_spent[v_short], v_rooms[v_short] > '-infinity',
-                    c.id, c.options, f.owner);
+                v_first := v_rooms[v_short] > '-infinity';
+                if v_first then  -- less what this round has taken
+                    x.room := x.room - (v_first_rooms[v_short] - v_rooms[v_short]);
+                    v_first_rooms[v_short] := v_rooms[v_short];
+                    p_limits[v_short] := x;
+                end if;
+                v := _turn_away(l, t, n, p_limits, x, v_first, c.id, c.options, f.owner);
                 l := v.l;
                 t := v.t;
                 s := v.s;
@@ -332,7 +340,6 @@ begin
                 v_slots := v_slots + n.weight;
                 foreach p in array n.drawn loop
                     v_rooms[p] := v_rooms[p] - v_needs[p];
-                    v_spent[p] := v_spent[p] + v_needs[p];
                 end loop;
                 v_ends := v_ends or v_slots >= v_free or n.is_last or (taken[i] = n.quota and n.quota < n.depth)
                     or (not n.plain and n.shape ? 'alone');

@@ -20,11 +20,19 @@ begin
             order by rank, head_at, head_id limit p_count) first_lanes);
 end $$;
 
+-- If not, the order is by time alone, which takes a third as long to sort by.
+create or replace function _priorities_differ(p_lanes _front[]) returns boolean
+language plpgsql immutable as $$
+begin
+    return (select min(static) <> max(static) from unnest(p_lanes));
+end $$;
+
 -- The lanes' first requests, merged by rank: each one's row, and its lane's place in the list.
 create or replace function _requests_by_rank(
     r _resource, p_lanes _front[], p_count integer, out rows tid[], out places integer[]
 ) language plpgsql stable as $$
 declare
+    v_mixed boolean;
     n _front := p_lanes[1];
 begin
     if cardinality(p_lanes) = 1 then
@@ -35,13 +43,14 @@ begin
         places := array_fill(1, array[cardinality(rows)]);
         return;
     end if;
+    v_mixed := _priorities_differ(p_lanes);
     select array_agg(ctid), array_agg(place) into rows, places from (
         select w.ctid, q.ordinality::integer as place
         from unnest(p_lanes) with ordinality q, lateral (
             select ctid, queued_at, id from _waiting
             where lane = q.id and parked is null and (queued_at, id) >= (q.head_at, q.head_id)
             order by queued_at, id limit q.quota) w
-        order by _rank(q.static, w.queued_at, r.aging), w.queued_at, w.id limit p_count) merged;
+        order by case when v_mixed then _rank(q.static, w.queued_at, r.aging) end, w.queued_at, w.id limit p_count) merged;
 end $$;
 
 -- The resource's own slots, which come before its gates' common limits.
@@ -104,7 +113,7 @@ declare
     x _limit;
 begin
     foreach x in array _limits_of(r, l, w, p_host, p_admitting) loop
-        continue when x.room >= least(_need(x, w.options, _weight(w.options)), case when x.unit is not null then x.size end);
+        continue when x.room >= least(_need(x.unit, w.options, _weight(w.options)), case when x.unit is not null then x.size end);
         v_refusal := (_refuse_at(r, l, w, p_host, x, p_admitting)).refusal;
         exit when v_refusal.gate is not null;
     end loop;

@@ -262,7 +262,7 @@ begin
     return w.id is null or exists (
         select from unnest(_limits_of(r, l, w, w.options ->> 'host', false)) x
         where case when n.awaits like 'size/%' then x.unit is null and n.weight > x.size
-            else starts_with(n.awaits, x.condition) and (x.room >= least(_need(x, w.options, n.weight), x.size)) is not true end);
+            else starts_with(n.awaits, x.condition) and (x.room >= least(_need(x.unit, w.options, n.weight), x.size)) is not true end);
 end $$;
 
 -- The net under all wake-ups: looks at the conditions that were checked longest ago, and wakes and

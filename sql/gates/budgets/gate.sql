@@ -194,12 +194,14 @@ begin
         order by made_at limit v_left for update skip locked);
     delete from _reservation where ctid = any(v_rows);
     v_left := v_left - cardinality(v_rows);
-    for b in
-        select * from _budget t where retired_at < p_now - v_retention
-            and not exists (select from _running_charge where budget_id = t.id)
+    for b in  -- a dropped budget goes after admission's charges, which have no index by budget
+        select * from _budget t where retired_at < p_now - v_retention and (root_id is not null or (
+            v_left > 0 and retired_at < p_now - interval '62 days'
+            and not exists (select from _running_charge where budget_id = t.id)))
         order by retired_at limit 500 for update skip locked
     loop
-        v_rows := array(select ctid from _reservation where budget_id = b.id limit v_left for update skip locked);
+        v_rows := array(
+            select ctid from _reservation where budget_id = b.id and reservation is not null limit v_left for update skip locked);
         delete from _reservation where ctid = any(v_rows);
         v_left := greatest(v_left - cardinality(v_rows) - 10, 0);
         exit when v_left = 0;
