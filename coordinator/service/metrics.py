@@ -67,6 +67,9 @@ _RESOURCES = [
     Family("run_seconds_total", "Time that ended attempts ran.", "total_run"),
     Family("avoidable_idle_seconds_total", "Time idle while work waited.", "avoidable_idle"),
     Family(
+        "missed_wakeups_total", "Times that requests slept though free to run.", "missed_wakeups"
+    ),
+    Family(
         "tokens_total",
         "Model tokens reported.",
         {"input": "input_tokens", "output": "output_tokens"},

@@ -145,7 +145,8 @@ begin
         v_want := 0;
         v_offers := '{}';
         if l.depth > l.tickets then
-            select * into v_offers, v_want, t.more_offers from _offers(r, l, p_caller, t.held, least(t.size, 200));
+            select * into v_offers, v_want, t.more_offers from _offers(r, l, p_caller, t.held,
+                least(t.size, 200, case when v_first then l.depth + 1 end)::integer);
             exit when v_want = 0 and l.tickets = 0 and not t.more_offers;
             if l.unserved > 0 and v_first then
                 l := _wake_for_offers(l, v_offers);

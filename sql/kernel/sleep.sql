@@ -96,8 +96,7 @@ begin
     return exists (
         select from _lane own, lateral (
             select rank, head_at, head_id from _lane
-            where resource_id = l.resource_id and generation = l.generation and awaits = p_condition collate "C"
-                and rank is not null
+            where resource_id = l.resource_id and generation = l.generation and awaits = p_condition and rank is not null
             order by rank, head_at, head_id limit 1) first_asleep
         where own.id = n.id and own.generation = l.generation
             and (first_asleep.rank, first_asleep.head_at, first_asleep.head_id) < (own.rank, own.head_at, own.head_id));
