@@ -53,73 +53,6 @@ begin
         order by case when v_mixed then _rank(q.static, w.queued_at, r.aging) end, w.queued_at, w.id limit p_count) merged;
 end $$;
 
--- The resource's own slots, which come before its gates' common limits.
-create or replace function _slot_limit(r _resource, p_busy bigint) returns _limit[]
-language sql immutable as $$
-    select case when r.capacity is null then '{}'
-        else array[row('slots', 'resource', null, null, null, r.capacity - p_busy, r.capacity, 'slots/')::_limit] end
-$$;
-
--- The limits for these lanes and the hosts of their takers, and the options that switch gates on.
-create or replace function _limits_for(
-    r _resource, l _ledger, t _promotion, p_lanes _front[], p_offers _offer[], out limits _limit[], out switches jsonb
-) language plpgsql as $$
-declare
-    v_hosts text[] := '{}';
-    n _front;
-    f _offer;
-begin
-    switches := '{}';
-    limits := _slot_limit(r, l.busy + t.held_slots);
-    foreach n in array p_lanes loop
-        if not n.plain then
-            switches := switches || n.shape;
-        end if;
-        if n.task is null then
-            v_hosts := array_append(v_hosts, n.shape ->> 'host');
-        end if;
-    end loop;
-    if not _is_plain(r, l) or _has_gates(switches) then
-        foreach f in array p_offers loop
-            v_hosts := array_append(v_hosts, f.host);
-        end loop;
-        limits := limits || _allow(r, l, switches, p_lanes, v_hosts, true);
-    end if;
-end $$;
-
--- The same for one request, in the order in which it meets them.
-create or replace function _limits_of(r _resource, l _ledger, w _waiting, p_host text, p_admitting boolean)
-returns _limit[] language plpgsql as $$
-declare
-    v_limits _limit[];
-    n _front;
-begin
-    n.id := w.lane;
-    n.task := w.task;
-    n.shape := _shape(w.task, w.options);
-    n.tenant := coalesce(w.options ->> 'tenant', '');
-    n.weight := _weight(w.options);
-    v_limits := _slot_limit(r, l.busy) || _allow(r, l, n.shape, array[n], array[p_host], p_admitting);
-    return array(
-        select v_limits[p] from generate_subscripts(v_limits, 1) p
-        order by (v_limits[p]).room is null, (v_limits[p]).scope = 'resource', (v_limits[p]).scope = 'host', p);
-end $$;
-
--- The first gate that refuses one request, or null. Unless p_admitting, nothing is locked or written.
-create or replace function _refusal(r _resource, l _ledger, w _waiting, p_host text, p_admitting boolean)
-returns _refusal language plpgsql as $$
-declare
-    v_refusal _refusal;
-    x _limit;
-begin
-    foreach x in array _limits_of(r, l, w, p_host, p_admitting) loop
-        continue when x.room >= least(_need(x.unit, w.options, _weight(w.options)), case when x.unit is not null then x.size end);
-        v_refusal := (_refuse_at(r, l, w, p_host, x, p_admitting)).refusal;
-        exit when v_refusal.gate is not null;
-    end loop;
-    return v_refusal;
-end $$;
-
 -- Grants until nothing more can run, or until it has granted or put to sleep 20,000.
 create or replace function _promote(r _resource, inout l _ledger, p_caller _caller, p_skipped bigint[])
 language plpgsql as $$
@@ -176,7 +109,7 @@ begin
                 _move_heads(r, l, v_lanes, v.taken);
         end if;
         if v.stops <> '{}' then
-            v_slept := v_slept + cardinality(v.stops);
+            v_slept := v_slept + (select count(condition) from unnest(v.stops));
             l := _file_lanes(r, l, v.stops);
         end if;
         if l.failed > v_failed then  -- a gate has ended a request
