@@ -95,6 +95,11 @@ class Resource:
     budget: Budget | None = None
     last_token: int = 0
 
+    def is_limited(self):
+        by_tenant = self.tenant_limit < inf or self.tenant_limits or self.fair_share
+        by_rate = self.rates or self.tenant_rates
+        return bool(self.capacity < inf or self.per_host or by_tenant or by_rate)
+
     def capacity_on(self, host):
         if self.per_host is None:
             return inf

@@ -8,7 +8,7 @@ from psycopg.types.json import Jsonb
 
 from tests.kernel.calls import refused, seconds
 from tests.kernel.model import WORKER_TTL, Model, Request, Worker
-from tests.kernel.order_model import describe
+from tests.kernel.order_model import describe, passed_over
 from tests.kernel.referee import STATES, Referee, at
 from tests.kernel.scene import ATTACHED, HOSTS, TASKS, Scene
 
@@ -335,6 +335,7 @@ class AdmissionMachine:
         worker = worker or self.pick(*model.workers.values())
         want = want or self.pick(0, 1, 1, 2, 3, 5 * self.scene.scale)
         worker.allowance, worker.expires_at = worker.seen + want, model.now + WORKER_TTL
+        awaited = passed_over(model, worker)
         finished, lost, turns = [], set(), set(worker.resources)
         for lease in worker.grants[worker.seen :]:
             if lease in model.leases and lease.stop and not lease.fetched:
@@ -355,6 +356,8 @@ class AdmissionMachine:
         worker.alone = worker.alone and worker.grants[-1] in model.leases
 
         reply = self.kernel.exchange(worker.owner, Jsonb(finished), want, worker.seen)
+        # One that keeps a place is told to call again within a second, since the job may leave.
+        worker.may_keep_for = awaited if reply.wake_in is not None and reply.wake_in <= 1 else []
         self.referee.follow(*turns)
         delivered, sent = model.deliverable(worker)
         assert sorted((j["id"], j["token"], j["attempt"]) for j in reply.jobs) == sorted(

@@ -91,6 +91,7 @@ class Worker:
     allowance: int = 0
     alone: bool = False
     grants: list = field(default_factory=list)
+    may_keep_for: list = field(default_factory=list)  # jobs, as of its last call
 
     @property
     def room(self):

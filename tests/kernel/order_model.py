@@ -122,13 +122,9 @@ def beginnings(model, name):
     # One worker at most keeps a place for a job, and each keeps one at most.
     for worker in model.workers.values():
         if name in worker.resources and worker.room > 0:
-            jobs = [
-                Hold("place", (worker.owner, job.id))
-                for other in worker.resources
-                for job in model.queue(other)
-                if other != name and job.task in worker.tasks and _deserves_a_place(model, job)
-            ]
-            choices.append([None, *jobs[: len(model.workers)]])
+            jobs = [job.id for job in worker.may_keep_for if job.resource != name]
+            places = [Hold("place", (worker.owner, id)) for id in jobs[: len(model.workers)]]
+            choices.append([None, *places])
     found = set()
     for chosen in itertools.product(*choices):
         jobs = [hold.of[1] for hold in chosen if hold and hold.kind == "place"]
@@ -137,10 +133,15 @@ def beginnings(model, name):
     return found
 
 
-def _deserves_a_place(model, job):
-    resource = model.resources[job.resource]
-    limited = resource.capacity < inf or resource.per_host
-    return limited and resource.state != "paused" and job.refusals.passed_over
+def passed_over(model, worker):
+    """The jobs for which a worker that calls now may keep a place."""
+    return [
+        job
+        for name in worker.resources
+        if model.resources[name].state != "paused"
+        for job in model.queue(name)
+        if job.task in worker.tasks and job.refusals.passed_over
+    ]
 
 
 def note_refusals(model, name):
@@ -152,7 +153,7 @@ def note_refusals(model, name):
         lanes.add(request.lane)
         if not _takers(model, request):
             request.refusals.note("taker")
-            request.refusals.passed_over = True
+            request.refusals.passed_over |= resource.is_limited()
         for _, host in model.takers(request):
             if refused := refusal(model, request, host, name):
                 request.refusals.note(refused.condition)

@@ -50,6 +50,23 @@ def _accept(model, row, lowest_slots=True):
     model.grant(request, row.owner, row.host, row.token, slots)
 
 
+def _in_a_possible_order(model, grants):
+    """Tokens order only one resource's grants. A job that runs alone is its worker's last."""
+    requests, left = {request.id: request for request in model.waiting}, list(grants)
+
+    def must_follow(row, other):
+        own, theirs = requests[row.id], requests[other.id]
+        if other.token < row.token and own.needs.keys() & theirs.needs.keys():
+            return True
+        return own.alone and other is not row and other.owner == row.owner
+
+    while left:
+        ready = [row for row in left if not any(must_follow(row, other) for other in left)]
+        assert ready, f"a job that runs alone has company: {left}"
+        left.remove(ready[0])
+        yield ready[0]
+
+
 def _may_wait_behind(model, request, other):
     if request.resource != other.resource:
         older = (other.queued_at, other.id) < (request.queued_at, request.id)
@@ -110,7 +127,7 @@ class Referee:
     def _judge_linked(self, grants):
         """Across queues the order is the kernel's to choose, but every wait must have a cause."""
         model = self.model
-        for row in grants:
+        for row in _in_a_possible_order(model, grants):
             _accept(model, row, lowest_slots=False)
             for name in model.resources:
                 note_refusals(model, name)
