@@ -12,6 +12,11 @@ from tests.kernel.order_model import describe, passed_over
 from tests.kernel.referee import STATES, Referee, at
 from tests.kernel.scene import ATTACHED, HOSTS, TASKS, Scene
 
+# No view shows the alarm, and `wake_in` tells only the one owner who is to answer it.
+ALARMED = """
+    select name from coordinator._resource r join coordinator._ledger l on l.resource_id = r.id
+    where least(due_at, alarm_at) <= coordinator._now()"""
+
 
 class Traced:
     """Prints each call, for pytest to show if the test fails."""
@@ -265,13 +270,20 @@ class AdmissionMachine:
     def advance(self, count=None):
         count = count or self.pick(1, 1, 2, 3, 5, 10, 20)
         self.kernel.advance(count)
+        idle = [w for w in self.model.workers.values() if w.expires_at > self.model.now]
         self.model.advance(count)
-        self.referee.owed |= self.model.resources.keys()
+        # Where time alone lets a request run, an alarm must have brought somebody back.
+        self.referee.owed |= {row.name for row in self.kernel.rows(ALARMED)}
+        self.referee.owed |= {
+            n for w in idle if w.expires_at <= self.model.now for n in w.resources
+        }
         # Which other resources get a turn on behalf of `also` is the kernel's choice. With nothing
         # left to expire, the model need not know.
         live = self.model.waiting + [lease.request for lease in self.model.leases]
         if any("also" in request.options for request in live):
             self.recover()
+        else:
+            self.referee.follow()
 
     def crash(self):
         """A worker takes what it can and stops renewing, twice over."""

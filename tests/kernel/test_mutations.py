@@ -42,6 +42,12 @@ MUTATIONS = {
         model(),
     ),
     "no wake for a refund": ("_budgets_settle", r" \|\| _send_wake\(.*\)", "", model("budgets")),
+    "no alarm for sleepers": (
+        "_finish_turn",
+        r"l.alarm_at, l.wake_at",
+        "l.alarm_at",
+        model("rates"),
+    ),
     "rate not charged": ("_rates_charge", r"_draw\(.*\)", "'{}'", model("rates")),
     "budget not charged": ("_budgets_charge", r"_add_amounts\(.*\)", "a.used", model("budgets")),
     "priority ignored": ("_lanes_by_rank", r"order by rank, ", "order by ", model()),
