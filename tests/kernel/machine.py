@@ -193,11 +193,12 @@ class AdmissionMachine:
         """An owner that asks for a live ticket is there for that call, attached or not."""
         is_live = min(request.lapses_at, request.deadline) > self.model.now
         back = self.model.gone & {request.options.get("owner")} if is_live else set()
+        unaware = set(self.model.resources) if back else set()
         self.model.gone -= back
+        self.referee.owed |= unaware
         yield
         self.model.gone |= back
-        if back:
-            self.referee.owed |= self.model.resources.keys()
+        self.referee.owed |= unaware
 
     def come_or_go(self):
         owner = self.pick(*self.listeners)

@@ -6,7 +6,6 @@ back so far.
 """
 
 import itertools
-from math import inf
 from typing import Any, NamedTuple
 
 
