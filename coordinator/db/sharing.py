@@ -40,6 +40,8 @@ class _Batch:
         self.open = after is not None
         self.calls: dict[int, tuple[Call, Row]] = {}
         self.done = Flag()
+        self.emptied = Flag()
+        """All of its callers have gone on, and so had their chance to join the next batch."""
         # What came of it. With neither, its sender was interrupted.
         self.answers: dict[int, Row] | None = None
         self.error: CoordinatorError | None = None
@@ -100,7 +102,7 @@ class Sharing:
                 with self._lock:
                     batch = self._latest.get(call.group)
                     if not (batch and batch.open and len(batch.calls) < MOST_CALLS):
-                        batch, leads = _Batch(batch.done if batch else None), True
+                        batch, leads = _Batch(batch.emptied if batch else None), True
                         self._latest[call.group] = batch
                     batch.calls[id(call)] = call, entry
                 if not leads:
@@ -134,10 +136,13 @@ class Sharing:
             batch.calls.pop(id(call), None)
             if leads:
                 batch.open = False
-                if self._latest.get(call.group) is batch:
-                    del self._latest[call.group]
+            emptied = not batch.calls
+            if emptied and self._latest.get(call.group) is batch:
+                del self._latest[call.group]
         if leads:
             batch.done.set()
+        if emptied:
+            batch.emptied.set()
 
 
 def _send(batch: _Batch, members: list[tuple[Call, Row]]) -> Generator[Call, list[Row], None]:

@@ -43,8 +43,9 @@ begin
 end $$;
 
 -- The turn for all. p_ids and p_homes have an element for each call: its ticket and that one's resource.
+-- Until p_fresh_until, none of the tickets needs keeping alive.
 create or replace function _share_turn(
-    p_ids bigint[], p_homes bigint[], p_endings _ending[], p_asked_at timestamptz
+    p_ids bigint[], p_homes bigint[], p_endings _ending[], p_asked_at timestamptz, p_fresh_until timestamptz
 ) returns void language plpgsql as $$
 declare
     v_resource_ids bigint[] := array(
@@ -64,7 +65,7 @@ begin
         end loop;
     end if;
     foreach v_id in array v_resource_ids loop
-        if v_id = any(p_homes) then
+        if v_id = any(p_homes) and (p_endings <> '{}' and _now() < p_fresh_until) is not true then
             v_caller := _keep_waiting(v_id, v_caller.tickets, p_asked_at);
         end if;
     end loop;
@@ -143,7 +144,9 @@ begin
             end if;
         end loop;
         v_endings := _lock_leases(v_endings);
-        perform _share_turn(v_ids, v_homes, v_endings, v_asked_at);
+        perform _share_turn(v_ids, v_homes, v_endings, v_asked_at, case
+            when cardinality(v_new) = cardinality(array_remove(v_ids, null))
+            then (select min(enqueued_at + (due_at - enqueued_at) / 100) from unnest(v_requests)) end);
     exception when lock_not_available then
         return;
     end;
