@@ -11,10 +11,11 @@ create or replace function _is_reordered(r _resource) returns boolean
 language sql immutable as $$ select r.fair_share $$;
 
 create or replace function _next_lanes(r _resource, l _ledger, p_conditions text[], p_skipped bigint[], p_count integer)
-returns _front[] language sql stable as $$
-    select case when r.fair_share then _fair_lanes(r, l, p_conditions, p_skipped, p_count)
-        else _lanes_by_rank(l, p_conditions, p_skipped, p_count) end
-$$;
+returns _front[] language plpgsql stable as $$
+begin
+    return case when r.fair_share then _fair_lanes(r, l, p_conditions, p_skipped, p_count)
+        else _lanes_by_rank(l, p_conditions, p_skipped, p_count) end;
+end $$;
 
 create or replace function _next_requests(r _resource, p_lanes _front[], p_count integer) returns record
 language plpgsql stable as $$

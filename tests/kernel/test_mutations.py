@@ -49,7 +49,7 @@ MUTATIONS = {
         model("rates"),
     ),
     "rate not charged": ("_rates_charge", r"_draw\(.*\)", "'{}'", model("rates")),
-    "budget not charged": ("_budgets_charge", r"_add_amounts\(.*\)", "a.used", model("budgets")),
+    "budget not charged": ("_budgets_charge", r"used = excluded.used", "used = '{}'", model("budgets")),
     "priority ignored": ("_lanes_by_rank", r"order by rank, ", "order by ", model()),
     "no holding back": ("_turn_away", r"t.more := false", "closes := false", model("weights")),
     "all count as starved": (

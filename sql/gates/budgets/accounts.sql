@@ -32,31 +32,34 @@ create or replace function _carried(p_used numeric, p_limit numeric, p_periods n
 language sql immutable
 return case when p_periods > 0 then greatest(p_used - p_limit * p_periods, 0) else p_used end;
 
+create or replace function _paid_off(b _budget, a _account, p_time timestamptz) returns jsonb
+language sql stable
+return coalesce((
+    select jsonb_object_agg(key, _carried(value::numeric, _amount(_limits(b, a), key), _periods_between(b, a.period_start, p_time)))
+    from jsonb_each(a.used)), '{}');
+
 create or replace function _rolled(b _budget, a _account, p_time timestamptz) returns _account
 language sql stable
-return case when (a.period_start < _period_start(b, p_time)) is not true then a else row(
-    a.budget_id, a.tenant, a.limits, _period_start(b, p_time), coalesce((
-        select jsonb_object_agg(key, _carried(
-            value::numeric, _amount(_limits(b, a), key), _periods_between(b, a.period_start, p_time)))
-        from jsonb_each(a.used)), '{}'))::_account end;
+return case when (a.period_start < _period_start(b, p_time)) is not true then a
+    else row(a.budget_id, a.tenant, a.limits, _period_start(b, p_time), _paid_off(b, a, p_time))::_account end;
 
--- A refund counts only in the period that was charged. Use above the estimate always counts.
-create or replace function _corrected(b _budget, a _account, c _correction) returns _account
+-- For an account that is rolled to the correction's time. A refund counts only in the period that was
+-- charged. Use above the estimate always counts.
+create or replace function _corrected(a _account, c _correction) returns _account
 language sql stable
-return (
-    select row(n.budget_id, n.tenant, n.limits, n.period_start, n.used || coalesce((
-        select jsonb_object_agg(key, greatest(coalesce((n.used -> key)::numeric, 0) + value::numeric, 0))
-        from jsonb_each(c.amounts)
-        where value::numeric > 0 or c.reserved_in is not distinct from n.period_start), '{}'))::_account
-    from _rolled(b, a, c.made_at) n);
+return row(a.budget_id, a.tenant, a.limits, a.period_start, a.used || coalesce((
+    select jsonb_object_agg(key, greatest(coalesce((a.used -> key)::numeric, 0) + value::numeric, 0))
+    from jsonb_each(c.amounts)
+    where value::numeric > 0 or c.reserved_in is not distinct from a.period_start), '{}'))::_account;
 
+-- For the view. _balance loops by itself, since this plans its calls again each time.
 create or replace function _account_at(b _budget, a _account, p_corrections _correction[], p_now timestamptz)
 returns _account language sql stable
 return (
     with recursive applied (n, account) as (
         select 0, a
         union all
-        select n + 1, _corrected(b, account, p_corrections[n + 1]) from applied
+        select n + 1, _corrected(_rolled(b, account, (p_corrections[n + 1]).made_at), p_corrections[n + 1]) from applied
         where n < cardinality(p_corrections))
     select _rolled(b, account, p_now) from applied order by n desc limit 1);
 
@@ -84,6 +87,8 @@ end $$;
 create or replace function _balance(b _budget, p_account text, p_now timestamptz, p_locked boolean)
 returns _account language plpgsql as $$
 declare
+    v_correction _correction;
+    v_refunds boolean := false;
     v record;
     a _account;
 begin
@@ -98,13 +103,17 @@ begin
     if v.corrections is null then
         return _rolled(b, a, p_now);
     end if;
-    a := _account_at(b, a, v.corrections, p_now);
+    foreach v_correction in array v.corrections loop
+        a := _corrected(_rolled(b, a, v_correction.made_at), v_correction);
+        v_refunds := v_refunds or v_correction.amounts @? '$.* ? (@ < 0)';
+    end loop;
+    a := _rolled(b, a, p_now);
     if p_locked then
         delete from _correction where ctid = any(v.rows);
         perform _save_account(a);
-        -- A refund takes no lock, and so misses a lane that is just being refused.
-        perform _send_wake(_account_condition(b.id, p_account))
-        where exists (select from unnest(v.corrections) c where c.amounts @? '$.* ? (@ < 0)');
+        if v_refunds then  -- a refund takes no lock, and so misses a lane that is just being refused
+            perform _send_wake(_account_condition(b.id, p_account));
+        end if;
     end if;
     return a;
 end $$;

@@ -16,14 +16,25 @@ language sql immutable
 return array(select distinct name #>> '{}' from jsonb_path_query(p_options, 'lax $.budget[*]') name);
 
 -- The budgets that these values of the option name. One that has been dropped since holds nothing back.
-create or replace function _budgets_of(p_values text[]) returns setof _budget
-language sql stable as $$
-    select * from _budget where retired_at is null and name = any(array(
-        select jsonb_path_query(value::jsonb, 'lax $[*]') #>> '{}' from unnest(p_values) value))
-$$;
+create or replace function _budgets_of(p_values jsonb[]) returns _budget[]
+language plpgsql stable as $$
+declare
+    v_names jsonb := '[]';
+    v_value jsonb;
+begin
+    foreach v_value in array p_values loop
+        if not v_names @> v_value then
+            v_names := v_names || v_value;
+        end if;
+    end loop;
+    return array(select b from _budget b where retired_at is null and name = any(array(select jsonb_array_elements_text(v_names))));
+end $$;
 
 create or replace function _kinds(b _budget) returns text[]
-language sql immutable as $$ select array(select jsonb_object_keys(b.limits)) $$;
+language plpgsql immutable as $$
+begin
+    return array(select jsonb_object_keys(b.limits));
+end $$;
 
 create or replace function _budgets_check(r _resource, p_kind text, p_options jsonb) returns void
 language plpgsql as $$
@@ -55,7 +66,7 @@ declare
     v_locked _budget;
     b _budget;
 begin
-    for b in select * from _budgets_of(array(select distinct (shape -> 'budget')::text from unnest(p_lanes))) loop
+    foreach b in array _budgets_of(array(select shape -> 'budget' from unnest(p_lanes))) loop
         if p_admitting then
             select * into v_locked from _budget where id = b.id for no key update skip locked;
             if not found then
@@ -112,9 +123,7 @@ declare
     v_kinds text[];
     b _budget;
 begin
-    for b in
-        select * from _budgets_of(array(select distinct (options -> 'budget')::text collate "C" from unnest(choices)) collate "default")
-    loop
+    foreach b in array _budgets_of(array(select options -> 'budget' from unnest(choices))) loop
         perform from _budget where id = b.id for no key update skip locked;
         continue when not found;
         v_kinds := _kinds(b);
@@ -124,12 +133,14 @@ begin
             select id, b.id, nextval('_reservation_id_seq'), _account_name(b, options ->> 'tenant'), attempt,
                 options ->> 'tenant', _estimates(options, v_kinds), v_period, v_now
             from unnest(choices) where options -> 'budget' ? b.name returning account, granted),
-        sums as (
-            select account collate "C", kind collate "C", sum((granted -> kind)::numeric) as amount
-            from charged, unnest(v_kinds) kind group by 1, 2)
+        spent as (select account collate "default", array_agg(granted) as amounts from (
+            select account collate "C", granted from charged) each_one group by each_one.account)
         insert into _account
-        select a.budget_id, a.tenant, a.limits, a.period_start, _add_amounts(a.used, amounts)
-        from (select account collate "default", jsonb_object_agg(kind, amount) from sums group by sums.account) spent (account, amounts),
+        select a.budget_id, a.tenant, a.limits, a.period_start, a.used || (
+            select jsonb_object_agg(kind, trim_scale(coalesce((a.used -> kind)::numeric, 0)
+                + (select sum((granted -> kind)::numeric) from unnest(amounts) granted)))
+            from unnest(v_kinds) kind)
+        from spent,
             _balance_now(b, account, v_period, v_now, true) a
         on conflict (budget_id, tenant) do update set period_start = excluded.period_start, used = excluded.used;
     end loop;

@@ -73,9 +73,10 @@ language sql stable as $$ select _rates_for(r, array[p_options ->> 'tenant']) $$
 
 -- Which of these tenants' requests draw on a bucket.
 create or replace function _drawing_on(d _rate, p_tenants text[]) returns integer[]
-language sql immutable as $$
-    select case when d.tenant = '' then array(select generate_subscripts(p_tenants, 1)) else array_positions(p_tenants, d.tenant) end
-$$;
+language plpgsql immutable as $$
+begin
+    return array_positions(case when d.tenant = '' then array_fill(d.tenant, array[cardinality(p_tenants)]) else p_tenants end, d.tenant);
+end $$;
 
 -- The declared buckets that a request may draw on, the narrow one first.
 create or replace function _bucket_names(r _resource, p_options jsonb) returns text[]
