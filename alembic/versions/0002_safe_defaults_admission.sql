@@ -16,16 +16,18 @@ alter table _ledger
     add holding boolean,      -- the last turn held something back
     add claiming bigint[],    -- requests whose claims this turn has renewed
     add resting text[],       -- tenants that have ceased to hold slots, and have yet to get their place in line
-    add last_grants integer,  -- about how many a turn grants
+    add last_grants integer,  -- about how many a turn grants, and from how many lanes
+    add last_lanes integer,
     add newcomers_start double precision,  -- under fair share, if it is past virtual_time
     add missed_wakeups bigint;
 update _ledger set turns = 0, version = 0, fold_open = '{}', awake = '', sleeping = 0, unserved = 0, opened = '{}', closed = '{}',
-    holding = true, claiming = '{}', resting = '{}', last_grants = 0, missed_wakeups = 0;
+    holding = true, claiming = '{}', resting = '{}', last_grants = 0, last_lanes = 0, missed_wakeups = 0;
 alter table _ledger
     alter turns set default 0, alter version set default 0, alter fold_open set default '{}',
     alter awake set default '', alter sleeping set default 0, alter unserved set default 0, alter opened set default '{}',
     alter closed set default '{}', alter holding set default false, alter claiming set default '{}',
-    alter resting set default '{}', alter last_grants set default 0, alter missed_wakeups set default 0,
+    alter resting set default '{}', alter last_grants set default 0, alter last_lanes set default 0,
+    alter missed_wakeups set default 0,
     drop constraint _ledger_pkey, add primary key (resource_id, version);
 
 update _resource set gates = array_append(gates, 'rates') where gates && '{rate,tenant_rate}';
@@ -188,7 +190,6 @@ create type _choice as (
     waiting_row tid,
     id bigint,
     attempt bigint,
-    queued_at timestamptz,
     options jsonb,
     weight integer,
     slots_before integer,  -- the weight of the choices before it

@@ -102,7 +102,7 @@ begin
     for c in
         select place, row, w.*
         from unnest(v_read.rows, v_read.places) read (row, place) left join lateral (
-            select id, attempt, queued_at, due_at, options from _waiting where ctid = row for update skip locked) w on true
+            select id, attempt, due_at, options from _waiting where ctid = row for update skip locked) w on true
     loop
         continue when v_refused[c.place];
         if i is distinct from c.place then
@@ -185,7 +185,7 @@ begin
                     used[o] := used[o] + 1;
                 end if;
                 choices := array_append(choices, row(
-                    c.row, c.id, c.attempt, c.queued_at, c.options, n.weight, v_slots, n.host, f.owner,
+                    c.row, c.id, c.attempt, c.options, n.weight, v_slots, n.host, f.owner,
                     f.granted + used[o], n.declared, f.lease_ttl, null, null)::_choice);
                 taken[i] := taken[i] + 1;
                 v_slots := v_slots + n.weight;

@@ -176,8 +176,8 @@ begin
             state, cause, task, owner, host, slots, also_slots, options, usage, error, args, result)
         select r.id, v_now, * from removed returning case when state <> 'completed' then t end as unfinished)
     select count(*), coalesce(sum(weight), 0) as weight, coalesce(_seconds(sum(greatest(v_now - admitted_at, '0'))), 0) as run,
-        coalesce(range_agg(int4range(slots[1], slots[1], '[]')) filter (where cardinality(slots) = 1), '{}')
-            + coalesce(range_agg(_as_ranges(slots)) filter (where cardinality(slots) > 1), '{}') as slots,
+        coalesce(range_agg(int4range(slots[1], slots[weight], '[]')) filter (where slots[weight] - slots[1] = weight - 1), '{}')
+            + coalesce(range_agg(_as_ranges(slots)) filter (where slots[weight] - slots[1] <> weight - 1), '{}') as slots,
         array_agg(usage) filter (where usage is not null) as usages,
         array_agg(row(id, attempt, token, state, cause, admitted_at, options, weight, host, slots, usage,
             case when state <> 'completed' then result end)::_ended) filter (where r.gates <> '{}' or _has_gates(options)) as gated,

@@ -2,7 +2,8 @@
 --
 -- It goes in rounds. A round reads the first lanes, asks the gates how much room each has, and walks
 -- those lanes' requests in order, counting in memory (kernel/choose.sql). Then it charges, grants and
--- files the refused lanes, in a few statements for all. Most turns take one round.
+-- files the refused lanes, in a few statements for all. Most turns take one round, which reads
+-- about twice what the last turn used; each further round reads eight times as much.
 
 -- The first lanes by rank, of those that are filed under the conditions.
 create or replace function _lanes_by_rank(l _ledger, p_conditions text[], p_skipped bigint[], p_count integer)
@@ -60,6 +61,7 @@ declare
     t _promotion := row(
         least(2 * l.last_grants + 8, r.capacity - l.busy, 2000), p_skipped, '{}', '{}', 0, false, true);
     v_granted integer := 0;
+    v_served integer := 0;
     v_slept integer := 0;
     v_failed bigint := l.failed;
     v_first boolean := true;
@@ -86,7 +88,8 @@ begin
             end if;
         end if;
         v_want := least(greatest(v_want + l.tickets, 1), r.capacity - l.busy - t.held_slots, t.size);
-        v_lanes := _next_lanes(r, l, _open_conditions(l, t.closed), t.skipped, case when v_first then v_want else t.size end);
+        v_lanes := _next_lanes(r, l, _open_conditions(l, t.closed), t.skipped,
+            case when v_first then least(v_want, 2 * l.last_lanes + 1) else t.size end);
         exit when v_lanes = '{}';
         v_first := false;
         if t.more_offers and exists (select from unnest(v_lanes) n where _needs_best_offer(r, n.shape)) then
@@ -104,6 +107,7 @@ begin
         t := v.t;
         if v.choices <> '{}' then
             v_granted := v_granted + cardinality(v.choices);
+            v_served := v_served + cardinality(array_remove(v.taken, 0));
             l := _grant(r, l, p_caller, v.choices, v_gates.switches);
             perform _use_offers(r, p_caller, v.offers, v.used, v.choices[cardinality(v.choices)]),
                 _move_heads(r, l, v_lanes, v.taken);
@@ -122,6 +126,7 @@ begin
     l.closed := t.closed;
     l.holding := l.holding or t.held_slots > 0;
     l.last_grants := greatest(v_granted, l.last_grants / 2);
+    l.last_lanes := greatest(v_served, l.last_lanes / 2, 1);
     if v_slept > 200 then
         l := _rename_awake(r, l);
     end if;

@@ -86,7 +86,8 @@ begin
         interrupted = l.interrupted, runs = l.runs, total_wait = l.total_wait, total_run = l.total_run,
         input_tokens = l.input_tokens, output_tokens = l.output_tokens, fold_open = l.fold_open,
         awake = l.awake, sleeping = l.sleeping, unserved = l.unserved, wake_at = l.wake_at, opened = l.opened, closed = l.closed,
-        holding = l.holding, resting = l.resting, last_grants = l.last_grants, missed_wakeups = l.missed_wakeups,
+        holding = l.holding, resting = l.resting, last_grants = l.last_grants, last_lanes = l.last_lanes,
+        missed_wakeups = l.missed_wakeups,
         turns = turns + 1, version = turns / 64
     where resource_id = l.resource_id and version >= l.version;
 end $$;
