@@ -54,11 +54,12 @@ class Request:
     def __post_init__(self):
         self.tenant = self.options.get("tenant")
         self.weight = self.options.get("weight", 1)
+        self.alike = repr([self.task, *map(self.options.get, ALIKE)])
         self.needs = {self.resource: self.weight, **self.options.get("also", {})}
 
     @property
     def lane(self):
-        return repr([self.task, self.alone, *map(self.options.get, ALIKE)])
+        return self.alone, self.alike
 
     def cost(self, unit):
         return 1 if unit == "requests" else self.options.get("cost", {}).get(unit, 0)

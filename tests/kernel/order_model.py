@@ -88,27 +88,32 @@ def _fronts(model, name, holds, kept):
     return list(fronts.values())
 
 
-def moves(model, name, possible):
-    """Each next step that is allowed, (id, owner) or None to stop, with the holds by then."""
-    found, seen, todo = set(), set(), list(possible)
+def _walk(model, name, possible):
+    """Each set of holds that a turn can reach before its next grant, and the moves from there."""
+    reached, todo = {}, list(possible)
     while todo:
-        if (holds := todo.pop()) in seen:
+        if (holds := todo.pop()) in reached:
             continue
-        seen.add(holds)
         kept = _kept(model, holds)
         fronts = [] if Hold("everybody") in holds else _fronts(model, name, holds, kept)
-        if not fronts:
-            found.add((None, holds))
+        reached[holds] = [] if fronts else [None]
         for request, takers in fronts:
             for owner, host in takers:
                 if not (refused := refusal(model, request, host, name, kept)):
-                    found.add(((request.id, owner), holds))
+                    reached[holds].append((request.id, owner))
                     continue
                 todo.append(holds | {refused.hold, Hold("lane", request.lane)})
                 if request.refusals.starved and refused.hold.kind in ("tenant", "host"):
                     needs = {Hold("needs", (request.id, host)), Hold("place", (owner, request.id))}
                     todo.append(todo[-1] | needs)
-    return found
+    return reached
+
+
+def moves(model, name, possible):
+    """Each next step that is allowed, (id, owner) or None to stop, with the holds by then."""
+    return {
+        (move, holds) for holds, steps in _walk(model, name, possible).items() for move in steps
+    }
 
 
 def beginnings(model, name):
@@ -145,20 +150,30 @@ def passed_over(model, worker):
 
 def note_refusals(model, name):
     """Note all that a turn could now hold against the first request of each lane."""
-    resource, lanes = model.resources[name], set()
-    for request in model.queue(name):
-        if request.lane in lanes:
-            continue
-        lanes.add(request.lane)
-        if not _takers(model, request):
-            request.refusals.note("taker")
+    resource = model.resources[name]
+    heads = {request.lane: request for request in reversed(model.queue(name))}
+    # What others hold back can take away its taker, or its room at a gate.
+    situations = {
+        (lane, frozenset(hold for hold in holds if hold.kind in ("host", "needs", "place")))
+        for holds in _walk(model, name, beginnings(model, name))
+        for lane in heads
+        if Hold("lane", lane) not in holds
+    }
+    conditions = {lane: set() for lane in heads}
+    for lane, holds in situations:
+        request, kept = heads[lane], _kept(model, holds)
+        if not _takers(model, request, holds, kept):
+            conditions[lane].add("taker")
             request.refusals.passed_over |= resource.is_limited()
         for _, host in model.takers(request):
-            if refused := refusal(model, request, host, name):
-                request.refusals.note(refused.condition)
-            if refused and refused.condition == "tenant rate":
-                buckets = resource.tenant_rates[request.tenant]
-                request.refusals.paced_until = max(b.fits_at(request, model.now) for b in buckets)
+            if refused := refusal(model, request, host, name, kept):
+                conditions[lane].add(refused.condition)
+    for lane, request in heads.items():
+        for condition in sorted(conditions[lane]):
+            request.refusals.note(condition)
+        if "tenant rate" in conditions[lane]:
+            buckets = resource.tenant_rates[request.tenant]
+            request.refusals.paced_until = max(b.fits_at(request, model.now) for b in buckets)
 
 
 def describe(model):
