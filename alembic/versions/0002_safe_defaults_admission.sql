@@ -60,10 +60,12 @@ create index _wait_check on _wait (checked_at);
 -- The job that was last passed over, of those that need the same kind of worker.
 create table _passed_over (
     resource_id bigint not null,
-    condition text not null,
+    condition text collate "C" not null,
     id bigint not null,
+    passed_at timestamptz not null,
     primary key (resource_id, condition)
 );
+create index _passed_over_job on _passed_over (id);
 
 -- Workers that declare the same are one crew, so that a turn asks each crew for a few idle ones.
 create table _crew (
@@ -107,6 +109,7 @@ where n.fair and n.rank is not null order by n.resource_id, n.tenant, n.rank, n.
 alter table _tenant drop waiting, drop blocked_until;
 
 drop table _budget_waiter;
+alter table _budget add resources bigint[];  -- those whose turns have asked it
 
 -- What admission has charged an attempt that is running. It moves to _reservation once it is settled,
 -- which costs less than changing it there.
@@ -212,6 +215,7 @@ create type _stop as (
     condition text,    -- where it is filed now
     sleeps boolean,    -- whether all that are filed there must wait for a change
     starved boolean,
+    kind text,         -- of condition, if it counts as another than its own
     retry_at timestamptz,
     terms jsonb
 );

@@ -6,6 +6,14 @@
 create or replace function _lock_key(p_name text) returns bigint
 language sql stable as $$ select hashtextextended(current_schema()::text || '/' || p_name, 0) $$;
 
+-- The name of a condition that lanes sleep on (kernel/sleep.sql). Waking a name wakes all that start with it.
+create or replace function _condition(p_kind text, p_name text) returns text
+language sql immutable as $$ select p_kind || '/' || p_name || '/' $$;
+
+-- The first name after all that start with the prefix, which ends in '/' or ':'.
+create or replace function _prefix_end(p_prefix text) returns text
+language sql immutable as $$ select left(p_prefix, -1) || chr(ascii(right(p_prefix, 1)) + 1) $$;
+
 create or replace function _channel(p_owner text) returns text
 language sql stable as $$ select 'coordinator_' || to_hex(_lock_key('owner/' || p_owner)) $$;
 

@@ -13,11 +13,6 @@ language sql immutable as $$
     select t.virtual_time + t.running * _seconds(p_now - t.accrued_at) / coalesce(t.share, 1)
 $$;
 
--- The mean run time, as the best guess at how much longer a running request will take.
-create or replace function _typical_run(l _ledger) returns double precision
-language sql immutable
-as $$ select case when l.total_run > 0 then l.total_run / l.runs else 1 end $$;
-
 -- Being held by another gate earns no credit: a tenant that could run never lags this far.
 create or replace function _greatest_lag(r _resource, l _ledger) returns double precision
 language sql immutable as $$ select coalesce(r.capacity, l.busy) * _typical_run(l) $$;

@@ -87,6 +87,16 @@ begin
         or (not p_just_promoted and (select depth > tickets from _ledger_of(l.resource_id)));
 end $$;
 
+-- The same for a resource that was full. Once a worker has its ledger, any turn that frees a slot sees its offer.
+create or replace function _room_missed(p_resource_id bigint) returns boolean
+language plpgsql as $$
+begin
+    if not _try_ledger(p_resource_id) then
+        return true;
+    end if;
+    return (select was_full is not true from _ledger_of(p_resource_id));
+end $$;
+
 -- Runs as the enqueue commits, when it can best tell whether anybody waits.
 create or replace function _announce_arrival() returns trigger
 language plpgsql security definer set search_path from current

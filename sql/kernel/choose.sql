@@ -163,7 +163,7 @@ begin
                     v_first_rooms[v_short] := v_rooms[v_short];
                     p_limits[v_short] := x;
                 end if;
-                v := _turn_away(l, t, n, p_limits, x, v_first, c.id, c.options, f.owner);
+                v := _turn_away(r, l, t, n, p_limits, x, v_first, c.id, c.options, f.owner);
                 l := v.l;
                 t := v.t;
                 s := v.s;
@@ -203,6 +203,7 @@ begin
         s.tenant := n.tenant;
         s.id := c.id;
         s.host := n.host;
+        s.kind := case when taken[i] = 0 and n.met <> '{}' then _still_short(n, p_limits, v_rooms, c.options) end;
         stops := array_append(stops, s);
         if s.condition is null then
             t.skipped := array_append(t.skipped, n.id);

@@ -139,7 +139,7 @@ begin
         l.queued_context := l.queued_context + v.context;
         l.due_at := least(l.due_at, v.due_at);
         if v.shape ? 'wake' then
-            l := _wake(l, array[v.shape ->> 'wake']);
+            l := _wake(l, array[v.shape ->> 'wake'], v.shape ->> 'last');
         elsif _has_gates(v.shape) then
             perform _on_folded(r, v.shape);
         end if;

@@ -3,7 +3,9 @@
 
 -- What a request needs of a limit.
 create or replace function _need(p_unit text, p_options jsonb, p_weight integer) returns numeric
-language sql immutable as $$ select case when p_unit is null then p_weight else _estimate(p_options, p_unit) end $$;
+language sql immutable as $$
+    select case when p_unit is null then p_weight when p_unit = 'one each' then 1 else _estimate(p_options, p_unit) end
+$$;
 
 create or replace function _held_name(x _limit) returns text
 language sql immutable as $$ select coalesce(x.condition, x.gate) || coalesce(x.unit, '') $$;
@@ -69,7 +71,7 @@ begin
         foreach i in array coalesce(x.lanes, '{}') loop
             n := lanes[i];
             n.limits := array_append(n.limits, p);
-            if x.room is not null and (x.unit is null or x.unit = 'requests') then  -- and one more, to be refused
+            if x.room is not null and (x.unit is null or x.unit in ('requests', 'one each')) then  -- and one more, to be refused
                 n.quota := least(n.quota, div(greatest(rooms[p], 0), _need(x.unit, '{}', n.weight)) + 1);
             end if;
             lanes[i] := n;

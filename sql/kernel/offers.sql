@@ -147,22 +147,41 @@ begin
     end loop;
 end $$;
 
+-- How the conditions start that a worker might serve: see _worker_condition.
+create or replace function _prefixes_served(p_task_names text[], p_options jsonb) returns setof text
+language sql stable as $$
+    select case when task = _task_family(task) then 'worker/' || left(task, -1) else _condition('worker', task) || tenant end
+    from unnest(case when p_task_names = '{}' then '{""}' else p_task_names end) task,
+        unnest(case when p_options ? 'tenant' then array['/', (p_options ->> 'tenant') || '/'] else '{""}' end) tenant
+$$;
+
 -- Has the worker keep a place for a job that was passed over while all who can run it were busy.
 -- Otherwise it would take other work each time, just before the job's resource has room.
+--
+-- That resource's holder may be waiting for this very worker. So the place is kept only for a while after
+-- the resource's last grant: five seconds, and twice as long as others have been going ahead of the job.
 create or replace function _keep_place(inout k _worker, p_resource_ids bigint[])
 language plpgsql as $$
 declare
+    v_now timestamptz := _now();
     v record;
 begin
     select w.id, w.resource_id into v
-    from _passed_over p,
+    from (
+        select named as id from unnest(p_resource_ids) named
+        where k.granted < k.allowance and exists (select from _passed_over where resource_id = named offset 0) offset 0) some_passed,
+        _prefixes_served(k.task_names, k.options) prefix,
+        lateral (
+            select * from _passed_over
+            where resource_id = some_passed.id and condition >= prefix and condition < _prefix_end(prefix) offset 0) p,
         lateral (select * from _waiting where id = p.id and parked is null offset 0) w,
-        lateral (select t as resource from _resource t where id = p.resource_id and state <> 'paused' offset 0) r
-    where p.resource_id = any(p_resource_ids) and k.granted < k.allowance
+        lateral (select t as resource from _resource t where id = p.resource_id and state <> 'paused' offset 0) r,
+        lateral (select greatest(to_timestamp(last_token / 1e6), passed_at) as granted_at from _ledger_of(p.resource_id)) l
+    where v_now < granted_at + 2 * (granted_at - passed_at) + interval '5 seconds'
         and _serves(k.task_names, k.options, _shape(w.task, w.options))
         and _could_run_on(resource, k.host, w.options)
         and not exists (
-            select from _worker where kept_for = p.id and owner <> k.owner and expires_at > _now()
+            select from _worker where kept_for = p.id and owner <> k.owner and expires_at > v_now
                 and granted < allowance and not _is_gone(owner, attached) offset 0)
     order by w.id is not distinct from k.kept_for desc, w.queued_at, w.id limit 1;
     if v.id is distinct from k.kept_for then

@@ -65,6 +65,7 @@ declare
     v_slept integer := 0;
     v_failed bigint := l.failed;
     v_first boolean := true;
+    v_stuck boolean := false;  -- the last round changed nothing, so this one reads all offers
     v_want integer;
     v_opened integer;
     v_offers _offer[];
@@ -81,7 +82,7 @@ begin
         v_offers := '{}';
         if l.depth > l.tickets then
             select * into v_offers, v_want, t.more_offers from _offers(r, l, p_caller, t.held,
-                least(t.size, 200, case when v_first then l.depth + 1 end)::integer);
+                case when not v_stuck then least(t.size, 200, case when v_first then l.depth + 1 end)::integer end);
             exit when v_want = 0 and l.tickets = 0 and not t.more_offers;
             if l.unserved > 0 and v_first then
                 l := _wake_for_offers(l, v_offers);
@@ -103,6 +104,7 @@ begin
         end if;
 
         v := _choose(r, l, t, p_caller, v_lanes, v_gates.limits, v_offers, v_want);
+        v_stuck := v.choices = '{}' and v.stops = '{}' and (v.t).held = t.held;
         l := v.l;
         t := v.t;
         if v.choices <> '{}' then

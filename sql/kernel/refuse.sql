@@ -14,10 +14,29 @@ begin
             select 'offer/' || p_worker, 1 where p_worker is not null) needs (name, amount)), '{}'));
 end $$;
 
+-- The kind of the rate or budget that last refused a request, if that still has too little room. Another
+-- refusal may come first and hide it, but the request has not got past it.
+create or replace function _still_short(n _front, p_limits _limit[], p_rooms numeric[], p_options jsonb) returns text
+language plpgsql immutable as $$
+declare
+    p integer;
+    x _limit;
+begin
+    foreach p in array coalesce(n.limits, '{}') loop
+        x := p_limits[p];
+        if x.unit is not null and starts_with(x.condition, n.met[cardinality(n.met)] || '/')
+            and p_rooms[p] < least(_need(x.unit, p_options, n.weight), x.size)
+        then
+            return n.met[cardinality(n.met)];
+        end if;
+    end loop;
+    return null;
+end $$;
+
 -- A limit has too little room for a request: decides where its lane is filed, and who waits behind it.
 -- x.room is what is left if nothing were held back, and p_first whether nobody waits for it yet.
 create or replace function _turn_away(
-    inout l _ledger, inout t _promotion, n _front, p_limits _limit[], x _limit, p_first boolean,
+    r _resource, inout l _ledger, inout t _promotion, n _front, p_limits _limit[], x _limit, p_first boolean,
     p_id bigint, p_options jsonb, p_worker text, out s _stop, out closes boolean
 ) language plpgsql as $$
 declare
@@ -29,8 +48,16 @@ begin
     if p_first and s.starved and x.scope = 'group' then
         p_first := not _sleeps_ahead(l, n, x.condition);
     end if;
+    if p_first and s.starved and x.scope = 'group' and x.unit is not null then
+        -- A rate may take hours to refill, so it sleeps until about when a slot must be held to be there in time.
+        s.id := p_id;
+        s.host := n.host;
+        s.retry_at := _retry_time_of(r, l, s) - interval '1 second' * greatest(_typical_run(l), 10);
+        s.starved := (s.retry_at <= l.turn_at) is true;
+        s.retry_at := case when not s.starved then s.retry_at end;
+    end if;
     if x.scope = 'lane' then  -- a cheaper request may pass, so only those of the same cost sleep together
-        s.condition := case when x.room < v_need then x.condition || coalesce(x.unit, '') || '/' || v_need::text end;
+        s.condition := case when x.room < v_need then _need_condition(x.condition, x.unit, v_need) end;
         s.sleeps := true;
     elsif x.scope <> 'group' and not n.plain and _is_barred(n.shape, p_id, n.host, l.turn_at) then
         closes := false;

@@ -2,13 +2,10 @@
 -- the search for who is next reads only those under the ledger's `awake` and `opened`. A condition is
 -- in _wait until it changes, and then in `opened` until it has no lanes. So waking writes no lane.
 
--- A condition's name. Waking a name wakes all that start with it.
-create or replace function _condition(p_kind text, p_name text) returns text
-language sql immutable as $$ select p_kind || '/' || p_name || '/' $$;
-
--- The first name after all that start with the prefix, which ends in '/' or ':'.
-create or replace function _prefix_end(p_prefix text) returns text
-language sql immutable as $$ select left(p_prefix, -1) || chr(ascii(right(p_prefix, 1)) + 1) $$;
+-- For the lanes that need so much of a limit. These names sort by the amount.
+create or replace function _need_condition(p_condition text, p_unit text, p_need numeric) returns text
+language sql stable
+as $$ select p_condition || coalesce(p_unit, '') || '/' || lpad(trunc(p_need * 1e9)::text, 25, '0') || '/' $$;
 
 create or replace function _open_conditions(l _ledger, p_closed text[]) returns text[]
 language plpgsql immutable as $$
@@ -30,15 +27,17 @@ begin
     end if;
 end $$;
 
--- For the holder of the ledger: these conditions may have changed.
-create or replace function _wake(inout l _ledger, p_prefixes text[])
+-- For the holder of the ledger: the conditions that start with a prefix may have changed. With p_last,
+-- only those up to that one.
+create or replace function _wake(inout l _ledger, p_prefixes text[], p_last text default null)
 language plpgsql as $$
 begin
     if l.sleeping > 0 then
         l := _wake_rows(l, array(
             select w.ctid from unnest(p_prefixes) prefix, lateral (
                 select ctid from _wait
-                where resource_id = l.resource_id and condition >= prefix and condition < _prefix_end(prefix) offset 0) w));
+                where resource_id = l.resource_id and condition >= prefix and condition < _prefix_end(coalesce(p_last, prefix))
+                offset 0) w));
     end if;
 end $$;
 
@@ -48,19 +47,26 @@ begin
     l := _wake_rows(l, array(select ctid from _wait where resource_id = l.resource_id));
 end $$;
 
--- For anybody else: leaves a note for each resource on which such a condition is waited for, or for the
--- one given. Returns those resources, which need a turn.
-create or replace function _send_wake(p_prefix text, p_resource_id bigint default null) returns bigint[]
+-- _wake for anybody else, as a note that the resource's next turn reads.
+create or replace function _note_wake(p_resource_ids bigint[], p_prefix text, p_last text default null) returns void
 language plpgsql as $$
+begin
+    insert into _arrival (resource_id, lane, queued, parked, context, announce, shape)
+    select id, 0, 0, 0, 0, false, jsonb_build_object('wake', p_prefix, 'last', p_last) from unnest(p_resource_ids) id;
+end $$;
+
+-- Leaves such a note wherever the conditions are waited for, or only on the resource given. Returns
+-- those resources, which need a turn.
+create or replace function _send_wake(p_prefix text, p_resource_id bigint default null, p_last text default null)
+returns bigint[] language plpgsql as $$
 declare
+    v_end text := _prefix_end(coalesce(p_last, p_prefix));
     v_ids bigint[] := case when p_resource_id is null
-        then array(select distinct resource_id from _wait where condition >= p_prefix and condition < _prefix_end(p_prefix))
-        else array(select resource_id from _wait
-            where resource_id = p_resource_id and condition >= p_prefix and condition < _prefix_end(p_prefix) limit 1) end;
+        then array(select distinct resource_id from _wait where condition >= p_prefix and condition < v_end)
+        else array(select resource_id from _wait where resource_id = p_resource_id and condition >= p_prefix and condition < v_end limit 1) end;
 begin
     if v_ids <> '{}' then
-        insert into _arrival (resource_id, lane, queued, parked, context, announce, shape)
-        select id, 0, 0, 0, 0, false, jsonb_build_object('wake', p_prefix) from unnest(v_ids) id;
+        perform _note_wake(v_ids, p_prefix, p_last);
     end if;
     return v_ids;
 end $$;
@@ -79,14 +85,15 @@ begin
     end if;
 end $$;
 
--- A lane that sleeps until a limit has refilled goes before later ones, even if they need less of it.
+-- A lane that sleeps on a group's limit goes before later ones, even if they need less of it.
 create or replace function _wake_those_ahead(inout l _ledger, p_limits _limit[], p_closed text[])
 language plpgsql as $$
 begin
     l := _wake_rows(l, array(
-        select w.ctid from unnest(p_limits) x, lateral (
-            select ctid from _wait where resource_id = l.resource_id and condition = x.condition offset 0) w
-        where x.scope = 'group' and x.unit is not null and x.room >= 1 and x.condition <> all(p_closed)));
+        select w.ctid from (
+            select condition from unnest(p_limits) where scope = 'group' and condition <> all(p_closed)
+            group by condition having min(room) >= 1) x,
+            lateral (select ctid from _wait where resource_id = l.resource_id and condition = x.condition offset 0) w));
 end $$;
 
 -- Whether a lane that goes before this one sleeps on the condition.
@@ -118,8 +125,9 @@ begin
 end $$;
 
 create or replace function _worker_condition(p_terms jsonb) returns text
-language sql stable
-as $$ select _condition('worker', coalesce(p_terms ->> 'task', '')) || to_hex(_lane_id(0, p_terms)) $$;
+language sql stable as $$
+    select _condition('worker', coalesce(p_terms ->> 'task', '')) || coalesce(p_terms ->> 'tenant', '') || '/' || to_hex(_lane_id(0, p_terms))
+$$;
 
 -- A worker goes idle without any ledger, so each turn looks for what its offers could take.
 create or replace function _wake_for_offers(inout l _ledger, p_offers _offer[])
@@ -128,8 +136,7 @@ begin
     l := _wake_rows(l, array(
         select w.ctid
         from (select distinct on (crew) task_names, options from unnest(p_offers)) f,
-            unnest(case when task_names = '{}' then '{""}' else task_names end) task,
-            lateral (select case when task like '%:*' then 'worker/' || left(task, -1) else _condition('worker', task) end) p (prefix),
+            _prefixes_served(task_names, options) prefix,
             lateral (
                 select ctid, terms from _wait
                 where resource_id = l.resource_id and condition >= prefix and condition < _prefix_end(prefix) offset 0) w
@@ -159,7 +166,8 @@ begin
         starved = n.starved or (t.kind = any(n.met[:cardinality(n.met) - 1])) is true,
         met = case when n.starved or t.kind = n.met[cardinality(n.met)] then n.met else n.met || t.kind end
     from (
-        select *, split_part(coalesce(condition, (refused_by).condition), '/', 1) as kind from unnest(p_stops)) t
+        select lane, condition, refused_by, coalesce(kind, split_part(coalesce(condition, (refused_by).condition), '/', 1)) as kind
+        from unnest(p_stops)) t
     where n.ctid = (select ctid from _lane where id = t.lane and generation = l.generation)
         and t.kind is not null and (t.refused_by).scope is distinct from 'resource'
         and (n.awaits <> coalesce(t.condition, l.awake) or not (n.starved or t.kind is not distinct from n.met[cardinality(n.met)]));
@@ -171,8 +179,17 @@ begin
         select distinct on (condition, case when condition is null then lane end) *
         from unnest(p_stops) with ordinality order by condition, case when condition is null then lane end, sleeps desc nulls last, ordinality
     loop
-        if (s.refused_by).unit is not null and s.id is not null then
+        if (s.refused_by).unit is not null and s.id is not null and s.retry_at is null then
             s.retry_at := _retry_time_of(r, l, s);
+        end if;
+        if not s.sleeps and (s.refused_by).scope = 'group' and (s.refused_by).unit is null and s.condition is not null then
+            -- The slots are held back from nobody if none of its few lanes fits them.
+            s.sleeps := (
+                select count(*) < 50 and min(weight) > (s.refused_by).room from (
+                    select weight from _lane where resource_id = r.id and generation = l.generation and awaits = s.condition limit 50) filed);
+            if not s.sleeps then
+                l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = s.condition));
+            end if;
         end if;
         if s.condition is null or s.sleeps is not true then
             l.alarm_at := least(l.alarm_at, s.retry_at);
@@ -190,8 +207,8 @@ begin
             where resource_id = r.id and condition = s.condition and (wake_at <= s.retry_at) is not true;
         end if;
         if s.terms ? 'task' and s.id is not null and (r.capacity is not null or r.gates <> '{}') then
-            insert into _passed_over values (r.id, s.condition, s.id)
-            on conflict (resource_id, condition) do update set id = s.id where _passed_over.id <> s.id;
+            insert into _passed_over values (r.id, s.condition, s.id, l.turn_at)
+            on conflict (resource_id, condition) do update set id = s.id, passed_at = l.turn_at where _passed_over.id <> s.id;
         end if;
     end loop;
     l.opened := array(
@@ -201,9 +218,9 @@ begin
          where name is not null and not exists (select from _wait where resource_id = r.id and condition = name offset 0))
         except select unnest(v_asleep));
     -- A worker keeps no place for a job that waits for more than other work to end.
-    delete from _passed_over where resource_id = r.id and id = any(array(
-        select id from unnest(p_stops)
-        where terms is null and ((refused_by).unit is not null or retry_at is not null or condition like 'size/%')));
+    delete from _passed_over where id = any(array(
+        select id from unnest(p_stops) where terms is null
+            and ((refused_by).unit is not null or retry_at is not null or condition like 'size/%' or lane = any(l.passed))));
 end $$;
 
 -- Forgets the open conditions that have no lanes. Each of the others costs every search a probe, so when
@@ -265,16 +282,18 @@ begin
 end $$;
 
 -- The net under all wake-ups: looks at the conditions that were checked longest ago, and wakes and
--- returns those that no longer hold anything. Those for a worker are looked at by every turn.
+-- returns those that no longer hold anything. Only a turn can judge those for a worker: it wakes them all.
 create or replace function _check_sleepers(r _resource, inout l _ledger, p_count integer, out missed text[])
 language plpgsql as $$
 declare
+    v_unjudged text[] := '{}';
     v _wait;
     n _lane;
 begin
     missed := '{}';
     for v in select * from _wait where resource_id = r.id order by checked_at limit p_count loop
         update _wait set checked_at = l.turn_at where resource_id = r.id and condition = v.condition;
+        v_unjudged := case when v.terms is null then v_unjudged else v_unjudged || v.condition end;
         continue when v.terms is not null or v.wake_at <= l.turn_at;
         select * into n from _lane
         where resource_id = r.id and generation = l.generation and awaits = v.condition collate "default" and rank is not null
@@ -283,6 +302,6 @@ begin
             missed := array_append(missed, v.condition);
         end if;
     end loop;
-    l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = any(missed)));
+    l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = any(missed || v_unjudged)));
     l.missed_wakeups := l.missed_wakeups + cardinality(missed);
 end $$;

@@ -51,3 +51,8 @@ begin
     end if;
     perform _check(r, p_kind, p_options);
 end $$;
+
+-- The mean run time, as the best guess at how much longer a running request will take.
+create or replace function _typical_run(l _ledger) returns double precision
+language sql immutable
+as $$ select case when l.total_run > 0 then l.total_run / l.runs else 1 end $$;

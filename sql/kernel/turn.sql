@@ -114,15 +114,15 @@ begin
         v_simple := false;
         p_changed := true;
     end if;
+    if l.sleeping > 0 then
+        l := _wake_for_turn(l, p_caller);
+    end if;
     if v_simple and l.depth > 0 and _has_room(r, l.busy) then
         v := _serve_first_lane(r, l, p_caller);
         l := v.l;
         v_done := v.done;
     end if;
     if not v_done and l.depth > 0 and _has_room(r, l.busy) then
-        if l.sleeping > 0 then
-            l := _wake_for_turn(l, p_caller);
-        end if;
         l := _promote(r, l, p_caller, v_skipped);
     end if;
     l.max_depth := greatest(l.max_depth, l.depth);

@@ -301,13 +301,14 @@ begin
         v_delivered := case when k.delivered <> seen then greatest(seen, v_sent_before) end;
     end if;
 
-    -- An enqueue that is committing now may not have seen that this worker is idle.
+    -- An enqueue or a release that is committing now may not have seen that this worker is idle.
     if k.granted < k.allowance and not k.was_idle then
         if v_visit is null then  -- it has yet to look everywhere
             k.was_idle := null;
         elsif exists (
             select from unnest(k.resources) id, _ledger_of(id) l
-            where l.was_full is not true and _arrival_missed(l, id = any(v_visit)))
+            where case when l.was_full is not true then _arrival_missed(l, id = any(v_visit))
+                else l.depth > l.tickets and id <> all(v_visit) and _room_missed(id) end)
         then
             v_due_at := _now() + interval '2 milliseconds';
             k.was_idle := null;  -- so it looks again

@@ -41,7 +41,7 @@ MUTATIONS = {
         "where false and _serves",
         model(),
     ),
-    "no wake for a refund": ("_budgets_settle", r" \|\| _send_wake\(.*\)", "", model("budgets")),
+    "no wake for a refund": ("_budgets_settle", r" \|\| _after_refund\(.*\)", "", model("budgets")),
     "no alarm for sleepers": (
         "_finish_turn",
         r"l.alarm_at, l.wake_at",
@@ -49,7 +49,12 @@ MUTATIONS = {
         model("rates"),
     ),
     "rate not charged": ("_rates_charge", r"_draw\(.*\)", "'{}'", model("rates")),
-    "budget not charged": ("_budgets_charge", r"used = excluded.used", "used = '{}'", model("budgets")),
+    "budget not charged": (
+        "_budgets_charge",
+        r"used = excluded.used",
+        "used = '{}'",
+        model("budgets"),
+    ),
     "priority ignored": ("_lanes_by_rank", r"order by rank, ", "order by ", model()),
     "no holding back": ("_turn_away", r"t.more := false", "closes := false", model("weights")),
     "all count as starved": (

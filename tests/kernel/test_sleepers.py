@@ -148,3 +148,72 @@ def test_a_sleeper_whose_wake_up_was_lost_is_found_and_counted(kernel, net):
     assert ticket.id in kernel.running()
     assert kernel.resource().missed_wakeups == 1
     assert net == "maintain" or [action["action"] for action in report.actions] == ["woken"]
+
+
+def many(kernel, first, last, task, options):
+    kernel.run(
+        f"""select coordinator.enqueue({task}, resource => 'gpu', options => {options})
+        from generate_series({first}, {last}) n"""
+    )
+
+
+def heavy_tenants(kernel, first, last):
+    """Each holds two of its three slots, and waits for two more."""
+    for _ in range(2):
+        many(kernel, first, last, "'heavy'", "jsonb_build_object('tenant', 't' || n, 'weight', 2)")
+    kernel.worker(f"heavy {first}", tasks=["heavy"]).exchange(want=last + 1)
+
+
+def unserved_tasks(kernel, first, last):
+    many(kernel, first, last, "'task ' || n", "'{}'")
+
+
+def other_tenants(kernel, first, last):
+    many(kernel, first, last, "'work'", "jsonb_build_object('tenant', 't' || n)")
+
+
+def dear_requests(kernel, first, last):
+    cost = "'cost', jsonb_build_object('tokens', 2000 + n)"
+    many(kernel, first, last, "'work'", f"jsonb_build_object('priority', n, 'budget', 'b', {cost})")
+
+
+@pytest.mark.parametrize(
+    ("add", "worker_options"),
+    [
+        (heavy_tenants, {}),
+        (unserved_tasks, {"resources": ["gpu", "default"]}),
+        (other_tenants, {"options": {"tenant": "me"}}),
+        (dear_requests, {}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_condition_for_each_lane_costs_nothing_either(kernel, add, worker_options):
+    kernel.register_resource("gpu", capacity=5000, tenant_limit=3)
+    kernel.set_budget("b", {"tokens": 10_000})
+    kernel.reserve("b", "most", {"tokens": 9000})
+    worker = kernel.worker(**worker_options)
+
+    def cost(first, last):
+        add(kernel, first, last)
+        kernel.enqueue_copies(6, tenant="me", priority=-1000, budget="b", cost={"tokens": 10})
+        jobs, costs = worker.exchange(want=1), []
+        for _ in range(5):
+            arguments = worker._arguments(jobs, 1, {"usage": {"tokens": 5}})
+            costs.append(kernel.buffers("exchange", *arguments))
+            jobs = worker.exchange()
+        worker.exchange(jobs)
+        kernel.run("analyze")
+        return min(costs)
+
+    few = cost(1, 5)
+    assert cost(6, 800) < 1.5 * few
+
+
+def test_a_rate_with_room_under_one_of_its_rules_lets_many_lanes_sleep(kernel):
+    kernel.register_resource("gpu", capacity=9, tenant_rate="100/s, 100 tokens/day")
+    kernel.finish(kernel.acquire("gpu", tenant="a", options={"cost": {"tokens": 100}}).id)
+    cost = "'cost', jsonb_build_object('tokens', 50)"
+    many(kernel, 1, 2100, "'work'", f"jsonb_build_object('tenant', 'a', 'priority', n, {cost})")
+    worker = kernel.worker()
+    assert worker.exchange(want=1) == []
+    assert worker.reply.wake_in > 60

@@ -83,6 +83,25 @@ begin
         set limits = a.limits, period_start = a.period_start, used = a.used;
 end $$;
 
+-- Wakes the lanes that an account has room for, and on p_also even those that a turn is filing just now.
+-- Returns the resources that need a turn.
+create or replace function _wake_account(b _budget, a _account, p_also bigint[] default null) returns bigint[]
+language plpgsql as $$
+declare
+    v_condition text := _account_condition(b.id, a.tenant);
+    v_ids bigint[] := _send_wake(_condition('debt', b.id::text)) || p_also;
+    v_last text;
+    v_kind text;
+begin
+    for v_kind in select jsonb_object_keys(b.limits) loop
+        v_last := _need_condition(v_condition, v_kind, _amount(_limits(b, a), v_kind) - coalesce((a.used -> v_kind)::numeric, 0));
+        continue when v_last is null or (a.used -> v_kind)::numeric > _amount(_limits(b, a), v_kind);
+        v_ids := v_ids || _send_wake(v_condition || v_kind || '/', null, v_last);
+        perform _note_wake(p_also, v_condition || v_kind || '/', v_last) where p_also <> '{}';
+    end loop;
+    return v_ids;
+end $$;
+
 -- An account as it stands now. With the budget locked, this also folds the corrections into it.
 create or replace function _balance(b _budget, p_account text, p_now timestamptz, p_locked boolean)
 returns _account language plpgsql as $$
@@ -111,8 +130,8 @@ begin
     if p_locked then
         delete from _correction where ctid = any(v.rows);
         perform _save_account(a);
-        if v_refunds then  -- a refund takes no lock, and so misses a lane that is just being refused
-            perform _send_wake(_account_condition(b.id, p_account));
+        if v_refunds then  -- each was made without seeing the others
+            perform _wake_account(b, a);
         end if;
     end if;
     return a;

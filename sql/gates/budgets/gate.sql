@@ -76,6 +76,10 @@ begin
                 continue;
             end if;
             b := v_locked;
+            if (r.id = any(b.resources)) is not true then
+                update _budget set resources = resources || r.id where id = b.id;
+                perform _note_wake(array[r.id], _account_condition(b.id, ''));  -- a refund cannot know of it yet
+            end if;
         end if;
         v_limits := v_limits || array(
             select row('budgets', 'lane', places, null, kind, cap - coalesce((a.used -> kind)::numeric, 0), null,
@@ -89,7 +93,7 @@ begin
         if not b.per_tenant then  -- a workspace's own debt comes on top of what all have used, and is not counted here
             v_limits := v_limits || array(
                 select row('budgets', 'lane', array[ordinality], null, null, null, null,
-                    _account_condition(b.id, n.tenant) || n.id::text || '/')::_limit
+                    _condition('debt', b.id::text) || n.id::text || '/')::_limit
                 from unnest(p_lanes) with ordinality n where shape -> 'budget' ? b.name and n.tenant <> '' and (
                     exists (select from _account where budget_id = b.id and tenant = n.tenant and used @? '$.* ? (@ > 0)' offset 0)
                     or exists (select from _correction where budget_id = b.id and account = n.tenant offset 0)));
@@ -146,6 +150,27 @@ begin
     end loop;
 end $$;
 
+-- Returns the resources that need a turn. If the budget cannot be locked, another resource's turn may be
+-- refusing a lane just now, and neither sees what the other writes.
+create or replace function _after_refund(r _resource, l _ledger, c _reservation) returns bigint[]
+language plpgsql as $$
+declare
+    v_others bigint[];
+    b _budget;
+begin
+    select * into b from _budget where id = c.budget_id for no key update skip locked;
+    if not found then
+        select * into b from _budget where id = c.budget_id;
+        v_others := array_remove(b.resources, r.id);
+    elsif not exists (
+        select from unnest(array[_account_condition(b.id, c.account), _condition('debt', b.id::text)]) prefix
+        where exists (select from _wait where condition >= prefix and condition < _prefix_end(prefix) offset 0))
+    then
+        return '{}';
+    end if;
+    return _wake_account(b, _balance(b, c.account, l.turn_at, false), v_others);
+end $$;
+
 -- A provider does not bill a call that it refused, so such an attempt pays only for what it reported.
 -- One that only replayed pays nothing.
 create or replace function _budgets_settle(r _resource, inout l _ledger, p_ended _ended[])
@@ -185,7 +210,7 @@ begin
         c.period_start := v.period_start;
         c.tenant := v.tenant;
         if _correct(c, v.change, l.turn_at) then
-            l.neighbours := l.neighbours || _send_wake(_account_condition(c.budget_id, c.account));
+            l.neighbours := l.neighbours || _after_refund(r, l, c);
         end if;
     end loop;
 end $$;

@@ -18,7 +18,9 @@ end $$;
 create or replace function _reopen_budget(p_budget_id bigint, p_account text default '') returns void
 language plpgsql as $$
 begin
-    perform _give_turn(id) from unnest(_send_wake(_account_condition(p_budget_id, p_account))) id;
+    perform _give_turn(id) from (
+        select distinct unnest(_send_wake(_account_condition(p_budget_id, p_account)) || _send_wake(_condition('debt', p_budget_id::text)))
+    ) woken (id);
 end $$;
 
 create or replace function _check_kinds(b _budget, p_what text, p_amounts jsonb) returns void
