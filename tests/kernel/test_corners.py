@@ -1,4 +1,6 @@
-"""Corners of admission that the reference model and the tests of overtaking led to."""
+"""Corners of admission that the reference model, the tests of overtaking and the fault run led to."""
+
+import pytest
 
 
 def test_a_starved_request_holds_nothing_behind_an_earlier_one_that_sleeps(kernel):
@@ -31,3 +33,19 @@ def test_a_share_counts_against_a_tenant_that_sends_one_job_at_a_time(kernel):
             kernel.enqueue_copies(1, tenant="small")
         served.append(jobs[0]["tenant"])
     assert served.count("small") == 3
+
+
+@pytest.mark.direct
+def test_a_refund_may_commit_between_the_check_of_a_budget_and_its_charge(kernel, another):
+    kernel.set_budget("spend", {"usd": 10})
+    for name in ("gpu", "cpu"):
+        kernel.register_resource(name, capacity=1)
+    paid = {"budget": "spend", "cost": {"usd": 4}}
+    first = kernel.acquire("cpu", options=paid)
+    other = another().begin()
+    other.run("lock table coordinator._running_charge in share mode")  # stops the turn just there
+    with kernel.blocked(lambda: kernel.acquire("gpu", options=paid), by=other) as second:
+        other.release(first.id, first.token, usage={"usd": 1})
+        other.commit()
+    assert second.result().status == "admitted"
+    assert kernel.value("select used from coordinator.budgets") == 5

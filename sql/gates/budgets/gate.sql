@@ -125,6 +125,7 @@ declare
     v_now timestamptz := l.turn_at;
     v_period timestamptz;
     v_kinds text[];
+    v_accounts _account[];
     b _budget;
 begin
     foreach b in array _budgets_of(array(select options -> 'budget' from unnest(choices))) loop
@@ -139,13 +140,13 @@ begin
             from unnest(choices) where options -> 'budget' ? b.name returning account, granted),
         spent as (select account collate "default", array_agg(granted) as amounts from (
             select account collate "C", granted from charged) each_one group by each_one.account)
-        insert into _account
-        select a.budget_id, a.tenant, a.limits, a.period_start, a.used || (
+        select array_agg(row(a.budget_id, a.tenant, a.limits, a.period_start, a.used || (
             select jsonb_object_agg(kind, trim_scale(coalesce((a.used -> kind)::numeric, 0)
                 + (select sum((granted -> kind)::numeric) from unnest(amounts) granted)))
-            from unnest(v_kinds) kind)
-        from spent,
-            _balance_now(b, account, v_period, v_now, true) a
+            from unnest(v_kinds) kind))::_account)
+        into v_accounts from spent, _balance_now(b, account, v_period, v_now, true) a;
+        -- A statement of its own: reading a balance also writes it, if a refund has just come.
+        insert into _account select * from unnest(v_accounts)
         on conflict (budget_id, tenant) do update set period_start = excluded.period_start, used = excluded.used;
     end loop;
 end $$;
