@@ -1,8 +1,10 @@
 -- What a holder does with a lease, and cancellation.
 
 create or replace function _stop_requested(p_id bigint) returns boolean
-language sql stable
-return exists (select from _mark where id = p_id and kind = 'stop');
+language plpgsql stable as $$
+begin
+    return exists (select from _mark where id = p_id and kind = 'stop');
+end $$;
 
 -- Takes no ledger, so it works however long that is held. A lease that has expired but has not
 -- been recovered is saved.
