@@ -1,4 +1,4 @@
-"""Corners of admission that the reference model, the tests of overtaking and the fault run led to."""
+"""Corners of admission that the reference model and the fault run led to."""
 
 import pytest
 
