@@ -6,7 +6,7 @@ from contextlib import suppress
 import psycopg
 import pytest
 
-from tests.kernel.scene import Scene
+from tests.kernel.scene import TENANTS, Scene
 
 GATES = ("weights", "hosts", "tenants", "fair_share", "rates", "budgets", "also")
 MIXES = [(), *itertools.combinations(GATES, 1), GATES[:-1]]
@@ -45,6 +45,13 @@ def check_batches(shared, gates, seed):
     """Returns the size of the largest batch."""
     kernel = shared.empty()
     scene = Scene(kernel, gates, seed, scale=4)
+    if "fair_share" in gates and "hosts" in gates:
+        # Without a capacity, how far a tenant may lag depends on the slots in use at each call.
+        kernel.register_resource("gpu", capacity=16)
+    if "fair_share" in gates:
+        # Shares that make ties rare: a tenant's place in one may follow a request that cannot run.
+        for tenant, share in zip(TENANTS, (0.709, 1.31, 2.53), strict=True):
+            kernel.set_tenant("gpu", tenant, share=share)
     worker, running, largest = kernel.worker(host="h1"), [], 0
     for _ in range(3):
         fill(kernel, scene)
