@@ -50,7 +50,7 @@ def check_batches(shared, gates, seed):
         kernel.register_resource("gpu", capacity=16)
     if "fair_share" in gates:
         # Shares that make ties rare: a tenant's place in one may follow a request that cannot run.
-        for tenant, share in zip(TENANTS, (0.709, 1.31, 2.53), strict=True):
+        for tenant, share in zip(TENANTS, ("0.709", "1.31", "2.53"), strict=True):
             kernel.set_tenant("gpu", tenant, share=share)
     worker, running, largest = kernel.worker(host="h1"), [], 0
     for _ in range(3):
