@@ -20,15 +20,16 @@ alter table _ledger
     add last_lanes integer,
     add newcomers_start double precision,  -- under fair share, if it is past virtual_time
     add missed_wakeups bigint;
-update _ledger set turns = 0, version = 0, fold_open = '{}', awake = '', sleeping = 0, unserved = 0, opened = '{}', closed = '{}',
+update _ledger set
+    turns = 0, version = 0, fold_open = '{}', awake = '', sleeping = 0, unserved = 0, opened = '{}', closed = '{}',
     holding = true, claiming = '{}', resting = '{}', last_grants = 0, last_lanes = 0, missed_wakeups = 0;
 alter table _ledger
     alter turns set default 0, alter version set default 0, alter fold_open set default '{}',
-    alter awake set default '', alter sleeping set default 0, alter unserved set default 0, alter opened set default '{}',
-    alter closed set default '{}', alter holding set default false, alter claiming set default '{}',
-    alter resting set default '{}', alter last_grants set default 0, alter last_lanes set default 0,
-    alter missed_wakeups set default 0,
-    drop constraint _ledger_pkey, add primary key (resource_id, version);
+    alter awake set default '', alter sleeping set default 0, alter unserved set default 0,
+    alter opened set default '{}', alter closed set default '{}', alter holding set default false,
+    alter claiming set default '{}', alter resting set default '{}', alter last_grants set default 0,
+    alter last_lanes set default 0, alter missed_wakeups set default 0, drop constraint _ledger_pkey,
+    add primary key (resource_id, version);
 
 update _resource set gates = array_append(gates, 'rates') where gates && '{rate,tenant_rate}';
 

@@ -67,7 +67,8 @@ begin
     v := _check_sleepers(r, l, 1000);
     perform _advance(r, v.l);
     return v_actions || array_to_json(array(
-        select jsonb_build_object('action', 'woken', 'resource', r.name, 'detail', 'requests that could run were asleep on ' || _quoted(name))
+        select jsonb_build_object('action', 'woken', 'resource', r.name, 'detail',
+            'requests that could run were asleep on ' || _quoted(name))
         from unnest(v.missed) name))::jsonb;
 end $$;
 
@@ -177,7 +178,8 @@ declare
 begin
     for v_id in
         select distinct resource_id from (
-            select resource_id from _wait where checked_at < p_now - interval '10 seconds' order by checked_at limit 20) oldest
+            select resource_id from _wait where checked_at < p_now - interval '10 seconds'
+            order by checked_at limit 20) oldest
     loop
         continue when not _try_ledger(v_id);
         v_turn := _open(v_id);

@@ -236,7 +236,8 @@ begin
         slot_limit = coalesce(slot_limit, case when 'slot_limit' = any(reset) then null else t.slot_limit end),
         share = coalesce(share, case when 'share' = any(reset) then null else t.share end),
         virtual_time = _virtual_time(t, l.turn_at), accrued_at = l.turn_at;
-    perform _configure(v.r, v.r, _wake(l, array[_condition('tenant', tenant), 'size/' || _condition('tenant', tenant)]));
+    perform _configure(v.r, v.r,
+        _wake(l, array[_condition('tenant', tenant), 'size/' || _condition('tenant', tenant)]));
 end $$;
 
 do $$

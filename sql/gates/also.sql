@@ -71,7 +71,8 @@ begin
         select * into v_head from _waiting where id = n.head_id;
         continue when not found or exists (
             select from unnest(_limits_of(r, l, v_head, n.shape ->> 'host', false)) x
-            where x.room < case x.scope when 'resource' then null when 'host' then 1 else _need(x.unit, v_head.options, n.weight) end);
+            where x.room < case x.scope when 'resource' then null when 'host' then 1
+                else _need(x.unit, v_head.options, n.weight) end);
         return (n.head_at, n.head_id) < (w.queued_at, w.id)
             and (r.per_host is null or coalesce(n.shape ->> 'host', p_host) = p_host);
     end loop;
@@ -185,7 +186,8 @@ begin
     select min(s.expires_at), l.neighbours || array_agg(distinct s.resource_id) filter (where s.expires_at <= l.turn_at)
     into v_first, l.neighbours
     from _hold h, lateral (select * from _lease where id = h.id offset 0) s where h.resource_id = l.resource_id;
-    l.due_at := least(l.due_at, case when v_first <= l.turn_at then l.turn_at + interval '250 milliseconds' else v_first end);
+    l.due_at := least(l.due_at, case when v_first <= l.turn_at then l.turn_at + interval '250 milliseconds'
+        else v_first end);
 end $$;
 
 -- The gate of claims is on while a resource has any. Slots that older requests from other queues have
@@ -193,7 +195,8 @@ end $$;
 create or replace function _claims_allow(r _resource, l _ledger, p_lanes _front[], p_hosts text[], p_admitting boolean)
 returns _limit[] language plpgsql as $$
 begin
-    return array[row('claims', 'lane', array(select generate_subscripts(p_lanes, 1)), null, null, null, null, null)::_limit];
+    return array[row('claims', 'lane', array(select generate_subscripts(p_lanes, 1)), null, null, null, null,
+        null)::_limit];
 end $$;
 
 create or replace function _claims_refuse(

@@ -42,21 +42,26 @@ begin
         select named.tenant, named.awaits, n.head_at, n.head_id,
             (select t from _tenant t where resource_id = r.id and tenant = named.tenant) as t
         from (
-            select tenant, coalesce(awaits, l.awake) as awaits from unnest(p_tenants, p_conditions) given (tenant, awaits)
+            select tenant, coalesce(awaits, l.awake) as awaits
+            from unnest(p_tenants, p_conditions) given (tenant, awaits)
             union
             select q.* from unnest(p_tenants) given,
-                lateral (select tenant, awaits from _tenant_queue where resource_id = r.id and tenant = given offset 0) q) named
+                lateral (select tenant, awaits from _tenant_queue
+                    where resource_id = r.id and tenant = given offset 0) q) named
         left join _tenant_lanes(r.id, v_generation, named.tenant, array[named.awaits], '{}', 1) n on true),
     emptied as (
         delete from _tenant_queue q using places p
         where p.head_id is null
-            and q.ctid = (select ctid from _tenant_queue where resource_id = r.id and tenant = p.tenant and awaits = p.awaits))
+            and q.ctid = (select ctid from _tenant_queue
+                where resource_id = r.id and tenant = p.tenant and awaits = p.awaits))
     insert into _tenant_queue as q
-    select r.id, tenant, awaits, case when (t).running > 0 then '-infinity' else coalesce((t).virtual_time, 0) end, head_at, head_id
+    select r.id, tenant, awaits,
+        case when (t).running > 0 then '-infinity' else coalesce((t).virtual_time, 0) end, head_at, head_id
     from places where head_id is not null
     on conflict (resource_id, tenant, awaits) do update
         set virtual_time = excluded.virtual_time, head_at = excluded.head_at, head_id = excluded.head_id
-        where q.virtual_time <> excluded.virtual_time or (q.virtual_time > '-infinity' and q.head_id <> excluded.head_id);
+        where q.virtual_time <> excluded.virtual_time
+            or (q.virtual_time > '-infinity' and q.head_id <> excluded.head_id);
 end $$;
 
 -- After a change of settings.
@@ -66,7 +71,8 @@ begin
     delete from _tenant_queue where resource_id = r.id;
     if r.fair_share then
         insert into _tenant (resource_id, tenant, virtual_time, accrued_at)
-        select distinct r.id, tenant, l.virtual_time, l.turn_at from _lane where resource_id = r.id on conflict do nothing;
+        select distinct r.id, tenant, l.virtual_time, l.turn_at from _lane
+        where resource_id = r.id on conflict do nothing;
         perform _line_up(r, l, array_agg(tenant), array_agg(awaits)) from _lane where resource_id = r.id;
     end if;
 end $$;
@@ -84,9 +90,11 @@ begin
     if v_new <> '{}' then
         l.virtual_time := greatest(l.virtual_time, least(
             (select min(_virtual_time(t, v_now)) from _tenant t where resource_id = r.id and running > 0),
-            (select min((select virtual_time from _tenant where resource_id = r.id and tenant = named)) from unnest(l.resting) named
+            (select min((select virtual_time from _tenant where resource_id = r.id and tenant = named))
+                from unnest(l.resting) named
              where exists (select from _tenant_queue where resource_id = r.id and tenant = named offset 0)),
-            (select min(virtual_time) from _tenant_queue where resource_id = r.id and awaits = l.awake and virtual_time > '-infinity')));
+            (select min(virtual_time) from _tenant_queue
+                where resource_id = r.id and awaits = l.awake and virtual_time > '-infinity')));
         v_ahead := greatest(l.newcomers_start - l.virtual_time, 0);
         insert into _tenant as t (resource_id, tenant, virtual_time, accrued_at)
         select r.id, unnest(v_new), l.virtual_time + v_ahead, v_now
@@ -104,7 +112,8 @@ language plpgsql as $$
 declare
     v_start double precision := greatest(l.newcomers_start, l.virtual_time);
     v_left double precision := (
-        select max((select virtual_time from _tenant where resource_id = r.id and tenant = named)) from unnest(p_tenants) named
+        select max((select virtual_time from _tenant where resource_id = r.id and tenant = named))
+        from unnest(p_tenants) named
         where not exists (select from _tenant_queue where resource_id = r.id and tenant = named offset 0));
 begin
     if v_left > v_start then
@@ -118,7 +127,8 @@ create or replace function _line_up_resting(r _resource, inout l _ledger)
 language plpgsql as $$
 declare
     v_tenants text[] := array(
-        select named from unnest(l.resting) named where (select running from _tenant where resource_id = r.id and tenant = named) = 0);
+        select named from unnest(l.resting) named
+        where (select running from _tenant where resource_id = r.id and tenant = named) = 0);
 begin
     if v_tenants <> '{}' then
         perform _line_up(r, l, v_tenants);
@@ -140,9 +150,11 @@ begin
     return array(
         with in_line as (
             select distinct tenant from unnest(p_conditions) condition, lateral (
-                select tenant from _tenant_queue where resource_id = r.id and awaits = condition and virtual_time = '-infinity'
+                select tenant from _tenant_queue
+                where resource_id = r.id and awaits = condition and virtual_time = '-infinity'
                 union all (
-                    select tenant from _tenant_queue where resource_id = r.id and awaits = condition and virtual_time > '-infinity'
+                    select tenant from _tenant_queue
+                    where resource_id = r.id and awaits = condition and virtual_time > '-infinity'
                     order by virtual_time, head_at, head_id limit p_count + cardinality(p_skipped) + 2)) q),
         tenants as (
             select tenant, conditions, base, running, step,
@@ -150,13 +162,15 @@ begin
             from in_line q, lateral (
                 select _standing(t, v_now, v_floor, v_lag) as base, running, v_run / coalesce(share, 1) as step, array(
                     select awaits from _tenant_queue
-                    where resource_id = r.id and tenant = q.tenant and (awaits = any(p_conditions)) is true) as conditions
+                    where resource_id = r.id and tenant = q.tenant
+                        and (awaits = any(p_conditions)) is true) as conditions
                 from _tenant t where resource_id = r.id and tenant = q.tenant offset 0) t,
-                lateral (select head_at, head_id from _tenant_lanes(r.id, v_generation, tenant, conditions, p_skipped, 1)) head
+                lateral (select head_at, head_id
+                    from _tenant_lanes(r.id, v_generation, tenant, conditions, p_skipped, 1)) head
             order by place limit p_count)
-        select row(n.id, n.awaits, n.depth, n.static, n.head_at, n.head_id, n.weight, n.plain, n.task, n.tenant, n.shape,
-            n.met, n.starved, n.number > p_count / t.place or t.place = p_count, t.place, t.base, t.running, t.step,
-            null, null, null, null, null, null, null)::_front
+        select row(n.id, n.awaits, n.depth, n.static, n.head_at, n.head_id, n.weight, n.plain, n.task, n.tenant,
+            n.shape, n.met, n.starved, n.number > p_count / t.place or t.place = p_count,
+            t.place, t.base, t.running, t.step, null, null, null, null, null, null, null)::_front
         from tenants t, lateral (
             select *, row_number() over () as number
             from _tenant_lanes(r.id, v_generation, t.tenant, t.conditions, p_skipped, p_count / t.place + 1)) n);
@@ -175,7 +189,8 @@ begin
             where lane = q.id and parked is null and (queued_at, id) >= (q.head_at, q.head_id)
             order by queued_at, id limit q.quota) w
         order by q.base + q.step * (q.slots - q.weight + sum(q.weight) over (
-                partition by q.party order by case when v_mixed then _rank(q.static, w.queued_at, r.aging) end, w.queued_at, w.id
+                partition by q.party order by case when v_mixed then _rank(q.static, w.queued_at, r.aging) end,
+                    w.queued_at, w.id
                 rows unbounded preceding)),
             w.queued_at, w.id
         limit p_count) merged;

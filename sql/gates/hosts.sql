@@ -6,7 +6,8 @@ language sql immutable as $$ select case when r.per_host is not null then array[
 create or replace function _host_capacity(r _resource, p_host text) returns integer
 language plpgsql stable as $$
 begin
-    return case when p_host is null then greatest(r.per_host, (select max(capacity) from _host where resource_id = r.id))
+    return case when p_host is null
+        then greatest(r.per_host, (select max(capacity) from _host where resource_id = r.id))
         else coalesce((select capacity from _host where resource_id = r.id and host = p_host), r.per_host) end;
 end $$;
 
@@ -37,7 +38,8 @@ returns void language plpgsql as $$
 begin
     delete from _host where resource_id = p_resource_id and host = p_host and busy = p_count and capacity is null;
     if not found then
-        update _host set busy = busy - p_count, held = held - p_slots where resource_id = p_resource_id and host = p_host;
+        update _host set busy = busy - p_count, held = held - p_slots
+        where resource_id = p_resource_id and host = p_host;
     end if;
 end $$;
 
@@ -81,7 +83,8 @@ begin
         select host, sum(weight)::integer as weight, array_agg(ordinality order by ordinality) as places
         from unnest(choices) with ordinality group by host
     loop
-        v_slots := _lowest_free(coalesce((select held from _host where resource_id = r.id and host = v.host), '{}'), v.weight);
+        v_slots := _lowest_free(coalesce((select held from _host where resource_id = r.id and host = v.host), '{}'),
+            v.weight);
         insert into _host as h (resource_id, host, busy, held) values (r.id, v.host, v.weight, _as_ranges(v_slots))
         on conflict (resource_id, host) do update set busy = h.busy + excluded.busy, held = h.held + excluded.held;
         v_before := 0;

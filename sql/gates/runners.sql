@@ -23,7 +23,8 @@ begin
         update _execution set ended_at = l.turn_at, state = e.state, cause = e.cause
         where request_id = e.id and attempt = e.attempt and ended_at is null returning * into v_execution;
         if v_execution.token is not null then
-            perform _emit('runners.job.lease_expired', v_execution.workspace_id, v_execution.ids) where e.cause = 'lease_expired';
+            perform _emit('runners.job.lease_expired', v_execution.workspace_id, v_execution.ids)
+            where e.cause = 'lease_expired';
             perform _review_runner(v_execution.session_id, l.turn_at);
         end if;
         if e.token is not null and r.notify and (r.capacity is not null or r.gates <> '{}') then

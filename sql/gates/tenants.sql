@@ -20,7 +20,8 @@ create or replace function _tenants_allow(r _resource, l _ledger, p_lanes _front
 returns _limit[] language plpgsql as $$
 begin
     return array(
-        select row('tenants', 'group', places, null, null, most - coalesce(t.running, 0), most, _condition('tenant', n.tenant))::_limit
+        select row('tenants', 'group', places, null, null, most - coalesce(t.running, 0), most,
+            _condition('tenant', n.tenant))::_limit
         from (select tenant, array_agg(ordinality) as places from unnest(p_lanes) with ordinality group by 1) n
         left join lateral (select * from _tenant where resource_id = r.id and tenant = n.tenant offset 0) t on true
         cross join lateral (select coalesce(t.slot_limit, r.tenant_limit)) m (most)
@@ -64,7 +65,8 @@ begin
         from (
             select coalesce(options ->> 'tenant', '') as tenant, sum(weight) as weight
             from unnest(p_ended) where token is not null group by 1) e
-        where t.ctid = (select ctid from _tenant where resource_id = r.id and tenant = e.tenant) returning t.tenant, t.running)
+        where t.ctid = (select ctid from _tenant where resource_id = r.id and tenant = e.tenant)
+        returning t.tenant, t.running)
     select array_agg(_condition('tenant', tenant)) as conditions, array_agg(tenant) filter (where running = 0) as idle
     into v from counted;
     l := _wake(l, v.conditions);

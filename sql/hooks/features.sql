@@ -3,7 +3,8 @@
 create or replace function _feature_options() returns jsonb
 language plpgsql immutable as $$
 begin
-    return _workspaces_options() || _authority_options() || _batches_options() || _releases_options() || _trees_options();
+    return _workspaces_options() || _authority_options() || _batches_options() || _releases_options()
+        || _trees_options();
 end $$;
 
 -- Checked options that switch a gate on, in their final form.
@@ -11,7 +12,8 @@ create or replace function _on_options(p_options jsonb) returns jsonb
 language plpgsql as $$
 begin
     if p_options ? 'labels' then  -- a runner job always belongs to a workspace
-        return '{"tenant": "default"}' || p_options || jsonb_build_object('labels', _checked_labels(p_options -> 'labels'));
+        return '{"tenant": "default"}' || p_options
+            || jsonb_build_object('labels', _checked_labels(p_options -> 'labels'));
     end if;
     return p_options;
 end $$;
@@ -20,7 +22,8 @@ end $$;
 create or replace function _on_request(p_kind text, p_options jsonb) returns jsonb
 language plpgsql as $$
 begin
-    p_options := _checked_options(p_kind, case when p_options ? 'release' then _trim_release(p_options) else p_options end);
+    p_options := _checked_options(p_kind, case when p_options ? 'release' then _trim_release(p_options)
+        else p_options end);
     return case when p_options ? 'by_workspace' then _within_workspace(p_options) else p_options end;
 end $$;
 

@@ -160,5 +160,6 @@ end $$;
 create or replace function _other_option_fault(p_type text, p_value jsonb) returns text
 language plpgsql immutable as $$
 begin
-    return case p_type when 'budgets' then _budgets_option_fault(p_value) else _residency_option_fault(p_type, p_value) end;
+    return case p_type when 'budgets' then _budgets_option_fault(p_value)
+        else _residency_option_fault(p_type, p_value) end;
 end $$;

@@ -34,8 +34,9 @@ begin
 end $$;
 
 -- If _is_reordered: lanes of these tenants were served, or filed under these conditions.
-create or replace function _on_filed(r _resource, l _ledger, p_tenants text[], p_conditions text[] default null) returns void
-language plpgsql as $$
+create or replace function _on_filed(
+    r _resource, l _ledger, p_tenants text[], p_conditions text[] default null
+) returns void language plpgsql as $$
 begin
     perform _line_up(r, l, p_tenants, p_conditions);
 end $$;
@@ -81,7 +82,8 @@ end $$;
 create or replace function _largest_weight(r _resource, p_host text, p_tenant text) returns integer
 language plpgsql stable as $$
 begin
-    return least(r.capacity, case when r.per_host is not null then _host_capacity(r, p_host) end, _tenant_limit(r, p_tenant));
+    return least(r.capacity, case when r.per_host is not null then _host_capacity(r, p_host) end,
+        _tenant_limit(r, p_tenant));
 end $$;
 
 create or replace function _could_run_on(r _resource, p_host text, p_options jsonb) returns boolean
@@ -130,8 +132,8 @@ end $$;
 create or replace function _is_barred(p_shape jsonb, p_id bigint, p_host text, p_now timestamptz) returns boolean
 language plpgsql as $$
 begin
-    return p_shape ? 'also' and (
-        select ((_also_refusal(w, p_host, p_now, false)).refusal).scope from _waiting w where id = p_id) is not distinct from 'lane';
+    return p_shape ? 'also' and exists (
+        select from _waiting w where id = p_id and ((_also_refusal(w, p_host, p_now, false)).refusal).scope = 'lane');
 end $$;
 
 -- Unless _is_plain. p_changed: whether the turn changed something that other queues may wait for.

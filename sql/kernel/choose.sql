@@ -45,7 +45,9 @@ begin
     if s.condition is not null then
         n.offer := 0;
     elsif n.offer is null then
-        if not t.more_offers or not exists (select from unnest(offers) o where _serves(o.task_names, o.options, n.shape)) then
+        if not t.more_offers or not exists (select from unnest(offers) o
+            where _serves(o.task_names, o.options, n.shape))
+        then
             s.terms := _terms_of(n.shape, offers);
             s.condition := _worker_condition(s.terms);
             n.offer := 0;
@@ -132,7 +134,9 @@ begin
         end if;
 
         -- A row that somebody has locked, or that has lapsed and awaits its turn to be ended, is passed over.
-        if s.condition is null and c.id is not null and (c.due_at <= l.turn_at and l.due_at <= l.turn_at) is not true then
+        if s.condition is null and c.id is not null
+            and (c.due_at <= l.turn_at and l.due_at <= l.turn_at) is not true
+        then
             v_short := null;
             v_asks := false;
             foreach p in array n.drawn loop
@@ -148,7 +152,8 @@ begin
             if v_short is null and v_refused_parties <> '{}' then
                 -- The places of their other requests counted on the one that was refused.
                 v_ends := exists (
-                    select from unnest(v_lanes) with ordinality where party = any(v_refused_parties) and not v_refused[ordinality]);
+                    select from unnest(v_lanes) with ordinality
+                    where party = any(v_refused_parties) and not v_refused[ordinality]);
                 exit when v_ends;
                 v_refused_parties := '{}';
             end if;
@@ -220,7 +225,8 @@ begin
     if v_ends is not true then  -- it has seen all that was read
         t.more := coalesce(cardinality(v_read.rows), 0) = p_want + cardinality(v_lanes);
         for j in 1 .. cardinality(v_lanes) loop
-            if not t.more and taken[j] = 0 and not v_refused[j] then  -- its requests have left, and their notes are unread
+            -- Its requests have left, and their notes are unread.
+            if not t.more and taken[j] = 0 and not v_refused[j] then
                 t.skipped := array_append(t.skipped, (v_lanes[j]).id);
                 v_ends := v_ends or (v_lanes[j]).is_last;
             end if;

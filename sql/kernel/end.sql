@@ -156,7 +156,9 @@ begin
         l.history_day := _ensure_partition(_day(l.turn_at));
     end if;
 
-    if cardinality(p_endings) = 1 and r.gates = '{}' and not v_marked and v_ending.state = 'completed' and v_ending.usage is null then
+    if cardinality(p_endings) = 1 and r.gates = '{}' and not v_marked and v_ending.state = 'completed'
+        and v_ending.usage is null
+    then
         l := _complete_one(r, l, v_ending);
         if l.runs > v_runs then
             return;
@@ -166,8 +168,8 @@ begin
     v_now := l.turn_at;
     with removed as (
         delete from _lease s using unnest(p_endings) e where s.ctid = e.lease_row and e.resource_id = r.id
-        returning s.id, attempt, spent - (spend is false)::integer as spent, s.token, enqueued_at, ready_at, admitted_at,
-            case when state <> 'completed' then _retry_at(s, e, v_now) end as retry_at, weight, state,
+        returning s.id, attempt, spent - (spend is false)::integer as spent, s.token, enqueued_at, ready_at,
+            admitted_at, case when state <> 'completed' then _retry_at(s, e, v_now) end as retry_at, weight, state,
             coalesce(cause, case state when 'failed' then 'error' when 'cancelled' then 'cancelled' end) as cause,
             task, owner, host, slots, s.also_slots, options, usage, error, args, result),
     stored as (
@@ -175,12 +177,16 @@ begin
             resource_id, finished_at, id, attempt, spent, token, enqueued_at, ready_at, admitted_at, retry_at, weight,
             state, cause, task, owner, host, slots, also_slots, options, usage, error, args, result)
         select r.id, v_now, * from removed returning case when state <> 'completed' then t end as unfinished)
-    select count(*), coalesce(sum(weight), 0) as weight, coalesce(_seconds(sum(greatest(v_now - admitted_at, '0'))), 0) as run,
-        coalesce(range_agg(int4range(slots[1], slots[weight], '[]')) filter (where slots[weight] - slots[1] = weight - 1), '{}')
-            + coalesce(range_agg(_as_ranges(slots)) filter (where slots[weight] - slots[1] <> weight - 1), '{}') as slots,
+    select count(*), coalesce(sum(weight), 0) as weight,
+        coalesce(_seconds(sum(greatest(v_now - admitted_at, '0'))), 0) as run,
+        coalesce(range_agg(int4range(slots[1], slots[weight], '[]'))
+            filter (where slots[weight] - slots[1] = weight - 1), '{}')
+        + coalesce(range_agg(_as_ranges(slots))
+            filter (where slots[weight] - slots[1] <> weight - 1), '{}') as slots,
         array_agg(usage) filter (where usage is not null) as usages,
         array_agg(row(id, attempt, token, state, cause, admitted_at, options, weight, host, slots, usage,
-            case when state <> 'completed' then result end)::_ended) filter (where r.gates <> '{}' or _has_gates(options)) as gated,
+            case when state <> 'completed' then result end)::_ended)
+                filter (where r.gates <> '{}' or _has_gates(options)) as gated,
         array(select unfinished from stored where (unfinished).id is not null) as unfinished
     into v from removed;
     l.busy := l.busy - v.weight;

@@ -106,7 +106,8 @@ begin
     l := _fold(r, _on_due(r, l));
     l.expiry_from := (
         select min(expires_at) from _lease where resource_id = r.id and expires_at >= l.expiry_from);
-    l.due_at := least(l.expiry_from, (select min(due_at) from _waiting where resource_id = r.id and due_at is not null));
+    l.due_at := least(l.expiry_from,
+        (select min(due_at) from _waiting where resource_id = r.id and due_at is not null));
     if v_count = 1000 or cardinality(expired) = 1000 then
         l.due_at := l.turn_at;
     elsif l.due_at <= l.turn_at then  -- locked, or within the grace after a restart

@@ -28,9 +28,11 @@ language plpgsql as $$
 declare
     v_hint jsonb := jsonb_strip_nulls(jsonb_build_object(
         'granted', s.id, 'token', s.token, 'slots', coalesce(s.slots, '{}'), 'expires_at', s.expires_at,
-        'lease_ttl', _seconds(s.ttl), 'also', s.also_slots, 'tenant', s.options -> 'tenant') || _told_with_lease(s.options));
+        'lease_ttl', _seconds(s.ttl), 'also', s.also_slots, 'tenant', s.options -> 'tenant')
+            || _told_with_lease(s.options));
 begin
-    perform _notify(s.owner, case when s.weight > 100 or octet_length(v_hint::text) > 5000 then '{"work": true}' else v_hint end);
+    perform _notify(s.owner,
+        case when s.weight > 100 or octet_length(v_hint::text) > 5000 then '{"work": true}' else v_hint end);
 end $$;
 
 -- Charges the gates, and grants each choice in order: a ticket to its owner, a job to its worker.
@@ -59,13 +61,14 @@ begin
 
     with removed as (
         delete from _waiting w using unnest(p_choices) with ordinality c where w.ctid = c.waiting_row
-        returning c.*, w.enqueued_at, w.ready_at, w.spent, w.task, w.args, _lease_ttl(r, c.options, c.worker_ttl) as ttl),
+        returning c.*, w.enqueued_at, w.ready_at, w.spent, w.task, w.args,
+            _lease_ttl(r, c.options, c.worker_ttl) as ttl),
     granted as (
         insert into _lease (
             id, resource_id, token, delivery, enqueued_at, ready_at, admitted_at, expires_at, ttl, attempt, spent,
             weight, slots, owner, host, task, options, declared, also_slots, args)
-        select id, r.id, v_base + ordinality, delivery, enqueued_at, ready_at, v_now, v_now + ttl, ttl, attempt, spent + 1,
-            weight, coalesce(slots, v_slots[slots_before + 1 : slots_before + weight]),
+        select id, r.id, v_base + ordinality, delivery, enqueued_at, ready_at, v_now, v_now + ttl, ttl, attempt,
+            spent + 1, weight, coalesce(slots, v_slots[slots_before + 1 : slots_before + weight]),
             coalesce(worker, options ->> 'owner'), host, task, options, declared, also_slots, args
         from removed)
     select min(ready_at) as ready_at, min(ttl) as ttl, sum(_context(options))::bigint as context,

@@ -87,7 +87,8 @@ begin
     l.fold_open := '{}';
     if pg_snapshot_xmin(p_snapshot) < l.fold_from then
         l.fold_open := array(
-            select pg_snapshot_xip(p_snapshot) union all select pg_current_xact_id() where pg_current_xact_id() < l.fold_from);
+            select pg_snapshot_xip(p_snapshot) union all select pg_current_xact_id()
+            where pg_current_xact_id() < l.fold_from);
     end if;
 end $$;
 
@@ -126,7 +127,8 @@ begin
     for v in
         with notes as (
             delete from _arrival
-            where ctid = any(array(select note_row from _unfolded(r.id, l.fold_from, l.fold_open) limit 20000)) returning *)
+            where ctid = any(array(select note_row from _unfolded(r.id, l.fold_from, l.fold_open) limit 20000))
+            returning *)
         select lane, shape, min(first_at) as first_at, min(due_at) as due_at, count(*) as notes,
             sum(queued)::bigint as queued, sum(parked)::bigint as parked,
             sum(context)::bigint as context, min(queued) < 0 as some_left
@@ -148,12 +150,12 @@ begin
         update _lane set depth = depth + v.queued where id = v.lane and generation = l.generation returning * into n;
         if not found then
             insert into _lane (
-                id, resource_id, generation, depth, static, head_at, head_id, rank, weight, plain, fair, task, tenant, shape,
-                awaits)
+                id, resource_id, generation, depth, static, head_at, head_id, rank, weight, plain, fair, task,
+                tenant, shape, awaits)
             select v.lane, r.id, l.generation, v.queued, static, head.queued_at, head.id,
                 case when head.id is not null then _rank(static, head.queued_at, r.aging) end, _weight(v.shape),
-                _is_plain_shape(v.shape), _is_reordered(r), v.shape ->> 'task', coalesce(v.shape ->> 'tenant', ''), v.shape,
-                l.awake
+                _is_plain_shape(v.shape), _is_reordered(r), v.shape ->> 'task', coalesce(v.shape ->> 'tenant', ''),
+                v.shape, l.awake
             from _static_priority(r, v.shape) static left join _lane_head(v.lane, v.first_at, 0) head on true
             where v.queued <> 0 or head.id is not null;
         else

@@ -71,7 +71,8 @@ begin
         foreach i in array coalesce(x.lanes, '{}') loop
             n := lanes[i];
             n.limits := array_append(n.limits, p);
-            if x.room is not null and (x.unit is null or x.unit in ('requests', 'one each')) then  -- and one more, to be refused
+            -- As many as fit, and one more to be refused.
+            if x.room is not null and (x.unit is null or x.unit in ('requests', 'one each')) then
                 n.quota := least(n.quota, div(greatest(rooms[p], 0), _need(x.unit, '{}', n.weight)) + 1);
             end if;
             lanes[i] := n;
@@ -105,7 +106,8 @@ declare
     x _limit;
 begin
     foreach x in array _limits_of(r, l, w, p_host, p_admitting) loop
-        continue when x.room >= least(_need(x.unit, w.options, _weight(w.options)), case when x.unit is not null then x.size end);
+        continue when x.room >= least(_need(x.unit, w.options, _weight(w.options)),
+            case when x.unit is not null then x.size end);
         v_refusal := (_refuse_at(r, l, w, p_host, x, p_admitting)).refusal;
         exit when v_refusal.gate is not null;
     end loop;

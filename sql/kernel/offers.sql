@@ -88,7 +88,8 @@ begin
         continue when p_used[o] >= (p_offers[o]).room;
         f := p_offers[o];
         p := case when f.host is not null then array_position(p_hosts, f.host) end;
-        continue when _serves(f.task_names, f.options, n.shape) is not true or p_rooms[p] < 1 or n.weight > (p_limits[p]).size;
+        continue when _serves(f.task_names, f.options, n.shape) is not true or p_rooms[p] < 1
+            or n.weight > (p_limits[p]).size;
         v_distance := array[0, greatest(n.weight - p_rooms[p], 0), 0];
         if not n.plain and _needs_best_offer(r, n.shape) then
             v_distance := _distance(n.shape, f.host, v_distance[2]) || (n.shape ? 'alone' and (p_used[o] > 0
@@ -150,7 +151,8 @@ end $$;
 -- How the conditions start that a worker might serve: see _worker_condition.
 create or replace function _prefixes_served(p_task_names text[], p_options jsonb) returns setof text
 language sql stable as $$
-    select case when task = _task_family(task) then 'worker/' || left(task, -1) else _condition('worker', task) || tenant end
+    select case when task = _task_family(task) then 'worker/' || left(task, -1)
+        else _condition('worker', task) || tenant end
     from unnest(case when p_task_names = '{}' then '{""}' else p_task_names end) task,
         unnest(case when p_options ? 'tenant' then array['/', (p_options ->> 'tenant') || '/'] else '{""}' end) tenant
 $$;
@@ -169,14 +171,16 @@ begin
     select w.id, w.resource_id into v
     from (
         select named as id from unnest(p_resource_ids) named
-        where k.granted < k.allowance and exists (select from _passed_over where resource_id = named offset 0) offset 0) some_passed,
+        where k.granted < k.allowance
+            and exists (select from _passed_over where resource_id = named offset 0) offset 0) some_passed,
         _prefixes_served(k.task_names, k.options) prefix,
         lateral (
             select * from _passed_over
             where resource_id = some_passed.id and condition >= prefix and condition < _prefix_end(prefix) offset 0) p,
         lateral (select * from _waiting where id = p.id and parked is null offset 0) w,
         lateral (select t as resource from _resource t where id = p.resource_id and state <> 'paused' offset 0) r,
-        lateral (select greatest(to_timestamp(last_token / 1e6), passed_at) as granted_at from _ledger_of(p.resource_id)) l
+        lateral (select greatest(to_timestamp(last_token / 1e6), passed_at) as granted_at
+            from _ledger_of(p.resource_id)) l
     where v_now < granted_at + 2 * (granted_at - passed_at) + interval '5 seconds'
         and _serves(k.task_names, k.options, _shape(w.task, w.options))
         and _could_run_on(resource, k.host, w.options)

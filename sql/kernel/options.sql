@@ -44,7 +44,8 @@ language sql immutable as $$ select '{
 create or replace function _switches(p_gate text default null) returns text[]
 language plpgsql immutable as $$
 begin
-    return array(select key from jsonb_each(_option_specs()) where value ->> 'gate' = coalesce(p_gate, value ->> 'gate'));
+    return array(select key from jsonb_each(_option_specs())
+        where value ->> 'gate' = coalesce(p_gate, value ->> 'gate'));
 end $$;
 
 create or replace function _has_gates(p_options jsonb) returns boolean

@@ -51,7 +51,8 @@ begin
             select ctid, queued_at, id from _waiting
             where lane = q.id and parked is null and (queued_at, id) >= (q.head_at, q.head_id)
             order by queued_at, id limit q.quota) w
-        order by case when v_mixed then _rank(q.static, w.queued_at, r.aging) end, w.queued_at, w.id limit p_count) merged;
+        order by case when v_mixed then _rank(q.static, w.queued_at, r.aging) end, w.queued_at, w.id
+        limit p_count) merged;
 end $$;
 
 -- Grants until nothing more can run, or until it has granted or put to sleep 20,000.

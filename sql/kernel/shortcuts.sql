@@ -53,7 +53,8 @@ begin
     if w.task is not null then
         update _worker set granted = granted + 1, delivered = granted + 1, idle = idle and granted + 1 < allowance
         where owner = p_caller.worker and version >= (select max(version) from _worker where owner = p_caller.worker)
-            and granted < allowance and kept_on is null and r.id = any(resources) and _serves(task_names, options, n.shape)
+            and granted < allowance and kept_on is null and r.id = any(resources)
+            and _serves(task_names, options, n.shape)
         returning owner, granted - 1, tasks, lease_ttl, host into k.owner, k.granted, k.tasks, k.lease_ttl, k.host;
     end if;
     if found then
@@ -120,12 +121,15 @@ begin
         v_count := least(v_count, coalesce(k.allowance - k.granted, 0));
     end if;
     if v_count > 0 then
-        select * into n from _lane where resource_id = r.id and generation = l.generation and awaits = l.awake and rank is not null
+        select * into n from _lane
+        where resource_id = r.id and generation = l.generation and awaits = l.awake and rank is not null
         order by rank, head_at, head_id limit 1;
     end if;
     if n.plain and v_count = 1 then
         l := _grant_head(r, l, p_caller, n);
-    elsif n.plain and n.depth = l.depth and k.kept_on is null and r.id = any(k.resources) and _serves(k.task_names, k.options, n.shape) then
+    elsif n.plain and n.depth = l.depth and k.kept_on is null and r.id = any(k.resources)
+        and _serves(k.task_names, k.options, n.shape)
+    then
         l := _grant_run(r, l, k, n, v_count::integer);
     end if;
     if l.depth < v_depth then

@@ -36,7 +36,8 @@ begin
         l := _wake_rows(l, array(
             select w.ctid from unnest(p_prefixes) prefix, lateral (
                 select ctid from _wait
-                where resource_id = l.resource_id and condition >= prefix and condition < _prefix_end(coalesce(p_last, prefix))
+                where resource_id = l.resource_id and condition >= prefix
+                    and condition < _prefix_end(coalesce(p_last, prefix))
                 offset 0) w));
     end if;
 end $$;
@@ -63,7 +64,8 @@ declare
     v_end text := _prefix_end(coalesce(p_last, p_prefix));
     v_ids bigint[] := case when p_resource_id is null
         then array(select distinct resource_id from _wait where condition >= p_prefix and condition < v_end)
-        else array(select resource_id from _wait where resource_id = p_resource_id and condition >= p_prefix and condition < v_end limit 1) end;
+        else array(select resource_id from _wait
+            where resource_id = p_resource_id and condition >= p_prefix and condition < v_end limit 1) end;
 begin
     if v_ids <> '{}' then
         perform _note_wake(v_ids, p_prefix, p_last);
@@ -80,7 +82,8 @@ begin
     end if;
     if l.wake_at <= l.turn_at then
         l := _wake_rows(l, array(
-            select ctid from _wait where resource_id = l.resource_id and wake_at <= l.turn_at order by wake_at limit 10000));
+            select ctid from _wait where resource_id = l.resource_id and wake_at <= l.turn_at
+            order by wake_at limit 10000));
         l.wake_at := (select min(wake_at) from _wait where resource_id = l.resource_id and wake_at is not null);
     end if;
 end $$;
@@ -103,7 +106,8 @@ begin
     return exists (
         select from _lane own, lateral (
             select rank, head_at, head_id from _lane
-            where resource_id = l.resource_id and generation = l.generation and awaits = p_condition and rank is not null
+            where resource_id = l.resource_id and generation = l.generation and awaits = p_condition
+                and rank is not null
             order by rank, head_at, head_id limit 1) first_asleep
         where own.id = n.id and own.generation = l.generation
             and (first_asleep.rank, first_asleep.head_at, first_asleep.head_id) < (own.rank, own.head_at, own.head_id));
@@ -126,7 +130,8 @@ end $$;
 
 create or replace function _worker_condition(p_terms jsonb) returns text
 language sql stable as $$
-    select _condition('worker', coalesce(p_terms ->> 'task', '')) || coalesce(p_terms ->> 'tenant', '') || '/' || to_hex(_lane_id(0, p_terms))
+    select _condition('worker', coalesce(p_terms ->> 'task', '')) || coalesce(p_terms ->> 'tenant', '') || '/'
+        || to_hex(_lane_id(0, p_terms))
 $$;
 
 -- A worker goes idle without any ledger, so each turn looks for what its offers could take.
@@ -139,7 +144,8 @@ begin
             _prefixes_served(task_names, options) prefix,
             lateral (
                 select ctid, terms from _wait
-                where resource_id = l.resource_id and condition >= prefix and condition < _prefix_end(prefix) offset 0) w
+                where resource_id = l.resource_id and condition >= prefix
+                    and condition < _prefix_end(prefix) offset 0) w
         where _serves(task_names, case when terms ? 'tenant' then options else options - 'tenant' end, terms)));
 end $$;
 
@@ -147,7 +153,8 @@ end $$;
 create or replace function _retry_time_of(r _resource, l _ledger, s _stop) returns timestamptz
 language plpgsql as $$
 declare
-    v_refusal _refusal := (_refuse_at(r, l, (select w from _waiting w where id = s.id), s.host, s.refused_by, false)).refusal;
+    v_refusal _refusal := (_refuse_at(r, l, (select w from _waiting w where id = s.id), s.host, s.refused_by,
+        false)).refusal;
 begin
     -- No refusal: there is room, and it is held back for another.
     return case when v_refusal.gate is null then l.turn_at + interval '1 second' else v_refusal.retry_at end;
@@ -166,27 +173,33 @@ begin
         starved = n.starved or (t.kind = any(n.met[:cardinality(n.met) - 1])) is true,
         met = case when n.starved or t.kind = n.met[cardinality(n.met)] then n.met else n.met || t.kind end
     from (
-        select lane, condition, refused_by, coalesce(kind, split_part(coalesce(condition, (refused_by).condition), '/', 1)) as kind
+        select lane, condition, refused_by,
+            coalesce(kind, split_part(coalesce(condition, (refused_by).condition), '/', 1)) as kind
         from unnest(p_stops)) t
     where n.ctid = (select ctid from _lane where id = t.lane and generation = l.generation)
         and t.kind is not null and (t.refused_by).scope is distinct from 'resource'
-        and (n.awaits <> coalesce(t.condition, l.awake) or not (n.starved or t.kind is not distinct from n.met[cardinality(n.met)]));
+        and (n.awaits <> coalesce(t.condition, l.awake)
+            or not (n.starved or t.kind is not distinct from n.met[cardinality(n.met)]));
     if _is_reordered(r) then
         perform _on_filed(r, l, array_agg(tenant), array_agg(condition)) from unnest(p_stops);
     end if;
 
     for s in  -- of those under one condition, the first to sleep speaks for all
         select distinct on (condition, case when condition is null then lane end) *
-        from unnest(p_stops) with ordinality order by condition, case when condition is null then lane end, sleeps desc nulls last, ordinality
+        from unnest(p_stops) with ordinality
+        order by condition, case when condition is null then lane end, sleeps desc nulls last, ordinality
     loop
         if (s.refused_by).unit is not null and s.id is not null and s.retry_at is null then
             s.retry_at := _retry_time_of(r, l, s);
         end if;
-        if not s.sleeps and (s.refused_by).scope = 'group' and (s.refused_by).unit is null and s.condition is not null then
+        if not s.sleeps and (s.refused_by).scope = 'group' and (s.refused_by).unit is null
+            and s.condition is not null
+        then
             -- The slots are held back from nobody if none of its few lanes fits them.
             s.sleeps := (
                 select count(*) < 50 and min(weight) > (s.refused_by).room from (
-                    select weight from _lane where resource_id = r.id and generation = l.generation and awaits = s.condition limit 50) filed);
+                    select weight from _lane where resource_id = r.id and generation = l.generation
+                        and awaits = s.condition limit 50) filed);
             if not s.sleeps then
                 l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = s.condition));
             end if;
@@ -208,19 +221,22 @@ begin
         end if;
         if s.terms ? 'task' and s.id is not null and (r.capacity is not null or r.gates <> '{}') then
             insert into _passed_over values (r.id, s.condition, s.id, l.turn_at)
-            on conflict (resource_id, condition) do update set id = s.id, passed_at = l.turn_at where _passed_over.id <> s.id;
+            on conflict (resource_id, condition) do update set id = s.id, passed_at = l.turn_at
+                where _passed_over.id <> s.id;
         end if;
     end loop;
     l.opened := array(
         (select unnest(l.opened)
          union
          select name from unnest(v_awake) name
-         where name is not null and not exists (select from _wait where resource_id = r.id and condition = name offset 0))
+         where name is not null and not exists (select from _wait
+             where resource_id = r.id and condition = name offset 0))
         except select unnest(v_asleep));
     -- A worker keeps no place for a job that waits for more than other work to end.
     delete from _passed_over where id = any(array(
         select id from unnest(p_stops) where terms is null
-            and ((refused_by).unit is not null or retry_at is not null or condition like 'size/%' or lane = any(l.passed))));
+            and ((refused_by).unit is not null or retry_at is not null or condition like 'size/%'
+                or lane = any(l.passed))));
 end $$;
 
 -- Forgets the open conditions that have no lanes. Each of the others costs every search a probe, so when
@@ -234,7 +250,8 @@ begin
         with moved as (
             update _lane set awaits = l.awake where ctid = any(array(
                 select n.ctid from unnest(array_remove(_open_conditions(l, p_closed), l.awake)) condition, lateral (
-                    select ctid from _lane where resource_id = r.id and generation = l.generation and awaits = condition offset 0) n
+                    select ctid from _lane where resource_id = r.id and generation = l.generation
+                        and awaits = condition offset 0) n
                 limit 1000))
             returning tenant)
         select array_agg(tenant) into v_tenants from moved;
@@ -278,7 +295,8 @@ begin
     return w.id is null or exists (
         select from unnest(_limits_of(r, l, w, w.options ->> 'host', false)) x
         where case when n.awaits like 'size/%' then x.unit is null and n.weight > x.size
-            else starts_with(n.awaits, x.condition) and (x.room >= least(_need(x.unit, w.options, n.weight), x.size)) is not true end);
+            else starts_with(n.awaits, x.condition)
+                and (x.room >= least(_need(x.unit, w.options, n.weight), x.size)) is not true end);
 end $$;
 
 -- The net under all wake-ups: looks at the conditions that were checked longest ago, and wakes and
@@ -296,12 +314,14 @@ begin
         v_unjudged := case when v.terms is null then v_unjudged else v_unjudged || v.condition end;
         continue when v.terms is not null or v.wake_at <= l.turn_at;
         select * into n from _lane
-        where resource_id = r.id and generation = l.generation and awaits = v.condition collate "default" and rank is not null
+        where resource_id = r.id and generation = l.generation and awaits = v.condition collate "default"
+            and rank is not null
         order by rank, head_at, head_id limit 1;
         if found and not _is_still_refused(r, l, n) then
             missed := array_append(missed, v.condition);
         end if;
     end loop;
-    l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = any(missed || v_unjudged)));
+    l := _wake_rows(l, array(select ctid from _wait
+        where resource_id = r.id and condition = any(missed || v_unjudged)));
     l.missed_wakeups := l.missed_wakeups + cardinality(missed);
 end $$;

@@ -60,7 +60,8 @@ create or replace function _open(p_resource_id bigint, out r _resource, out l _l
 language plpgsql as $$
 begin
     -- Trying first spares the usual case a subtransaction.
-    select * into l from _ledger where resource_id = p_resource_id order by version desc limit 1 for no key update skip locked;
+    select * into l from _ledger where resource_id = p_resource_id
+    order by version desc limit 1 for no key update skip locked;
     if not found then
         perform _lock_ledger(p_resource_id);
         select * into l from _ledger_of(p_resource_id);
@@ -75,19 +76,18 @@ create or replace function _save(l _ledger) returns void
 language plpgsql as $$
 begin
     update _ledger set
-        turn_at = l.turn_at, busy = l.busy, held = l.held, last_token = l.last_token,
-        expiry_from = l.expiry_from, generation = l.generation, generation_turns = l.generation_turns,
-        fold_from = l.fold_from, depth = l.depth, tickets = l.tickets, parked = l.parked,
-        queued_context = l.queued_context, due_at = l.due_at, announced_at = l.announced_at,
-        alarm_at = l.alarm_at, alarm_owner = l.alarm_owner, was_full = l.was_full, linked = l.linked,
-        neighbours = l.neighbours, passed = l.passed, virtual_time = l.virtual_time, newcomers_start = l.newcomers_start,
-        history_day = l.history_day, idle_from = l.idle_from, avoidable_idle = l.avoidable_idle,
-        max_depth = l.max_depth, completed = l.completed, failed = l.failed, cancelled = l.cancelled,
-        interrupted = l.interrupted, runs = l.runs, total_wait = l.total_wait, total_run = l.total_run,
-        input_tokens = l.input_tokens, output_tokens = l.output_tokens, fold_open = l.fold_open,
-        awake = l.awake, sleeping = l.sleeping, unserved = l.unserved, wake_at = l.wake_at, opened = l.opened, closed = l.closed,
-        holding = l.holding, resting = l.resting, last_grants = l.last_grants, last_lanes = l.last_lanes,
-        missed_wakeups = l.missed_wakeups,
+        turn_at = l.turn_at, busy = l.busy, held = l.held, last_token = l.last_token, expiry_from = l.expiry_from,
+        generation = l.generation, generation_turns = l.generation_turns, fold_from = l.fold_from, depth = l.depth,
+        tickets = l.tickets, parked = l.parked, queued_context = l.queued_context, due_at = l.due_at,
+        announced_at = l.announced_at, alarm_at = l.alarm_at, alarm_owner = l.alarm_owner, was_full = l.was_full,
+        linked = l.linked, neighbours = l.neighbours, passed = l.passed, virtual_time = l.virtual_time,
+        newcomers_start = l.newcomers_start, history_day = l.history_day, idle_from = l.idle_from,
+        avoidable_idle = l.avoidable_idle, max_depth = l.max_depth, completed = l.completed, failed = l.failed,
+        cancelled = l.cancelled, interrupted = l.interrupted, runs = l.runs, total_wait = l.total_wait,
+        total_run = l.total_run, input_tokens = l.input_tokens, output_tokens = l.output_tokens,
+        fold_open = l.fold_open, awake = l.awake, sleeping = l.sleeping, unserved = l.unserved,
+        wake_at = l.wake_at, opened = l.opened, closed = l.closed, holding = l.holding, resting = l.resting,
+        last_grants = l.last_grants, last_lanes = l.last_lanes, missed_wakeups = l.missed_wakeups,
         turns = turns + 1, version = turns / 64
     where resource_id = l.resource_id and version >= l.version;
 end $$;
@@ -129,7 +129,8 @@ begin
 
     if not _is_plain(r, l) then
         l := _on_promoted(r, l, p_changed
-            or (l.last_token, l.passed, l.closed, l.sleeping) <> (v_before.last_token, v_before.passed, v_before.closed, v_before.sleeping));
+            or (l.last_token, l.passed, l.closed, l.sleeping)
+                <> (v_before.last_token, v_before.passed, v_before.closed, v_before.sleeping));
     end if;
     if l.neighbours <> '{}' then
         l.neighbours := array(select distinct id from unnest(l.neighbours) id where id <> r.id order by id);

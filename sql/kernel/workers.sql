@@ -84,7 +84,8 @@ end $$;
 -- Which of these resources need a turn, the one served longest ago first, and when the first of the rest
 -- is due. `for_offer` are those that need it only for this worker's offer.
 create or replace function _survey(
-    k _worker, p_resource_ids bigint[], p_skipped bigint[], out visit bigint[], out for_offer bigint[], out due_at timestamptz
+    k _worker, p_resource_ids bigint[], p_skipped bigint[],
+    out visit bigint[], out for_offer bigint[], out due_at timestamptz
 ) language plpgsql as $$
 declare
     v_now timestamptz := _now();
@@ -119,7 +120,8 @@ begin
     if cardinality(k.resources) <= 16 then
         return k.resources;
     end if;
-    return array_remove(k.resources[v_first : v_first + 15] || k.resources[:v_first + 15 - cardinality(k.resources)], k.kept_on)
+    return array_remove(k.resources[v_first : v_first + 15] || k.resources[:v_first + 15 - cardinality(k.resources)],
+        k.kept_on)
         || array_remove(array[k.kept_on], null);
 end $$;
 
@@ -315,7 +317,8 @@ begin
         end if;
     end if;
     if v_delivered is not null or k.was_idle is null or k.idle <> (k.granted < k.allowance) then
-        update _worker w set delivered = coalesce(v_delivered, w.delivered), was_idle = k.was_idle, idle = k.granted < k.allowance
+        update _worker w set delivered = coalesce(v_delivered, w.delivered), was_idle = k.was_idle,
+            idle = k.granted < k.allowance
         where w.owner = owner and w.version = k.version;
     end if;
     wake_in := _seconds_until(v_due_at);

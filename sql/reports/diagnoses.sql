@@ -66,8 +66,10 @@ union all
 select 'locked', 'error', r.name,
     format('backend %s keeps %s locked in %s, so nothing is admitted', a.pid, to_json(r.name),
         case when a.state = 'active' then 'a statement that is still running' else 'an open transaction' end),
-    case when a.state = 'active' then format('see what it runs: select query from pg_stat_activity where pid = %s', a.pid)
-        else format('make calls other than enqueue and assert_fence in autocommit; now: select pg_terminate_backend(%s)', a.pid) end
+    case when a.state = 'active'
+        then format('see what it runs: select query from pg_stat_activity where pid = %s', a.pid)
+        else format('make calls other than enqueue and assert_fence in autocommit; '
+            'now: select pg_terminate_backend(%s)', a.pid) end
 from pg_stat_activity a
 join _ledger l on l.xmax = a.backend_xid
 join _resource r on r.id = l.resource_id

@@ -65,7 +65,8 @@ begin
         host := '';
         return;
     end if;
-    select k.host, _room(k, r.id) > 0, case when k.granted < k.allowance then k.kept_for end into host, v_idle, v_kept_for from _worker k
+    select k.host, _room(k, r.id) > 0, case when k.granted < k.allowance then k.kept_for end
+    into host, v_idle, v_kept_for from _worker k
     where r.id = any(k.resources) and k.expires_at > p_now and not _is_gone(k.owner, k.attached)
         and _serves(k.task_names, k.options, _shape(w.task, w.options))
     order by _room(k, r.id) > 0 desc, _host_room(r, k.host) desc limit 1;
@@ -111,11 +112,13 @@ begin
     select split_part(awaits, '/', 1) into v_awaits from _lane where id = w.lane and generation = l.generation;
     return case
         -- Slots have come free, and gone to others for want of a worker.
-        when v_refusal.gate in ('slots', 'host_slots') and v_awaits = 'worker' and (v_taker.refusal).gate = 'workers_busy'
+        when v_refusal.gate in ('slots', 'host_slots') and v_awaits = 'worker'
+            and (v_taker.refusal).gate = 'workers_busy'
             then v_taker.refusal
         when v_refusal.gate is not null then v_refusal
         when (v_taker.refusal).gate is not null then v_taker.refusal
-        when v_awaits in ('tenant', 'rate', 'host') then row('order', 'lane', format('%s held back for a request ahead of it',
+        when v_awaits in ('tenant', 'rate', 'host')
+            then row('order', 'lane', format('%s held back for a request ahead of it',
             case v_awaits when 'tenant' then 'its tenant''s slots are' when 'rate' then 'its tenant''s rate is'
                 else 'the slots of its host are' end), null)::_refusal
         when p_position > 1 or (r.fair_share and l.depth > 1)

@@ -23,7 +23,8 @@ cross join lateral (
     from _arrival where resource_id = r.id) notes
 where not r.dropped or l.busy + l.depth + l.parked + notes.queued + notes.parked > 0
 order by r.name;
-comment on column resources.missed_wakeups is 'How often maintenance or recover() found requests asleep that could run, and woke them.';
+comment on column resources.missed_wakeups is
+    'How often maintenance or recover() found requests asleep that could run, and woke them.';
 
 create or replace view totals as
 select count(*) as resources, sum(capacity)::bigint as capacity, sum(busy)::bigint as busy,

@@ -35,7 +35,8 @@ return case when p_periods > 0 then greatest(p_used - p_limit * p_periods, 0) el
 create or replace function _paid_off(b _budget, a _account, p_time timestamptz) returns jsonb
 language sql stable
 return coalesce((
-    select jsonb_object_agg(key, _carried(value::numeric, _amount(_limits(b, a), key), _periods_between(b, a.period_start, p_time)))
+    select jsonb_object_agg(key,
+        _carried(value::numeric, _amount(_limits(b, a), key), _periods_between(b, a.period_start, p_time)))
     from jsonb_each(a.used)), '{}');
 
 create or replace function _rolled(b _budget, a _account, p_time timestamptz) returns _account
@@ -68,13 +69,15 @@ language sql immutable return case when b.per_tenant then coalesce(p_tenant, '')
 
 create or replace function _budget_title(b _budget, p_account text) returns text
 language sql stable as $$
-    select case when b.root_id is null then 'budget ' || _quoted(b.name) else 'the budget of job ' || b.root_id::text end
+    select case when b.root_id is null then 'budget ' || _quoted(b.name)
+        else 'the budget of job ' || b.root_id::text end
         || case when p_account <> '' then ' of tenant ' || _quoted(p_account) else '' end
 $$;
 
 -- What an account's lanes sleep on. Those of '' cover the whole budget.
 create or replace function _account_condition(p_budget_id bigint, p_account text) returns text
-language sql immutable as $$ select _condition('budget', p_budget_id::text) || coalesce(nullif(p_account, '') || '/', '') $$;
+language sql immutable
+as $$ select _condition('budget', p_budget_id::text) || coalesce(nullif(p_account, '') || '/', '') $$;
 
 create or replace function _save_account(a _account) returns void
 language plpgsql as $$
@@ -94,7 +97,8 @@ declare
     v_kind text;
 begin
     for v_kind in select jsonb_object_keys(b.limits) loop
-        v_last := _need_condition(v_condition, v_kind, _amount(_limits(b, a), v_kind) - coalesce((a.used -> v_kind)::numeric, 0));
+        v_last := _need_condition(v_condition, v_kind,
+            _amount(_limits(b, a), v_kind) - coalesce((a.used -> v_kind)::numeric, 0));
         continue when v_last is null or (a.used -> v_kind)::numeric > _amount(_limits(b, a), v_kind);
         v_ids := v_ids || _send_wake(v_condition || v_kind || '/', null, v_last);
         perform _note_wake(p_also, v_condition || v_kind || '/', v_last) where p_also <> '{}';
@@ -138,8 +142,9 @@ begin
 end $$;
 
 -- _balance within a statement, which calls it only for an account that is not up to date.
-create or replace function _balance_now(b _budget, p_account text, p_period timestamptz, p_now timestamptz, p_locked boolean)
-returns setof _account language sql stable as $$
+create or replace function _balance_now(
+    b _budget, p_account text, p_period timestamptz, p_now timestamptz, p_locked boolean
+) returns setof _account language sql stable as $$
     select (account).* from (
         select coalesce((
             select a from _account a
@@ -190,7 +195,8 @@ begin
     v_refusal := _shortfall(b, a, p_amounts);
     if v_refusal.gate is not null then  -- a new period pays off both accounts at once
         v_alone := _shortfall(b, v_own, p_amounts);
-        v_refusal.retry_at := case when v_alone.gate is null then _period_end(b, a.period_start) else v_alone.retry_at end;
+        v_refusal.retry_at := case when v_alone.gate is null then _period_end(b, a.period_start)
+            else v_alone.retry_at end;
         v_refusal.reason := format('%s; that includes its own debt of %s', v_refusal.reason, v_own.used);
     end if;
     return v_refusal;

@@ -8,7 +8,8 @@ language sql immutable as $$ select '{
 create or replace function _budgets_option_fault(p_value jsonb) returns text
 language sql immutable as $$
     select 'must be a name, or a list of at most 8' where jsonb_typeof(p_value) <> 'string' and (
-        jsonb_typeof(p_value) <> 'array' or p_value -> 8 is not null or p_value @? 'strict $[*] ? (@.type() != "string")')
+        jsonb_typeof(p_value) <> 'array' or p_value -> 8 is not null
+            or p_value @? 'strict $[*] ? (@.type() != "string")')
 $$;
 
 create or replace function _budget_names(p_options jsonb) returns text[]
@@ -27,7 +28,8 @@ begin
             v_names := v_names || v_value;
         end if;
     end loop;
-    return array(select b from _budget b where retired_at is null and name = any(array(select jsonb_array_elements_text(v_names))));
+    return array(select b from _budget b
+        where retired_at is null and name = any(array(select jsonb_array_elements_text(v_names))));
 end $$;
 
 create or replace function _kinds(b _budget) returns text[]
@@ -71,7 +73,8 @@ begin
             select * into v_locked from _budget where id = b.id for no key update skip locked;
             if not found then
                 v_limits := v_limits || array(
-                    select row('budgets', 'lane', array_agg(ordinality), null, null, null, null, _condition('locked', b.id::text))::_limit
+                    select row('budgets', 'lane', array_agg(ordinality), null, null, null, null,
+                        _condition('locked', b.id::text))::_limit
                     from unnest(p_lanes) with ordinality where shape -> 'budget' ? b.name);
                 continue;
             end if;
@@ -88,14 +91,16 @@ begin
                 select _account_name(b, tenant) as account, array_agg(ordinality) as places
                 from unnest(p_lanes) with ordinality where shape -> 'budget' ? b.name group by 1) named,
                 _balance_now(b, account, _period_start(b, l.turn_at), l.turn_at, p_admitting) a,
-                jsonb_object_keys(b.limits) kind, lateral (select _amount(b.limits || coalesce(a.limits, '{}'), kind) offset 0) k (cap)
+                jsonb_object_keys(b.limits) kind,
+                lateral (select _amount(b.limits || coalesce(a.limits, '{}'), kind) offset 0) k (cap)
             where cap is not null);
         if not b.per_tenant then  -- a workspace's own debt comes on top of what all have used, and is not counted here
             v_limits := v_limits || array(
                 select row('budgets', 'lane', array[ordinality], null, null, null, null,
                     _condition('debt', b.id::text) || n.id::text || '/')::_limit
                 from unnest(p_lanes) with ordinality n where shape -> 'budget' ? b.name and n.tenant <> '' and (
-                    exists (select from _account where budget_id = b.id and tenant = n.tenant and used @? '$.* ? (@ > 0)' offset 0)
+                    exists (select from _account
+                        where budget_id = b.id and tenant = n.tenant and used @? '$.* ? (@ > 0)' offset 0)
                     or exists (select from _correction where budget_id = b.id and account = n.tenant offset 0)));
         end if;
     end loop;
@@ -109,7 +114,8 @@ declare
     b _budget;
 begin
     if x.condition like 'locked/%' then
-        refusal := row('budget', 'group', 'another transaction is using its budget', l.turn_at + interval '5 milliseconds');
+        refusal := row('budget', 'group', 'another transaction is using its budget',
+            l.turn_at + interval '5 milliseconds');
         return;
     end if;
     select * into b from _budget where id = split_part(x.condition, '/', 2)::bigint;
@@ -187,22 +193,27 @@ begin
             delete from _running_charge t using unnest(p_ended) e,
                 lateral (select ctid from _running_charge where request_id = e.id offset 0) running
             where t.ctid = running.ctid
-            returning t.*, e.usage, e.cause is not distinct from 'backpressure' or (e.state = 'suspended' and _only_replayed(e)) as is_free),
+            returning t.*, e.usage,
+                e.cause is not distinct from 'backpressure' or (e.state = 'suspended' and _only_replayed(e)) as is_free),
         closed as (
             insert into _reservation (
-                id, budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, settled_at, of_tree, used)
+                id, budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, settled_at,
+                of_tree, used)
             overriding system value
             select id, budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, v_now, false,
                 case when usage is null and not is_free then granted else (
-                    select jsonb_object_agg(key, coalesce(_actual(usage, key), case when is_free then 0 else value::numeric end))
+                    select jsonb_object_agg(key,
+                        coalesce(_actual(usage, key), case when is_free then 0 else value::numeric end))
                     from jsonb_each(granted)) end
             from ended returning *)
         -- Refunds and excesses count in different periods, and each excess of a workspace is judged by itself.
         select budget_id, account, period_start, tenant, jsonb_object_agg(key, change) as change from (
             select budget_id, account, period_start, key, change > 0 as is_excess, sum(change) as change, single.*
             from (select * from closed where used <> granted offset 0) changed
-            cross join jsonb_each(used) cross join lateral (select value::numeric - (granted -> key)::numeric) d (change)
-            left join lateral (select id, tenant where account = '' and change > 0 and _is_workspace(tenant)) single on true
+            cross join jsonb_each(used)
+            cross join lateral (select value::numeric - (granted -> key)::numeric) d (change)
+            left join lateral (
+                select id, tenant where account = '' and change > 0 and _is_workspace(tenant)) single on true
             where change <> 0 group by 1, 2, 3, 4, 5, single.id, single.tenant) sums
         group by budget_id, account, period_start, is_excess, id, tenant order by is_excess, id nulls first
     loop
@@ -238,7 +249,8 @@ begin
         order by retired_at limit 500 for update skip locked
     loop
         v_rows := array(
-            select ctid from _reservation where budget_id = b.id and reservation is not null limit v_left for update skip locked);
+            select ctid from _reservation
+            where budget_id = b.id and reservation is not null limit v_left for update skip locked);
         delete from _reservation where ctid = any(v_rows);
         v_left := greatest(v_left - cardinality(v_rows) - 10, 0);
         exit when v_left = 0;

@@ -19,7 +19,8 @@ create or replace function _reopen_budget(p_budget_id bigint, p_account text def
 language plpgsql as $$
 begin
     perform _give_turn(id) from (
-        select distinct unnest(_send_wake(_account_condition(p_budget_id, p_account)) || _send_wake(_condition('debt', p_budget_id::text)))
+        select distinct unnest(_send_wake(_account_condition(p_budget_id, p_account))
+            || _send_wake(_condition('debt', p_budget_id::text)))
     ) woken (id);
 end $$;
 
@@ -127,7 +128,8 @@ begin
         update _reservation set used = p_used, settled_at = _now() where id = c.id;
         v_refunded := _correct(c, (
             select jsonb_object_agg(key, change)
-            from jsonb_each(p_used), lateral (select value::numeric - coalesce((c.granted -> key)::numeric, 0)) d (change)
+            from jsonb_each(p_used),
+                lateral (select value::numeric - coalesce((c.granted -> key)::numeric, 0)) d (change)
             where change <> 0), _now());
         perform _balance(t, v_account, _now(), true) from _budget t where id = b.id;
         perform _reopen_budget(b.id, v_account) where v_refunded;
@@ -280,7 +282,8 @@ from (
     select id, budget_id, tenant, reservation, request_id, attempt, granted, used, period_start, made_at, settled_at
     from _reservation
     union all
-    select id, budget_id, tenant, null, request_id, attempt, granted, null, period_start, made_at, null from _running_charge) c
+    select id, budget_id, tenant, null, request_id, attempt, granted, null, period_start, made_at, null
+    from _running_charge) c
 join _budget b on b.id = c.budget_id
 cross join lateral jsonb_object_keys(coalesce(c.used, c.granted)) k (kind);
 

@@ -50,7 +50,8 @@ begin
     if 'tenant_rate' = any(r.gates) then
         v_rates := array(
             select rate from (
-                select _rate_for(r.id, tenant) from (select distinct unnest(p_tenants)) named (tenant) where tenant <> '' offset 0
+                select _rate_for(r.id, tenant) from (select distinct unnest(p_tenants)) named (tenant)
+                where tenant <> '' offset 0
             ) declared (rate) where (rate).resource_id is not null);
     end if;
     if 'rate' = any(r.gates) then
@@ -58,7 +59,8 @@ begin
         d := v_common;
         for v_tenant in
             select named from (select distinct unnest(p_tenants)) tenants (named)
-            where named <> '' and exists (select from _bucket where resource_id = r.id and tenant = named and not per_tenant offset 0)
+            where named <> '' and exists (select from _bucket
+                where resource_id = r.id and tenant = named and not per_tenant offset 0)
         loop
             d.tenant := v_tenant;
             v_rates := array_append(v_rates, d);
@@ -75,7 +77,8 @@ language sql stable as $$ select _rates_for(r, array[p_options ->> 'tenant']) $$
 create or replace function _drawing_on(d _rate, p_tenants text[]) returns integer[]
 language plpgsql immutable as $$
 begin
-    return array_positions(case when d.tenant = '' then array_fill(d.tenant, array[cardinality(p_tenants)]) else p_tenants end, d.tenant);
+    return array_positions(case when d.tenant = '' then array_fill(d.tenant, array[cardinality(p_tenants)])
+        else p_tenants end, d.tenant);
 end $$;
 
 -- The declared buckets that a request may draw on, the narrow one first.
@@ -152,7 +155,8 @@ begin
     where resource_id = b.resource_id and tenant = b.tenant and lapses_at > p_now and (place < p_place) is not false;
 end $$;
 
--- Why a bucket refuses a cost, if it does, and until when. p_ahead counts further requests like this one, for an estimate.
+-- Why a bucket refuses a cost, if it does, and until when. p_ahead counts further requests like this one, for
+-- an estimate.
 create or replace function _bucket_refusal(
     r _resource, d _rate, p_options jsonb, p_now timestamptz, p_place bigint default null,
     p_ahead bigint default 0

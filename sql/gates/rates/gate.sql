@@ -6,7 +6,8 @@ language plpgsql stable as $$
 begin
     return array(
         select distinct name from _rate, unnest(array[
-            'rates', case when per_tenant then 'tenant_rate' else 'rate' end, case when adaptive then 'adaptive' end]) name
+            'rates', case when per_tenant then 'tenant_rate' else 'rate' end,
+            case when adaptive then 'adaptive' end]) name
         where resource_id = r.id and name is not null order by name);
 end $$;
 
@@ -121,9 +122,11 @@ begin
             case when e.state = 'suspended' and _only_replayed(e)
                 then coalesce(p.charged, '{}') || jsonb_build_object('requests', _estimate(e.options, 'requests'))
                 when e.usage is not null then (
-                    select jsonb_strip_nulls(jsonb_object_agg(key, value::numeric - _actual(e.usage, key))) from jsonb_each(p.charged))
+                    select jsonb_strip_nulls(jsonb_object_agg(key, value::numeric - _actual(e.usage, key)))
+                    from jsonb_each(p.charged))
             end as unused
-        from unnest(p_ended) e left join lateral (select * from _permit where id = e.id and resource_id = r.id offset 0) p on true
+        from unnest(p_ended) e left join lateral (select * from _permit
+            where id = e.id and resource_id = r.id offset 0) p on true
         where e.token is not null and (p.id is not null or v_adaptive or e.state <> 'completed')
     loop
         if v.further is not null then
@@ -144,7 +147,8 @@ begin
             v_unused := array_append(v_unused, v.unused);
         end if;
         if v.cause = 'backpressure' and (v.result ->> 'resource' <> r.name) is not true then
-            perform _learn_backpressure(r, v.options, v.permitted_at, _retry_after(v.result ->> 'retry_after', v_now), v_now);
+            perform _learn_backpressure(r, v.options, v.permitted_at, _retry_after(v.result ->> 'retry_after', v_now),
+                v_now);
         elsif v_adaptive and v.state = 'completed' and v.reported is not true then
             v_succeeded := array_append(v_succeeded, v.tenant);
             v_latencies := array_append(v_latencies, _seconds(v_now - v.permitted_at));

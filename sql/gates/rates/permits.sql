@@ -57,8 +57,9 @@ begin
 end $$;
 
 -- For calls of these tenants, with these latencies. Returns whether a rate rose.
-create or replace function _learn_success(r _resource, p_tenants text[], p_latencies double precision[], p_now timestamptz)
-returns boolean language plpgsql as $$
+create or replace function _learn_success(
+    r _resource, p_tenants text[], p_latencies double precision[], p_now timestamptz
+) returns boolean language plpgsql as $$
 declare
     v_rose boolean := false;
     v_before double precision;
@@ -68,7 +69,8 @@ declare
     b _bucket;
 begin
     for v in
-        select tenant, array_agg(latency) as latencies from unnest(p_tenants, p_latencies) calls (tenant, latency) group by tenant
+        select tenant, array_agg(latency) as latencies from unnest(p_tenants, p_latencies) calls (tenant, latency)
+        group by tenant
     loop
         foreach d in array _learners(r, jsonb_build_object('tenant', v.tenant)) loop
             exit when not d.adaptive;
@@ -214,7 +216,8 @@ begin
             return;
         end loop;
     end loop;
-    perform _note_permit(s, u, _estimates(v_options, _draw(u, array[v_options], v_now, false)), v_now, false) from unnest(v.paced) u;
+    perform _note_permit(s, u, _estimates(v_options, _draw(u, array[v_options], v_now, false)), v_now, false)
+    from unnest(v.paced) u;
     if v_place is not null then  -- what was promised to it may have been more
         perform _send_wake(_condition('rate', s.options ->> 'tenant'), u.id) from unnest(v.paced) u;
     end if;
@@ -241,7 +244,9 @@ begin
     status := case when s.id is null then 'lease_lost' else 'recorded' end;
     foreach r in array case when s.id is null then '{}' else v.paced end loop
         v_permitted_at := _note_permit(s, r, '{}', null, true);
-        if _learn_success(r, array[s.options ->> 'tenant'], array[_seconds(coalesce(latency, _now() - v_permitted_at))], _now()) then
+        if _learn_success(r, array[s.options ->> 'tenant'], array[_seconds(coalesce(latency, _now() - v_permitted_at))],
+            _now())
+        then
             perform _send_wake(_condition('rate', s.options ->> 'tenant'), r.id);
             perform _take_turn(r.id);  -- the next permit is due sooner than its waiters were told
         end if;

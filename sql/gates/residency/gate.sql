@@ -135,12 +135,14 @@ end $$;
 
 -- It cannot count. Lanes that want the same share a condition, so a turn plans once for each model. A job
 -- that takes plain bytes has none, since the answer depends on its worker's host.
-create or replace function _residency_allow(r _resource, l _ledger, p_lanes _front[], p_hosts text[], p_admitting boolean)
-returns _limit[] language plpgsql as $$
+create or replace function _residency_allow(
+    r _resource, l _ledger, p_lanes _front[], p_hosts text[], p_admitting boolean
+) returns _limit[] language plpgsql as $$
 begin
     return array(
         select row('residency', 'lane', array[ordinality], null, null, null, null,
-            case when task is null or not shape ? 'memory' then _condition('model', to_hex(_lane_id(0, jsonb_build_array(
+            case when task is null or not shape ? 'memory'
+                then _condition('model', to_hex(_lane_id(0, jsonb_build_array(
                 task is null, shape -> 'model', shape -> 'model_host', shape -> 'reserve_models', shape -> 'memory',
                 case when shape ? 'memory' then shape -> 'host' end)))) end)::_limit
         from unnest(p_lanes) with ordinality where _needs_memory(shape));
@@ -195,7 +197,8 @@ begin
         c := choices[i];
         continue when not _needs_memory(c.options);
         select * into w from _waiting where ctid = c.waiting_row;
-        perform _use_memory(r, l, w, c.host, case when w.options ? 'model' then _ready_copy(r, w, c.host, l.turn_at) end);
+        perform _use_memory(r, l, w, c.host, case when w.options ? 'model'
+            then _ready_copy(r, w, c.host, l.turn_at) end);
         if w.options ? 'model' then
             c.options := c.options || _placement(w.id, w.attempt, w.options ->> 'model');
             choices[i] := c;
