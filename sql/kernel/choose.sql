@@ -168,7 +168,7 @@ begin
                     v_first_rooms[v_short] := v_rooms[v_short];
                     p_limits[v_short] := x;
                 end if;
-                v := _turn_away(r, l, t, n, p_limits, x, v_first, c.id, c.options, f.owner);
+                v := _turn_away(r, l, t, n, p_limits, v_rooms, x, v_first, c.id, c.options, f.owner);
                 l := v.l;
                 t := v.t;
                 s := v.s;

@@ -36,14 +36,17 @@ end $$;
 -- A limit has too little room for a request: decides where its lane is filed, and who waits behind it.
 -- x.room is what is left if nothing were held back, and p_first whether nobody waits for it yet.
 create or replace function _turn_away(
-    r _resource, inout l _ledger, inout t _promotion, n _front, p_limits _limit[], x _limit, p_first boolean,
-    p_id bigint, p_options jsonb, p_worker text, out s _stop, out closes boolean
+    r _resource, inout l _ledger, inout t _promotion, n _front, p_limits _limit[], p_rooms numeric[], x _limit,
+    p_first boolean, p_id bigint, p_options jsonb, p_worker text, out s _stop, out closes boolean
 ) language plpgsql as $$
 declare
     v_need numeric := least(_need(x.unit, p_options, n.weight), x.size);
 begin
     s.refused_by := x;
     s.starved := n.starved or split_part(x.condition, '/', 1) = any(n.met[:cardinality(n.met) - 1]);
+    if s.starved and not n.starved then
+        s.starved := _still_short(n, p_limits, p_rooms, p_options) is null;
+    end if;
     closes := x.scope <> 'lane';
     if p_first and s.starved and x.scope = 'group' then
         p_first := not _sleeps_ahead(l, n, x.condition);

@@ -49,3 +49,15 @@ def test_a_refund_may_commit_between_the_check_of_a_budget_and_its_charge(kernel
         other.commit()
     assert second.result().status == "admitted"
     assert kernel.value("select used from coordinator.budgets") == 5
+
+
+def test_a_request_that_has_not_got_past_its_budget_is_not_starved(kernel):
+    kernel.register_resource("gpu", capacity=2, tenant_limit=1)
+    kernel.set_budget("spend", {"usd": 10})
+    first = kernel.acquire("gpu", tenant="a")
+    kernel.acquire("gpu", tenant="a", priority=50, options={"budget": "spend", "cost": {"usd": 8}})
+    kernel.reserve("spend", "most of it", {"usd": 5})
+    kernel.finish(first.id)  # the tenant's limit has refused it, and now the budget does
+    assert kernel.acquire("gpu", tenant="a").status == "admitted"
+    kernel.set_budget("spend", {"usd": 11})  # wakes it, to meet the tenant's limit first
+    assert kernel.acquire("gpu", tenant="b").status == "admitted"
