@@ -102,6 +102,10 @@ def _walk(model, name, possible):
                 if not (refused := refusal(model, request, host, name, kept)):
                     reached[holds].append((request.id, owner))
                     continue
+                if "budget" in request.refusals.met and not model.budget_of(request).allows(
+                    request
+                ):
+                    todo.append(holds | {Hold("lane", request.lane)})  # it may sleep on its budget
                 todo.append(holds | {refused.hold, Hold("lane", request.lane)})
                 if request.refusals.starved and refused.hold.kind in ("tenant", "host"):
                     needs = {Hold("needs", (request.id, host)), Hold("place", (owner, request.id))}
