@@ -171,15 +171,15 @@ begin
     update _lane n set
         awaits = coalesce(t.condition, l.awake),
         starved = n.starved or (t.kind = any(n.met[:cardinality(n.met) - 1])) is true,
-        met = case when n.starved or t.kind = n.met[cardinality(n.met)] then n.met else n.met || t.kind end
+        met = case when n.starved or t.kind is null or t.kind = n.met[cardinality(n.met)] then n.met else n.met || t.kind end
     from (
         select lane, condition, refused_by,
             coalesce(kind, split_part(coalesce(condition, (refused_by).condition), '/', 1)) as kind
         from unnest(p_stops)) t
     where n.ctid = (select ctid from _lane where id = t.lane and generation = l.generation)
-        and t.kind is not null and (t.refused_by).scope is distinct from 'resource'
+        and (t.refused_by).scope is distinct from 'resource'
         and (n.awaits <> coalesce(t.condition, l.awake)
-            or not (n.starved or t.kind is not distinct from n.met[cardinality(n.met)]));
+            or not (n.starved or t.kind is null or t.kind is not distinct from n.met[cardinality(n.met)]));
     if _is_reordered(r) then
         perform _on_filed(r, l, array_agg(tenant), array_agg(condition)) from unnest(p_stops);
     end if;

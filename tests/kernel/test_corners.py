@@ -61,3 +61,17 @@ def test_a_request_that_has_not_got_past_its_budget_is_not_starved(kernel):
     assert kernel.acquire("gpu", tenant="a").status == "admitted"
     kernel.set_budget("spend", {"usd": 11})  # wakes it, to meet the tenant's limit first
     assert kernel.acquire("gpu", tenant="b").status == "admitted"
+
+
+def test_a_request_that_waits_for_another_resource_does_not_sleep_on_its_old_condition(kernel):
+    kernel.register_resource("gpu", capacity=4, tenant_rate="4 tokens/4s")
+    kernel.register_resource("licence", capacity=1)
+    holder = kernel.acquire("licence")
+    kernel.acquire("gpu", tenant="a", options={"cost": {"tokens": 4}})
+    both = kernel.acquire(
+        "gpu", tenant="a", options={"cost": {"tokens": 2}, "also": {"licence": 1}}
+    )
+    kernel.advance(2)
+    kernel.acquire("gpu", tenant="a", options={"cost": {"tokens": 4}})  # sleeps on the rate
+    kernel.finish(holder.id)
+    assert both.id in kernel.running()
