@@ -171,7 +171,8 @@ begin
     update _lane n set
         awaits = coalesce(t.condition, l.awake),
         starved = n.starved or (t.kind = any(n.met[:cardinality(n.met) - 1])) is true,
-        met = case when n.starved or t.kind is null or t.kind = n.met[cardinality(n.met)] then n.met else n.met || t.kind end
+        met = case when n.starved or t.kind is null or t.kind = n.met[cardinality(n.met)]
+            then n.met else n.met || t.kind end
     from (
         select lane, condition, refused_by,
             coalesce(kind, split_part(coalesce(condition, (refused_by).condition), '/', 1)) as kind
