@@ -45,7 +45,7 @@ begin
             select tenant, coalesce(awaits, l.awake) as awaits
             from unnest(p_tenants, p_conditions) given (tenant, awaits)
             union
-            select q.* from unnest(p_tenants) given,
+            select q.* from (select distinct unnest(p_tenants)) tenants (given),
                 lateral (select tenant, awaits from _tenant_queue
                     where resource_id = r.id and tenant = given offset 0) q) named
         left join _tenant_lanes(r.id, v_generation, named.tenant, array[named.awaits], '{}', 1) n on true),
@@ -122,17 +122,11 @@ begin
     l.resting := l.resting || p_tenants;
 end $$;
 
--- At the end of a turn, since most of those whose last request ended have got another by then.
-create or replace function _line_up_resting(r _resource, inout l _ledger)
+-- Not before the turn's grants, since most of those whose last request ended get another at once.
+create or replace function _line_up_resting(r _resource, inout l _ledger, p_served text[])
 language plpgsql as $$
-declare
-    v_tenants text[] := array(
-        select named from unnest(l.resting) named
-        where (select running from _tenant where resource_id = r.id and tenant = named) = 0);
 begin
-    if v_tenants <> '{}' then
-        perform _line_up(r, l, v_tenants);
-    end if;
+    perform _line_up(r, l, p_served || l.resting);
     l.resting := '{}';
 end $$;
 

@@ -33,7 +33,14 @@ begin
     l := _join_line(r, l, p_tenants);
 end $$;
 
--- If _is_reordered: lanes of these tenants were served, or filed under these conditions.
+-- If _is_reordered: requests of these tenants have been granted.
+create or replace function _on_served(r _resource, inout l _ledger, p_tenants text[])
+language plpgsql as $$
+begin
+    l := _line_up_resting(r, l, p_tenants);
+end $$;
+
+-- If _is_reordered: lanes of these tenants have been filed under these conditions, or as awake.
 create or replace function _on_filed(
     r _resource, l _ledger, p_tenants text[], p_conditions text[] default null
 ) returns void language plpgsql as $$
@@ -144,6 +151,6 @@ begin
         l := _settle_claims(r, l, p_changed);
     end if;
     if l.resting <> '{}' then
-        l := _line_up_resting(r, l);
+        l := _line_up_resting(r, l, '{}');
     end if;
 end $$;

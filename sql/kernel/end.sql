@@ -132,7 +132,6 @@ language plpgsql as $$
 declare
     v_ids bigint[] := '{}';
     v_retried bigint[] := '{}';
-    v_runs bigint := l.runs;
     v_now timestamptz;
     v_marked boolean;
     v record;
@@ -156,13 +155,9 @@ begin
         l.history_day := _ensure_partition(_day(l.turn_at));
     end if;
 
-    if cardinality(p_endings) = 1 and r.gates = '{}' and not v_marked and v_ending.state = 'completed'
-        and v_ending.usage is null
-    then
+    if cardinality(p_endings) = 1 and not v_marked and v_ending.state = 'completed' and v_ending.usage is null then
         l := _complete_one(r, l, v_ending);
-        if l.runs > v_runs then
-            return;
-        end if;
+        return;
     end if;
 
     v_now := l.turn_at;

@@ -38,21 +38,23 @@ returns table (queued_at timestamptz, id bigint) language sql stable as $$
     where lane = p_lane and parked is null and (queued_at, id) >= (p_from_at, p_from_id) order by queued_at, id limit 1
 $$;
 
--- Stores a lane's depth and its head, which is not before p_from. Returns whether the head is new.
-create or replace function _find_head(r _resource, l _ledger, n _lane, p_from timestamptz) returns boolean
-language plpgsql as $$
+-- Stores a lane's depth and its head, which is not before p_from. Returns whether that is a new one.
+create or replace function _find_head(
+    r _resource, l _ledger, p_lane bigint, p_depth bigint, p_old_at timestamptz, p_old_id bigint, p_from timestamptz
+) returns boolean language plpgsql as $$
 declare
     v record;
 begin
-    select * into v from _lane_head(n.id, p_from, 0);
-    if v.id is null and n.depth = 0 then
-        delete from _lane where id = n.id and generation = n.generation;
-    elsif (v.queued_at, v.id) is distinct from (n.head_at, n.head_id) then
-        update _lane set depth = n.depth, head_at = v.queued_at, head_id = v.id,
+    select * into v from _lane_head(p_lane, p_from, 0);
+    if v.id is null and p_depth = 0 then
+        delete from _lane where id = p_lane and generation = l.generation;
+    elsif (v.queued_at, v.id) is distinct from (p_old_at, p_old_id) then
+        update _lane set depth = p_depth, head_at = v.queued_at, head_id = v.id,
             rank = case when v.id is not null then _rank(static, v.queued_at, r.aging) end,
             awaits = l.awake, met = '{}', starved = false
-        where id = n.id and generation = n.generation;
+        where id = p_lane and generation = l.generation;
     else
+        update _lane set depth = p_depth where id = p_lane and generation = l.generation and depth <> p_depth;
         return false;
     end if;
     return true;
@@ -74,9 +76,6 @@ begin
         rank = case when m.head_id is not null then _rank(m.static, m.queued_at, r.aging) end,
         awaits = l.awake, met = '{}', starved = false
     from moved m where n.ctid = m.lane_row and (m.depth <> 0 or m.head_id is not null);
-    if _is_reordered(r) then
-        perform _on_filed(r, l, array_agg(tenant)) from unnest(p_lanes) with ordinality where p_taken[ordinality] > 0;
-    end if;
 end $$;
 
 -- Moves the cursor past all that the snapshot sees. This transaction may add notes yet.
@@ -160,7 +159,7 @@ begin
             where v.queued <> 0 or head.id is not null;
         else
             continue when n.head_at < v.first_at and not v.some_left;
-            continue when not _find_head(r, l, n, least(n.head_at, v.first_at));
+            continue when not _find_head(r, l, n.id, n.depth, n.head_at, n.head_id, least(n.head_at, v.first_at));
             if n.awaits <> l.awake then  -- others may have waited behind its old head
                 l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = n.awaits));
             end if;

@@ -55,12 +55,13 @@ begin
         limit p_count) merged;
 end $$;
 
--- Grants until nothing more can run, or until it has granted or put to sleep 20,000.
+-- Grants until nothing more can run, or until it has granted or put to sleep 20,000, or fewer on a slow server.
 create or replace function _promote(r _resource, inout l _ledger, p_caller _caller, p_skipped bigint[])
 language plpgsql as $$
 declare
     t _promotion := row(
         least(2 * l.last_grants + 8, r.capacity - l.busy, 2000), p_skipped, '{}', '{}', 0, false, true);
+    v_until timestamptz := clock_timestamp() + interval '1.5 seconds';  -- others give up on the lock after five
     v_granted integer := 0;
     v_served integer := 0;
     v_slept integer := 0;
@@ -75,7 +76,7 @@ declare
     v record;
 begin
     while t.more and l.depth > 0 and _has_room(r, l.busy + t.held_slots) loop
-        if v_granted + v_slept >= 20000 then
+        if v_granted + v_slept >= 20000 or (v_granted + v_slept >= 2000 and clock_timestamp() > v_until) then
             l.alarm_at := l.turn_at;
             exit;
         end if;
@@ -114,6 +115,10 @@ begin
             l := _grant(r, l, p_caller, v.choices, v_gates.switches);
             perform _use_offers(r, p_caller, v.offers, v.used, v.choices[cardinality(v.choices)]),
                 _move_heads(r, l, v_lanes, v.taken);
+            if _is_reordered(r) then
+                l := _on_served(r, l,
+                    array(select tenant from unnest(v_lanes) with ordinality where v.taken[ordinality] > 0));
+            end if;
         end if;
         if v.stops <> '{}' then
             v_slept := v_slept + (select count(condition) from unnest(v.stops));
@@ -132,11 +137,5 @@ begin
     l.last_lanes := greatest(v_served, l.last_lanes / 2, 1);
     if v_slept > 200 then
         l := _rename_awake(r, l);
-    end if;
-    if l.opened <> '{}' then
-        l := _tidy_conditions(r, l, t.closed);
-    end if;
-    if l.holding or l.passed <> '{}' or l.sleeping > l.unserved or (r.gates <> '{}' and l.depth > 0) then
-        l.idle_from := null;  -- whatever waits until the next turn cannot help it
     end if;
 end $$;

@@ -6,14 +6,16 @@
 -- sets each up again in every transaction.
 
 -- _grant for one request of weight 1 that has been charged. For a job, k is its worker before the grant.
-create or replace function _grant_one(r _resource, inout l _ledger, p_caller _caller, w _waiting, k _worker)
-language plpgsql as $$
+-- p_slots is null unless a gate has numbered them.
+create or replace function _grant_one(
+    r _resource, inout l _ledger, p_caller _caller, w _waiting, k _worker, p_slots integer[]
+) language plpgsql as $$
 declare
     v_ttl interval := _lease_ttl(r, w.options, k.lease_ttl);
-    v_slots integer[];
+    v_slots integer[] := p_slots;
     s _lease;
 begin
-    if r.capacity is not null then
+    if r.capacity is not null and v_slots is null then
         v_slots := _lowest_free(l.held, 1);
         l.held := l.held + _as_ranges(v_slots);
     end if;
@@ -37,10 +39,39 @@ begin
     end if;
 end $$;
 
--- Grants a lane's first request, if its taker is beyond doubt: the calling worker, or a ticket's live owner.
-create or replace function _grant_head(r _resource, inout l _ledger, p_caller _caller, n _lane)
+-- Whether all gates count, and have room for a lane's first request, which is locked.
+create or replace function _fits_at_once(r _resource, l _ledger, n _front, w _waiting, p_worker text) returns boolean
 language plpgsql as $$
 declare
+    v_host text := n.shape ->> 'host';
+    x _limit;
+begin
+    if w.task is not null then
+        select host into v_host from _worker where owner = p_worker order by version desc limit 1;
+        if not found or (v_host is null and not _has_room_on(r, v_host)) then
+            return false;
+        end if;
+    end if;
+    foreach x in array _allow(r, l, n.shape, array[n], array[v_host], true) loop
+        if (x.room >= _need(x.unit, w.options, 1)) is not true then
+            return false;
+        elsif x.scope = 'group' and l.sleeping > l.unserved then  -- an earlier lane may sleep on it
+            perform from _wait where resource_id = r.id and condition = x.condition;
+            if found then
+                return false;
+            end if;
+        end if;
+    end loop;
+    return true;
+end $$;
+
+-- Grants a lane's first request, if its taker is beyond doubt: the calling worker, or a ticket's live owner.
+create or replace function _grant_head(r _resource, inout l _ledger, p_caller _caller, n _front)
+language plpgsql as $$
+declare
+    v_gated boolean := not _is_plain(r, l) or not n.plain;
+    v record;
+    c _choice;
     w _waiting;
     k _worker;
 begin
@@ -50,20 +81,31 @@ begin
     select * into w from _waiting
     where lane = n.id and parked is null and (queued_at, id) >= (n.head_at, n.head_id)
     order by queued_at, id limit 1 for update skip locked;
-    if w.task is not null then
+    if not found or (v_gated and not _fits_at_once(r, l, n, w, p_caller.worker)) then
+        return;
+    elsif w.task is not null then
         update _worker set granted = granted + 1, delivered = granted + 1, idle = idle and granted + 1 < allowance
         where owner = p_caller.worker and version >= (select max(version) from _worker where owner = p_caller.worker)
             and granted < allowance and kept_on is null and r.id = any(resources)
             and _serves(task_names, options, n.shape)
         returning owner, granted - 1, tasks, lease_ttl, host into k.owner, k.granted, k.tasks, k.lease_ttl, k.host;
+        if not found then
+            return;
+        end if;
     end if;
-    if found then
-        l := _grant_one(r, l, p_caller, w, k);
+    if v_gated then
+        c := row(null, w.id, w.attempt, w.options, 1, 0, coalesce(k.host, w.options ->> 'host'), k.owner,
+            null, null, null, null, null);
+        v := _charge(r, l, n.shape, array[c]);
+        l := v.l;
+        c := v.choices[1];
+        w.options := c.options;
     end if;
+    l := _grant_one(r, l, p_caller, w, k, c.slots);
 end $$;
 
 -- _grant for the first p_count jobs of a lane, all for the worker k.
-create or replace function _grant_run(r _resource, inout l _ledger, k _worker, n _lane, p_count integer)
+create or replace function _grant_run(r _resource, inout l _ledger, k _worker, n _front, p_count integer)
 language plpgsql as $$
 declare
     v_base bigint := _token_base(l);
@@ -105,44 +147,58 @@ begin
     l := _count_grants(l, v_count, v.ready_at, v.ttl, v.wait, v.context);
 end $$;
 
--- Serves the first lane, if that is one request or if the calling worker takes from the only lane.
--- `done`: nobody is left who could take more.
+-- Serves the first lane, if one request of it can go, or if the calling worker takes from the only lane and
+-- no gate is on. `done`: nobody is left who could take more.
 create or replace function _serve_first_lane(r _resource, inout l _ledger, p_caller _caller, out done boolean)
 language plpgsql as $$
 declare
     v_depth bigint := l.depth;
     v_count bigint := least(r.capacity - l.busy, l.depth, 10000);
     k _worker;
-    n _lane;
+    n _front;
 begin
     done := false;
     if v_count > 1 then
         select * into k from _worker where owner = p_caller.worker order by version desc limit 1;
         v_count := least(v_count, coalesce(k.allowance - k.granted, 0));
     end if;
-    if v_count > 0 then
-        select * into n from _lane
-        where resource_id = r.id and generation = l.generation and awaits = l.awake and rank is not null
-        order by rank, head_at, head_id limit 1;
+    if v_count <= 0 or (v_count > 1 and (l.sleeping > 0 or not _is_plain(r, l))) then
+        return;
+    elsif l.unserved > 0 then
+        l := _wake_for_offers(l, (_offers(r, l, p_caller, '{}', 1)).offers);
     end if;
-    if n.plain and v_count = 1 then
+    if l.opened = '{}' and not _is_reordered(r) then
+        select id, depth, static, head_at, head_id, weight, plain, task, tenant, shape
+        into n.id, n.depth, n.static, n.head_at, n.head_id, n.weight, n.plain, n.task, n.tenant, n.shape
+        from _lane where resource_id = r.id and generation = l.generation and awaits = l.awake and rank is not null
+        order by rank, head_at, head_id limit 1;
+    else
+        n := (_next_lanes(r, l, _open_conditions(l, '{}'), '{}', 1))[1];
+    end if;
+
+    if v_count = 1 and n.weight = 1 and not n.shape ? 'alone' then
         l := _grant_head(r, l, p_caller, n);
     elsif n.plain and n.depth = l.depth and k.kept_on is null and r.id = any(k.resources)
         and _serves(k.task_names, k.options, n.shape)
     then
         l := _grant_run(r, l, k, n, v_count::integer);
     end if;
-    if l.depth < v_depth then
-        n.depth := n.depth - (v_depth - l.depth);
-        if n.depth > 0 then
-            update _lane set depth = n.depth, met = '{}', starved = false, (head_at, head_id, rank) = (
-                select queued_at, id, _rank(n.static, queued_at, r.aging) from _lane_head(n.id, n.head_at, n.head_id))
-            where id = n.id and generation = l.generation;
-        else
-            perform _find_head(r, l, n, n.head_at);
-        end if;
+    if l.depth = v_depth then
+        return;
     end if;
-    if l.depth > 0 and l.tickets = 0 and n.task is not null and k.allowance - k.granted = v_depth - l.depth then
+
+    n.depth := n.depth - (v_depth - l.depth);
+    if n.depth > 0 then
+        update _lane set depth = n.depth, awaits = l.awake, met = '{}', starved = false, (head_at, head_id, rank) = (
+            select queued_at, id, _rank(n.static, queued_at, r.aging) from _lane_head(n.id, n.head_at, n.head_id))
+        where id = n.id and generation = l.generation;
+    else
+        perform _find_head(r, l, n.id, n.depth, n.head_at, n.head_id, n.head_at);
+    end if;
+    if _is_reordered(r) then
+        l := _on_served(r, l, array[n.tenant]);
+    end if;
+    if l.depth > 0 and l.tickets = 0 and k.allowance - k.granted = v_depth - l.depth then
         done := not exists (select from _idle_workers(r.id, l.turn_at));
     end if;
 end $$;
@@ -152,13 +208,14 @@ create or replace function _admit_lone_arrival(r _resource, inout l _ledger, p_c
 language plpgsql as $$
 declare
     v_with_it _ledger := l;
-    n _lane;
+    n _front;
 begin
     if a.queued <> 1 or a.parked <> 0 or a.due_at <= l.turn_at or not _is_plain_shape(a.shape) then
         return;
     end if;
     n.id := a.lane;
     n.shape := a.shape;
+    n.plain := true;
     n.head_at := a.first_at;
     n.head_id := 0;
     v_with_it.depth := 1;
@@ -173,27 +230,32 @@ begin
     end if;
 end $$;
 
--- _end_leases for one plain attempt that completed and reports no usage. Returns l as it was if it is not that.
+-- _end_leases for one attempt that completed, and has no marks and no usage.
 create or replace function _complete_one(r _resource, inout l _ledger, e _ending)
 language plpgsql as $$
 declare
     s _lease;
 begin
-    delete from _lease where ctid = e.lease_row and _is_plain_shape(options) returning * into s;
+    delete from _lease where ctid = e.lease_row returning * into s;
     if not found then
         return;
     end if;
     insert into _history (
         id, resource_id, attempt, spent, token, enqueued_at, ready_at, admitted_at, finished_at, weight, state, cause,
-        task, owner, host, slots, options, error, args, result)
+        task, owner, host, slots, also_slots, options, error, args, result)
     values (
         s.id, r.id, s.attempt, s.spent - (e.spend is false)::integer, s.token, s.enqueued_at, s.ready_at, s.admitted_at,
-        l.turn_at, 1, 'completed', e.cause, s.task, s.owner, s.host, s.slots, s.options, e.error, s.args, e.result);
-    l.busy := l.busy - 1;
+        l.turn_at, s.weight, 'completed', e.cause, s.task, s.owner, s.host, s.slots, s.also_slots, s.options, e.error,
+        s.args, e.result);
+    l.busy := l.busy - s.weight;
     l.runs := l.runs + 1;
     l.completed := l.completed + 1;
     l.total_run := l.total_run + greatest(_seconds(l.turn_at - s.admitted_at), 0);
     if s.slots is not null then
         l.held := l.held - _as_ranges(s.slots);
+    end if;
+    if r.gates <> '{}' or _has_gates(s.options) then
+        l := _settle(r, l, s.options, array[row(s.id, s.attempt, s.token, 'completed', e.cause, s.admitted_at,
+            s.options, s.weight, s.host, s.slots, null, null)::_ended]);
     end if;
 end $$;

@@ -98,8 +98,7 @@ create or replace function _finish_turn(r _resource, inout l _ledger, p_caller _
 language plpgsql as $$
 declare
     v_before _ledger := l;
-    v_skipped bigint[] := '{}';
-    v_simple boolean := _is_plain(r, l) and l.sleeping = 0 and l.opened = '{}' and _has_room(r, l.busy);
+    v_skipped bigint[];  -- null: nothing was due
     v_done boolean := false;
     v record;
 begin
@@ -107,23 +106,31 @@ begin
     l.holding := false;
     l.passed := '{}';
     l.closed := '{}';
-    l := _fold(r, l, v_simple and l.depth = 0 and (l.due_at <= l.turn_at) is not true, p_caller);
+    l := _fold(r, l, l.depth = 0 and _is_plain(r, l) and _has_room(r, l.busy) and (l.due_at <= l.turn_at) is not true,
+        p_caller);
     if l.due_at <= l.turn_at then
         l := (_expire(r, l)).l;
         v_skipped := _lanes_to_skip(r, l);
-        v_simple := false;
         p_changed := true;
     end if;
     if l.sleeping > 0 then
         l := _wake_for_turn(l, p_caller);
     end if;
-    if v_simple and l.depth > 0 and _has_room(r, l.busy) then
-        v := _serve_first_lane(r, l, p_caller);
-        l := v.l;
-        v_done := v.done;
-    end if;
-    if not v_done and l.depth > 0 and _has_room(r, l.busy) then
-        l := _promote(r, l, p_caller, v_skipped);
+    if l.depth > 0 and _has_room(r, l.busy) then
+        if v_skipped is null then
+            v := _serve_first_lane(r, l, p_caller);
+            l := v.l;
+            v_done := v.done;
+        end if;
+        if not v_done and l.depth > 0 and _has_room(r, l.busy) then
+            l := _promote(r, l, p_caller, coalesce(v_skipped, '{}'));
+        end if;
+        if l.opened <> '{}' then
+            l := _tidy_conditions(r, l, l.closed);
+        end if;
+        if l.holding or l.passed <> '{}' or l.sleeping > l.unserved or (r.gates <> '{}' and l.depth > 0) then
+            l.idle_from := null;  -- whatever waits until the next turn cannot help it
+        end if;
     end if;
     l.max_depth := greatest(l.max_depth, l.depth);
 

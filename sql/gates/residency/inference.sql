@@ -98,7 +98,7 @@ begin
     l.depth := 1;
     l.tickets := l.tickets + 1;
     v_caller := row(null, array[w.id], array[p_options ->> 'owner']);
-    l := _advance(r, _grant_one(r, l, v_caller, w, null), v_caller);
+    l := _advance(r, _grant_one(r, l, v_caller, w, null, null), v_caller);
     return _admitted(s, r.name, false, null) from _lease s where s.id = w.id;
 end $$;
 
