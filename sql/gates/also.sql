@@ -3,7 +3,7 @@
 -- Such a request waits in its own resource's queue. At the head it tries the ledgers of the others
 -- without waiting, and takes everything or nothing. If it must wait, it leaves a claim on each, which
 -- holds slots back from younger requests; and it gives way to older requests in their queues. Since
--- a request only ever waits for older ones across queues, there is no cycle and nobody starves.
+-- a request only ever waits for older ones across queues, there is no cycle, and no queue starves another.
 
 create or replace function _also_options() returns jsonb
 language sql immutable as $$ select '{

@@ -176,7 +176,7 @@ begin
             elsif v_asks then
                 v_ends := choices <> '{}';  -- the gate must see what has been granted
                 exit when v_ends;
-                v := _ask_gates(r, l, t, n, p_limits, c.row, f.owner);
+                v := _ask_gates(r, l, t, n, p_limits, c.row);
                 l := v.l;
                 t := v.t;
                 s := v.s;

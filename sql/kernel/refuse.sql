@@ -87,7 +87,7 @@ end $$;
 -- Puts a request that fits all counts to the gates that cannot count. Lanes that share such a limit's
 -- condition and a priority get the same answer; with the scope `group`, whatever their priority.
 create or replace function _ask_gates(
-    r _resource, inout l _ledger, inout t _promotion, n _front, p_limits _limit[], p_row tid, p_worker text,
+    r _resource, inout l _ledger, inout t _promotion, n _front, p_limits _limit[], p_row tid,
     out s _stop, out scope text
 ) language plpgsql as $$
 declare
@@ -131,9 +131,12 @@ begin
         l := _withdraw(r, l, w, v_refusal.gate, v_refusal.reason, 'failed');
     elsif scope = 'resource' then
         t.more := false;
-    elsif scope is not null and n.host_limit is not null then
-        t.closed := array_append(t.closed, (p_limits[n.host_limit]).condition);
     elsif scope is not null then
-        t.held_slots := t.held_slots + n.weight;
+        if n.host_limit is not null then
+            t.closed := array_append(t.closed, (p_limits[n.host_limit]).condition);
+        end if;
+        if scope = 'needs' then  -- not its worker, who may be needed to free what it waits for
+            t := _hold_back(t, n, p_limits, null, w.options);
+        end if;
     end if;
 end $$;

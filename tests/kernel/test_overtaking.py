@@ -32,10 +32,7 @@ GATES = {
 }
 
 # The kernel sets no bound for these. See "The reference model" in docs/faults.md.
-UNBOUNDED = [
-    *({"also", gate} for gate in ("tenant_limit", "rate", "budget", "worker", "worker_elsewhere")),
-    {"budget", "worker"},
-]
+UNBOUNDED = [{"budget", "worker"}, {"also", "worker"}, {"also", "worker_elsewhere"}]
 PAIRS = [
     pair
     for pair in itertools.combinations(GATES, 2)
