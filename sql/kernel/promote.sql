@@ -69,7 +69,7 @@ declare
     v_first boolean := true;
     v_stuck boolean := false;  -- the last round changed nothing, so this one reads all offers
     v_want integer;
-    v_opened integer;
+    v_open text[];
     v_offers _offer[];
     v_lanes _front[];
     v_gates record;
@@ -100,14 +100,17 @@ begin
         end if;
         v_gates := _limits_for(r, l, t, v_lanes, v_offers);
         if l.sleeping > l.unserved and r.gates <> '{}' then
-            v_opened := cardinality(l.opened);
+            v_open := l.opened;
             l := _wake_those_ahead(l, v_gates.limits, t.closed);
-            continue when cardinality(l.opened) > v_opened;
+            continue when cardinality(l.opened) > cardinality(v_open);
         end if;
 
+        v_open := l.opened;  -- it can be long, and each refusal copies the ledger
+        l.opened := '{}';
         v := _choose(r, l, t, p_caller, v_lanes, v_gates.limits, v_offers, v_want);
         v_stuck := v.choices = '{}' and v.stops = '{}' and (v.t).held = t.held;
         l := v.l;
+        l.opened := v_open || l.opened;
         t := v.t;
         if v.choices <> '{}' then
             v_granted := v_granted + cardinality(v.choices);

@@ -166,8 +166,10 @@ language plpgsql as $$
 declare
     v_asleep text[] := '{}';
     v_awake text[] := '{}';
+    v_open text[] := l.opened;
     s _stop;
 begin
+    l.opened := '{}';  -- it can be long, and asking a gate copies the ledger
     update _lane n set
         awaits = coalesce(t.condition, l.awake),
         starved = n.starved or (t.kind = any(n.met[:cardinality(n.met) - 1])) is true,
@@ -200,7 +202,7 @@ begin
             s.sleeps := (
                 select count(*) < 50 and min(weight) > (s.refused_by).room from (
                     select weight from _lane where resource_id = r.id and generation = l.generation
-                        and awaits = s.condition limit 50) filed);
+                        and awaits = s.condition order by rank limit 50) filed);
             if not s.sleeps then
                 l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = s.condition));
             end if;
@@ -227,7 +229,7 @@ begin
         end if;
     end loop;
     l.opened := array(
-        (select unnest(l.opened)
+        (select unnest(v_open || l.opened)
          union
          select name from unnest(v_awake) name
          where name is not null and not exists (select from _wait
@@ -252,7 +254,7 @@ begin
             update _lane set awaits = l.awake where ctid = any(array(
                 select n.ctid from unnest(array_remove(_open_conditions(l, p_closed), l.awake)) condition, lateral (
                     select ctid from _lane where resource_id = r.id and generation = l.generation
-                        and awaits = condition offset 0) n
+                        and awaits = condition order by rank limit 1000) n
                 limit 1000))
             returning tenant)
         select array_agg(tenant) into v_tenants from moved;
@@ -261,8 +263,10 @@ begin
         end if;
     end if;
     l.opened := array(
-        select distinct condition from unnest(l.opened) condition where exists (
-            select from _lane where resource_id = r.id and generation = l.generation and awaits = condition offset 0));
+        -- The order rules out the other indexes, which look as good if all lanes were awake at the last ANALYZE.
+        select distinct condition from unnest(l.opened) condition, lateral (
+            select from _lane where resource_id = r.id and generation = l.generation and awaits = condition
+            order by rank limit 1) first_lane);
 end $$;
 
 -- Lanes that go to sleep leave dead entries at the head of the index, which every search would walk until

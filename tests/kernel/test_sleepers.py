@@ -217,3 +217,14 @@ def test_a_rate_with_room_under_one_of_its_rules_lets_many_lanes_sleep(kernel):
     worker = kernel.worker()
     assert worker.exchange(want=1) == []
     assert worker.reply.wake_in > 60
+
+def test_waking_many_conditions_takes_linear_time_whatever_the_statistics(kernel):
+    kernel.register_resource("gpu", capacity=3)
+    CAUSES["budget"].block(kernel)
+    add_lanes(kernel, CAUSES["budget"], 1, 1500)
+    kernel.run("analyze")  # all lanes are awake
+    worker = kernel.worker()
+    worker.exchange(want=1)
+    worker.exchange(want=1)
+    assert kernel.buffers("set_budget", "b", {"usd": 2}) < 40 * 1500
+    assert len(kernel.running()) == 1
