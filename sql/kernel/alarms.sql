@@ -102,17 +102,23 @@ create or replace function _announce_arrival() returns trigger
 language plpgsql security definer set search_path from current
 set enable_seqscan = off set jit = off as $$
 declare
-    v_now timestamptz := _now();
+    v_now timestamptz;
 begin
-    if new.lane = 0 and not _has_letters(new.resource_id) then  -- its sender has mostly delivered it by now
-        return null;
-    elsif current_setting('transaction_isolation') <> 'read committed' then
+    if new.lane = 0 then  -- it stands for a letter, which its sender has mostly delivered by now
+        if not _has_letters(new.resource_id) then
+            return null;
+        end if;
+    end if;
+    if current_setting('transaction_isolation') <> 'read committed' then
         -- This snapshot may be older than every worker, so it cannot say who is idle.
         perform pg_notify(_channel('*'), '{"work": true}');
     elsif not pg_try_advisory_xact_lock_shared(_lock_key('arrivals/' || new.resource_id::text)) then
         perform _notify(owner, '{"work": true}') from _worker
         where new.resource_id = any(resources) and expires_at > (select _now());
-    else
+    elsif exists (select from _crew c where resource_id = new.resource_id  -- mostly not, and this is quick
+        and exists (select from _worker where crew = c.crew and idle offset 0))
+    then
+        v_now := _now();
         -- One worker is enough, since its turn grants to the others. Which one varies, so that a
         -- frozen worker cannot swallow every hint.
         perform _notify(owner, '{"work": true}') from (
