@@ -123,10 +123,10 @@ begin
 end $$;
 
 -- Not before the turn's grants, since most of those whose last request ended get another at once.
-create or replace function _line_up_resting(r _resource, inout l _ledger, p_served text[])
+create or replace function _line_up_resting(r _resource, inout l _ledger, p_served text[], p_conditions text[])
 language plpgsql as $$
 begin
-    perform _line_up(r, l, p_served || l.resting);
+    perform _line_up(r, l, p_served || l.resting, p_conditions);
     l.resting := '{}';
 end $$;
 

@@ -33,19 +33,18 @@ begin
     l := _join_line(r, l, p_tenants);
 end $$;
 
--- If _is_reordered: requests of these tenants have been granted.
-create or replace function _on_served(r _resource, inout l _ledger, p_tenants text[])
+-- If _is_reordered: requests of these tenants have been granted, or refused and filed under these conditions.
+create or replace function _on_served(r _resource, inout l _ledger, p_tenants text[], p_conditions text[] default null)
 language plpgsql as $$
 begin
-    l := _line_up_resting(r, l, p_tenants);
+    l := _line_up_resting(r, l, p_tenants, p_conditions);
 end $$;
 
--- If _is_reordered: lanes of these tenants have been filed under these conditions, or as awake.
-create or replace function _on_filed(
-    r _resource, l _ledger, p_tenants text[], p_conditions text[] default null
-) returns void language plpgsql as $$
+-- If _is_reordered: lanes of these tenants have been filed as awake.
+create or replace function _on_filed(r _resource, l _ledger, p_tenants text[]) returns void
+language plpgsql as $$
 begin
-    perform _line_up(r, l, p_tenants, p_conditions);
+    perform _line_up(r, l, p_tenants);
 end $$;
 
 -- The lanes that a turn in which something was due must pass over.
@@ -151,6 +150,6 @@ begin
         l := _settle_claims(r, l, p_changed);
     end if;
     if l.resting <> '{}' then
-        l := _line_up_resting(r, l, '{}');
+        l := _line_up_resting(r, l, '{}', null);
     end if;
 end $$;

@@ -70,6 +70,8 @@ declare
     v_stuck boolean := false;  -- the last round changed nothing, so this one reads all offers
     v_want integer;
     v_open text[];
+    v_tenants text[];
+    v_conditions text[];
     v_offers _offer[];
     v_lanes _front[];
     v_gates record;
@@ -118,14 +120,17 @@ begin
             l := _grant(r, l, p_caller, v.choices, v_gates.switches);
             perform _use_offers(r, p_caller, v.offers, v.used, v.choices[cardinality(v.choices)]),
                 _move_heads(r, l, v_lanes, v.taken);
-            if _is_reordered(r) then
-                l := _on_served(r, l,
-                    array(select tenant from unnest(v_lanes) with ordinality where v.taken[ordinality] > 0));
-            end if;
         end if;
         if v.stops <> '{}' then
             v_slept := v_slept + (select count(condition) from unnest(v.stops));
             l := _file_lanes(r, l, v.stops);
+        end if;
+        if _is_reordered(r) then
+            select array_agg(tenant), array_agg(condition) into v_tenants, v_conditions from (
+                select tenant, condition from unnest(v.stops)
+                union all
+                select tenant, null from unnest(v_lanes) with ordinality where v.taken[ordinality] > 0) changed;
+            l := _on_served(r, l, v_tenants, v_conditions);
         end if;
         if l.failed > v_failed then  -- a gate has ended a request
             v_failed := l.failed;

@@ -1,9 +1,11 @@
--- The two commonest turns, in a few statements: one slot came free, or one request came to an empty
--- queue. Each makes the grant that _promote would, or changes nothing and leaves the turn to it. They
--- are for resources with no gate, no sleepers and nothing due.
+-- The commonest turns, in a few statements. Each does what _promote or _end_leases would, or changes
+-- nothing and leaves the turn to them. A small turn is bound by the number of statements and expressions
+-- that it runs, since PostgreSQL sets each up again in every transaction.
 --
--- A lone hand-off is bound by the number of statements and expressions that it runs, since PostgreSQL
--- sets each up again in every transaction.
+-- The server's CPU with these, as a share of that without, on PostgreSQL 18:
+--   one attempt completes, and its slot goes on (_complete_one, _grant_head)    0.66
+--   one request comes to an empty queue (_admit_lone_arrival)                   0.64
+--   a worker takes 200, or 1,000, from the only lane, ungated (_grant_run)      0.79, 0.89
 
 -- _grant for one request of weight 1 that has been charged. For a job, k is its worker before the grant.
 -- p_slots is null unless a gate has numbered them.

@@ -183,9 +183,6 @@ begin
         and (t.refused_by).scope is distinct from 'resource'
         and (n.awaits <> coalesce(t.condition, l.awake)
             or not (n.starved or t.kind is null or t.kind is not distinct from n.met[cardinality(n.met)]));
-    if _is_reordered(r) then
-        perform _on_filed(r, l, array_agg(tenant), array_agg(condition)) from unnest(p_stops);
-    end if;
 
     for s in  -- of those under one condition, the first to sleep speaks for all
         select distinct on (condition, case when condition is null then lane end) *

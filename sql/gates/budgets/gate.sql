@@ -205,11 +205,12 @@ begin
                     select jsonb_object_agg(key,
                         coalesce(_actual(usage, key), case when is_free then 0 else value::numeric end))
                     from jsonb_each(granted)) end
-            from ended returning *)
+            from ended
+            returning id, budget_id, account, tenant, period_start, granted, nullif(used, granted) as used)
         -- Refunds and excesses count in different periods, and each excess of a workspace is judged by itself.
         select budget_id, account, period_start, tenant, jsonb_object_agg(key, change) as change from (
             select budget_id, account, period_start, key, change > 0 as is_excess, sum(change) as change, single.*
-            from (select * from closed where used <> granted offset 0) changed
+            from (select * from closed where used is not null offset 0) changed
             cross join jsonb_each(used)
             cross join lateral (select value::numeric - (granted -> key)::numeric) d (change)
             left join lateral (
