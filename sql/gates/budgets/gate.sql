@@ -142,7 +142,9 @@ begin
         with charged as (
             insert into _running_charge
             select id, b.id, nextval('_reservation_id_seq'), _account_name(b, options ->> 'tenant'), attempt,
-                options ->> 'tenant', _estimates(options, v_kinds), v_period, v_now
+                options ->> 'tenant',
+                case when cardinality(v_kinds) = 1 then jsonb_build_object(v_kinds[1], _estimate(options, v_kinds[1]))
+                    else _estimates(options, v_kinds) end, v_period, v_now
             from unnest(choices) where options -> 'budget' ? b.name returning account, granted),
         spent as (select account collate "default", array_agg(granted) as amounts from (
             select account collate "C", granted from charged) each_one group by each_one.account)
@@ -184,9 +186,23 @@ create or replace function _budgets_settle(r _resource, inout l _ledger, p_ended
 language plpgsql as $$
 declare
     v_now timestamptz := l.turn_at;
+    v_as_estimated bigint[] := array(select id from unnest(p_ended) where state = 'completed' and usage is null);
     v record;
     c _reservation;
 begin
+    if v_as_estimated <> '{}' then  -- half the cost of what follows
+        with ended as (delete from _running_charge where request_id = any(v_as_estimated) returning *)
+        insert into _reservation (
+            id, budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, settled_at,
+            of_tree, used)
+        overriding system value
+        select id, budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, v_now, false,
+            granted
+        from ended;
+        if cardinality(v_as_estimated) = cardinality(p_ended) then
+            return;
+        end if;
+    end if;
     c.of_tree := false;
     for v in
         with ended as (
