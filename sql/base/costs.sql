@@ -38,11 +38,10 @@ return case when jsonb_typeof(p_amounts -> p_unit) = 'number'
     then trim_scale(round(least(greatest((p_amounts -> p_unit)::numeric, 0), 1e15), 9)) end;
 
 -- For a unit that the request's cost does not name.
-create or replace function _implied_cost(p_options jsonb, p_unit text) returns numeric
+create or replace function _implied_tokens(p_options jsonb, p_unit text) returns numeric
 language plpgsql immutable as $$
 begin
     return coalesce(case p_unit
-        when 'requests' then 1
         when 'input_tokens' then (p_options -> 'estimated_input_tokens')::numeric
         when 'output_tokens' then (p_options -> 'max_output_tokens')::numeric
         when 'tokens' then _estimate(p_options, 'input_tokens') + _estimate(p_options, 'output_tokens')
@@ -50,7 +49,9 @@ begin
 end $$;
 
 create or replace function _estimate(p_options jsonb, p_unit text) returns numeric
-language sql immutable return coalesce(_amount(p_options -> 'cost', p_unit), _implied_cost(p_options, p_unit));
+language sql immutable
+return coalesce(_amount(p_options -> 'cost', p_unit),
+    case p_unit when 'requests' then 1 else _implied_tokens(p_options, p_unit) end);
 
 create or replace function _estimates(p_options jsonb, p_units text[]) returns jsonb
 language plpgsql immutable as $$
