@@ -218,6 +218,7 @@ def test_a_rate_with_room_under_one_of_its_rules_lets_many_lanes_sleep(kernel):
     assert worker.exchange(want=1) == []
     assert worker.reply.wake_in > 60
 
+
 def test_waking_many_conditions_takes_linear_time_whatever_the_statistics(kernel):
     kernel.register_resource("gpu", capacity=3)
     CAUSES["budget"].block(kernel)
