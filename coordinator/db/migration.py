@@ -2,6 +2,7 @@
 
 Both ways take the same steps in one transaction: prepare the schema, note what in it is not ours,
 run the due revisions, install `sql/`, set privileges. The steps' own SQL is in `installer/`.
+Before an upgrade, a short transaction of its own arranges for running clients to wait it out.
 """
 
 import io
@@ -9,6 +10,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -24,7 +26,7 @@ from coordinator.db.revision import revision_id
 from coordinator.db.sources import BUNDLED, Sources
 from coordinator.db.target import DEFAULT_SCHEMA
 from coordinator.db.version import read_installed
-from coordinator.errors import ConfigurationError, SchemaError
+from coordinator.errors import ConfigurationError, CoordinatorError, SchemaError
 
 # Clients queue behind a statement that waits for a lock, so wait briefly and try again later.
 LOCK_TIMEOUT = "500ms"
@@ -64,18 +66,35 @@ def upgrade(
 ) -> Upgrade:
     """Install the schema or bring it up to date. A current or newer one is left alone."""
 
+    def if_outdated(step: str, conn: psycopg.Connection[Any], _: sqlalchemy.Connection) -> None:
+        run = partial(_execute, conn)
+        _prepare(run, schema)
+        found = read_installed(conn, schema)
+        if found.version > 0 and found.is_behind(sources):
+            _run_step(run, step)
+        else:
+            conn.rollback()  # preparing may have made the schema
+
     def work(conn: psycopg.Connection[Any], connection: sqlalchemy.Connection) -> Upgrade:
         run = partial(_execute, conn)
         _prepare(run, schema)
         found = read_installed(conn, schema)
         if not found.is_behind(sources):
             return Upgrade(found.version, found.version, changed=False)
+        _stop_clients(run, found.version)
         _take_inventory(run, found.version)
         _run_revisions(Config(attributes={"run": run, "connection": connection}), sources)
         _install_code(run, sources, replacing=found.version > 0)
         return Upgrade(found.version, sources.version, changed=True)
 
-    return _transact(dsn, schema, "install or upgrade", work, patience)
+    action = "install or upgrade"
+    _transact(dsn, schema, action, partial(if_outdated, "hold_calls"), patience)
+    try:
+        return _transact(dsn, schema, action, work, patience)
+    except BaseException:
+        with suppress(CoordinatorError):  # the first error says more, and held calls still work
+            _transact(dsn, schema, action, partial(if_outdated, "free_calls"), 0)
+        raise
 
 
 def uninstall(dsn: str, schema: str = DEFAULT_SCHEMA, *, patience: float = PATIENCE) -> bool:
@@ -110,15 +129,23 @@ def script(
     def run(name: str, text: str) -> None:
         output.write(f"-- ==== {name}\n\n{text.strip()}\n\n")
 
+    def begin() -> None:
+        output.write("begin isolation level read committed;\n")
+        output.write("set local client_encoding = 'UTF8';\n\n")
+        _prepare(run, schema)
+        _run_step(run, "expect_version", from_version=str(from_version))
+
     action = f"Upgrades from version {from_version} to" if from_version else "Installs"
     output.write(
-        f"-- coordinator: {action} version {sources.version} of the schema, in one transaction.\n"
+        f"-- coordinator: {action} version {sources.version} of the schema, wholly or not at all.\n"
         "-- Run it with: psql -v ON_ERROR_STOP=1 -f FILE. After a lock timeout, run it again.\n\n"
-        "begin isolation level read committed;\n"
-        "set local client_encoding = 'UTF8';\n\n"
     )
-    _prepare(run, schema)
-    _run_step(run, "expect_version", from_version=str(from_version))
+    if from_version > 0:
+        begin()
+        _run_step(run, "hold_calls")
+        output.write("commit;\n\n")
+    begin()
+    _stop_clients(run, from_version)
     _take_inventory(run, from_version)
     _run_revisions(Config(attributes={"run": run}, output_buffer=output), sources, from_version)
     _install_code(run, sources, replacing=from_version > 0)
@@ -138,6 +165,12 @@ def _prepare(run: _Run, schema: str) -> None:
     )
     _run_step(run, "prepare", schema=schema)
     run("settings", f"set local lock_timeout = '{LOCK_TIMEOUT}';")
+
+
+def _stop_clients(run: _Run, version: int) -> None:
+    if version > 0:
+        _run_step(run, "lock")
+        _run_step(run, "free_calls")
 
 
 def _take_inventory(run: _Run, version: int) -> None:

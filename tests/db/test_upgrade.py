@@ -169,17 +169,78 @@ def test_a_mistake_in_the_sql_is_located(empty_dsn, release):
 def test_an_upgrade_waits_out_a_reader_without_stalling_others(conn, empty_dsn, new, connect):
     reader = connect(empty_dsn, autocommit=False)
     reader.execute("table coordinator.items")
-    blocked = "select from pg_locks where relation = '_item'::regclass and not granted"
+    blocked = "select from pg_locks where relation = 'items'::regclass and not granted"
     with ThreadPoolExecutor() as pool:
         upgrade = pool.submit(migration.upgrade, empty_dsn, sources=new)
         try:
             wait_until(lambda: conn.execute(blocked).rowcount)
             conn.execute("set statement_timeout = '30s'")
-            conn.execute("insert into _item (id) values (8)")  # queues behind the upgrade
+            conn.execute("table items")  # queues behind the upgrade
             assert not upgrade.done()
         finally:
             reader.rollback()
     assert upgrade.result() == (1, 2, True)
+
+
+SHAPES = {
+    "(a integer) returns integer": "return {};",
+    "(a integer) returns table (b integer)": "return query select {};",
+    "(a integer) returns setof integer": "return next {};",
+    "(out b integer, a integer)": "b := {};",
+    "(out b integer, inout a integer)": "b := {};",
+}
+
+
+def calling(helper, adds):
+    """Public functions of each shape, which read a table and only then call their helper."""
+    return function(f"{helper}(a integer) returns integer", f"select a + {adds}") + "".join(
+        f"""create or replace function call_{n}{shape} language plpgsql security definer
+        set search_path from current as $code$
+        #variable_conflict use_variable
+        declare v integer := (select min(id) from _item);
+        begin {end.format(f"{helper}(a + v)")} end $code$;\n"""
+        for n, (shape, end) in enumerate(SHAPES.items())
+    )
+
+
+@pytest.mark.parametrize("by_script", [False, True])
+def test_calls_that_come_during_an_upgrade_run_the_new_code(
+    empty_dsn, release, connect, psql, by_script
+):
+    migration.upgrade(empty_dsn, sources=release(REVISIONS[:1], calling("_before", 100)))
+    conn = connect(empty_dsn, options="-c search_path=coordinator")
+    conn.execute("insert into _item (id) values (7); select pg_advisory_lock(1)")
+    pause = "set local lock_timeout = 0; select pg_advisory_xact_lock(1);"
+    new = release([REVISIONS[0], REVISIONS[1] + pause], calling("_after", 200))
+
+    def call(n):
+        return connect(empty_dsn).execute(f"select * from coordinator.call_{n}(10)").fetchone()[0]
+
+    def wait_for_waiters(count):
+        query = """select from pg_locks where not granted
+            and database = (select oid from pg_database where datname = current_database())"""
+        wait_until(lambda: conn.execute(query).rowcount == count)
+
+    with ThreadPoolExecutor(len(SHAPES) + 1) as pool:
+        try:
+            if by_script:
+                pool.submit(psql, empty_dsn, migration.script(from_version=1, sources=new))
+            else:
+                pool.submit(migration.upgrade, empty_dsn, sources=new)
+            wait_for_waiters(1)
+            results = pool.map(call, range(len(SHAPES)))
+            wait_for_waiters(1 + len(SHAPES))
+        finally:
+            conn.execute("select pg_advisory_unlock(1)")
+    assert list(results) == [217] * len(SHAPES)
+
+
+def test_a_failure_takes_back_the_step_that_holds_calls(empty_dsn, release, dump):
+    migration.upgrade(empty_dsn, sources=release(REVISIONS[:1], calling("_before", 100)))
+    before = dump(empty_dsn)
+    with pytest.raises(SchemaError, match='"nowhere" does not exist'):
+        migration.upgrade(empty_dsn, sources=release(REVISIONS, "table nowhere;"))
+    assert dump(empty_dsn) == before
 
 
 def test_an_upgrade_that_gives_up_names_the_blocker(conn, empty_dsn, new):

@@ -170,7 +170,10 @@ def _sql(conn):
     for row in conn.execute(RELATIONS):
         closed = "!" * (row.relkind == "c")
         yield f"sql {row.relname}", [column + closed for column in row.columns], row.levels
-    yield "sql options", [], conn.execute("select coordinator._option_specs()").fetchone()[0]
+    with conn.transaction(force_rollback=True):
+        conn.execute("set local search_path = coordinator")
+        options = conn.execute("select _option_specs()").fetchone()[0]
+    yield "sql options", [], options
 
 
 def _commands():
