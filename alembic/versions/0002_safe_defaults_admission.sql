@@ -101,7 +101,9 @@ create table _tenant_queue (
     head_id bigint not null,
     primary key (resource_id, tenant, awaits)
 );
-create index _tenant_queue_order on _tenant_queue (resource_id, awaits, virtual_time, head_at, head_id);
+-- Partial only so that a plan made for an empty table cannot use it to find one tenant.
+create index _tenant_queue_order on _tenant_queue (resource_id, awaits, virtual_time, head_at, head_id)
+    where virtual_time is not null;
 insert into _tenant_queue
 select distinct on (n.resource_id, n.tenant) n.resource_id, n.tenant, '',
     case when t.running > 0 then '-infinity' else coalesce(t.virtual_time, 0) end, n.head_at, n.head_id
