@@ -183,8 +183,7 @@ def test_an_upgrade_under_load_rewrites_nothing_and_equals_a_fresh_install(
 
     reader = connect(autocommit=False)
     reader.execute("select from coordinator.history limit 1")
-    held_up = """select from pg_locks
-        where relation = 'coordinator._history'::regclass and not granted"""
+    held_up = "select from pg_locks where not granted and %s = any(pg_blocking_pids(pid))"
     with Coordinator(dsn) as co, ThreadPoolExecutor(5) as pool:
         co.task(name="work", resource="gpu")(lambda n: ran.append(n) or n)
         with working(co), working(co):
@@ -192,7 +191,7 @@ def test_an_upgrade_under_load_rewrites_nothing_and_equals_a_fresh_install(
             try:
                 progress()
                 migrators = [pool.submit(migration.upgrade, dsn, sources=following) for _ in "ab"]
-                wait_until(lambda: kernel.rows(held_up))
+                wait_until(lambda: kernel.rows(held_up, reader.info.backend_pid))
                 progress()
                 assert not any(each.done() for each in migrators)
                 reader.rollback()
