@@ -102,7 +102,10 @@ create or replace function _announce_arrival() returns trigger
 language plpgsql security definer set search_path from current
 set enable_seqscan = off set jit = off as $$
 declare
-    v_now timestamptz;
+    v_now timestamptz := _now();
+    v_able text[] := '{}';
+    v_full boolean;
+    k record;
 begin
     if new.lane = 0 then  -- it stands for a letter, which its sender has mostly delivered by now
         if not _has_letters(new.resource_id) then
@@ -114,20 +117,24 @@ begin
         perform pg_notify(_channel('*'), '{"work": true}');
     elsif not pg_try_advisory_xact_lock_shared(_lock_key('arrivals/' || new.resource_id::text)) then
         perform _notify(owner, '{"work": true}') from _worker
-        where new.resource_id = any(resources) and expires_at > (select _now());
-    elsif exists (select from _crew c where resource_id = new.resource_id  -- mostly not, and this is quick
-        and exists (select from _worker where crew = c.crew and idle offset 0))
-    then
-        v_now := _now();
+        where new.resource_id = any(resources) and expires_at > v_now;
+    else
+        for k in select owner, attached, task_names, options from _idle_workers(new.resource_id, v_now) loop
+            if v_full is null and new.due_at is null then
+                select was_full is true into v_full from _ledger where resource_id = new.resource_id
+                order by version desc limit 1;
+                exit when v_full;
+            end if;
+            if (new.lane = 0 or _serves(k.task_names, k.options, new.shape)) and not _is_gone(k.owner, k.attached) then
+                v_able := array_append(v_able, k.owner);
+                exit when cardinality(v_able) = 64;
+            end if;
+        end loop;
         -- One worker is enough, since its turn grants to the others. Which one varies, so that a
         -- frozen worker cannot swallow every hint.
-        perform _notify(owner, '{"work": true}') from (
-            select owner from (
-                select owner from _idle_workers(new.resource_id, v_now)
-                where (new.lane = 0 or _serves(task_names, options, new.shape)) and not _is_gone(owner, attached)
-                limit 64) able
-            order by hashtextextended(owner, new.xid::text::bigint) limit 1) chosen
-        where new.due_at is not null or (select was_full from _ledger_of(new.resource_id)) is not true;
+        if v_able <> '{}' then
+            perform _notify(v_able[1 + floor(random() * cardinality(v_able))], '{"work": true}');
+        end if;
     end if;
     return null;
 end $$;
