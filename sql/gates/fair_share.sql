@@ -21,15 +21,32 @@ create or replace function _standing(t _tenant, p_now timestamptz, p_floor doubl
 returns double precision language sql immutable
 as $$ select greatest(_virtual_time(t, p_now), p_floor - p_lag / coalesce(t.share, 1)) $$;
 
+create or replace function _tenant_lanes_under(
+    p_resource_id bigint, p_generation bigint, p_tenant text, p_condition text, p_skipped bigint[], p_count bigint
+) returns setof _lane language sql stable as $$
+    select * from _lane
+    where fair and resource_id = p_resource_id and generation = p_generation and tenant = p_tenant
+        and awaits = p_condition and rank is not null and id <> all(p_skipped)
+    order by rank, head_at, head_id limit p_count
+$$;
+
 create or replace function _tenant_lanes(
     p_resource_id bigint, p_generation bigint, p_tenant text, p_conditions text[], p_skipped bigint[], p_count bigint
 ) returns setof _lane language sql stable as $$
-    select n.* from unnest(p_conditions) condition, lateral (
-        select * from _lane
-        where fair and resource_id = p_resource_id and generation = p_generation and tenant = p_tenant
-            and awaits = condition and rank is not null and id <> all(p_skipped)
-        order by rank, head_at, head_id limit p_count) n
+    select n.* from unnest(p_conditions) condition,
+        _tenant_lanes_under(p_resource_id, p_generation, p_tenant, condition, p_skipped, p_count) n
     order by rank, head_at, head_id limit p_count
+$$;
+
+-- The tenants that hold slots, whose standing moves, and the first p_count of the others.
+create or replace function _first_in_line(p_resource_id bigint, p_condition text, p_count integer)
+returns table (tenant text) language sql stable as $$
+    select tenant from _tenant_queue
+    where resource_id = p_resource_id and awaits = p_condition and virtual_time = '-infinity'
+    union all (
+        select tenant from _tenant_queue
+        where resource_id = p_resource_id and awaits = p_condition and virtual_time > '-infinity'
+        order by virtual_time, head_at, head_id limit p_count)
 $$;
 
 -- Brings these tenants' places in line up to date. Each may now have lanes under its condition, or awake.
@@ -48,7 +65,7 @@ begin
             select q.* from (select distinct unnest(p_tenants)) tenants (given),
                 lateral (select tenant, awaits from _tenant_queue
                     where resource_id = r.id and tenant = given offset 0) q) named
-        left join _tenant_lanes(r.id, v_generation, named.tenant, array[named.awaits], '{}', 1) n on true),
+        left join _tenant_lanes_under(r.id, v_generation, named.tenant, named.awaits, '{}', 1) n on true),
     emptied as (
         delete from _tenant_queue q using places p
         where p.head_id is null
@@ -141,15 +158,22 @@ declare
     v_lag double precision := _greatest_lag(r, l);
     v_run double precision := _typical_run(l);
 begin
+    -- The same for one lane, with no ranking of tenants: a hand-off then takes 0.92 of the server's CPU.
+    if p_count = 1 and cardinality(p_conditions) = 1 and p_skipped = '{}' then
+        return array(
+            select row(n.id, n.awaits, n.depth, n.static, n.head_at, n.head_id, n.weight, n.plain, n.task, n.tenant,
+                n.shape, n.met, n.starved, true, 1, t.base, t.running, t.step,
+                null, null, null, null, null, null, null)::_front
+            from _first_in_line(r.id, p_conditions[1], 3) q, lateral (
+                select _standing(t, v_now, v_floor, v_lag) as base, running, v_run / coalesce(share, 1) as step
+                from _tenant t where resource_id = r.id and tenant = q.tenant offset 0) t,
+                _tenant_lanes_under(r.id, v_generation, q.tenant, p_conditions[1], '{}', 1) n
+            order by t.base + t.running * t.step, n.head_at, n.head_id limit 1);
+    end if;
     return array(
         with in_line as (
-            select distinct tenant from unnest(p_conditions) condition, lateral (
-                select tenant from _tenant_queue
-                where resource_id = r.id and awaits = condition and virtual_time = '-infinity'
-                union all (
-                    select tenant from _tenant_queue
-                    where resource_id = r.id and awaits = condition and virtual_time > '-infinity'
-                    order by virtual_time, head_at, head_id limit p_count + cardinality(p_skipped) + 2)) q),
+            select distinct tenant from unnest(p_conditions) condition,
+                _first_in_line(r.id, condition, p_count + cardinality(p_skipped) + 2)),
         tenants as (
             select tenant, conditions, base, running, step,
                 row_number() over (order by base + running * step, head_at, head_id) as place
