@@ -125,6 +125,7 @@ def interactive(run: Run) -> Metrics:
         batch = [pool.submit(stack.call, MODELS[0]) for _ in range(BATCH + 4)]
         stack.wait_for(f"SELECT count(*) = {len(batch)} FROM coordinator.queue")
         stack.conn.execute("""
+            SELECT coordinator.pause('inference');  -- its lock comes before those of the rows
             UPDATE coordinator._waiting SET enqueued_at = enqueued_at - interval '1 hour',
                 queued_at = queued_at - interval '1 hour', ready_at = ready_at - interval '1 hour';
             UPDATE coordinator._lane SET head_at = head_at - interval '1 hour';
