@@ -121,8 +121,7 @@ begin
     else
         for k in select owner, attached, task_names, options from _idle_workers(new.resource_id, v_now) loop
             if v_full is null and new.due_at is null then
-                select was_full is true into v_full from _ledger where resource_id = new.resource_id
-                order by version desc limit 1;
+                select was_full is true into v_full from _ledger_of(new.resource_id);
                 exit when v_full;
             end if;
             if (new.lane = 0 or _serves(k.task_names, k.options, new.shape)) and not _is_gone(k.owner, k.attached) then

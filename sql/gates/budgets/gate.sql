@@ -143,6 +143,7 @@ begin
             insert into _running_charge
             select id, b.id, nextval('_reservation_id_seq'), _account_name(b, options ->> 'tenant'), attempt,
                 options ->> 'tenant',
+                -- _estimate is inlined, and _estimates is a call for each job.
                 case when cardinality(v_kinds) = 1 then jsonb_build_object(v_kinds[1], _estimate(options, v_kinds[1]))
                     else _estimates(options, v_kinds) end, v_period, v_now
             from unnest(choices) where options -> 'budget' ? b.name returning account, granted),
