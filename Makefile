@@ -22,7 +22,7 @@ test-pgbouncer: $(VENV)/.dev
 
 # A part of each feature, for CI.
 test-pgbouncer-short: PART = $(addprefix tests/, \
-	client/test_jobs.py client/test_leases.py client/test_pacing.py client/test_transactions.py \
+	client/test_jobs.py client/test_leases.py client/test_permits.py client/test_transactions.py \
 	worker/test_outcomes.py worker/test_tasks.py steps/test_effects.py steps/test_receipts.py \
 	steps/test_steps.py trees/test_handlers.py protocol/test_demand.py protocol/test_jobs.py \
 	remote/test_client.py residency/test_inference_gateway.py fleet/test_runner.py testing)

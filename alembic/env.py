@@ -1,4 +1,4 @@
-"""Runs the due revisions for coordinator.db.migration, which owns the transaction.
+"""Runs the due revisions for coordinator.db.schema.migration, which owns the transaction.
 
 The search path names only our schema, so the version table lands there too, apart from any that
 the application keeps.

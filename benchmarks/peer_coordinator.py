@@ -1,5 +1,9 @@
 """coordinator with its defaults: durable commits, history on. Global limit: a resource."""
 
+import asyncio
+import subprocess
+import sys
+
 from benchmarks.common import LIMIT, STEPS, Tuning, handle, serve, settings, step
 from coordinator import AsyncCoordinator, current_job
 
@@ -25,9 +29,9 @@ class CoordinatorPeer:
 
     async def install(self) -> None:
         # Imported here, so that a worker's memory is measured without the installer's libraries.
-        from coordinator.db.migration import upgrade
-
-        upgrade(settings().dsn)
+        # By the command, which every commit that `--against` can name has.
+        command = [sys.executable, "-m", "coordinator", "db", "upgrade", "--dsn", settings().dsn]
+        await asyncio.to_thread(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
         await self.co.register_resource("slots", capacity=LIMIT)
         for other in range(int(self.options.get("resources", 0))):
             await self.co.register_resource(f"other-{other}", capacity=LIMIT)

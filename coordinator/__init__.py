@@ -3,77 +3,22 @@
 The names here are the public interface. The modules that they come from are private.
 """
 
+# ruff: noqa: F403, F405 (every error is public)
+
 from coordinator.api import AsyncCoordinator, Coordinator
-from coordinator.client.authority import Authority
-from coordinator.client.budgets import Allowance, AsyncAllowance
 from coordinator.client.bulk import RequestFilter
-from coordinator.client.dispatch import MapOptions
+from coordinator.client.features.attempt_tokens import Authority
+from coordinator.client.features.budgets import Allowance, AsyncAllowance
+from coordinator.client.features.parallel_map import MapOptions
+from coordinator.client.features.rates import RateSettings
+from coordinator.client.features.schedules import Schedule, ScheduleOptions
+from coordinator.client.features.trees import Release, TreeNode
 from coordinator.client.handles import AsyncJob, AsyncJobs, Job, Jobs
 from coordinator.client.leases import AsyncLease, Lease
 from coordinator.client.options import BulkOptions, JobOptions, ResourceSettings, TicketOptions
-from coordinator.client.rates import RateSettings
-from coordinator.client.schedules import Schedule, ScheduleOptions
 from coordinator.client.tickets import AsyncTicket, Ticket
-from coordinator.client.trees import Release, TreeNode
-from coordinator.errors import (
-    AlreadyCompleted,
-    Backpressure,
-    BudgetExhausted,
-    CapacityMismatch,
-    ClientClosed,
-    ConfigurationError,
-    CoordinatorError,
-    DatabaseError,
-    DatabaseUnavailable,
-    HostInUse,
-    InvalidArgument,
-    InvalidStep,
-    JobCancelled,
-    JobError,
-    JobExpired,
-    JobFailed,
-    JobInterrupted,
-    JobStopped,
-    JobTimedOut,
-    KeyConflict,
-    LeaseLost,
-    ModelLoadFailed,
-    ModelTooLarge,
-    NoCurrentJob,
-    NotAuthorized,
-    PermanentFailure,
-    PermissionDenied,
-    QueueDeadlinePassed,
-    QueueFull,
-    QueueTimeout,
-    ReceiptBusy,
-    ReceiptFailed,
-    ReplayMismatch,
-    RequestCancelled,
-    RequestEnded,
-    ReservationConflict,
-    ResourceDraining,
-    ResourceLocked,
-    ResultTimeout,
-    RuntimeUnavailable,
-    SchemaError,
-    ScopeChanged,
-    TicketLapsed,
-    TooLarge,
-    TreeCycle,
-    TreeRefused,
-    TreeTooDeep,
-    Unauthenticated,
-    UnknownBudget,
-    UnknownHost,
-    UnknownModel,
-    UnknownRequest,
-    UnknownReservation,
-    UnknownResource,
-    UnknownSchedule,
-    UnknownWorker,
-)
-from coordinator.models import (
+from coordinator.errors import *
+from coordinator.records import (
     Admission,
     CallOutcome,
     Explanation,
@@ -87,9 +32,13 @@ from coordinator.models import (
     Resource,
     Status,
 )
-from coordinator.worker import JobLogFilter, Outcome, RunningJob, Task, Worker, current_job
-from coordinator.worker.offspring import Child, Children
-from coordinator.worker.steps import StepOptions
+from coordinator.worker.execution.current import JobLogFilter, current_job
+from coordinator.worker.job.children import Child, Children
+from coordinator.worker.job.outcomes import Outcome
+from coordinator.worker.job.running import RunningJob
+from coordinator.worker.job.steps import StepOptions
+from coordinator.worker.loop.worker import Worker
+from coordinator.worker.tasks.task import Task
 
 __all__ = [
     "Admission",

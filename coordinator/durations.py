@@ -28,7 +28,7 @@ _MAX_CHARACTERS = 100
 _LONGEST = 36_500 * _DAY
 
 
-def check_point(text: str) -> str:
+def check_decimal_point(text: str) -> str:
     """Refuse text that starts with a number like 1.500: in much of the world, fifteen hundred."""
     if found := re.match(r"\s*([1-9][0-9]{0,2}\.[0-9]{3})(?![0-9])", text):
         number = found[1]
@@ -42,7 +42,7 @@ def check_point(text: str) -> str:
 def parse_seconds(value: object) -> float:
     """Seconds, from 90, 1.5s, 250ms, 1h30m, 2 days, 01:30:00 or PT90M. Raises ValueError."""
     text = f"{value:.9f}" if isinstance(value, float) else str(value)
-    spelled = " ".join(check_point(text).lower().split())
+    spelled = " ".join(check_decimal_point(text).lower().split())
     if len(spelled) > _MAX_CHARACTERS:
         raise ValueError(f"a duration has at most {_MAX_CHARACTERS} characters")
     if re.fullmatch(_NUMBER, spelled):

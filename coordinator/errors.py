@@ -220,7 +220,7 @@ class RequestCancelled(RequestEnded):
 
 
 class TicketLapsed(RequestEnded):
-    """The ticket's owner was silent for longer than its lease time."""
+    """The ticket's owner did not poll it for longer than its lease time."""
 
 
 class JobFailed(RequestEnded):

@@ -1,4 +1,4 @@
-"""Log records quote users' text, which must not steer a terminal or pass for another record.
+"""Log records quote users' text, which must not control a terminal or pass for another record.
 
 The library's loggers escape a record before any handler sees it, so this holds under every
 set-up of logging, and under none.

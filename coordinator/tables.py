@@ -6,8 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql as pg
 
-from coordinator.db.target import DEFAULT_SCHEMA
-from coordinator.db.views import view_columns
+from coordinator.db.schema.sources import DEFAULT_SCHEMA
+from coordinator.db.schema.views import view_columns
 
 __all__ = ["metadata"]
 

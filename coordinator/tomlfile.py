@@ -4,7 +4,7 @@ import re
 import tomllib
 from typing import IO, Any
 
-from coordinator.durations import check_point
+from coordinator.durations import check_decimal_point
 from coordinator.errors import ConfigurationError
 
 MAX_BYTES = 4 << 20
@@ -33,7 +33,7 @@ def read_toml(file: IO[bytes], name: object) -> dict[str, Any]:
         raise ConfigurationError(f"{name} has a number with too many digits") from None
     except RecursionError:
         raise ConfigurationError(f"{name} is nested too deeply") from None
-    _settle_floats(tables, name)
+    _convert_floats(tables, name)
     return tables
 
 
@@ -41,19 +41,19 @@ class _Float(str):
     """A number as it was typed."""
 
 
-def _settle_floats(tables: dict[str, Any], name: object) -> None:
+def _convert_floats(tables: dict[str, Any], name: object) -> None:
     """Refuse a setting such as 10.000, which TOML reads as ten. Users' own data is left to TOML."""
     todo: list[tuple[Any, str, bool]] = [(tables, "", False)]
     while todo:
-        holder, parent, is_data = todo.pop()
-        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        node, parent, is_data = todo.pop()
+        for key, value in node.items() if isinstance(node, dict) else enumerate(node):
             if isinstance(value, dict | list):
                 todo.append(
                     (value, f"{parent}{key}."[-200:], is_data or key in ("args", "metadata"))
                 )
             elif isinstance(value, _Float):
                 try:
-                    holder[key] = float(value if is_data else check_point(value))
+                    node[key] = float(value if is_data else check_decimal_point(value))
                 except ValueError as error:
                     raise ConfigurationError(f"{name}: {parent}{key}: {error}") from None
 

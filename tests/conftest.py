@@ -1,10 +1,12 @@
-"""Fixtures for every test: one real server per run, and a fresh database per test.
+"""Fixtures for every test: one real server per pytest process, and a fresh database per test.
 
 The server runs on $COORDINATOR_POSTGRES_BIN, or on what the embedded database would find.
 $COORDINATOR_TEST_DSN names an existing server instead, as a superuser.
 With --pgbouncer, every test's database is behind PgBouncer (see tests/support/pooling.py).
 """
 
+import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -17,13 +19,14 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import namedtuple_row
 
-from coordinator.db import migration
 from coordinator.db.embedded.account import Account
 from coordinator.db.embedded.binaries import find_binaries
+from coordinator.db.schema import migration
 from tests.support import pooling
 from tests.support.clock import Clock
 from tests.support.pgbouncer import run_pgbouncer
 from tests.support.server import Server, database, destroy
+from tests.support.shared_server import SharedServer
 
 RUN_FOLDER = "COORDINATOR_TEST_FOLDER"
 
@@ -38,6 +41,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "direct: needs a session of its own, so never a pooler")
     # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Likewise nohup and SIGHUP. A handler, unlike SIG_IGN, is not inherited.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
     if hasattr(config, "workerinput"):
         return  # an xdist worker inherits all this
     # Not pytest's own folder, which under root the server's user cannot enter.
@@ -64,6 +70,11 @@ def pytest_configure(config):
     os.environ["PATH"] = f"{binaries}{os.pathsep}{os.environ['PATH']}"  # for the docs' psql
 
 
+def pytest_collection_finish():
+    # Or each full collection would walk all tests and modules, and stall every thread meanwhile.
+    gc.freeze()
+
+
 def pytest_report_header():
     return f"PostgreSQL: {os.environ['COORDINATOR_POSTGRES_BIN']}"
 
@@ -75,14 +86,14 @@ def postgres_bin():
 
 
 @pytest.fixture(scope="session")
-def server_dsn(pytestconfig):
-    """A superuser's DSN on the server that the whole run shares."""
-    if not (dsn := os.environ.get("COORDINATOR_TEST_DSN")):
-        server = Server(Path(os.environ[RUN_FOLDER], "shared"))
-        server.start()
-        dsn = server.dsn
-    with pooling.before(dsn, os.environ[RUN_FOLDER], on=pytestconfig.option.pgbouncer):
-        yield dsn
+def server_dsn(pytestconfig, postgres_bin):
+    """A superuser's DSN on the server that this process's tests share."""
+    with contextlib.ExitStack() as stack:
+        if not (dsn := os.environ.get("COORDINATOR_TEST_DSN")):
+            folder = Path(tempfile.mkdtemp(prefix="shared-", dir=os.environ[RUN_FOLDER]))
+            dsn = stack.enter_context(SharedServer(postgres_bin, folder)).dsn
+        with pooling.before(dsn, os.environ[RUN_FOLDER], on=pytestconfig.option.pgbouncer):
+            yield dsn
 
 
 @pytest.fixture

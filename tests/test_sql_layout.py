@@ -3,7 +3,9 @@
 import json
 import re
 
-from coordinator.db.sources import BUNDLED
+import pytest
+
+from coordinator.db.schema.sources import BUNDLED
 
 SQL = BUNDLED.root / "sql"
 STEPS = "options|settings|check|allow|refuse|charge|settle|prune"
@@ -66,3 +68,72 @@ def test_every_file_is_installed_once():
     assert sorted(f"sql/{name}" for name in (SQL / "order.txt").read_text().split()) == sorted(
         files
     )
+
+
+# Words that a letter can follow without being an alias.
+KEYWORDS = (
+    "select|from|where|and|or|not|in|is|then|else|when|if|elsif|return|into|by|on|set|loop|for"
+    "|foreach|perform|inout|out|declare|begin|distinct|returning|strict|array"
+)
+
+
+def letters():
+    """What sql/README.md allows each letter to be."""
+    rows = re.findall(r"^\| `(\w)` \|.*\|(.*)\|$", (SQL / "README.md").read_text(), re.MULTILINE)
+    return {letter: re.findall(r"`(\w+)`", kinds) for letter, kinds in rows}
+
+
+def bracketed(text, end):
+    """The call or subquery whose closing bracket is at `end`."""
+    start, depth = end, 1
+    while depth:
+        start -= 1
+        depth += {")": 1, "(": -1}.get(text[start], 0)
+    return re.search(r"\w*$", text[max(start - 63, 0) : start])[0] + text[start : end + 1]
+
+
+def misused_letters(text):
+    """Each variable, parameter and alias of one letter that is not what the README says."""
+    allowed = letters()
+    text = re.sub(r"--.*|'[^']*'", "", text)
+    # A public function's arguments and columns are a promise.
+    text = re.sub(r"function [a-z]\w*\(.*?\slanguage\s", "", text, flags=re.DOTALL)
+    heads = re.findall(r"(?:function _\w+\(|\bdeclare\s).*?\s(?:language|begin)\s", text, re.DOTALL)
+    declared = r"(?:[(,;]|\bdeclare|out)\s*\b([a-z]) (?:constant )?(\w+)"
+    named = [found for head in heads for found in re.findall(declared, head)]
+    named += [(letter, "integer") for letter in re.findall(r"\bfor (\w) in [^;\n]* \.\. ", text)]
+    aliases = re.findall(
+        rf"\b(?!(?:{KEYWORDS}|as|ordinality)\b)(\w+) (?:as )?([a-z])\b(?!\.)", text
+    )
+    named += [(letter, table) for table, letter in aliases if table != letter]
+    wrong = [(letter, kind) for letter, kind in named if kind not in allowed.get(letter, [])]
+    for found in re.finditer(r"\)\s+(?:with ordinality )?(?:as )?([a-z])\b(?!\.)", text):
+        source = bracketed(text, found.start())
+        if not any(kind in source for kind in allowed.get(found[1], [])):
+            wrong.append((found[1], source))
+    for columns in re.findall(r"ordinality \w+ \(([\w, ]+)\)", text):
+        wrong += [
+            (name, "column") for name in columns.split(", ") if len(name) == 1 and name != "i"
+        ]
+    return wrong
+
+
+def test_a_letter_means_one_thing():
+    assert misused_letters(code(".")) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "function _f(r _resource, inout w _worker) language sql",
+        "declare r _resource; z integer; begin ",
+        "for k in 1 .. 3 loop",
+        "select from _lease l where",
+        "insert into _tenant as t values",
+        "from (select * from _lease offset 0) w,",
+        "from unnest(p_offers) with ordinality n;",
+        "from unnest(p_ids) with ordinality given (id, n);",
+    ],
+)
+def test_a_letter_in_another_sense_is_found(text):
+    assert len(misused_letters(text)) == 1

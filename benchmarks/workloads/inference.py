@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import BenchmarkError, Metrics, Run, Target, Workload
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from tests.residency.agents import run_agent, toys
 from tests.support import inference_setup
 
@@ -99,8 +99,8 @@ def swaps(run: Run) -> Metrics:
     stack = before_ollama(run, max_wait=bound)
 
     def client(number: int) -> None:
-        for turn in range(CALLS // CLIENTS):
-            stack.call(MODELS[(number + turn) % 2])
+        for call in range(CALLS // CLIENTS):
+            stack.call(MODELS[(number + call) % 2])
 
     began = time.monotonic()
     with ThreadPoolExecutor(CLIENTS) as pool:

@@ -9,8 +9,9 @@ import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.output import Row, plural, print_json_array, printable, to_json
+from coordinator.cli.output import Row, plural, print_json_array, to_json
 from coordinator.errors import TooLarge
+from coordinator.logs import printable
 from coordinator.tomlfile import read_toml
 
 

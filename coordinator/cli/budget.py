@@ -6,12 +6,11 @@ import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.output import print_json, print_json_array, print_table, printable
+from coordinator.cli.output import print_dropped, print_json, print_json_array, print_table
 from coordinator.errors import UnknownBudget
 
 app = typer.Typer(help="Set budgets, charge them, and see what is left.", no_args_is_help=True)
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
 Reservation = Annotated[str, typer.Argument(metavar="RESERVATION")]
 Amounts = Annotated[list[str], typer.Argument(metavar="KIND=N...")]
 Tenant = Annotated[str | None, o.text_option(help="Whose account, in a per-tenant budget.")]
@@ -52,7 +51,7 @@ def list_budgets(
 
 @app.command("set")
 def set_budget(
-    name: Name,
+    name: o.Name,
     limits: Amounts,
     per_tenant: Annotated[
         bool, typer.Option("--per-tenant", help="Each tenant has the limits to itself.")
@@ -71,19 +70,16 @@ def set_budget(
 
 
 @app.command()
-def drop(name: Name, as_json: o.Json = False) -> None:
+def drop(name: o.Name, as_json: o.Json = False) -> None:
     """Remove a budget. What waits for it goes ahead."""
     with Coordinator() as coordinator:
         coordinator.drop_budget(name)
-    if as_json:
-        print_json({"dropped": name})
-    else:
-        print(f"Dropped {printable(name)}.")
+    print_dropped(name, as_json)
 
 
 @app.command()
 def reserve(
-    name: Name,
+    name: o.Name,
     reservation: Reservation,
     charges: Amounts,
     tenant: Tenant = None,
@@ -99,7 +95,7 @@ def reserve(
 
 @app.command()
 def settle(
-    name: Name,
+    name: o.Name,
     reservation: Reservation,
     used: Amounts,
     tenant: Tenant = None,
@@ -113,7 +109,7 @@ def settle(
 
 @app.command()
 def clear(
-    name: Name,
+    name: o.Name,
     tenant: Annotated[str | None, o.text_option(help="Only this tenant's.")] = None,
     used: Annotated[
         list[str] | None, o.text_option(metavar="KIND=N", help="What was really used.")

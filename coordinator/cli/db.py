@@ -1,6 +1,6 @@
 """`coordinator db`: locate, install, upgrade, stop and remove the database.
 
-The loader gives each command --dsn and --schema, which arrive through the environment.
+`dispatch` gives each command --dsn and --schema, which arrive through the environment.
 """
 
 import sys
@@ -13,10 +13,10 @@ from psycopg.conninfo import conninfo_to_dict
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.connection import call, read
 from coordinator.cli.output import Row, plural, print_json, print_record
-from coordinator.db.embedded import Cluster, default_home
-from coordinator.db.sources import BUNDLED
+from coordinator.cli.queries import call, read
+from coordinator.db.embedded import Cluster
+from coordinator.db.schema.sources import BUNDLED
 from coordinator.db.target import configured_dsn, resolve_dsn, resolve_schema, start_embedded
 from coordinator.errors import ConfigurationError
 
@@ -32,7 +32,7 @@ def url() -> None:
 @app.command()
 def upgrade() -> None:
     """Install the schema, or bring it up to date."""
-    from coordinator.db import migration
+    from coordinator.db.schema import migration
 
     schema = resolve_schema(None)
     dsn = _unmigrated_dsn()
@@ -69,7 +69,7 @@ def sql(
     ] = 0,
 ) -> None:
     """Print the install or upgrade script, without connecting."""
-    from coordinator.db import migration
+    from coordinator.db.schema import migration
 
     o.refuse_flags(context, ["dsn"], "here: the script is printed without connecting")
     text = migration.script(resolve_schema(None), from_version=from_version)
@@ -118,7 +118,7 @@ def maintain() -> None:
 def stop(context: typer.Context) -> None:
     """Stop the embedded server. Its data stays."""
     o.refuse_flags(context, ["dsn", "schema"], "here: only the embedded server is stopped, whole")
-    cluster = Cluster(default_home())
+    cluster = Cluster()
     if cluster.stop():
         print(f"Stopped the embedded server in {cluster.base}.")
     else:
@@ -130,7 +130,7 @@ def uninstall(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
 ) -> None:
     """Drop the schema, with every job and all history."""
-    from coordinator.db import migration
+    from coordinator.db.schema import migration
 
     schema = resolve_schema(None)
     if not yes:

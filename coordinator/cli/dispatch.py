@@ -63,7 +63,7 @@ def _root(commands: Mapping[str, tuple[str, str]]) -> Any:
     root: Any = typer.main.get_command(app)
     for name, (_, summary) in commands.items():
         root.add_command(TyperCommand(name, short_help=summary))  # enough for the help page
-    _adopt(root, recurse=False)
+    _prepare(root, recurse=False)
     return root
 
 
@@ -78,7 +78,7 @@ def _load(name: str, target: str) -> Any:
     else:
         app.command(name)(definition)
         command = typer.main.get_command(app)
-    _adopt(command, recurse=True)
+    _prepare(command, recurse=True)
     gc.freeze()  # what is loaded stays, so no collection need look at it, the one at exit included
     return command
 
@@ -91,7 +91,7 @@ def _new_app() -> typer.Typer:
     )
 
 
-def _adopt(command: Any, *, recurse: bool) -> None:
+def _prepare(command: Any, *, recurse: bool) -> None:
     """Give a command the connection options, unless it has its own, and a plain usage line."""
     for parameter in command.params:
         if isinstance(parameter, TyperArgument) and (metavar := parameter.metavar):
@@ -109,7 +109,7 @@ def _adopt(command: Any, *, recurse: bool) -> None:
             command.params.append(option)
     if recurse:
         for subcommand in getattr(command, "commands", {}).values():
-            _adopt(subcommand, recurse=True)
+            _prepare(subcommand, recurse=True)
 
 
 def _check_flags(command: Any) -> None:
@@ -136,7 +136,7 @@ def _check_flags(command: Any) -> None:
     command.parse_args = checked
 
 
-def _export(parameter: typer.CallbackParam, value: str | None) -> None:
+def _set_in_environment(parameter: typer.CallbackParam, value: str | None) -> None:
     # The environment also reaches a worker's module, local workers and supervised commands.
     if value is None:
         return
@@ -150,7 +150,7 @@ def _connection_options(
         str | None,
         typer.Option(
             "--dsn",
-            callback=_export,
+            callback=_set_in_environment,
             metavar="DSN",
             help="A database or a service's URL. Default: $COORDINATOR_DSN, else embedded.",
         ),
@@ -159,7 +159,7 @@ def _connection_options(
         str | None,
         typer.Option(
             "--schema",
-            callback=_export,
+            callback=_set_in_environment,
             metavar="NAME",
             help="Its schema. Default: $COORDINATOR_SCHEMA, else coordinator.",
         ),

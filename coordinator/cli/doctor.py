@@ -1,4 +1,4 @@
-"""`coordinator doctor`. The database's own checks are the view `diagnoses`."""
+"""`coordinator doctor` and `recover`. The database's own checks are the view `diagnoses`."""
 
 import time
 from collections.abc import Iterator
@@ -7,10 +7,11 @@ import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.connection import call, read
-from coordinator.cli.output import Row, print_json_array, printable
-from coordinator.db.sources import BUNDLED
+from coordinator.cli.output import Row, print_json, print_json_array, print_record
+from coordinator.cli.queries import call, read
+from coordinator.db.schema.sources import BUNDLED
 from coordinator.errors import DatabaseUnavailable, PermissionDenied, SchemaError
+from coordinator.logs import printable
 
 _LISTEN_SECONDS = 15  # the listener gives its own verdict sooner
 _CHECKED = "schema, notifications, snapshots, bloat, durability, workers, ledgers, locks and grants"
@@ -35,10 +36,26 @@ def doctor(as_json: o.Json = False) -> None:
         for each in found:
             print(f"{each['severity']}: {printable(each['problem'])}")
             print(f"  cure: {printable(each['cure'])}")
-    unwell = any(each["severity"] != "note" for each in found)
-    if not (unwell or as_json):
+    has_problems = any(each["severity"] != "note" for each in found)
+    if not (has_problems or as_json):
         print(f"All is well: {_CHECKED}.")
-    raise typer.Exit(int(unwell))
+    raise typer.Exit(int(has_problems))
+
+
+def recover(resource: o.OptionalResource = None, as_json: o.Json = False) -> None:
+    """Take back expired leases, admit what can run, and check the ledgers.
+
+    Live clients do this by themselves. The status is 1 if a ledger is inconsistent.
+    """
+    with Coordinator() as coordinator:
+        report = coordinator.recover(resource)
+    if as_json:
+        print_json(report)
+    else:
+        print_record({key: value for key, value in report.items() if key != "actions"})
+        for action in report.actions or ():
+            print_record({"action": action})
+    raise typer.Exit(1 if report.inconsistent else 0)
 
 
 def _diagnose(coordinator: Coordinator) -> Iterator[Row]:
@@ -57,9 +74,9 @@ def _diagnose(coordinator: Coordinator) -> Iterator[Row]:
 
 
 def _test_notifications(coordinator: Coordinator) -> Iterator[Row]:
-    runtime = coordinator._core.runtime
-    runtime.start_listening()
-    listener, deadline = runtime.listener, time.monotonic() + _LISTEN_SECONDS
+    client = coordinator._core.client_state
+    client.start_listening()
+    listener, deadline = client.listener, time.monotonic() + _LISTEN_SECONDS
     while not (listener.listening or listener.problem) and time.monotonic() < deadline:
         time.sleep(0.02)
     if not listener.listening:

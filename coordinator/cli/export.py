@@ -8,7 +8,8 @@ from datetime import datetime, timedelta
 from io import TextIOWrapper
 from typing import Any, TextIO, cast
 
-from coordinator.cli.output import Row, printable, to_json
+from coordinator.cli.output import Row, to_json
+from coordinator.logs import printable
 
 # Where a spreadsheet would start a formula. One that splits on ; or a tab does not see our quotes,
 # so to it a cell also starts after each of those, and after a line break.

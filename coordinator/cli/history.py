@@ -4,25 +4,18 @@ import enum
 import itertools
 import operator
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any
+from datetime import datetime, timedelta
+from typing import Annotated, Any, Unpack
 
 import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.export import write_csv, write_json_lines
-from coordinator.cli.output import (
-    Row,
-    print_json_array,
-    print_record,
-    print_table,
-    printable,
-    say,
-    shorten,
-)
+from coordinator.cli.output import Row, print_json_array, print_record, print_table, say, shorten
 from coordinator.cli.status import TABLE_ROWS, describe_work
-from coordinator.db.views import view_columns
+from coordinator.db.schema.views import view_columns
+from coordinator.logs import printable
 
 _COLUMNS = (
     *("id", "attempt:try", "state", "resource", "slots", "tenant", "finished_at:finished"),
@@ -52,38 +45,18 @@ class State(enum.StrEnum):
     SUSPENDED = "suspended"
 
 
-def _parse_moment(text: str) -> datetime:
-    try:
-        return o.parse_time(text)
-    except typer.BadParameter:
-        try:
-            return datetime.now(UTC) - timedelta(seconds=o.parse_duration(text))
-        except typer.BadParameter:
-            raise typer.BadParameter(f"{text!r} is neither a time nor an age such as 2h") from None
-
-
-def moment_option(description: str) -> Any:
-    return typer.Option(parser=_parse_moment, metavar="WHEN", help=description)
-
-
+@o.expand_flags
 def history(
     ids: o.Ids = None,
     id_options: Annotated[list[int] | None, typer.Option("--id", hidden=True)] = None,
-    resource: Annotated[list[str] | None, o.text_option("--resource", "-r", help=o.ONLY)] = None,
     state: Annotated[list[State] | None, typer.Option(case_sensitive=False, help=o.ONLY)] = None,
     cause: o.Filter = None,
-    task: o.Filter = None,
     batch: o.BatchFilter = None,
-    tenant: o.Filter = None,
     host: o.Filter = None,
-    agent: o.Filter = None,
-    mission: o.Filter = None,
-    assignment: o.Filter = None,
-    execution: o.Filter = None,
     since: Annotated[
-        datetime | None, moment_option("An age such as 2h, or a time such as 2031-05-17T09:30.")
+        datetime | None, o.moment_option("An age such as 2h, or a time such as 2031-05-17T09:30.")
     ] = None,
-    until: Annotated[datetime | None, moment_option("Likewise.")] = None,
+    until: Annotated[datetime | None, o.moment_option("Likewise.")] = None,
     final: Annotated[
         bool, typer.Option("--final", help="Leave out attempts that were retried by themselves.")
     ] = False,
@@ -98,20 +71,16 @@ def history(
     ] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="The same as --format csv.")] = False,
     as_lines: Annotated[bool, typer.Option("--jsonl", help="The same as --format jsonl.")] = False,
+    **flags: Unpack[o.FilterFlags],
 ) -> None:
     """Show ended attempts, the latest last. A job that was retried has a row for each attempt."""
     filters: dict[str, Any] = {
         "id": [*(ids or ()), *(id_options or ())] or None,
-        "resource": resource,
+        **flags,
+        "task": o.task_filter(flags["task"], batch),
         "state": state,
         "cause": cause,
-        "task": o.task_filter(task, batch),
-        "tenant": tenant,
         "host": host,
-        "agent": agent,
-        "mission": mission,
-        "assignment": assignment,
-        "execution": execution,
         "final": final or None,
         "since": since,
         "until": until,
@@ -133,7 +102,7 @@ def history(
             return
         first = next(rows, None)
         if first is None:
-            _explain_emptiness(coordinator, resource)
+            _explain_emptiness(coordinator, flags["resource"])
             return
         (_print_in_full if full else _print_briefly)(itertools.chain([first], rows))
         if older:

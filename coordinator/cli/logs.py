@@ -1,4 +1,4 @@
-"""A lasting command's log: text, or with COORDINATOR_LOG_FORMAT=json, JSON Lines."""
+"""A long-running command's log: text, or with COORDINATOR_LOG_FORMAT=json, JSON Lines."""
 
 import enum
 import json
@@ -7,10 +7,11 @@ import os
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
-from coordinator.client import tracing
+from coordinator.client.features import tracing
 from coordinator.errors import ConfigurationError
 from coordinator.logs import printable_lines
-from coordinator.worker.job import JobLogFilter, log_fields
+from coordinator.worker.execution.current import JobLogFilter
+from coordinator.worker.job.attempt import log_fields
 
 
 class LogLevel(enum.StrEnum):

@@ -7,18 +7,19 @@ import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.connection import call
 from coordinator.cli.output import (
     Row,
     print_json,
     print_json_array,
+    print_rows,
     print_table,
-    printable,
     shorten,
 )
+from coordinator.cli.queries import call
 from coordinator.durations import keep_alive_text
+from coordinator.logs import printable
 
-app = typer.Typer()
+app = typer.Typer(help="List, load, unload, pin and extend models. With no command, list them.")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL")]
 OnHost = Annotated[str | None, o.text_option(help="Only on this host.")]
@@ -39,7 +40,7 @@ _VERDICTS = {
     "wanted": "stays: requests wait for it",
     "unreachable": "stays: its agent or runtime does not answer",
 }
-_REFUSALS = {
+_WHY_REFUSED = {
     "anti-thrash": "it was itself evicted too recently",
     "insufficient-evictable-memory": "too little can be evicted",
 }
@@ -55,17 +56,7 @@ def size(count: float) -> str:
 _parse_keep_alive = o.parser_of(keep_alive_text)
 
 
-@app.callback(invoke_without_command=True)
-def models(context: typer.Context, as_json: o.Json = False) -> None:
-    """List, load, unload, pin and extend models. With no command, list them."""
-    if context.invoked_subcommand is None:
-        list_models(None, as_json)
-    elif as_json:
-        raise typer.BadParameter(
-            f"put it after `{context.invoked_subcommand}`", param_hint="--json"
-        )
-
-
+@o.by_default(app)
 @app.command("list")
 def list_models(host: OnHost = None, as_json: o.Json = False) -> None:
     """List each host's models, and its memory."""
@@ -120,7 +111,7 @@ def load(
     timeout: Annotated[float | None, o.duration_option(help="Give up waiting after this.")] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Wait in turn until a model is loaded, as a call to it would."""
+    """Wait in the queue until a model is loaded, as a call to it would."""
     with (
         Coordinator() as coordinator,
         coordinator.acquire(
@@ -173,16 +164,16 @@ def extend(
         )
 
 
-def _report(model: str, copies: Sequence[Row], as_json: bool, *in_vain: str) -> None:
-    """Exits with 1 if the command was in vain on every host."""
+def _report(model: str, copies: Sequence[Row], as_json: bool, *no_ops: str) -> None:
+    """Exits with 1 if the status on every host is among `no_ops`."""
     if as_json:
         print_json_array(copies)
     else:
         for copy in copies:
             status = copy["status"].replace("_", " ")
-            suffix = ", so nothing changed" if copy["status"] in in_vain else ""
+            suffix = ", so nothing changed" if copy["status"] in no_ops else ""
             print(printable(f"{model} on {copy['on_host']}: {status}{suffix}"))
-    if all(copy["status"] in in_vain for copy in copies):
+    if all(copy["status"] in no_ops for copy in copies):
         raise typer.Exit(1)
 
 
@@ -221,7 +212,7 @@ def plan(
 
 def _print_plan(host: str | None, plan: dict[str, Any], details: Row) -> None:
     if plan["status"] == "refuse":
-        outcome = f"does not fit now: {_REFUSALS[plan['reason']]}"
+        outcome = f"does not fit now: {_WHY_REFUSED[plan['reason']]}"
     elif plan["evict"]:
         outcome = f"fits after evicting {', '.join(victim['model'] for victim in plan['evict'])}"
     else:
@@ -262,11 +253,8 @@ def events(
     """Show the latest loads, evictions and failures, oldest first."""
     with Coordinator() as coordinator:
         rows = coordinator.model_events(model=model, host=host, limit=limit)[::-1]
-    if as_json:
-        print_json_array(rows)
-        return
     columns = ("at", "host", "runtime", "model", "event", "reason", "request_id:request", "details")
-    print_table(rows, columns, empty="no events")
+    print_rows(rows, columns, as_json, empty="no events")
 
 
 @app.command()

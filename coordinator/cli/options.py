@@ -1,16 +1,32 @@
-"""Options that several commands take, and parsers for what people type."""
+"""Flags that several commands take, and parsers for what people type."""
 
+import inspect
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime
-from typing import Annotated, Any, TypeVar
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, TypedDict, TypeVar, get_args
 
 import typer
 
-from coordinator.durations import check_point, parse_seconds
+from coordinator.durations import check_decimal_point, parse_seconds
 
 T = TypeVar("T")
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def expand_flags(command: Command) -> Command:
+    """Show Typer a command's `**flags: Unpack[SomeFlags]` as one flag for each key."""
+    *parameters, flags = inspect.signature(command).parameters.values()
+    for name, annotation in get_args(flags.annotation)[0].__annotations__.items():
+        default = False if get_args(annotation)[0] is bool else None
+        parameters.append(
+            flags.replace(
+                name=name, kind=flags.KEYWORD_ONLY, default=default, annotation=annotation
+            )
+        )
+    vars(command)["__signature__"] = inspect.Signature(parameters)
+    return command
 
 
 def parser_of(read: Callable[[Any], T]) -> Callable[[Any], T]:
@@ -26,7 +42,7 @@ def parser_of(read: Callable[[Any], T]) -> Callable[[Any], T]:
 
 
 parse_duration = parser_of(parse_seconds)
-_parse_fraction = parser_of(lambda text: float(check_point(text)))
+_parse_fraction = parser_of(lambda text: float(check_decimal_point(text)))
 
 
 def parse_time(text: str) -> datetime:
@@ -37,12 +53,24 @@ def parse_time(text: str) -> datetime:
         raise typer.BadParameter(f"{text!r} is not a time such as 2031-05-17T09:30") from None
 
 
+def _parse_time_or_age(text: str) -> datetime:
+    try:
+        return parse_time(text)
+    except typer.BadParameter:
+        try:
+            return datetime.now(UTC) - timedelta(seconds=parse_duration(text))
+        except typer.BadParameter:
+            raise typer.BadParameter(f"{text!r} is neither a time nor an age such as 2h") from None
+
+
 def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
     def refuse(constant: str) -> None:
         raise ValueError(f"{constant} is not a JSON value")
 
     try:
-        value = json.loads(text, parse_constant=refuse, object_pairs_hook=_each_once(what))
+        value = json.loads(
+            text, parse_constant=refuse, object_pairs_hook=lambda pairs: unique_keys(pairs, what)
+        )
     except (ValueError, RecursionError) as error:
         raise typer.BadParameter(f"not JSON: {error}", param_hint=what) from None
     if not isinstance(value, dict):
@@ -50,18 +78,14 @@ def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
     return value
 
 
-def _each_once(what: str) -> Callable[[Iterable[tuple[str, Any]]], dict[str, Any]]:
+def unique_keys(pairs: Iterable[tuple[str, Any]], what: str) -> dict[str, Any]:
     """`dict`, but of two values for one name it does not just keep the last."""
-
-    def gather(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-        values = {}
-        for name, value in pairs:
-            if name in values:
-                raise typer.BadParameter(f"{name[:80]!r} is given twice", param_hint=what)
-            values[name] = value
-        return values
-
-    return gather
+    values = {}
+    for name, value in pairs:
+        if name in values:
+            raise typer.BadParameter(f"{name[:80]!r} is given twice", param_hint=what)
+        values[name] = value
+    return values
 
 
 def refuse_flags(context: typer.Context, names: Iterable[str], reason: str) -> None:
@@ -90,11 +114,23 @@ def fraction_option(*flags: str, **settings: Any) -> Any:
     return number_option(*flags, parser=_parse_fraction, **settings)
 
 
+def moment_option(description: str) -> Any:
+    return typer.Option(parser=_parse_time_or_age, metavar="WHEN", help=description)
+
+
+def metadata_option(description: str) -> Any:
+    return text_option(
+        metavar="JSON", parser=lambda text: parse_object(text, "--metadata"), help=description
+    )
+
+
 def number_option(*flags: str, **settings: Any) -> Any:
     return typer.Option(*flags, metavar="N", **settings)
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+OptionalResource = Annotated[str | None, typer.Argument(metavar="[RESOURCE]")]
 Ids = Annotated[list[int] | None, typer.Argument(metavar="[ID]...")]
 Limit = Annotated[
     int | None,
@@ -110,28 +146,10 @@ Limit = Annotated[
 ONLY = "Only these. Repeatable."
 Filter = Annotated[list[str] | None, text_option(help=ONLY)]
 BatchFilter = Annotated[str | None, text_option(help="Only this batch's lines.")]
-Description = Annotated[str | None, text_option(metavar="TEXT", help="Describes the resource.")]
 Capacity = Annotated[
     int | None,
     number_option(help="Create the resource with N slots if it is missing. Never resizes it."),
 ]
-Priority = Annotated[
-    int | None, number_option("--priority", "-p", help="Higher goes first. Default: 0.")
-]
-Interactive = Annotated[bool, typer.Option("--interactive", help="Someone is waiting for it.")]
-Verification = Annotated[bool, typer.Option("--verification", help="It checks other work.")]
-Unblocks = Annotated[int | None, number_option(help="How many other requests wait for it.")]
-Tenant = Annotated[str | None, text_option(help="Whose limit and share it counts against.")]
-Weight = Annotated[int | None, number_option(help="Slots to take. Default: 1.")]
-Also = Annotated[
-    list[str] | None,
-    text_option(metavar="RESOURCE[=N]", help="A further resource, granted together. Repeatable."),
-]
-Cost = Annotated[
-    list[str] | None,
-    text_option(metavar="UNIT=N", help="The estimate for rates and budgets. Repeatable."),
-]
-Budget = Annotated[list[str] | None, text_option(help="A budget to charge. Repeatable.")]
 Host = Annotated[str | None, text_option(help="This host's name, for per-host slots.")]
 QueueTimeout = Annotated[
     float | None, duration_option(help="The queue deadline: end it if it has not started by then.")
@@ -140,19 +158,8 @@ Lease = Annotated[
     float | None,
     duration_option("--lease", "--lease-ttl", help="How long a dead holder keeps its slot."),
 ]
-STOP_GRACE_HELP = "From SIGTERM to SIGKILL, when its command is stopped. Default: 10s."
-StopGrace = Annotated[float | None, duration_option(help=STOP_GRACE_HELP)]
-IdempotencyKey = Annotated[
-    str | None,
-    text_option(
-        metavar="KEY",
-        help="A repeat on this resource and for this tenant gets the first request, even one that "
-        "failed or had other arguments, until the resource's key_ttl (default: 7d) after its end. "
-        "The key of another task is an error.",
-    ),
-]
 Label = Annotated[str | None, text_option(help="A label, kept in history.")]
-Metadata = Annotated[str | None, text_option(metavar="JSON", help="An object, kept with it.")]
+Metadata = Annotated[Any, metadata_option("An object, kept with it.")]
 SlotsVariable = Annotated[
     str | None,
     typer.Option(
@@ -162,40 +169,44 @@ SlotsVariable = Annotated[
         help="Also put the slots in this variable, such as CUDA_VISIBLE_DEVICES.",
     ),
 ]
-MoreOptions = Annotated[
-    list[str] | None,
-    text_option(
-        "--option", "-o", metavar="NAME=VALUE", help="Any other request option. Repeatable."
-    ),
-]
 
 
-def request_options(
-    *,
-    also: Sequence[str] | None = None,
-    cost: Sequence[str] | None = None,
-    metadata: str | None = None,
-    more: Sequence[str] | None = None,
-    **named: Any,
-) -> dict[str, Any]:
-    """The options that were given, under the kernel's names. The kernel validates them."""
-    if also:
-        named["also"] = _each_once("--also")(map(_parse_also, also))
-    if cost:
-        named["cost"] = parse_amounts(cost)
-    if metadata is not None:
-        named["metadata"] = parse_object(metadata, "--metadata")
-    flags = [(k, v) for k, v in named.items() if v is not None and v is not False]
-    options = _each_once("the options")([*map(_parse_assignment, more or ()), *flags])
-    if taken := options.keys() & {"self", "task", "args", "conn", "name", "cron"}:
-        # Python would take it for a parameter of the method that gets these.
-        raise typer.BadParameter(f"there is no setting or option {min(taken)!r}")
-    return options
+class FilterFlags(TypedDict):
+    """For `history`, `cancel` and `retry`."""
+
+    resource: Annotated[list[str] | None, text_option("--resource", "-r", help=ONLY)]
+    task: Filter
+    tenant: Filter
+    agent: Filter
+    mission: Filter
+    assignment: Filter
+    execution: Filter
+
+
+def parse_assignments(texts: Sequence[str] | None, what: str) -> dict[str, Any]:
+    """Values by name, from NAME=VALUE. A value is JSON if it can be, and else text."""
+    return unique_keys((_parse_assignment(text, what) for text in texts or ()), what)
 
 
 def parse_amounts(texts: Sequence[str] | None) -> dict[str, Any]:
-    """Numbers by unit, from tokens=500. The kernel says what is wrong with one."""
-    return _each_once("an amount")(_parse_assignment(text, "an amount") for text in texts or ())
+    """Numbers by unit, from tokens=500. The database says what is wrong with one."""
+    return parse_assignments(texts, "an amount")
+
+
+def by_default(app: typer.Typer) -> Callable[[Command], Command]:
+    """Mark the command that runs when none of a group's is named."""
+
+    def mark(command: Command) -> Command:
+        @app.callback(invoke_without_command=True)
+        def group(context: typer.Context, as_json: Json = False) -> None:
+            if (named := context.invoked_subcommand) is None:
+                command(as_json=as_json)
+            elif as_json:
+                raise typer.BadParameter(f"put it after `{named}`", param_hint="--json")
+
+        return command
+
+    return mark
 
 
 def task_filter(tasks: list[str] | None, batch: str | None) -> list[str] | None:
@@ -204,13 +215,7 @@ def task_filter(tasks: list[str] | None, batch: str | None) -> list[str] | None:
     return tasks if batch is None else [f"shell:{batch}"]
 
 
-def _parse_also(text: str) -> tuple[str, int]:
-    if found := re.fullmatch(r"(.+)=(-?\d{1,18})", text):
-        return found[1], int(found[2])
-    return text, 1
-
-
-def _parse_assignment(text: str, what: str = "--option") -> tuple[str, Any]:
+def _parse_assignment(text: str, what: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise typer.BadParameter(f"{text!r} is not NAME=VALUE", param_hint=what)
@@ -218,6 +223,6 @@ def _parse_assignment(text: str, what: str = "--option") -> tuple[str, Any]:
     if re.fullmatch(r"\s*[0-9]+\.[0-9]+\s*", value):
         _parse_fraction(value)  # JSON would read 10.000 as ten
     try:
-        return name, json.loads(value, object_pairs_hook=_each_once(what))
+        return name, json.loads(value, object_pairs_hook=lambda pairs: unique_keys(pairs, what))
     except (ValueError, RecursionError):
         return name, value

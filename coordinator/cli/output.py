@@ -10,8 +10,8 @@ from typing import Any
 
 import psycopg
 
-from coordinator.durations import duration as duration
-from coordinator.logs import printable as printable
+from coordinator.durations import duration
+from coordinator.logs import printable
 
 Row = Mapping[str, Any]
 
@@ -100,6 +100,17 @@ def print_table(
         print(f"\n{printable(title)}")
     for line in lines:
         print("  ".join(line).rstrip())
+
+
+def print_rows(rows: Sequence[Row], columns: Sequence[str], as_json: bool, *, empty: str) -> None:
+    if as_json:
+        print_json_array(rows)
+    else:
+        print_table(rows, columns, empty=empty)
+
+
+def print_dropped(name: str, as_json: bool) -> None:
+    print(to_json({"dropped": name}) if as_json else f"Dropped {printable(name)}.")
 
 
 def print_record(record: Row) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from coordinator.cli import fleet
+from coordinator.cli import service_flags
 from coordinator.cli.logs import LogLevel, start_logging
 from coordinator.cli.output import print_table, say
 from coordinator.db.http.session import Session
@@ -18,8 +18,8 @@ from coordinator.runners.provisioner.main import provision
 def provisioner(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE")],
-    url: fleet.Url = None,
-    token_file: fleet.TokenFile = None,
+    url: service_flags.Url = None,
+    token_file: service_flags.TokenFile = None,
     check: Annotated[
         bool, typer.Option("--check", help="Only read the file, and show its templates.")
     ] = False,
@@ -36,9 +36,9 @@ def provisioner(
         rows = [{"template": key, **dict(each)} for key, each in config.templates.items()]
         print_table(rows, ("template", "labels", "maximum", "warm", "cost"))
         return
-    url = fleet.find_url(context, url, config.url)
-    if not (token := fleet.take_token(token_file)):
-        raise fleet.missing_token("provisioner")
+    url = service_flags.find_url(context, url, config.url)
+    if not (token := service_flags.take_token(token_file)):
+        raise service_flags.missing_token("provisioner")
     start_logging(log_level)
     with contextlib.closing(Session(url, token)) as session:
         asyncio.run(provision(config, session))

@@ -23,7 +23,7 @@ _COLUMNS = (
 
 @app.command("list")
 def list_rates(
-    resource: Annotated[str | None, typer.Argument(metavar="[RESOURCE]")] = None,
+    resource: o.OptionalResource = None,
     tenant: Annotated[str | None, o.text_option(help="Only this tenant's.")] = None,
     as_json: o.Json = False,
 ) -> None:

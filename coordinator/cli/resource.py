@@ -1,30 +1,91 @@
 """`coordinator resource`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict, Unpack, cast
 
 import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.connection import read
 from coordinator.cli.output import (
     Row,
+    print_dropped,
     print_json,
     print_json_array,
     print_record,
     print_table,
-    printable,
 )
+from coordinator.cli.queries import read
 from coordinator.errors import CoordinatorError
 
-app = typer.Typer()
+app = typer.Typer(help="List, create, change and pause resources. With no command, list them.")
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+def _parse_setting_name(flag: str) -> str:
+    return {"lease": "lease_ttl", "limit": "slot_limit"}.get(flag, flag.replace("-", "_"))
+
+
+def _parse_aging(text: str) -> float | str:
+    return "off" if text.lower() == "off" else o.parse_duration(text)
+
+
+Description = Annotated[str | None, o.text_option(metavar="TEXT", help="Describes the resource.")]
 Reset = Annotated[
     list[str] | None,
-    o.text_option(metavar="SETTING", help="Put a setting back to its default. Repeatable."),
+    o.text_option(
+        metavar="SETTING",
+        parser=_parse_setting_name,
+        help="Put a setting back to its default. Repeatable.",
+    ),
 ]
+
+
+class ResourceFlags(TypedDict):
+    """The keys of `ResourceSettings`."""
+
+    unlimited: Annotated[bool | None, typer.Option("--unlimited", help="No limit in all.")]
+    per_host: Annotated[int | None, o.number_option(help="Slots on each host.")]
+    tenant_limit: Annotated[int | None, o.number_option(help="Slots for each tenant.")]
+    fair_share: Annotated[
+        bool | None, typer.Option(help="Divide slot time between tenants by their shares.")
+    ]
+    rate: Annotated[
+        str | None, o.text_option("--rate", metavar="RATE", help="Admissions, such as 60/min.")
+    ]
+    burst: Annotated[float | None, o.fraction_option(help="How many may start at once.")]
+    adaptive: Annotated[bool | None, typer.Option(help="Learn the rate from backpressure.")]
+    tenant_rate: Annotated[
+        str | None, o.text_option(metavar="RATE", help="The rate that each tenant has.")
+    ]
+    lease_ttl: o.Lease
+    aging: Annotated[
+        Any,
+        o.text_option(
+            metavar="TIME|off",
+            parser=_parse_aging,
+            help="The wait that earns a point of priority. Default: 1s.",
+        ),
+    ]
+    strict_priority: Annotated[bool | None, typer.Option(help="The same as --aging off.")]
+    interactive_bonus: Annotated[int | None, o.number_option(help="Default: 100.")]
+    verification_bonus: Annotated[int | None, o.number_option(help="Default: 200.")]
+    unblock_bonus: Annotated[int | None, o.number_option(help="Default: 50 each.")]
+    unblock_cap: Annotated[int | None, o.number_option(help="Default: 500.")]
+    max_depth: Annotated[int | None, o.number_option(help="Refuse requests while this many wait.")]
+    queue_timeout: o.QueueTimeout
+    key_ttl: Annotated[
+        float | None, o.duration_option(help="How long idempotency keys last. Default: 7d.")
+    ]
+    notify: Annotated[bool | None, typer.Option(help="Wake waiters by NOTIFY.")]
+    backend: Description
+    model: Description
+    location: Description
+    metadata: o.Metadata
+    state: Annotated[
+        str | None, o.text_option("--state", metavar="STATE", help="available, paused or draining.")
+    ]
+    reset: Reset
+
 
 HOST_COLUMNS = ("resource", "host", "capacity", "busy", "idle")
 TENANT_COLUMNS = ("resource", "tenant", "slot_limit:limit", "share", "busy", "queued")
@@ -42,17 +103,7 @@ def _slots(resource: Row) -> str:
     return ", ".join(limits) or "unlimited"
 
 
-@app.callback(invoke_without_command=True)
-def resource(context: typer.Context, as_json: o.Json = False) -> None:
-    """List, create, change and pause resources. With no command, list them."""
-    if context.invoked_subcommand is None:
-        list_resources(as_json)
-    elif as_json:
-        raise typer.BadParameter(
-            f"put it after `{context.invoked_subcommand}`", param_hint="--json"
-        )
-
-
+@o.by_default(app)
 @app.command("list")
 def list_resources(as_json: o.Json = False) -> None:
     """List the resources and their use."""
@@ -61,7 +112,7 @@ def list_resources(as_json: o.Json = False) -> None:
 
 
 @app.command()
-def show(name: Name, as_json: o.Json = False) -> None:
+def show(name: o.Name, as_json: o.Json = False) -> None:
     """Show every setting and count, with hosts and tenants."""
     with Coordinator() as coordinator:
         record = coordinator.resource(name)
@@ -78,113 +129,43 @@ def show(name: Name, as_json: o.Json = False) -> None:
 @app.command("set", help="Create a resource, or change the settings given.")
 @app.command("update", help="Change the settings given. The resource must exist.")
 @app.command("create", help="Create a resource, with capacity 1 unless limited otherwise.")
+@o.expand_flags
 def configure(
     context: typer.Context,
-    name: Name,
+    name: o.Name,
     capacity: Annotated[int | None, o.number_option(help="Slots in all.")] = None,
-    unlimited: Annotated[bool, typer.Option("--unlimited", help="No limit in all.")] = False,
-    per_host: Annotated[int | None, o.number_option(help="Slots on each host.")] = None,
-    tenant_limit: Annotated[int | None, o.number_option(help="Slots for each tenant.")] = None,
-    fair_share: Annotated[
-        bool | None, typer.Option(help="Divide slot time between tenants by their shares.")
-    ] = None,
-    rate: Annotated[
-        str | None, o.text_option("--rate", metavar="RATE", help="Admissions, such as 60/min.")
-    ] = None,
-    burst: Annotated[float | None, o.fraction_option(help="How many may start at once.")] = None,
-    adaptive: Annotated[bool | None, typer.Option(help="Learn the rate from backpressure.")] = None,
-    tenant_rate: Annotated[
-        str | None, o.text_option(metavar="RATE", help="The rate that each tenant has.")
-    ] = None,
-    lease: o.Lease = None,
-    aging: Annotated[
-        str | None,
-        o.text_option(
-            metavar="TIME|off", help="The wait that earns a point of priority. Default: 1s."
-        ),
-    ] = None,
-    strict_priority: Annotated[bool | None, typer.Option(help="The same as --aging off.")] = None,
-    interactive_bonus: Annotated[int | None, o.number_option(help="Default: 100.")] = None,
-    verification_bonus: Annotated[int | None, o.number_option(help="Default: 200.")] = None,
-    unblock_bonus: Annotated[int | None, o.number_option(help="Default: 50 each.")] = None,
-    unblock_cap: Annotated[int | None, o.number_option(help="Default: 500.")] = None,
-    max_depth: Annotated[
-        int | None, o.number_option(help="Refuse requests while this many wait.")
-    ] = None,
-    queue_timeout: o.QueueTimeout = None,
-    key_ttl: Annotated[
-        float | None, o.duration_option(help="How long idempotency keys last. Default: 7d.")
-    ] = None,
-    notify: Annotated[bool | None, typer.Option(help="Wake waiters by NOTIFY.")] = None,
-    backend: o.Description = None,
-    model: o.Description = None,
-    location: o.Description = None,
-    metadata: o.Metadata = None,
-    state: Annotated[
-        str | None, o.text_option("--state", metavar="STATE", help="available, paused or draining.")
-    ] = None,
-    reset: Reset = None,
     as_json: o.Json = False,
+    **settings: Unpack[ResourceFlags],
 ) -> None:
-    settings: dict[str, Any] = {
-        "unlimited": unlimited or None,
-        "per_host": per_host,
-        "tenant_limit": tenant_limit,
-        "fair_share": fair_share,
-        "rate": rate,
-        "burst": burst,
-        "adaptive": adaptive,
-        "tenant_rate": tenant_rate,
-        "lease_ttl": lease,
-        "aging": aging and ("off" if aging.lower() == "off" else o.parse_duration(aging)),
-        "strict_priority": strict_priority,
-        "interactive_bonus": interactive_bonus,
-        "verification_bonus": verification_bonus,
-        "unblock_bonus": unblock_bonus,
-        "unblock_cap": unblock_cap,
-        "max_depth": max_depth,
-        "queue_timeout": queue_timeout,
-        "key_ttl": key_ttl,
-        "notify": notify,
-        "backend": backend,
-        "model": model,
-        "location": location,
-        "metadata": None if metadata is None else o.parse_object(metadata, "--metadata"),
-        "state": state,
-        "reset": _setting_names(reset),
-    }
     with Coordinator() as coordinator:
         if context.info_name == "update":
             coordinator.resource(name)
         elif context.info_name == "create" and read(coordinator, "resources", name=name):
             raise CoordinatorError(f"resource {name} exists: change it with `resource update`")
-        coordinator.register_resource(name, capacity, **settings)
+        coordinator.register_resource(name, capacity, **cast(Any, settings))
         _print_one(coordinator, name, as_json)
 
 
 @app.command("drain", help="Refuse new requests, and go on serving those that wait.")
 @app.command("resume", help="Make a paused or draining resource available again.")
 @app.command("pause", help="Admit nothing more. Requests still queue, and running ones go on.")
-def change_state(context: typer.Context, name: Name, as_json: o.Json = False) -> None:
+def change_state(context: typer.Context, name: o.Name, as_json: o.Json = False) -> None:
     with Coordinator() as coordinator:
         getattr(coordinator, str(context.info_name))(name)
         _print_one(coordinator, name, as_json)
 
 
 @app.command()
-def drop(name: Name, as_json: o.Json = False) -> None:
+def drop(name: o.Name, as_json: o.Json = False) -> None:
     """Remove a resource on which nothing waits or runs. History stays."""
     with Coordinator() as coordinator:
         coordinator.drop_resource(name)
-    if as_json:
-        print_json({"dropped": name})
-    else:
-        print(f"Dropped {printable(name)}.")
+    print_dropped(name, as_json)
 
 
 @app.command("host")
 def set_host(
-    name: Name,
+    name: o.Name,
     host: Annotated[str, typer.Argument(metavar="HOST")],
     capacity: Annotated[int | None, o.number_option(help="This host's slots.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="Go back to --per-host.")] = False,
@@ -201,7 +182,7 @@ def set_host(
 
 @app.command("tenant")
 def set_tenant(
-    name: Name,
+    name: o.Name,
     tenant: Annotated[str, typer.Argument(metavar="TENANT")],
     slot_limit: Annotated[
         int | None, o.number_option("--limit", "--slot-limit", help="This tenant's slots.")
@@ -214,15 +195,9 @@ def set_tenant(
     if slot_limit is None and share is None and not reset:
         raise typer.BadParameter("give --limit, --share or --reset")
     with Coordinator() as coordinator:
-        names = _setting_names(reset)
-        coordinator.set_tenant(name, tenant, slot_limit=slot_limit, share=share, reset=names)
+        coordinator.set_tenant(name, tenant, slot_limit=slot_limit, share=share, reset=reset)
         rows = read(coordinator, "tenants", resource=name, tenant=tenant)
     _print_override(rows, TENANT_COLUMNS, as_json)
-
-
-def _setting_names(flags: list[str] | None) -> list[str] | None:
-    aliases = {"lease": "lease_ttl", "limit": "slot_limit"}
-    return flags and [aliases.get(flag, flag.replace("-", "_")) for flag in flags]
 
 
 def _print_one(coordinator: Coordinator, name: str, as_json: bool) -> None:

@@ -1,4 +1,4 @@
-"""`coordinator run`: flock for a fleet."""
+"""`coordinator run`: like flock(1), but across hosts."""
 
 import contextlib
 import math
@@ -9,17 +9,25 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, Unpack
 
 import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.output import describe_error, duration, printable, say
+from coordinator.cli.output import describe_error, say
+from coordinator.cli.request_flags import (
+    STOP_GRACE_HELP,
+    IdempotencyKey,
+    RequestFlags,
+    request_options,
+)
+from coordinator.cli.signals import handling_signals
 from coordinator.client.leases import Lease
 from coordinator.client.tickets import Ticket
+from coordinator.durations import duration
 from coordinator.errors import (
     CoordinatorError,
     QueueTimeout,
@@ -27,57 +35,46 @@ from coordinator.errors import (
     ResourceLocked,
     TicketLapsed,
 )
-from coordinator.worker.supervision import STOP_GRACE, Launcher, grant_environment
+from coordinator.logs import printable
+from coordinator.process.supervision import STOP_GRACE, Launcher, grant_environment
 
 # The statuses of timeout(1) and env(1).
 TIMED_OUT, OUR_FAILURE, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127
 
-_FORWARDED = (
+_FORWARDED_SIGNALS = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
 )
 _EXPLAIN_AFTER = 1.0
 
 
-def run(
-    words: Annotated[list[str], typer.Argument(metavar="RESOURCE -- COMMAND...")],
-    capacity: o.Capacity = None,
+class RunFlags(RequestFlags):
     memory: Annotated[
         str | None,
         o.text_option(metavar="SIZE", help="Also hold this much of the host's memory, as 20GB."),
-    ] = None,
+    ]
     model: Annotated[
         str | None, o.text_option(help="Also hold this model loaded, at $COORDINATOR_MODEL_URL.")
-    ] = None,
+    ]
+    stop_grace: Annotated[
+        float | None, o.duration_option("--stop-grace", "--grace", help=STOP_GRACE_HELP)
+    ]
+    idempotency_key: IdempotencyKey
+    estimated_input_tokens: Annotated[int | None, o.number_option(help="Summed in status.")]
+    max_output_tokens: Annotated[int | None, o.number_option(help="Kept with it.")]
+
+
+@o.expand_flags
+def run(
+    words: Annotated[list[str], typer.Argument(metavar="RESOURCE -- COMMAND...")],
+    capacity: o.Capacity = None,
     timeout: Annotated[
         float | None, o.duration_option(help="Give up waiting after this; 0 does not wait.")
     ] = None,
-    lease: o.Lease = None,
     slots_variable: o.SlotsVariable = None,
-    stop_grace: Annotated[
-        float | None, o.duration_option("--stop-grace", "--grace", help=o.STOP_GRACE_HELP)
-    ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Do not say why it waits.")] = False,
-    priority: o.Priority = None,
-    interactive: o.Interactive = False,
-    verification: o.Verification = False,
-    unblocks: o.Unblocks = None,
-    tenant: o.Tenant = None,
-    weight: o.Weight = None,
-    also: o.Also = None,
-    cost: o.Cost = None,
-    budget: o.Budget = None,
     host: o.Host = None,
-    queue_timeout: o.QueueTimeout = None,
-    idempotency_key: o.IdempotencyKey = None,
-    agent: o.Label = None,
-    mission: o.Label = None,
-    assignment: o.Label = None,
-    execution: o.Label = None,
-    estimated_input_tokens: Annotated[int | None, o.number_option(help="Summed in status.")] = None,
-    max_output_tokens: Annotated[int | None, o.number_option(help="Kept with it.")] = None,
-    metadata: o.Metadata = None,
-    more: o.MoreOptions = None,
+    **flags: Unpack[RunFlags],
 ) -> None:
     """Wait for a slot of RESOURCE, run COMMAND in it, and exit with COMMAND's status.
 
@@ -86,7 +83,8 @@ def run(
     process dies. Status 124 means that no slot came in time, and 125 that coordinator failed, or
     stopped the command or what it left running. With --memory or --model, RESOURCE may be left out.
     """
-    if (memory or model) and capacity is None and sys.argv[-len(words) - 1 :] == ["--", *words]:
+    resource_is_optional = (flags["memory"] or flags["model"]) and capacity is None
+    if resource_is_optional and sys.argv[-len(words) - 1 :] == ["--", *words]:
         words = ["default", *words]
     resource, *command = words
     if not command:
@@ -94,31 +92,7 @@ def run(
     if sys.argv[-len(command) :] != command:
         raise typer.BadParameter("put -- before the command, and coordinator's options before that")
     _require_program(command[0])
-    options = o.request_options(
-        lease_ttl=lease,
-        stop_grace=stop_grace,
-        priority=priority,
-        interactive=interactive,
-        verification=verification,
-        unblocks=unblocks,
-        tenant=tenant,
-        weight=weight,
-        also=also,
-        memory=memory,
-        model=model,
-        cost=cost,
-        budget=budget,
-        queue_timeout=queue_timeout,
-        idempotency_key=idempotency_key,
-        agent=agent,
-        mission=mission,
-        assignment=assignment,
-        execution=execution,
-        estimated_input_tokens=estimated_input_tokens,
-        max_output_tokens=max_output_tokens,
-        metadata=metadata,
-        more=more,
-    )
+    options = request_options(flags)
     grace = o.parse_duration(options.pop("stop_grace", STOP_GRACE))  # only we can stop a ticket
     if "resource" in options or (host is not None and "host" in options):
         raise typer.BadParameter("the resource or the host is given twice", param_hint="--option")
@@ -127,7 +101,7 @@ def run(
     try:
         # The launcher starts up while we connect and wait, so that no slot idles for it.
         with (
-            _handling_signals(_raise_signalled),
+            handling_signals(_FORWARDED_SIGNALS, _raise_signalled),
             contextlib.closing(Launcher()) as launcher,
             Coordinator(host=host) as coordinator,
         ):
@@ -145,7 +119,7 @@ def run(
 
 
 def _require_program(name: str) -> None:
-    """A typing mistake should not wait its turn before it is noticed."""
+    """A typing mistake should not wait in the queue before it is noticed."""
     if not shutil.which(name):
         exists = os.sep in name and os.access(name, os.F_OK)
         hint = "; for a shell line, use sh -c" if " " in name else ""
@@ -223,7 +197,7 @@ class _Supervisor:
                     streams=(0, 1, 2),
                     deadline=lease.deadline,
                     grace=self.grace,
-                    attached=True,
+                    foreground=True,
                 )
             ) as command,
         ):
@@ -234,9 +208,9 @@ class _Supervisor:
                 elif lease.cancel_requested and not stopped_for:
                     stopped_for = "it was cancelled"
                     command.stop(self.grace)
-                patience = 1.0 if lease.lost else command.extend(lease.deadline)
+                timeout = 1.0 if lease.lost else command.extend(lease.deadline)
                 sources: list[Any] = [signals, command]
-                ready, _, _ = select.select(sources, [], [], patience)
+                ready, _, _ = select.select(sources, [], [], timeout)
                 for number in filter(None, signals.recv(64) if signals in ready else b""):
                     sent_to_group = self.launcher.received(number)
                     interrupted |= sent_to_group and number == signal.SIGINT
@@ -287,20 +261,8 @@ def _exit_for_signal(number: int) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
-    # What our caller ignores, as nohup does SIGHUP, stays ignored for the command too.
-    heeded = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, handler) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, earlier in previous.items():
-            signal.signal(number, earlier)
-
-
-@contextlib.contextmanager
 def _signal_pipe(lease: Lease) -> Iterator[socket.socket]:
-    """Gives a byte for each signal, which is its number, and a zero for news of the lease."""
+    """Gives each signal's number as a byte, and a 0 if the lease is lost or cancelled."""
 
     def wake() -> None:
         with contextlib.suppress(OSError):
@@ -313,7 +275,7 @@ def _signal_pipe(lease: Lease) -> Iterator[socket.socket]:
     with reader, writer:
         signal.set_wakeup_fd(writer.fileno())
         try:
-            with _handling_signals(lambda *_: None):
+            with handling_signals(_FORWARDED_SIGNALS, lambda *_: None):
                 yield reader
         finally:
             signal.set_wakeup_fd(-1)

@@ -11,15 +11,14 @@ from typing import Annotated
 import typer
 
 from coordinator import Coordinator
-from coordinator.cli import fleet
 from coordinator.cli import options as o
+from coordinator.cli import service_flags
 from coordinator.cli.logs import LogLevel, start_logging
-from coordinator.cli.worker import import_coordinator
-from coordinator.runners.runner.attempt import Terms
+from coordinator.cli.worker import Processes, check_target, import_coordinator
+from coordinator.process.forced_exit import Invocation
+from coordinator.runners.runner.job import Settings
 from coordinator.runners.runner.main import Runner
-from coordinator.runners.runner.membership import Membership
-from coordinator.worker.authority import act_through_service
-from coordinator.worker.forced_end import Restart
+from coordinator.runners.runner.registration import Registration
 from coordinator.worker.shell import serving_shell_commands
 
 _MANAGED_IDLE_SECONDS = 30.0
@@ -45,11 +44,9 @@ def runner(
             "--shell", help="Run shell jobs. Whoever can enqueue can then run any command here."
         ),
     ] = False,
-    url: fleet.Url = None,
-    token_file: fleet.TokenFile = None,
-    processes: Annotated[
-        bool, typer.Option("--processes", help="Run every handler in a child process.")
-    ] = False,
+    url: service_flags.Url = None,
+    token_file: service_flags.TokenFile = None,
+    processes: Processes = False,
     idle_timeout: Annotated[
         float | None,
         o.duration_option(
@@ -68,40 +65,39 @@ def runner(
     With a runner token it registers itself and stays. Started by a provisioner, which sets
     COORDINATOR_BOOTSTRAP_TOKEN, it is managed: it runs one job and exits.
     """
-    if target is None and not shell:
-        raise typer.BadParameter("name a Coordinator as MODULE:ATTR, or give --shell")
+    check_target(context, target, shell)
     if not (names := " ".join(labels or ()).replace(",", " ").lower().split()):
         raise typer.BadParameter("say what this machine has, such as --labels linux,gpu")
-    if target is None:
-        o.refuse_flags(context, ["processes"], "without MODULE:ATTR")
-    restart = Restart()
-    url = fleet.find_url(context, url)
-    token = fleet.take_token(token_file)
+    invocation = Invocation()
+    url = service_flags.find_url(context, url)
+    token = service_flags.take_token(token_file)
     bootstrap = os.environ.pop("COORDINATOR_BOOTSTRAP_TOKEN", "").strip()
     if not (token or bootstrap):
-        raise fleet.missing_token("runner")
+        raise service_flags.missing_token("runner")
     if bootstrap:
         unused = ["token_file"] if max_jobs == 1 else ["token_file", "max_jobs"]
         o.refuse_flags(context, unused, "with COORDINATOR_BOOTSTRAP_TOKEN, which is for one job")
     if idle_timeout is None:
         idle_timeout = _MANAGED_IDLE_SECONDS if bootstrap else math.inf
     provider_kind = os.environ.get("COORDINATOR_PROVIDER", "unknown") if bootstrap else None
-    membership = Membership(url, bootstrap or token, names, provider_kind=provider_kind)
+    registration = Registration(url, bootstrap or token, names, provider_kind=provider_kind)
 
     os.environ["COORDINATOR_DSN"] = url  # for any client that a job makes
-    host = import_coordinator(target) if target else Coordinator()
-    act_through_service(host._core, url)
+    app = import_coordinator(target) if target else Coordinator()
+    app._setup.use_service(url)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # so that output is seen as it comes
     # A copy, so that this log stays out of the output of jobs.
     start_logging(log_level, os.fdopen(os.dup(2), "w", errors="backslashreplace"))
 
-    endless = not (membership.managed or max_jobs)
-    terms = Terms(
-        url, host, processes, single_use=membership.managed, endless=endless, restart=restart
+    single_use, may_restart = registration.managed, not (registration.managed or max_jobs)
+    settings = Settings(url, app, processes, single_use, may_restart, invocation)
+    running = Runner(
+        settings,
+        registration,
+        idle_timeout=idle_timeout,
+        max_jobs=max_jobs or math.inf,
+        grace=grace,
     )
-    life = Runner(
-        terms, membership, idle_timeout=idle_timeout, max_jobs=max_jobs or math.inf, grace=grace
-    )
-    with serving_shell_commands(host) if shell else contextlib.nullcontext():
-        asyncio.run(life.run())
+    with serving_shell_commands(app) if shell else contextlib.nullcontext():
+        asyncio.run(running.run())

@@ -1,24 +1,18 @@
 """`coordinator schedule`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Unpack
 
 import typer
 
 from coordinator import Coordinator, UnknownSchedule
 from coordinator.cli import options as o
-from coordinator.cli.connection import call
-from coordinator.cli.output import (
-    cell,
-    print_json,
-    print_json_array,
-    print_record,
-    print_table,
-    printable,
-)
+from coordinator.cli.output import cell, print_json, print_json_array, print_record, print_table
+from coordinator.cli.queries import call
+from coordinator.cli.request_flags import JobFlags, request_options
+from coordinator.logs import printable
 
-app = typer.Typer()
+app = typer.Typer(help="List, set, pause and run cron schedules. With no command, list them.")
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
 Cron = Annotated[str, typer.Argument(metavar="CRON", help='In quotes, such as "30 2 * * mon-fri".')]
 Zone = Annotated[
     str | None,
@@ -28,15 +22,19 @@ Zone = Annotated[
 COLUMNS = ("name", "cron", "timezone", "task", "state", "next_at:next", "last_at:last")
 
 
-@app.callback(invoke_without_command=True)
-def schedule(context: typer.Context, as_json: o.Json = False) -> None:
-    """List, set, pause and run cron schedules. With no command, list them."""
-    if context.invoked_subcommand is None:
-        list_schedules(as_json)
-    elif as_json:
-        raise typer.BadParameter(f"--json goes after {context.invoked_subcommand}")
+class ScheduleFlags(JobFlags):
+    timezone: Zone
+    missed: Annotated[
+        str | None,
+        o.text_option(metavar="once|skip|all", help="Times that no client saw. Default: once."),
+    ]
+    overlap: Annotated[
+        str | None,
+        o.text_option(metavar="skip|wait|allow", help="While the last run goes on. Default: skip."),
+    ]
 
 
+@o.by_default(app)
 @app.command("list")
 def list_schedules(as_json: o.Json = False) -> None:
     """List the schedules."""
@@ -53,48 +51,17 @@ def list_schedules(as_json: o.Json = False) -> None:
 
 
 @app.command("set")
+@o.expand_flags
 def set_schedule(
-    name: Name,
+    name: o.Name,
     cron: Cron,
     task: Annotated[str, typer.Argument(metavar="TASK")],
     args: Annotated[str, typer.Argument(metavar="[ARGS]", show_default=False)] = "{}",
-    resource: Annotated[
-        str | None, o.text_option("--resource", "-r", help="Default: default.")
-    ] = None,
-    timezone: Zone = None,
-    missed: Annotated[
-        str | None,
-        o.text_option(metavar="once|skip|all", help="Times that no client saw. Default: once."),
-    ] = None,
-    overlap: Annotated[
-        str | None,
-        o.text_option(metavar="skip|wait|allow", help="While the last run goes on. Default: skip."),
-    ] = None,
-    max_attempts: Annotated[int | None, o.number_option(help="Default: the task's, or 3.")] = None,
-    timeout: Annotated[float | None, o.duration_option(help="Each attempt's time limit.")] = None,
-    stop_grace: o.StopGrace = None,
-    priority: o.Priority = None,
-    tenant: o.Tenant = None,
-    queue_timeout: o.QueueTimeout = None,
-    metadata: o.Metadata = None,
-    more: o.MoreOptions = None,
     as_json: o.Json = False,
+    **flags: Unpack[ScheduleFlags],
 ) -> None:
     """Create or replace a schedule. ARGS is a JSON object."""
-    options: dict[str, Any] = o.request_options(
-        resource=resource,
-        timezone=timezone,
-        missed=missed,
-        overlap=overlap,
-        max_attempts=max_attempts,
-        timeout=timeout,
-        stop_grace=stop_grace,
-        priority=priority,
-        tenant=tenant,
-        queue_timeout=queue_timeout,
-        metadata=metadata,
-        more=more,
-    )
+    options = request_options(flags)
     with Coordinator() as coordinator:
         row = coordinator.set_schedule(name, cron, task, o.parse_object(args, "ARGS"), **options)
     if as_json:
@@ -105,7 +72,7 @@ def set_schedule(
 
 
 @app.command()
-def show(name: Name, as_json: o.Json = False) -> None:
+def show(name: o.Name, as_json: o.Json = False) -> None:
     """Show a schedule, with its last run and why it last skipped one."""
     with Coordinator() as coordinator:
         (print_json if as_json else print_record)(coordinator.schedule(name))
@@ -129,7 +96,7 @@ def times(
 
 
 @app.command()
-def pause(name: Name) -> None:
+def pause(name: o.Name) -> None:
     """Stop a schedule from firing."""
     with Coordinator() as coordinator:
         coordinator.pause_schedule(name)
@@ -137,7 +104,7 @@ def pause(name: Name) -> None:
 
 
 @app.command()
-def resume(name: Name) -> None:
+def resume(name: o.Name) -> None:
     """Let a paused schedule fire again, from its next time on."""
     with Coordinator() as coordinator:
         coordinator.resume_schedule(name)
@@ -146,7 +113,7 @@ def resume(name: Name) -> None:
 
 
 @app.command()
-def run(name: Name, as_json: o.Json = False) -> None:
+def run(name: o.Name, as_json: o.Json = False) -> None:
     """Enqueue a schedule's job now, and print its id."""
     with Coordinator() as coordinator:
         job = coordinator.run_schedule(name)
@@ -154,7 +121,7 @@ def run(name: Name, as_json: o.Json = False) -> None:
 
 
 @app.command()
-def drop(name: Name) -> None:
+def drop(name: o.Name) -> None:
     """Remove a schedule. Its jobs go on."""
     with Coordinator() as coordinator:
         if not coordinator.drop_schedule(name):

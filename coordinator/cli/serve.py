@@ -34,7 +34,7 @@ def serve(
     logging.getLogger("uvicorn.access").setLevel(logging.INFO)
     _allow_many_sockets()
     app = create_app(connections=connections)
-    app.state.backend.lane.run(Call("schema_version"))  # a wrong DSN fails here, in plain words
+    app.state.backend.pool.run(Call("schema_version"))  # a wrong DSN fails here, in plain words
     server = Server(app, host, port, access_log=access_log, root_path=root_path)
     say(f"serving on {server.url}")
     server.serve_until_stopped()

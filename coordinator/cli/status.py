@@ -7,10 +7,8 @@ import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.connection import read
 from coordinator.cli.output import (
     Row,
-    duration,
     print_json,
     print_json_array,
     print_record,
@@ -19,12 +17,12 @@ from coordinator.cli.output import (
     shorten,
     to_json,
 )
+from coordinator.cli.queries import read
 from coordinator.cli.resource import HOST_COLUMNS, TENANT_COLUMNS, print_resources
 from coordinator.client import reports
+from coordinator.durations import duration
 
 TABLE_ROWS = 50
-
-OneResource = Annotated[str | None, typer.Argument(metavar="[RESOURCE]")]
 
 
 def describe_work(request: Row) -> str:
@@ -41,7 +39,7 @@ def _brief(request: Row) -> dict[str, Any]:
     return {**request, "work": describe_work(request), "args": None, "metadata": None}
 
 
-def status(resource: OneResource = None, as_json: o.Json = False) -> None:
+def status(resource: o.OptionalResource = None, as_json: o.Json = False) -> None:
     """Show resources, who holds their slots, and workers, hosts, tenants and agents."""
     with Coordinator() as coordinator:
         resources = (
@@ -86,7 +84,7 @@ def status(resource: OneResource = None, as_json: o.Json = False) -> None:
 
 
 def queue(
-    resource: OneResource = None,
+    resource: o.OptionalResource = None,
     task: o.Filter = None,
     batch: o.BatchFilter = None,
     tenant: o.Filter = None,
@@ -144,22 +142,22 @@ def why(request: Annotated[int, typer.Argument(metavar="ID")], as_json: o.Json =
             "reason": answer.reason,
             "gate": answer.gate,
             "position": answer.position,
-            "priority": answer.priority and _spell_out(answer.priority),
-            "estimated start": answer.estimated_start and _with_distance(answer.estimated_start),
+            "priority": answer.priority and _as_sum(answer.priority),
+            "estimated start": answer.estimated_start and _with_time_left(answer.estimated_start),
             **{key: details.get(key) for key in ("resource", "slots", "task", "tenant", "attempt")},
             "error": shorten(details.get("error", "").partition("\n")[0], 200),
         }
     )
 
 
-def _spell_out(priority: Row) -> str:
+def _as_sum(priority: Row) -> str:
     order = ["priority", "interactive", "verification", "unblocks"]
     order += sorted(priority.keys() - {*order, "static", "effective"})
     terms = [f"{priority[key]} {key}" for key in order if priority.get(key) or key == "priority"]
     return f"{priority['effective']} = {' + '.join(terms)}".replace("+ -", "- ")
 
 
-def _with_distance(moment: datetime) -> str:
+def _with_time_left(moment: datetime) -> str:
     seconds = (moment - datetime.now(moment.tzinfo)).total_seconds()
     distance = f"in {duration(round(seconds))}" if seconds >= 1 else "about now"
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S} ({distance})"

@@ -8,8 +8,8 @@ import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.connection import call, read
-from coordinator.cli.output import print_json, print_json_array, print_table
+from coordinator.cli.output import print_json, print_rows
+from coordinator.cli.queries import call, read
 from coordinator.errors import InvalidArgument
 
 app = typer.Typer(help="Create, list and revoke the service's tokens.", no_args_is_help=True)
@@ -52,7 +52,7 @@ def create(
             workspace=workspace,
             name=name,
             ttl=None if ttl is None else timedelta(seconds=ttl),
-            settings=o.request_options(more=setting),
+            settings=o.parse_assignments(setting, "--setting"),
         )
     if as_json:
         print_json({"id": made["id"], "secret": made["secret"], **made["details"]})
@@ -69,10 +69,7 @@ def list_tokens(
     """List the tokens, without their secrets."""
     with Coordinator() as coordinator:
         rows = read(coordinator, "tokens", "created_at", kind=kind, workspace=workspace)
-    if as_json:
-        print_json_array(rows)
-    else:
-        print_table(rows, _COLUMNS, empty="no tokens")
+    print_rows(rows, _COLUMNS, as_json, empty="no tokens")
 
 
 @app.command()

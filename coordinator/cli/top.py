@@ -19,21 +19,22 @@ from rich.text import Text
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.connection import call
-from coordinator.cli.output import Row, cell, describe_error, duration, printable
-from coordinator.cli.status import OneResource
+from coordinator.cli.output import Row, cell, describe_error
+from coordinator.cli.queries import call
 from coordinator.db.operations import Read
+from coordinator.durations import duration
 from coordinator.errors import DatabaseUnavailable
+from coordinator.logs import printable
 
-_METER = 10
+_BAR_WIDTH = 10
 _QUEUES_SHOWN = 4
 _ROWS_ONCE = 60
-_SPARE_LINES = 10  # the summary, and each table's title, heading and gap
+_FIXED_LINES = 10  # the summary, and each table's title, heading and gap
 
 
 def top(
     context: typer.Context,
-    resource: OneResource = None,
+    resource: o.OptionalResource = None,
     interval: Annotated[float, o.duration_option(help="Between refreshes.")] = 1,
     once: Annotated[
         bool, typer.Option("--once", help="Print one screen and exit, as when piped.")
@@ -97,7 +98,7 @@ def _screen(coordinator: Coordinator, only: str | None, height: int) -> Renderab
         return Text("No resources yet. Try: coordinator run gpu --capacity 2 -- sleep 30")
     resources.sort(key=lambda row: (not (row["busy"] or row["queued"]), row["name"]))
     now = datetime.now().astimezone()
-    room = max(height - _SPARE_LINES, 3)
+    room = max(height - _FIXED_LINES, 3)
     shown = resources[: max(room // 3, 1)]
     room -= len(shown)
 
@@ -155,9 +156,9 @@ def _screen(coordinator: Coordinator, only: str | None, height: int) -> Renderab
 def _resource_cells(row: Row) -> list[object]:
     slots = Text(f"{row['busy']:,}")
     if row["capacity"]:
-        full = min(-(-_METER * row["busy"] // row["capacity"]), _METER)
-        meter = (("|" * full, "cyan"), ("." * (_METER - full), "dim"))
-        slots = Text.assemble(*meter, f" {row['busy']:,}/{row['capacity']:,}")
+        full = min(-(-_BAR_WIDTH * row["busy"] // row["capacity"]), _BAR_WIDTH)
+        bar = (("|" * full, "cyan"), ("." * (_BAR_WIDTH - full), "dim"))
+        slots = Text.assemble(*bar, f" {row['busy']:,}/{row['capacity']:,}")
     times = (row["oldest_wait"] if row["queued"] else None, row["wait_p95"], row["run_p50"])
     return [
         row["name"],

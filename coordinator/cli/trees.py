@@ -8,8 +8,9 @@ import typer
 
 from coordinator import Coordinator, TreeNode
 from coordinator.cli import options as o
-from coordinator.cli.connection import call, read
-from coordinator.cli.output import plural, print_json_array, print_table, printable, say, shorten
+from coordinator.cli.output import plural, print_json_array, print_rows, print_table, say, shorten
+from coordinator.cli.queries import call, read
+from coordinator.logs import printable
 
 _SHOWN = 20
 
@@ -112,12 +113,7 @@ def releases(
         rows = [
             row for row in coordinator.releases() if name is None or row.release == name.strip()
         ]
-    if as_json:
-        print_json_array(rows)
-    else:
-        columns = (
-            "release draining workers running queued parked oldest_enqueued_at:oldest retirable"
-        )
-        which = "No release has" if name is None else f"Release {name} has no"
-        print_table(rows, columns.split(), empty=f"{which} workers or unfinished jobs.")
+    columns = "release draining workers running queued parked oldest_enqueued_at:oldest retirable"
+    which = "No release has" if name is None else f"Release {name} has no"
+    print_rows(rows, columns.split(), as_json, empty=f"{which} workers or unfinished jobs.")
     raise typer.Exit(0 if name is None or all(row.retirable for row in rows) else 1)

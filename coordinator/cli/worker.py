@@ -9,13 +9,17 @@ from typing import Annotated
 import typer
 
 from coordinator import Coordinator
+from coordinator.api import BaseCoordinator
 from coordinator.cli import options as o
 from coordinator.cli.logs import LogLevel, start_logging
 from coordinator.errors import ConfigurationError
-from coordinator.worker.forced_end import Restart
-from coordinator.worker.lifecycle import DEFAULT_CONCURRENCY
-from coordinator.worker.mixins import TaskHost
+from coordinator.process.forced_exit import Invocation
+from coordinator.worker.loop.worker import DEFAULT_CONCURRENCY
 from coordinator.worker.shell import serving_shell_lines
+
+Processes = Annotated[
+    bool, typer.Option("--processes", help="Run every handler in a child process.")
+]
 
 
 def worker(
@@ -38,9 +42,7 @@ def worker(
             help="Run batches' shell lines. Whoever can enqueue can then run any command here.",
         ),
     ] = False,
-    processes: Annotated[
-        bool, typer.Option("--processes", help="Run every handler in a child process.")
-    ] = False,
+    processes: Processes = False,
     until_empty: Annotated[
         bool, typer.Option("--until-empty", help="Exit once no job for this worker is left.")
     ] = False,
@@ -58,15 +60,12 @@ def worker(
     With --shell, run the lines of batches, in this directory and environment. SIGTERM or Ctrl-C
     lets running jobs finish; a second one stops them and puts them back.
     """
-    if target is None and not shell:
-        raise typer.BadParameter("name a Coordinator as MODULE:ATTR, or give --shell")
-    if target is None:
-        o.refuse_flags(context, ["processes"], "without MODULE:ATTR")
-    restart = Restart()
+    check_target(context, target, shell)
+    invocation = Invocation()
     coordinator = import_coordinator(target) if target else Coordinator()
     _refuse_overruled_flags(context, coordinator)
     start_logging(log_level)
-    coordinator._logging = start_logging, log_level
+    coordinator._setup.logging = start_logging, log_level
 
     with contextlib.ExitStack() as stack:
         if shell:
@@ -82,18 +81,25 @@ def worker(
             host=host,
             release=release,
         )
-        worker._restart = restart
+        worker._invocation = invocation
         worker.run()
 
 
-def _refuse_overruled_flags(context: typer.Context, coordinator: TaskHost) -> None:
+def check_target(context: typer.Context, target: str | None, shell: bool) -> None:
+    if target is None:
+        if not shell:
+            raise typer.BadParameter("name a Coordinator as MODULE:ATTR, or give --shell")
+        o.refuse_flags(context, ["processes"], "without MODULE:ATTR")
+
+
+def _refuse_overruled_flags(context: typer.Context, coordinator: BaseCoordinator) -> None:
     """--dsn and --schema reach the module through the environment, which it need not read."""
     for name in sorted(context.meta["typed"] & {"dsn", "schema"}):
         if getattr(coordinator, name) != getattr(Coordinator(), name):
             o.refuse_flags(context, [name], f"on a Coordinator that is given its own {name}")
 
 
-def import_coordinator(target: str) -> TaskHost:
+def import_coordinator(target: str) -> BaseCoordinator:
     name, _, attribute = target.partition(":")
     directory = Path.cwd()
     if name.endswith(".py"):
@@ -108,10 +114,14 @@ def import_coordinator(target: str) -> TaskHost:
             raise  # the module's own mistake, which its traceback locates
         raise ConfigurationError(f"there is no module {name} in {directory} or installed") from None
 
-    found = {key: value for key, value in vars(module).items() if isinstance(value, TaskHost)}
+    found = {
+        key: value for key, value in vars(module).items() if isinstance(value, BaseCoordinator)
+    }
     only = next(iter(found.values())) if len(found) == 1 else None
-    if isinstance(chosen := getattr(module, attribute, None) if attribute else only, TaskHost):
-        chosen._module = name
+    if isinstance(
+        chosen := getattr(module, attribute, None) if attribute else only, BaseCoordinator
+    ):
+        chosen._setup.module = name
         return chosen
     choices = " or ".join(f"{name}:{key}" for key in found)
     hint = f"try {choices}" if found else f"{name} has none"

@@ -8,8 +8,8 @@ import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
-from coordinator.cli.connection import call, read
-from coordinator.cli.output import print_json, print_json_array, print_table
+from coordinator.cli.output import print_json, print_rows, print_table
+from coordinator.cli.queries import call, read
 from coordinator.cli.rate import HOLD_COLUMNS
 
 app = typer.Typer(help="List and change workspaces, and who may serve them.", no_args_is_help=True)
@@ -29,15 +29,12 @@ def list_workspaces(as_json: o.Json = False) -> None:
     """List the workspaces and their ids."""
     with Coordinator() as coordinator:
         rows = read(coordinator, "workspaces", "name")
-    if as_json:
-        print_json_array(rows)
-    else:
-        print_table(rows, _COLUMNS, empty="no workspaces")
+    print_rows(rows, _COLUMNS, as_json, empty="no workspaces")
 
 
 @app.command("set")
 def set_workspace(
-    name: Annotated[str, typer.Argument(metavar="NAME")],
+    name: o.Name,
     state: Annotated[
         State | None,
         typer.Option(case_sensitive=False, help="Suspended: queues nothing. Deleted: no access."),
@@ -74,10 +71,7 @@ def holds(
     """Show holds and debts, which `rate clear` and `budget clear` lift."""
     with Coordinator() as coordinator:
         rows = coordinator.holds(tenant=name)
-    if as_json:
-        print_json_array(rows)
-    else:
-        print_table(rows, ("resource", "budget", *HOLD_COLUMNS), empty="Nobody is held back.")
+    print_rows(rows, ("resource", "budget", *HOLD_COLUMNS), as_json, empty="Nobody is held back.")
 
 
 @app.command()
@@ -121,7 +115,4 @@ def demand(
     """Show runner jobs by workspace and label set: queued, admissible, reserved and running."""
     with Coordinator() as coordinator:
         rows = read(coordinator, "demand", "workspace", "labels", workspace=workspace)
-    if as_json:
-        print_json_array(rows)
-    else:
-        print_table(rows, _DEMAND, empty="no runner jobs")
+    print_rows(rows, _DEMAND, as_json, empty="no runner jobs")

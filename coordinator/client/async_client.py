@@ -1,30 +1,19 @@
-"""The front for asyncio. `sync_client` is its twin."""
+"""The client for asyncio. `sync_client` has the same methods."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
-from coordinator.client import (
-    budgets,
-    bulk,
-    jobs,
-    rates,
-    reports,
-    residency,
-    resources,
-    schedules,
-    tickets,
-    trees,
-    workspaces,
-)
-from coordinator.client.authority import authority
+from coordinator.client import bulk, jobs, reports, resources, tickets
 from coordinator.client.base import BaseClient, withdraw_all
-from coordinator.client.budgets import AsyncAllowance
 from coordinator.client.core import Core
-from coordinator.client.front import aiterating, awaitable, giving
+from coordinator.client.features import budgets, rates, residency, schedules, trees, workspaces
+from coordinator.client.features.attempt_tokens import authority
+from coordinator.client.features.budgets import AsyncAllowance
 from coordinator.client.handles import AsyncJob, AsyncJobs, BaseJob, id_of, ids_of
 from coordinator.client.leases import AsyncLease
+from coordinator.client.methods import aiterating, awaitable, returning
 from coordinator.client.options import Duration, TicketOptions
-from coordinator.client.tickets import AsyncTicket, Entering
+from coordinator.client.tickets import AsyncTicket, AwaitableContext
 from coordinator.db.waiting import in_own_thread
 
 _job: Callable[[Core, int], AsyncJob[Any]] = AsyncJob
@@ -59,8 +48,8 @@ class AsyncClient(BaseClient):
     set_workspace = awaitable(workspaces.set_workspace)
     workspaces = awaitable(workspaces.workspaces)
 
-    enqueue = awaitable(giving(_job, jobs.enqueue))
-    enqueue_many = awaitable(giving(_jobs, jobs.enqueue_many))
+    enqueue = awaitable(returning(_job, jobs.enqueue))
+    enqueue_many = awaitable(returning(_jobs, jobs.enqueue_many))
     authority = awaitable(authority)
     inspect = awaitable(jobs.inspect)
     why = awaitable(jobs.why)
@@ -77,7 +66,7 @@ class AsyncClient(BaseClient):
     drop_schedule = awaitable(schedules.drop_schedule)
     pause_schedule = awaitable(schedules.pause_schedule)
     resume_schedule = awaitable(schedules.resume_schedule)
-    run_schedule = awaitable(giving(_job, schedules.run_schedule))
+    run_schedule = awaitable(returning(_job, schedules.run_schedule))
     schedule = awaitable(schedules.schedule)
     schedules = awaitable(schedules.schedules)
 
@@ -100,18 +89,20 @@ class AsyncClient(BaseClient):
 
     def acquire(
         self, resource: str, *, timeout: Duration | None = None, **options: Unpack[TicketOptions]
-    ) -> Entering[AsyncLease]:
+    ) -> AwaitableContext[AsyncLease]:
         """Wait for slots and return their lease. Use it with `async with`, or await it.
 
         Raises QueueTimeout after `timeout`. That, or cancelling the caller, withdraws the request.
         """
         plan = tickets.acquire(self._core, AsyncTicket, resource, timeout, options)
-        return Entering(self._core.adrive(plan))
+        return AwaitableContext(self._core.adrive(plan))
 
-    def request(self, resource: str, **options: Unpack[TicketOptions]) -> Entering[AsyncTicket]:
+    def request(
+        self, resource: str, **options: Unpack[TicketOptions]
+    ) -> AwaitableContext[AsyncTicket]:
         """Join the queue without waiting, and return a ticket to poll."""
         plan = tickets.request(self._core, AsyncTicket, resource, options)
-        return Entering(self._core.adrive(plan))
+        return AwaitableContext(self._core.adrive(plan))
 
     def allowance(
         self, budget: str, kind: str, *, block: int = 16, tenant: str | None = None

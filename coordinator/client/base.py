@@ -4,16 +4,16 @@ import contextlib
 
 from coordinator.client import tickets
 from coordinator.client.core import Core
-from coordinator.client.front import Front
+from coordinator.client.methods import HasCore
 from coordinator.client.options import Duration, seconds
 from coordinator.client.plans import Plan
 from coordinator.db import target
-from coordinator.db.database import Database
+from coordinator.db.postgres.database import Database
 from coordinator.db.transport import Transport
 from coordinator.errors import CoordinatorError, InvalidArgument
 
 
-class BaseClient(Front):
+class BaseClient(HasCore):
     def __init__(
         self,
         dsn: str | None = None,
@@ -39,29 +39,28 @@ class BaseClient(Front):
                 pooler. Else $COORDINATOR_LISTEN_DSN.
             host: This machine's name, for `per_host` resources and history. Else
                 $COORDINATOR_HOST, else the system's.
-            reconnect_timeout: How long a call keeps trying while the database is away.
-            call_timeout: How long a connection may be silent before it counts as dead.
+            reconnect_timeout: How long a call keeps trying while the database is unreachable.
+            call_timeout: How long a connection may go without a reply before it counts as dead.
             max_connections: One listens, one renews, and callers share the rest.
         """
         if max_connections < 3:
             raise InvalidArgument(f"max_connections must be at least 3, not {max_connections}")
-        patience = seconds("reconnect_timeout", reconnect_timeout)
-        silence = _positive("call_timeout", call_timeout)
+        retry_for = seconds("reconnect_timeout", reconnect_timeout)
+        timeout = _positive("call_timeout", call_timeout)
         transport: Transport
         if url := target.service_url(dsn):
             from coordinator.db.http.transport import Service  # httpx is slow to import
 
-            transport = Service(url, token, patience=patience, silence=silence)
+            transport = Service(url, token, retry_for=retry_for, timeout=timeout)
         elif token is not None:
             raise InvalidArgument("a token is for the service: give its https:// URL as well")
         else:
-            transport = Database(dsn, schema, listen_dsn, patience=patience, silence=silence)
+            transport = Database(dsn, schema, listen_dsn, retry_for=retry_for, timeout=timeout)
         self._core = Core(
             transport,
             lease_ttl=_positive("lease_ttl", lease_ttl),
             host=host,
             call_connections=max_connections - 2,
-            upkeep_silence=transport.brief_silence,
         )
 
     @property
@@ -76,13 +75,13 @@ class BaseClient(Front):
 
 def withdraw_all(core: Core) -> Plan[None]:
     """Before closing: a ticket left behind could be granted a slot that nobody would use."""
-    desk = core.runtime.tickets
-    waiters = desk.waiters()
-    desk.close()
+    poller = core.client_state.ticket_poller
+    waiters = poller.waiters()
+    poller.close()
     with contextlib.suppress(CoordinatorError):
         for waiter in waiters:
             if waiter.ours:
-                yield from tickets.withdraw(waiter.id, patience=0)
+                yield from tickets.withdraw(waiter.id, retry_for=0)
 
 
 def _positive(name: str, duration: Duration) -> float:

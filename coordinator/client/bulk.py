@@ -45,7 +45,7 @@ def _change(function: str, where: RequestFilter, dry_run: bool) -> Plan[int]:
     arguments = {"filter": options_json(where) or Json("{}"), "dry_run": dry_run}
     changed, from_id = 0, None
     while True:
-        page = yield from one(Call(function, arguments | {"from_id": from_id}, silence=120))
+        page = yield from one(Call(function, arguments | {"from_id": from_id}, timeout=120))
         changed += page["changed"]
         if (from_id := page["next_id"]) is None:
             return int(changed)

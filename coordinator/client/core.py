@@ -1,17 +1,18 @@
-"""The core that both fronts share: settings, what is open, and the running of plans."""
+"""The core that both clients share: settings, what is open, and the running of plans."""
 
 import os
 import socket
 import uuid
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, TypeVar
 
-from coordinator.client.keeper import Keeper
-from coordinator.client.plans import Emit, Plan, Step, Stream, Wait
-from coordinator.client.runtime import Runtime
+from coordinator.client.plans import Emit, Plan, Stream
+from coordinator.client.renewal import Renewer
+from coordinator.client.state import ClientState
+from coordinator.db.drivers import adrive, drive
 from coordinator.db.operations import Call, Operation, Row
-from coordinator.db.transport import Lane, Transport
+from coordinator.db.transport import Pool, Transport
 from coordinator.logs import escape_records
 
 T = TypeVar("T")
@@ -20,64 +21,47 @@ escape_records()  # here, since every part of the package imports this module
 
 _cores: "weakref.WeakSet[Core]" = weakref.WeakSet()
 # A child keeps what it inherited, so that none of its parent's clean-up runs there.
-_inherited: list[Runtime] = []
+_inherited: list[ClientState] = []
 
 
 class Core:
     def __init__(
-        self,
-        transport: Transport,
-        *,
-        lease_ttl: float,
-        host: str | None,
-        call_connections: int,
-        upkeep_silence: float,
+        self, transport: Transport, *, lease_ttl: float, host: str | None, call_connections: int
     ) -> None:
         self.transport = transport
         self.lease_ttl = lease_ttl
         self.host = host or os.environ.get("COORDINATOR_HOST") or socket.gethostname()
         self._call_connections = call_connections
-        self._upkeep_silence = upkeep_silence
-        self._start_afresh()
+        self._new_state()
         _cores.add(self)
 
     @property
-    def keeper(self) -> Keeper:
-        return self.runtime.keeper
+    def renewer(self) -> Renewer:
+        return self.client_state.renewer
 
     def new_owner(self) -> str:
         return f"{self.host[:200]}:{uuid.uuid4()}"
 
-    def lane(self, size: int = 1) -> Lane:
+    def pool(self, size: int = 1) -> Pool:
         """Connections for the caller alone, who closes them."""
-        return self.transport.lane(size)
+        return self.transport.pool(size)
 
     def run(self, operation: Operation) -> list[Row]:
         if isinstance(operation, Call) and operation.conn is not None:
             return self.transport.run_in_transaction(operation)
-        return self.runtime.shared_calls.run(operation)
+        return self.client_state.coalesced_calls.run(operation)
 
     async def arun(self, operation: Operation) -> list[Row]:
         if isinstance(operation, Call) and operation.conn is not None:
             return await self.transport.arun_in_transaction(operation)
-        self.runtime.has_async_callers = True
-        return await self.runtime.shared_async_calls.arun(operation)
+        self.client_state.has_async_callers = True
+        return await self.client_state.coalesced_async_calls.arun(operation)
 
     def drive(self, plan: Plan[T]) -> T:
-        try:
-            step = next(plan)
-            while True:
-                try:
-                    result = self._take(step)
-                except BaseException as error:
-                    step = plan.throw(error)
-                else:
-                    step = plan.send(result)
-        except StopIteration as finished:
-            return finished.value  # type: ignore[no-any-return]
+        return drive(plan, self.run)
 
     async def adrive(self, plan: Plan[T]) -> T:
-        return await _adrive(plan, self.arun)
+        return await adrive(plan, self.arun)
 
     def iterate(self, stream: Stream[T]) -> Iterator[T]:
         try:
@@ -93,69 +77,44 @@ class Core:
         finally:
             stream.close()
 
-    def later(self, plan: Plan[Any]) -> None:
+    def run_later(self, plan: Plan[Any]) -> None:
         """Run a plan in the background, for a caller that cannot wait for it."""
-        runtime = self.runtime
-        runtime.background.errand(lambda: _adrive(plan, runtime.run_through_outage))
+        client = self.client_state
+        client.background.run_once(lambda: adrive(plan, client.run_through_outage))
 
     def close(self) -> None:
         """Close what is open. The next call opens it again."""
-        close = self._close_runtime
-        self._start_afresh()
+        close = self._close_state
+        self._new_state()
         close()
 
-    def _take(self, step: Step) -> Any:
-        return step.flag.wait(step.timeout) if isinstance(step, Wait) else self.run(step)
-
-    def _start_afresh(self) -> None:
-        self.runtime = Runtime(
-            self.transport, self.new_owner(), self._call_connections, self._upkeep_silence
-        )
+    def _new_state(self) -> None:
+        self.client_state = ClientState(self.transport, self.new_owner(), self._call_connections)
         # Also runs when the client is forgotten, and when the interpreter exits.
-        self._close_runtime = weakref.finalize(self, self.runtime.close)
-
-
-async def _adrive(plan: Plan[T], arun: Callable[[Operation], Any]) -> T:
-    try:
-        step = next(plan)
-        while True:
-            try:
-                if isinstance(step, Wait):
-                    result = await step.flag.await_set(step.timeout)
-                else:
-                    result = await arun(step)
-            except GeneratorExit:
-                plan.close()
-                raise
-            except BaseException as error:
-                step = plan.throw(error)
-            else:
-                step = plan.send(result)
-    except StopIteration as finished:
-        return finished.value  # type: ignore[no-any-return]
+        self._close_state = weakref.finalize(self, self.client_state.close)
 
 
 def until_emit(stream: Stream[T]) -> Plan[Emit[T] | None]:
     """The part of a stream up to its next item, as a plan."""
     try:
-        step = next(stream)
-        while not isinstance(step, Emit):
+        action = next(stream)
+        while not isinstance(action, Emit):
             try:
-                result = yield step
+                result = yield action
             except BaseException as error:
-                step = stream.throw(error)
+                action = stream.throw(error)
             else:
-                step = stream.send(result)
+                action = stream.send(result)
     except StopIteration:
         return None
-    return step
+    return action
 
 
 def _after_fork() -> None:
     for core in _cores:
-        _inherited.append(core.runtime)
-        core._close_runtime.detach()
-        core._start_afresh()
+        _inherited.append(core.client_state)
+        core._close_state.detach()
+        core._new_state()
 
 
 os.register_at_fork(after_in_child=_after_fork)

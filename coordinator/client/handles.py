@@ -7,7 +7,7 @@ from coordinator.client import jobs, results
 from coordinator.client.core import Core
 from coordinator.client.options import Duration
 from coordinator.errors import InvalidArgument
-from coordinator.models import Admission, CallOutcome, Explanation
+from coordinator.records import Admission, CallOutcome, Explanation
 
 R = TypeVar("R")
 

@@ -5,22 +5,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 from uuid import uuid4
 
-from coordinator.client import tracing
 from coordinator.client.core import Core
-from coordinator.client.options import BulkOptions, JobOptions, name_of, options_json
+from coordinator.client.features import tracing
+from coordinator.client.options import BulkOptions, JobOptions, as_name, options_json
 from coordinator.client.plans import Plan, T, one
 from coordinator.db.jsontext import MAX_BYTES, Json, encode
 from coordinator.db.operations import Call
-from coordinator.db.payloads import encode_arguments, needs_envelope, restore
+from coordinator.db.payloads import encode_arguments, needs_envelope, restore_payload
 from coordinator.errors import CoordinatorError, InvalidArgument
-from coordinator.models import Admission, CallOutcome, Explanation
+from coordinator.records import Admission, CallOutcome, Explanation
 
 Arguments = Mapping[str, Any]
 
 _PAGE_JOBS = 10_000
 _PAGE_BYTES = 4 << 20
-# Encoding jobs in runs is several times faster than one by one. It divides _PAGE_JOBS.
-_RUN = 100
+# Encoding jobs in chunks is several times faster than one by one. It divides _PAGE_JOBS.
+_CHUNK = 100
 
 
 def enqueue(
@@ -45,7 +45,7 @@ def _enqueue(task: str, args: Arguments | None, conn: Any, options: Any) -> Plan
     [row] = yield Call(
         "enqueue",
         {
-            "task": name_of("task", task),
+            "task": as_name("task", task),
             "args": encode_arguments(
                 {} if args is None else args, f"the arguments of {task!r}"
             ).stored,
@@ -102,7 +102,7 @@ def _enqueue_many(
     if "idempotency_key" in options or isinstance(idempotency_keys, str):
         raise InvalidArgument("enqueue_many takes idempotency_keys, one for each job")
     resource = options.pop("resource", None)
-    shared = {"task": name_of("task", task), "resource": resource, "options": options_json(options)}
+    shared = {"task": as_name("task", task), "resource": resource, "options": options_json(options)}
     pages: Iterable[tuple[Json, list[str | None] | None]]
     pages = _with_keys(_pages(task, args), idempotency_keys)
     if isinstance(args, Sequence):
@@ -113,7 +113,7 @@ def _enqueue_many(
         for page, keys in pages:
             call_id = uuid4() if conn is None else None
             arguments = shared | {"args": page, "idempotency_keys": keys, "call_id": call_id}
-            [row] = yield Call("enqueue_many", arguments, conn=conn, silence=120)
+            [row] = yield Call("enqueue_many", arguments, conn=conn, timeout=120)
             ids += row["enqueue_many"]
     except Exception as error:
         if ids and conn is None:
@@ -127,7 +127,7 @@ def _enqueue_many(
 def inspect(core: Core, id: int) -> Plan[Admission]:
     """Where a ticket or job stands. Changes nothing."""
     row = yield from one(Call("inspect", {"id": id}))
-    restore(row["details"], "result")
+    restore_payload(row["details"], "result")
     return Admission(row)
 
 
@@ -157,26 +157,26 @@ def retry(core: Core, id: int) -> Plan[CallOutcome]:
     return outcome
 
 
-def _runs(task: str, args: Iterable[Arguments]) -> Iterator[tuple[str, int]]:
+def _chunks(task: str, args: Iterable[Arguments]) -> Iterator[tuple[str, int]]:
     """Encoded jobs, separated by commas, and how many they are."""
     # An iterator may hand out huge items, or one dict that it changes each time.
-    length = _RUN if isinstance(args, Sequence) else 1
+    length = _CHUNK if isinstance(args, Sequence) else 1
     items, done = iter(args), 0
-    while run := list(itertools.islice(items, length)):
-        if length > 1 and (text := _encode_run(run)):
-            yield text, len(run)
+    while chunk := list(itertools.islice(items, length)):
+        if length > 1 and (text := _encode_chunk(chunk)):
+            yield text, len(chunk)
         else:
-            for n, item in enumerate(run, done):
+            for n, item in enumerate(chunk, done):
                 yield encode_arguments(item, f"the arguments of {task!r} at index {n}").stored, 1
-        done += len(run)
+        done += len(chunk)
 
 
-def _encode_run(run: list[Arguments]) -> str | None:
-    """None if the jobs need a look one by one, to name a bad one, or to measure or enclose each."""
-    if set(map(type, run)) != {dict} or len(run[0]) > 1:
+def _encode_chunk(chunk: list[Arguments]) -> str | None:
+    """None if they must be encoded one by one: to name a bad one, or to measure or wrap each."""
+    if set(map(type, chunk)) != {dict} or len(chunk[0]) > 1:
         return None
     try:
-        text = encode(run, "", MAX_BYTES)[1:-1]
+        text = encode(chunk, "", MAX_BYTES)[1:-1]
     except InvalidArgument:
         return None
     return None if needs_envelope(text) else text
@@ -185,7 +185,7 @@ def _encode_run(run: list[Arguments]) -> str | None:
 def _pages(task: str, args: Iterable[Arguments]) -> Iterator[tuple[Json, int]]:
     parts: list[str] = []
     jobs = size = 0
-    for text, count in _runs(task, args):
+    for text, count in _chunks(task, args):
         if jobs + count > _PAGE_JOBS or size + len(text) > _PAGE_BYTES:
             yield Json(f"[{','.join(parts)}]"), jobs
             parts, jobs, size = [], 0, 0

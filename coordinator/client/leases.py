@@ -7,26 +7,20 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from types import TracebackType
 from typing import Any, Literal, Self
 
 from coordinator.client.core import Core
-from coordinator.client.groups import backpressure_in
-from coordinator.client.keeper import Held, Keeper
-from coordinator.client.pacing import AsyncPaced, Holds, Paced
-from coordinator.client.permits import Holder, report_backpressure
+from coordinator.client.exception_groups import backpressure_in
+from coordinator.client.features.permit_methods import AsyncPermitMethods, HolderBase, PermitMethods
+from coordinator.client.features.permits import Holder, report_backpressure
 from coordinator.client.plans import Plan, one, sleep
+from coordinator.client.renewal import HeldLease, Renewer
 from coordinator.db.jsontext import clean_text
 from coordinator.db.operations import Call, Row
 from coordinator.db.payloads import stored_result
 from coordinator.db.waiting import Flag
-from coordinator.errors import (
-    CoordinatorError,
-    InvalidArgument,
-    LeaseLost,
-    ResourceLocked,
-)
-from coordinator.models import Placement
+from coordinator.errors import CoordinatorError, InvalidArgument, LeaseLost, ResourceLocked
+from coordinator.records import Placement
 
 EndState = Literal["completed", "failed", "cancelled", "interrupted"]
 
@@ -53,8 +47,8 @@ class _Event:
             callback()
 
 
-class Holding(Held):
-    """The part of a lease that the keeper sees. It does not keep the lease itself alive."""
+class LeaseState(HeldLease):
+    """The part of a lease that the renewer sees. It does not keep the lease itself alive."""
 
     __slots__ = ("cancellation", "ended", "loss")
 
@@ -73,7 +67,7 @@ class Holding(Held):
         self.cancellation.fire()
 
 
-class BaseLease(Holds):
+class BaseLease(HolderBase):
     id: int
     resource: str
     token: int
@@ -86,22 +80,22 @@ class BaseLease(Holds):
     placement: Placement | None
     """Where the model is, if one was asked for."""
 
-    def __init__(self, core: Core, resource: str, holding: Holding, details: Row) -> None:
-        self.id, self.token, self.resource = holding.id, holding.token, resource
+    def __init__(self, core: Core, resource: str, held: LeaseState, details: Row) -> None:
+        self.id, self.token, self.resource = held.id, held.token, resource
         self.slots = tuple(details.get("slots") or ())
         self.slot = min(self.slots, default=0)
         self.also = {name: tuple(s or ()) for name, s in (details.get("also") or {}).items()}
         self.placement = Placement(details["placement"]) if "placement" in details else None
         self._tenant: str | None = details.get("tenant")
         self._core = core
-        self._holding = holding
-        self._keeper = core.keeper
+        self._held = held
+        self._renewer = core.renewer
         self._pid = os.getpid()
         self._usage: dict[str, float] = {}
-        self._keeper.add(holding)
-        # A lease that the program has forgotten is left to lapse.
-        self._forget = weakref.finalize(self, self._keeper.discard, holding)
-        self._forget.atexit = False
+        self._renewer.add(held)
+        # A lease that the program no longer refers to is left to lapse.
+        self._finalizer = weakref.finalize(self, self._renewer.discard, held)
+        self._finalizer.atexit = False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} on {self.resource!r}, slots {list(self.slots)}>"
@@ -109,18 +103,18 @@ class BaseLease(Holds):
     @property
     def lost(self) -> bool:
         """The slots may be someone else's: stop using them. Once true, it stays true."""
-        holding = self._holding
-        return holding.loss.flag.is_set or (not holding.ended and holding.lost)
+        held = self._held
+        return held.loss.flag.is_set or (not held.ended and held.lost)
 
     @property
     def cancel_requested(self) -> bool:
         """Someone asked this request to stop. It keeps its slots until it is released."""
-        return self._holding.cancel_requested
+        return self._held.cancel_requested
 
     @property
     def deadline(self) -> float:
         """The `time.monotonic()` up to which the lease is surely held. Renewal moves it on."""
-        return self._holding.deadline
+        return self._held.deadline
 
     def check(self) -> None:
         """Raise LeaseLost if the lease is lost. Makes no call to the database."""
@@ -165,30 +159,30 @@ class BaseLease(Holds):
                 error.add_note(f"Also, on release: {problem}")
 
     def _release(self, state: EndState | None, error: str | None, result: Any) -> Plan[None]:
-        holding = self._holding
-        if holding.ended or self._pid != os.getpid():
+        held = self._held
+        if held.ended or self._pid != os.getpid():
             return
         arguments = {
             "id": self.id,
             "token": self.token,
-            "state": state or ("cancelled" if holding.cancel_requested else "completed"),
+            "state": state or ("cancelled" if held.cancel_requested else "completed"),
             "error": None if error is None else clean_text(str(error)[:20_000]),
             "result": stored_result(result),
             "usage": self._usage or None,
         }
         if self.lost:
             # The database may not have noticed yet, or may be out of reach.
-            holding.loss.fire()
-            holding.ended = True
+            held.loss.fire()
+            held.ended = True
             self._release_later(arguments | {"state": "interrupted", "error": "the lease was lost"})
             raise self._lost_error()
 
-        holding.ended = True
-        patience = max(holding.deadline - time.monotonic(), 0)
+        held.ended = True
+        retry_for = max(held.deadline - time.monotonic(), 0)
         try:
-            [answer] = yield Call("release", arguments, patience=patience, group=self.resource)
+            [answer] = yield Call("release", arguments, retry_for=retry_for, group=self.resource)
         except InvalidArgument:
-            holding.ended = False
+            held.ended = False
             raise
         except ResourceLocked:
             answer = {"status": "busy"}
@@ -201,14 +195,14 @@ class BaseLease(Holds):
             # The open transaction may be this very caller's, so waiting here could be for ever.
             self._release_later(arguments)
             return
-        self._forget()
+        self._finalizer()
         if answer["status"] != "released":
-            holding.loss.fire()
+            held.loss.fire()
             raise self._lost_error()
 
     def _release_later(self, arguments: dict[str, Any]) -> None:
-        self._forget.detach()
-        self._core.later(_keep_releasing(self._keeper, self._holding, arguments))
+        self._finalizer.detach()
+        self._core.run_later(_keep_releasing(self._renewer, self._held, arguments))
 
 
 def add_usage(usage: dict[str, float], amounts: Mapping[str, float | None]) -> None:
@@ -223,7 +217,7 @@ def add_usage(usage: dict[str, float], amounts: Mapping[str, float | None]) -> N
         usage[unit] = usage.get(unit, 0) + amount
 
 
-def _keep_releasing(keeper: Keeper, holding: Holding, arguments: dict[str, Any]) -> Plan[None]:
+def _keep_releasing(renewer: Renewer, held: LeaseState, arguments: dict[str, Any]) -> Plan[None]:
     """Renewal goes on meanwhile, so that recovery does not get there first."""
     delay = 0.005
     try:
@@ -235,10 +229,10 @@ def _keep_releasing(keeper: Keeper, holding: Holding, arguments: dict[str, Any])
                 pass
             yield sleep(delay := min(delay * 1.5, 0.25))
     finally:
-        keeper.discard(holding)
+        renewer.discard(held)
 
 
-class Lease(BaseLease, Paced):
+class Lease(BaseLease, PermitMethods):
     """Slots of a resource, renewed in the background until they are released.
 
     Leaving a `with` block releases it: as `completed`, as `failed` on an exception, or as
@@ -248,12 +242,7 @@ class Lease(BaseLease, Paced):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._core.drive(self._exit(error))
 
     def release(
@@ -268,33 +257,28 @@ class Lease(BaseLease, Paced):
 
     def wait_lost(self, timeout: float | None = None) -> bool:
         """Wait until the lease is lost, and say whether it is."""
-        return self._holding.loss.flag.wait(timeout) or self.lost
+        return self._held.loss.flag.wait(timeout) or self.lost
 
     def wait_cancel(self, timeout: float | None = None) -> bool:
         """Wait until someone asks this request to stop, and say whether anyone has."""
-        return self._holding.cancellation.flag.wait(timeout)
+        return self._held.cancellation.flag.wait(timeout)
 
     def on_lost(self, callback: Callable[[], object]) -> None:
         """Call `callback()` once, on a thread of its own, if the lease is or becomes lost."""
-        self._holding.loss.subscribe(_in_a_thread(callback))
+        self._held.loss.subscribe(_in_a_thread(callback))
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         """Call `callback()` once, on a thread of its own, if this request is asked to stop."""
-        self._holding.cancellation.subscribe(_in_a_thread(callback))
+        self._held.cancellation.subscribe(_in_a_thread(callback))
 
 
-class AsyncLease(BaseLease, AsyncPaced):
+class AsyncLease(BaseLease, AsyncPermitMethods):
     """A `Lease` for async callers. Renewal does not depend on their event loop."""
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self._core.adrive(self._exit(error))
 
     async def release(
@@ -309,19 +293,19 @@ class AsyncLease(BaseLease, AsyncPaced):
 
     async def wait_lost(self, timeout: float | None = None) -> bool:
         """Wait until the lease is lost, and say whether it is."""
-        return await self._holding.loss.flag.await_set(timeout) or self.lost
+        return await self._held.loss.flag.await_set(timeout) or self.lost
 
     async def wait_cancel(self, timeout: float | None = None) -> bool:
         """Wait until someone asks this request to stop, and say whether anyone has."""
-        return await self._holding.cancellation.flag.await_set(timeout)
+        return await self._held.cancellation.flag.await_set(timeout)
 
     def on_lost(self, callback: Callable[[], object]) -> None:
         """Call `callback()` once, on this event loop, if the lease is or becomes lost."""
-        self._holding.loss.subscribe(_on_this_loop(callback))
+        self._held.loss.subscribe(_on_this_loop(callback))
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         """Call `callback()` once, on this event loop, if this request is asked to stop."""
-        self._holding.cancellation.subscribe(_on_this_loop(callback))
+        self._held.cancellation.subscribe(_on_this_loop(callback))
 
 
 def _in_a_thread(callback: Callable[[], object]) -> Callable[[], None]:

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from coordinator.client.plans import Emit, Plan, Stream
 from coordinator.db.operations import Read, Row
-from coordinator.db.pages import PAGE_BYTES, is_cut
-from coordinator.db.views import view_columns
+from coordinator.db.pages import PAGE_BYTES, pop_has_more
+from coordinator.db.schema.views import view_columns
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def requests(read: Read, entry: Callable[[Row], T]) -> Stream[T]:
     """The rows of `queue` or `leases`, which `read` orders by resource, a place, and id."""
     limit = _ROWS if read.limit is None else min(read.limit, _ROWS)
     rows = yield replace(read, limit=limit, max_bytes=PAGE_BYTES)
-    if not is_cut(rows) and (len(rows) < limit or limit == read.limit):
+    if not pop_has_more(rows) and (len(rows) < limit or limit == read.limit):
         for row in rows:
             yield Emit(entry(row))
         return
@@ -44,7 +44,7 @@ def requests(read: Read, entry: Callable[[Row], T]) -> Stream[T]:
             rows = yield Read(
                 source, [("id", "in", asked)], columns=("id", *large), max_bytes=PAGE_BYTES
             )
-            if is_cut(rows) and len(rows) < len(asked):  # and not in our order: ask for fewer
+            if pop_has_more(rows) and len(rows) < len(asked):  # and not in our order: ask for fewer
                 page, wanted = asked + page, max(min(len(rows), len(asked) // 2), 1)
                 continue
             rest = {row["id"]: row for row in rows}
@@ -76,7 +76,7 @@ def _by_id(view: str, columns: Sequence[str], ids: list[int]) -> Plan[dict[int, 
     start: list[int] = []
     while True:
         rows = yield Read(view, [("id", "in", ids)], ["id"], None, 0, columns, start, PAGE_BYTES)
-        cut = is_cut(rows)
+        cut = pop_has_more(rows)
         found |= {row["id"]: row for row in rows}
         if not cut:
             return found

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import Any, Literal, Protocol, TypedDict
 
 from coordinator.db.jsontext import Json, encode
-from coordinator.db.statements import iso_time
+from coordinator.db.postgres.statements import iso_time
 from coordinator.errors import InvalidArgument
 
 Duration = float | timedelta
@@ -115,7 +115,7 @@ def options_json(options: Mapping[str, Any]) -> Json | None:
     return encode(plain, "the options") if plain else None
 
 
-def name_of(what: str, name: object) -> str:
+def as_name(what: str, name: object) -> str:
     if not isinstance(name, str):
         raise InvalidArgument(f"{what} must be a name, not {type(name).__name__}")
     return name

@@ -1,12 +1,12 @@
 """Logic written once for sync and async callers.
 
-A plan is a generator that does no I/O. It yields steps and is sent their results, or has their
+A plan is a generator that does no I/O. It yields actions and is sent their results, or has their
 errors thrown in, KeyboardInterrupt and CancelledError among them:
 
     def pause(core: Core, resource: str) -> Plan[None]:
         yield Call("pause", {"resource": resource})
 
-`front.blocking(pause)` and `front.awaitable(pause)` make a method of it.
+`methods.blocking(pause)` and `methods.awaitable(pause)` make a method of it.
 """
 
 from collections.abc import Generator
@@ -14,18 +14,10 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from coordinator.db.operations import Call, Operation, Row
-from coordinator.db.waiting import Flag
-from coordinator.models import Record
+from coordinator.db.waiting import Flag, Wait
+from coordinator.records import Record
 
 T = TypeVar("T")
-
-
-@dataclass(slots=True)
-class Wait:
-    """Wait until the flag is set or the time has passed. Gives whether it is set."""
-
-    flag: Flag
-    timeout: float | None = None
 
 
 @dataclass(slots=True)
@@ -35,9 +27,9 @@ class Emit(Generic[T]):
     item: T
 
 
-Step = Operation | Wait
-Plan = Generator[Step, Any, T]
-Stream = Generator[Step | Emit[T], Any, None]
+Action = Operation | Wait
+Plan = Generator[Action, Any, T]
+Stream = Generator[Action | Emit[T], Any, None]
 
 
 def one(operation: Operation) -> Plan[Row]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from coordinator.db.operations import Call, Row
 from coordinator.db.pages import PAGE_BYTES
-from coordinator.db.transport import Lane, Listener, Message
+from coordinator.db.transport import Listener, Message, Pool
 from coordinator.db.waiting import Alarm, Flag
 from coordinator.errors import CoordinatorError
 
@@ -37,37 +37,37 @@ def unanswered(ids: Sequence[int], rows: list[Row]) -> Sequence[int]:
 
 
 class _Poller:
-    def __init__(self, lane: Lane, listener: Callable[[], Listener], silence: float) -> None:
+    def __init__(self, pool: Pool, listener: Callable[[], Listener], timeout: float) -> None:
         self.closed = False
-        self._lane = lane
+        self._pool = pool
         self._listener = listener
-        self._silence = silence
+        self._timeout = timeout
         self._alarm = Alarm()
-        self._rest = 0.0
+        self._min_interval = 0.0
 
     def poll_in(self, seconds: float) -> None:
         self._alarm.set(time.monotonic() + seconds)
 
     async def run(self) -> None:
         while True:
-            await self._alarm.ring()
+            await self._alarm.wait()
             started = time.monotonic()
-            self.poll_in(SAFETY_POLL * 2)  # in case this poll ends in a surprise
+            self.poll_in(SAFETY_POLL * 2)  # in case this poll raises something unexpected
             try:
                 wanted = await self._poll()
             except CoordinatorError as error:
                 log.debug("a poll failed: %s", error)
                 wanted = 0.5
             # However many wait, polling takes at most about a fifth of the time.
-            self._rest = 4 * (time.monotonic() - started)
+            self._min_interval = 4 * (time.monotonic() - started)
             if wanted < math.inf:
-                self.poll_in(min(wanted, max(self._interval(), self._rest)))
+                self.poll_in(min(wanted, max(self._interval(), self._min_interval)))
 
     def _interval(self) -> float:
         return SAFETY_POLL if self._listener().listening else POLL_WITHOUT_NOTIFICATIONS
 
     async def _ask(self, function: str, arguments: dict[str, Any]) -> list[Row]:
-        return await self._lane.arun(Call(function, arguments, patience=0, silence=self._silence))
+        return await self._pool.arun(Call(function, arguments, retry_for=0, timeout=self._timeout))
 
     async def _poll(self) -> float:
         """Return the longest time until the next poll: infinite if nobody waits."""
@@ -77,14 +77,14 @@ class _Poller:
 class Waiter:
     """One ticket's wait. `answer` is set once: an admission row that is not `queued`."""
 
-    __slots__ = ("answer", "flag", "fresh", "id", "keyed", "ours", "since", "ttl")
+    __slots__ = ("answer", "flag", "id", "keyed", "ours", "since", "since_is_valid", "ttl")
 
     def __init__(self, id: int, ttl: float, since: float, *, ours: bool, keyed: bool) -> None:
         self.id = id
         self.keyed = keyed
         self.ours = ours
         """False if a repeated idempotency key gave us another process's ticket."""
-        self.fresh = True
+        self.since_is_valid = True
         """False if its grant may be older than `since`."""
         self.ttl = ttl
         self.since = since
@@ -92,7 +92,7 @@ class Waiter:
         self.answer: Row | None = None
         self.flag = Flag()
 
-    def hear(self, row: Row, asked_at: float) -> None:
+    def update(self, row: Row, asked_at: float) -> None:
         if row["status"] == "queued":
             self.since = max(self.since, asked_at)
         elif self.answer is None:
@@ -100,14 +100,14 @@ class Waiter:
             self.flag.set()
 
 
-class Tickets(_Poller):
+class TicketPoller(_Poller):
     """Keeps waiting tickets alive, and wakes each with its grant or its end."""
 
-    def __init__(self, lane: Lane, listener: Callable[[], Listener], silence: float) -> None:
-        super().__init__(lane, listener, silence)
+    def __init__(self, pool: Pool, listener: Callable[[], Listener], timeout: float) -> None:
+        super().__init__(pool, listener, timeout)
         # One ticket has several waiters if they gave one idempotency key.
         self._waiters: dict[int, list[Waiter]] = {}
-        self._news: OrderedDict[int, Row] = OrderedDict()
+        self._early_grants: OrderedDict[int, Row] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._waiters)
@@ -117,23 +117,23 @@ class Tickets(_Poller):
 
     def add(self, waiter: Waiter, wake_in: float | None, *, attached: bool) -> None:
         self._waiters.setdefault(waiter.id, []).append(waiter)
-        if early := self._news.pop(waiter.id, None):
-            waiter.hear(early, 0.0)
+        if early := self._early_grants.pop(waiter.id, None):
+            waiter.update(early, 0.0)
         # If listening began during the call, the poll that followed came too soon for this one.
         missed = not attached and self._listener().listening
-        interval = max(self._rest, 0.05 if missed else self._interval())
+        interval = max(self._min_interval, 0.05 if missed else self._interval())
         self.poll_in(min(interval, waiter.ttl / 4, math.inf if wake_in is None else wake_in))
         if self.closed:
             waiter.flag.set()
 
     def remove(self, waiter: Waiter) -> None:
         """Safe in a finalizer: it takes no lock."""
-        sharing = self._waiters.get(waiter.id, [])
-        if waiter in sharing:
-            sharing.remove(waiter)
-        if not sharing:
+        group = self._waiters.get(waiter.id, [])
+        if waiter in group:
+            group.remove(waiter)
+        if not group:
             self._waiters.pop(waiter.id, None)
-        self._news.pop(waiter.id, None)
+        self._early_grants.pop(waiter.id, None)
 
     def granted(self, message: Message) -> None:
         id = message["granted"]
@@ -145,11 +145,11 @@ class Tickets(_Poller):
         }
         # The notification can overtake the reply that tells the caller its id. So leave it for
         # `add` to find, and only then look for a waiter.
-        self._news[id] = row
+        self._early_grants[id] = row
         for waiter in self._waiters.get(id, [])[:]:
-            waiter.hear(row, 0.0)
-        if len(self._news) > _REMEMBERED_GRANTS:
-            self._news.popitem(last=False)
+            waiter.update(row, 0.0)
+        if len(self._early_grants) > _REMEMBERED_GRANTS:
+            self._early_grants.popitem(last=False)
 
     def ended(self, ids: Sequence[int]) -> None:
         if not ids or any(id in self._waiters for id in ids):
@@ -161,7 +161,7 @@ class Tickets(_Poller):
             waiter.flag.set()
 
     def waiters(self) -> list[Waiter]:
-        return [waiter for sharing in self._waiters.copy().values() for waiter in sharing[:]]
+        return [waiter for group in self._waiters.copy().values() for waiter in group[:]]
 
     async def _poll(self) -> float:
         waiting = [waiter for waiter in self.waiters() if waiter.answer is None]
@@ -175,31 +175,31 @@ class Tickets(_Poller):
             answers = {row["id"]: row for row in rows}
             for waiter in page:
                 if row := answers.get(waiter.id):
-                    waiter.hear(row, asked_at)
+                    waiter.update(row, asked_at)
                     if waiter.answer is None:
                         wanted = min(wanted, (row["details"] or {}).get("wake_in", math.inf))
         return max(wanted, 0.005)
 
 
 class Watch:
-    """One caller's wait for jobs. `hints` holds ids that have probably ended."""
+    """One caller's wait for jobs. `maybe_ended` holds ids that have probably ended."""
 
-    __slots__ = ("flag", "hints", "key", "pending")
+    __slots__ = ("flag", "key", "maybe_ended", "pending")
 
     def __init__(self, ids: Sequence[int]) -> None:
         self.key = ids[0] if len(ids) == 1 else None
         self.pending = set(ids)
-        self.hints: deque[int] = deque()
+        self.maybe_ended: deque[int] = deque()
         self.flag = Flag()
 
 
-class Endings(_Poller):
+class JobPoller(_Poller):
     """Tells watchers which jobs to ask about. They fetch the outcomes themselves."""
 
     def __init__(
-        self, lane: Lane, listener: Callable[[], Listener], silence: float, owner: str
+        self, pool: Pool, listener: Callable[[], Listener], timeout: float, owner: str
     ) -> None:
-        super().__init__(lane, listener, silence)
+        super().__init__(pool, listener, timeout)
         self._owner = owner
         # Most watch one job, and are found by its id. The rest are under None.
         self._watches: dict[int | None, set[Watch]] = {}
@@ -211,7 +211,7 @@ class Endings(_Poller):
     def add(self, watch: Watch) -> None:
         with self._lock:
             self._watches.setdefault(watch.key, set()).add(watch)
-        self.poll_in(max(self._interval(), self._rest))
+        self.poll_in(max(self._interval(), self._min_interval))
 
     def remove(self, watch: Watch) -> None:
         with self._lock:
@@ -225,7 +225,7 @@ class Endings(_Poller):
         for id in ids:
             for watch in (*self._watches.get(id, ()), *self._watches.get(None, ())):
                 if id in watch.pending:
-                    watch.hints.append(id)
+                    watch.maybe_ended.append(id)
                     watch.flag.set()
 
     def close(self) -> None:

@@ -6,12 +6,13 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict, TypeVar, Unpack
 
 from coordinator.client import listing, resources
+from coordinator.client.bulk import Names
 from coordinator.client.core import Core, until_emit
-from coordinator.client.plans import Emit, Plan, Stream, one
+from coordinator.client.plans import Emit, Plan, Stream, one, records
 from coordinator.db.operations import Call, Filter, Read
-from coordinator.db.pages import PAGE_BYTES, is_cut
+from coordinator.db.pages import PAGE_BYTES, pop_has_more
 from coordinator.errors import CoordinatorError, InvalidArgument
-from coordinator.models import (
+from coordinator.records import (
     Health,
     HistoryEntry,
     LeaseEntry,
@@ -27,26 +28,26 @@ _FIRST_PAGE = 20
 _MAX_PAGE = 2000
 
 
-class RequestFilters(TypedDict, total=False):
+class _ListFilters(TypedDict, total=False):
     """Each is a value or a list of values. `metadata` matches rows that contain it."""
 
     id: int | Sequence[int] | None
-    resource: str | Sequence[str] | None
-    task: str | Sequence[str] | None
-    tenant: str | Sequence[str] | None
-    owner: str | Sequence[str] | None
-    agent: str | Sequence[str] | None
-    mission: str | Sequence[str] | None
-    assignment: str | Sequence[str] | None
-    execution: str | Sequence[str] | None
+    resource: Names
+    task: Names
+    tenant: Names
+    owner: Names
+    agent: Names
+    mission: Names
+    assignment: Names
+    execution: Names
     metadata: Mapping[str, Any] | None
 
 
-class HistoryFilters(RequestFilters, total=False):
-    state: str | Sequence[str] | None
-    cause: str | Sequence[str] | None
-    host: str | Sequence[str] | None
-    idempotency_key: str | Sequence[str] | None
+class HistoryFilters(_ListFilters, total=False):
+    state: Names
+    cause: Names
+    host: Names
+    idempotency_key: Names
     final: bool | None
 
 
@@ -55,20 +56,15 @@ def status(core: Core) -> Plan[Status]:
     return Status(
         totals=Record((yield from one(Read("totals")))),
         resources=(yield from resources.resources(core)),
-        agents=(yield from _records(Read("agents", order_by=["agent"]))),
-        hosts=(yield from _records(Read("hosts", order_by=["resource", "host"]))),
-        tenants=(yield from _records(Read("tenants", order_by=["resource", "tenant"]))),
-        workers=(yield from _records(Read("workers", order_by=["owner"]))),
+        agents=(yield from records(Read("agents", order_by=["agent"]))),
+        hosts=(yield from records(Read("hosts", order_by=["resource", "host"]))),
+        tenants=(yield from records(Read("tenants", order_by=["resource", "tenant"]))),
+        workers=(yield from records(Read("workers", order_by=["owner"]))),
     )
 
 
 def queue(
-    core: Core,
-    /,
-    resource: str | None = None,
-    *,
-    limit: int | None = 1000,
-    **filters: Any,
+    core: Core, /, resource: str | None = None, *, limit: int | None = 1000, **filters: Any
 ) -> Plan[list[QueueEntry]]:
     """The first `limit` waiting requests, by resource and in order of admission."""
     return _listed(each_waiting(resource, limit, **filters))
@@ -80,12 +76,12 @@ def leases(core: Core, /, resource: str | None = None, **filters: Any) -> Plan[l
 
 
 def each_waiting(resource: str | None, limit: int | None, /, **filters: Any) -> Stream[QueueEntry]:
-    where = _where({"resource": resource, **filters}, RequestFilters)
+    where = _where({"resource": resource, **filters}, _ListFilters)
     return listing.requests(Read("queue", where, ["resource", "position", "id"], limit), QueueEntry)
 
 
 def each_running(resource: str | None, /, **filters: Any) -> Stream[LeaseEntry]:
-    where = _where({"resource": resource, **filters}, RequestFilters)
+    where = _where({"resource": resource, **filters}, _ListFilters)
     return listing.requests(Read("leases", where, ["resource", "slot", "id"]), LeaseEntry)
 
 
@@ -119,7 +115,7 @@ def history(
     while limit is None or limit > 0:
         size = page if limit is None else min(page, limit)
         rows = yield Read("history", where, order, size, seen_at_start, (), start, PAGE_BYTES)
-        cut = is_cut(rows)
+        cut = pop_has_more(rows)
         for row in rows:
             key = (row["finished_at"], row["id"])
             start, seen_at_start = key, seen_at_start + 1 if key == start else 1
@@ -135,24 +131,24 @@ def recover(core: Core, resource: str | None = None) -> Plan[Recovery]:
 
     Live clients do what is due by themselves, so this is for operators.
     """
-    return Recovery((yield from one(Call("recover", {"resource": resource}, silence=600))))
+    return Recovery((yield from one(Call("recover", {"resource": resource}, timeout=600))))
 
 
 def health(core: Core) -> Plan[Health]:
     """Check that the database answers, and report on this client. Never raises."""
-    runtime, started = core.runtime, time.monotonic()
-    keeper = runtime.keeper
-    listeners = [*([runtime.listener] if runtime.started else ()), *runtime.worker_listeners.copy()]
+    client, started = core.client_state, time.monotonic()
+    renewer = client.renewer
+    listeners = [*([client.listener] if client.started else ()), *client.worker_listeners.copy()]
     latency = problem = None
     try:
-        yield Call("channel", {"owner": runtime.owner}, patience=0, silence=5)
+        yield Call("channel", {"owner": client.owner}, retry_for=0, timeout=5)
     except CoordinatorError as error:
         problem = str(error)
     else:
         latency = time.monotonic() - started
-    renewal = keeper.problem if len(keeper) else None
-    deafness = next((each.problem for each in listeners if each.problem), None)
-    problems = {"database": problem, "renewal": renewal, "listener": deafness}
+    renewal = renewer.problem if len(renewer) else None
+    listening = next((each.problem for each in listeners if each.problem), None)
+    problems = {"database": problem, "renewal": renewal, "listener": listening}
     return Health(
         ok=not (problem or renewal),
         latency=latency,
@@ -160,16 +156,12 @@ def health(core: Core) -> Plan[Health]:
         listener_gaps=sum(each.gaps for each in listeners),
         listener_gap_seconds=sum((each.gap_seconds for each in listeners), 0.0),
         connections=core.transport.connections,
-        leases=len(keeper),
-        leases_lost=keeper.losses,
-        waiting_tickets=len(runtime.tickets),
-        awaited_jobs=len(runtime.endings),
+        leases=len(renewer),
+        leases_lost=renewer.losses,
+        waiting_tickets=len(client.ticket_poller),
+        awaited_jobs=len(client.job_poller),
         problems=[f"{part}: {text}" for part, text in problems.items() if text],
     )
-
-
-def _records(read: Read) -> Plan[list[Record]]:
-    return [Record(row) for row in (yield read)]
 
 
 def _where(filters: Mapping[str, Any], allowed: type) -> list[Filter]:

@@ -1,7 +1,8 @@
-"""Declaring and steering resources."""
+"""Declaring and controlling resources."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from datetime import timedelta
+from typing import Any, Unpack, get_args
 
 from coordinator.client.core import Core
 from coordinator.client.options import ResourceSettings, seconds
@@ -11,9 +12,11 @@ from coordinator.db.operations import Call, Read
 from coordinator.db.payloads import encode_arguments
 from coordinator.durations import parse_seconds
 from coordinator.errors import InvalidArgument, UnknownResource
-from coordinator.models import Record, Resource
+from coordinator.records import Record, Resource
 
-_DURATIONS = ("lease_ttl", "aging", "queue_timeout", "key_ttl")
+_DURATIONS = [
+    name for name, kind in ResourceSettings.__annotations__.items() if timedelta in get_args(kind)
+]
 
 
 def register_resource(
@@ -114,11 +117,14 @@ def resource(core: Core, name: str) -> Plan[Resource]:
 def apply(core: Core, settings: Mapping[str, Any], *, dry_run: bool = False) -> Plan[list[Record]]:
     """Make things as declared, in the shape of `coordinator apply`'s file. Gives the changes."""
     if isinstance(schedules := settings.get("schedules"), Mapping):
-        settings = {**settings, "schedules": {k: _enclosed(k, v) for k, v in schedules.items()}}
-    return records(Call("apply", {"settings": settings, "dry_run": dry_run}, silence=600))
+        settings = {
+            **settings,
+            "schedules": {k: _with_encoded_args(k, v) for k, v in schedules.items()},
+        }
+    return records(Call("apply", {"settings": settings, "dry_run": dry_run}, timeout=600))
 
 
-def _enclosed(name: str, schedule: Any) -> Any:
+def _with_encoded_args(name: str, schedule: Any) -> Any:
     """With arguments that keep their order. What is malformed is left for SQL to name."""
     if not (isinstance(schedule, Mapping) and isinstance(schedule.get("args"), Mapping)):
         return schedule

@@ -5,50 +5,51 @@ from contextlib import closing
 from typing import Any
 
 from coordinator.client.core import Core, until_emit
-from coordinator.client.endings import job_error
+from coordinator.client.failures import job_error
 from coordinator.client.options import Duration, deadline_after, time_left
-from coordinator.client.plans import Emit, Plan, Stream, Wait
-from coordinator.client.polling import PAGE, Endings, Watch, unanswered
+from coordinator.client.plans import Emit, Plan, Stream
+from coordinator.client.polling import PAGE, JobPoller, Watch, unanswered
 from coordinator.db.operations import Call
 from coordinator.db.pages import PAGE_BYTES
-from coordinator.db.payloads import restore
+from coordinator.db.payloads import restore_payload
+from coordinator.db.waiting import Wait
 from coordinator.errors import ClientClosed, ResultTimeout
-from coordinator.models import Admission
+from coordinator.records import Admission
 
 
 def as_ended(core: Core, ids: Sequence[int], timeout: Duration | None) -> Stream[Admission]:
     """Each job's outcome, once, as it ends for good."""
-    deadline, runtime, watch = deadline_after(timeout), core.runtime, Watch(ids)
-    runtime.endings.add(watch)
+    deadline, client, watch = deadline_after(timeout), core.client_state, Watch(ids)
+    client.job_poller.add(watch)
     try:
         to_ask = list(dict.fromkeys(ids))
         while True:
             while page := to_ask[:PAGE]:
-                arguments = {"owner": runtime.owner, "ids": page, "max_bytes": PAGE_BYTES}
-                rows = yield Call("watch", arguments, patience=time_left(deadline))
+                arguments = {"owner": client.owner, "ids": page, "max_bytes": PAGE_BYTES}
+                rows = yield Call("watch", arguments, retry_for=time_left(deadline))
                 to_ask[:PAGE] = unanswered(page, rows)
                 for row in rows:
                     if row["status"] == "unknown":
                         raise job_error(row)
                     watch.pending.discard(row["id"])
-                    restore(row["details"], "result")
+                    restore_payload(row["details"], "result")
                     yield Emit(Admission(row))
             if not watch.pending:
                 return
-            runtime.start_listening()
-            yield from _await_hints(watch, deadline, runtime.endings)
-            hints = [watch.hints.popleft() for _ in range(len(watch.hints))]
-            to_ask = [id for id in dict.fromkeys(hints) if id in watch.pending]
+            client.start_listening()
+            yield from _await_maybe_ended(watch, deadline, client.job_poller)
+            maybe_ended = [watch.maybe_ended.popleft() for _ in range(len(watch.maybe_ended))]
+            to_ask = [id for id in dict.fromkeys(maybe_ended) if id in watch.pending]
     finally:
-        runtime.endings.remove(watch)
+        client.job_poller.remove(watch)
 
 
-def _await_hints(watch: Watch, deadline: float, endings: Endings) -> Plan[None]:
+def _await_maybe_ended(watch: Watch, deadline: float, job_poller: JobPoller) -> Plan[None]:
     while True:
         watch.flag.clear()
-        if watch.hints:
+        if watch.maybe_ended:
             return
-        if endings.closed:
+        if job_poller.closed:
             raise ClientClosed("the client was closed while it waited for jobs")
         if time_left(deadline) == 0:
             count = len(watch.pending)

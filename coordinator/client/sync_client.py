@@ -1,28 +1,17 @@
-"""The front for threads. `async_client` is its twin."""
+"""The client for threads. `async_client` has the same methods."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
-from coordinator.client import (
-    budgets,
-    bulk,
-    jobs,
-    rates,
-    reports,
-    residency,
-    resources,
-    schedules,
-    tickets,
-    trees,
-    workspaces,
-)
-from coordinator.client.authority import authority
+from coordinator.client import bulk, jobs, reports, resources, tickets
 from coordinator.client.base import BaseClient, withdraw_all
-from coordinator.client.budgets import Allowance
 from coordinator.client.core import Core
-from coordinator.client.front import blocking, giving, iterating
+from coordinator.client.features import budgets, rates, residency, schedules, trees, workspaces
+from coordinator.client.features.attempt_tokens import authority
+from coordinator.client.features.budgets import Allowance
 from coordinator.client.handles import BaseJob, Job, Jobs, id_of, ids_of
 from coordinator.client.leases import Lease
+from coordinator.client.methods import blocking, iterating, returning
 from coordinator.client.options import Duration, TicketOptions
 from coordinator.client.tickets import Ticket
 
@@ -58,8 +47,8 @@ class SyncClient(BaseClient):
     set_workspace = blocking(workspaces.set_workspace)
     workspaces = blocking(workspaces.workspaces)
 
-    enqueue = blocking(giving(_job, jobs.enqueue))
-    enqueue_many = blocking(giving(_jobs, jobs.enqueue_many))
+    enqueue = blocking(returning(_job, jobs.enqueue))
+    enqueue_many = blocking(returning(_jobs, jobs.enqueue_many))
     authority = blocking(authority)
     inspect = blocking(jobs.inspect)
     why = blocking(jobs.why)
@@ -76,7 +65,7 @@ class SyncClient(BaseClient):
     drop_schedule = blocking(schedules.drop_schedule)
     pause_schedule = blocking(schedules.pause_schedule)
     resume_schedule = blocking(schedules.resume_schedule)
-    run_schedule = blocking(giving(_job, schedules.run_schedule))
+    run_schedule = blocking(returning(_job, schedules.run_schedule))
     schedule = blocking(schedules.schedule)
     schedules = blocking(schedules.schedules)
 

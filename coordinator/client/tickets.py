@@ -6,24 +6,24 @@ import os
 import time
 import weakref
 from collections.abc import Coroutine, Generator
-from types import TracebackType
 from typing import Any, ClassVar, Generic, Self, TypeVar
 from uuid import uuid4
 
 from coordinator.client.core import Core
-from coordinator.client.endings import ticket_error
-from coordinator.client.leases import AsyncLease, BaseLease, Holding, Lease
+from coordinator.client.failures import ticket_error
+from coordinator.client.leases import AsyncLease, BaseLease, Lease, LeaseState
 from coordinator.client.options import (
     Duration,
     TicketOptions,
+    as_name,
     deadline_after,
-    name_of,
     options_json,
     time_left,
 )
-from coordinator.client.plans import Plan, Wait, one, sleep
+from coordinator.client.plans import Plan, one, sleep
 from coordinator.client.polling import Waiter
 from coordinator.db.operations import Call, Row
+from coordinator.db.waiting import Wait
 from coordinator.errors import (
     ClientClosed,
     CoordinatorError,
@@ -34,7 +34,7 @@ from coordinator.errors import (
     ResourceLocked,
     TicketLapsed,
 )
-from coordinator.models import Admission
+from coordinator.records import Admission
 
 L = TypeVar("L", bound=BaseLease)
 TicketT = TypeVar("TicketT", bound="BaseTicket[Any]")
@@ -55,106 +55,106 @@ class BaseTicket(Generic[L]):
         self.id, self.resource, self.position = row["id"], resource, row["position"]
         self._core = core
         self._pid = os.getpid()
-        self._desk = core.runtime.tickets
+        self._poller = core.client_state.ticket_poller
         self._lease: L | None = None
         self._withdrawn = False
-        ours = details.get("owner", core.runtime.owner) == core.runtime.owner
+        ours = details.get("owner", core.client_state.owner) == core.client_state.owner
         self._waiter = Waiter(
             self.id, details.get("lease_ttl", core.lease_ttl), asked_at, ours=ours, keyed=keyed
         )
         # A key may have found a lease that was granted at any time.
-        self._waiter.fresh = not keyed or row["status"] == "queued"
-        self._waiter.hear(row, asked_at)
+        self._waiter.since_is_valid = not keyed or row["status"] == "queued"
+        self._waiter.update(row, asked_at)
         if self._waiter.answer is None or (keyed and row["status"] == "admitted"):
-            self._desk.add(self._waiter, details.get("wake_in"), attached=attached)
-        self._forget: Any = None
+            self._poller.add(self._waiter, details.get("wake_in"), attached=attached)
+        self._finalizer: Any = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} for {self.resource!r}>"
 
-    def _withdraw_when_forgotten(self) -> None:
-        self._forget = weakref.finalize(
-            self, _forgotten, self._core, self._waiter, self._desk.remove, self._pid
+    def _withdraw_when_collected(self) -> None:
+        self._finalizer = weakref.finalize(
+            self, _on_collected, self._core, self._waiter, self._poller.remove, self._pid
         )
 
-    def _leave_the_desk(self) -> None:
-        self._desk.remove(self._waiter)
+    def _stop_polling(self) -> None:
+        self._poller.remove(self._waiter)
         self.position = None
-        if self._forget:
-            self._forget.detach()
+        if self._finalizer:
+            self._finalizer.detach()
 
     def _status(self) -> Plan[Admission]:
         asked_at = time.monotonic()
         row = yield from one(Call("admission_status", {"id": self.id}, group=self.resource))
-        self._waiter.hear(row, asked_at)
+        self._waiter.update(row, asked_at)
         self.position = row["position"]
         return Admission(row)
 
     def _poll(self) -> Plan[L | None]:
         if self._waiter.answer is None and not self._withdrawn:
             yield from self._status()
-        return (yield from self._claim())
+        return (yield from self._take_lease())
 
     def _wait(self, deadline: float) -> Plan[L | None]:
         if not self._waiter.flag.is_set:
             yield Wait(self._waiter.flag, time_left(deadline))
-        return (yield from self._claim())
+        return (yield from self._take_lease())
 
-    def _claim(self) -> Plan[L | None]:
+    def _take_lease(self) -> Plan[L | None]:
         """Turn a grant into a lease. Gives None while the ticket waits, and raises if it ended."""
         if self._lease:
             return self._lease
         if self._withdrawn:
             raise RequestCancelled(f"ticket {self.id} was cancelled", id=self.id, state="cancelled")
-        if self._desk.closed:
+        if self._poller.closed:
             raise ClientClosed(f"the client was closed while ticket {self.id} waited")
         answer = self._waiter.answer
         if answer is None:
             return None
         if answer["status"] != "admitted":
-            self._leave_the_desk()
+            self._stop_polling()
             raise ticket_error(answer)
 
         details = answer["details"]
         ttl = details.get("lease_ttl", self._waiter.ttl)
-        holding = Holding(self.id, answer["token"], ttl, self._waiter.since)
-        holding.cancel_requested = bool(details.get("cancel_requested"))
-        if time.monotonic() > self._waiter.since + ttl / 2 or not self._waiter.fresh:
-            yield from self._confirm(holding)
-        if holding.cancel_requested:
-            holding.on_cancel()
-        self._lease = lease = self._lease_type(self._core, self.resource, holding, details)
-        self._leave_the_desk()
+        held = LeaseState(self.id, answer["token"], ttl, self._waiter.since)
+        held.cancel_requested = bool(details.get("cancel_requested"))
+        if time.monotonic() > self._waiter.since + ttl / 2 or not self._waiter.since_is_valid:
+            yield from self._confirm(held)
+        if held.cancel_requested:
+            held.on_cancel()
+        self._lease = lease = self._lease_type(self._core, self.resource, held, details)
+        self._stop_polling()
         return lease  # type: ignore[no-any-return]
 
-    def _confirm(self, holding: Holding) -> Plan[None]:
+    def _confirm(self, held: LeaseState) -> Plan[None]:
         """The grant is too old to be trusted, so renew it before anyone uses it."""
         while True:
             asked_at = time.monotonic()
-            renewal = yield from one(Call("renew", {"id": self.id, "token": holding.token}))
+            renewal = yield from one(Call("renew", {"id": self.id, "token": held.token}))
             if renewal["status"] != "renewed":
-                self._leave_the_desk()
+                self._stop_polling()
                 raise TicketLapsed(
                     f"the grant for ticket {self.id} expired before it was taken up",
                     id=self.id,
                     state="interrupted",
                     cause="lease_expired",
                 )
-            holding.extend(asked_at, renewal)
-            holding.cancel_requested = bool(renewal["cancel_requested"])
-            if not holding.lost:
+            held.extend(asked_at, renewal)
+            held.cancel_requested = bool(renewal["cancel_requested"])
+            if not held.lost:
                 return
 
     def _cancel(self) -> Plan[None]:
         if self._lease or self._withdrawn or self._pid != os.getpid():
             return
         self._withdrawn = True
-        self._leave_the_desk()
+        self._stop_polling()
         self._waiter.flag.set()
         answer = self._waiter.answer
         if (
             _is_last_user(self._core, self._waiter)
-            and not self._desk.closed
+            and not self._poller.closed
             and not (answer and answer["status"] != "admitted")
         ):
             yield from _now_or_later(self._core, functools.partial(withdraw, self.id))
@@ -174,12 +174,7 @@ class Ticket(BaseTicket[Lease]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._core.drive(self._exit(error))
 
     def poll(self) -> Lease | None:
@@ -207,12 +202,7 @@ class AsyncTicket(BaseTicket[AsyncLease]):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self._core.adrive(self._exit(error))
 
     async def poll(self) -> AsyncLease | None:
@@ -235,7 +225,7 @@ class AsyncTicket(BaseTicket[AsyncLease]):
 A = TypeVar("A", AsyncLease, AsyncTicket)
 
 
-class Entering(Coroutine[Any, Any, A]):
+class AwaitableContext(Coroutine[Any, Any, A]):
     """A coroutine whose result can also be entered directly, with `async with`."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, A]) -> None:
@@ -257,12 +247,7 @@ class Entering(Coroutine[Any, Any, A]):
         self._entered: A = await self._coroutine
         return self._entered
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self._entered.__aexit__(kind, error, traceback)
 
 
@@ -270,7 +255,7 @@ def request(
     core: Core, kind: type[TicketT], resource: str, options: TicketOptions
 ) -> Plan[TicketT]:
     ticket = yield from _ask(core, kind, resource, options, math.inf)
-    ticket._withdraw_when_forgotten()
+    ticket._withdraw_when_collected()
     return ticket
 
 
@@ -299,7 +284,7 @@ def acquire(
             if time.monotonic() < deadline:
                 continue
         except (GeneratorExit, RequestEnded):
-            ticket._leave_the_desk()
+            ticket._stop_polling()
             raise
         except BaseException:
             yield from ticket._cancel()
@@ -322,7 +307,7 @@ def _ask(
     rest: dict[str, Any] = {**options, "default_lease_ttl": core.lease_ttl, "brief": brief}
     key = rest.pop("idempotency_key", None)
     arguments = {
-        "resource": name_of("resource", resource),
+        "resource": as_name("resource", resource),
         "idempotency_key": key,
         "options": options_json(rest),
     }
@@ -338,69 +323,71 @@ def submit(
     deadline: float = math.inf,
 ) -> Plan[TicketT]:
     """Ask for a ticket through `acquire`, or a SQL function that answers as it does."""
-    runtime = core.runtime
-    attached, asked_at = runtime.listener.attached, time.monotonic()
-    caller = {"owner": runtime.owner, "host": core.host, "attached": attached, "call_id": uuid4()}
-    call = Call(function, arguments | caller, patience=time_left(deadline), group=resource)
+    client = core.client_state
+    attached, asked_at = client.listener.attached, time.monotonic()
+    caller = {"owner": client.owner, "host": core.host, "attached": attached, "call_id": uuid4()}
+    call = Call(function, arguments | caller, retry_for=time_left(deadline), group=resource)
     keyed = arguments.get("idempotency_key") is not None
     try:
         [row] = yield call
-        runtime.start_listening()  # slow the first time, and so where Ctrl-C tends to land
+        client.start_listening()  # slow the first time, so Ctrl-C often comes here
     except GeneratorExit:
         raise
     except BaseException as error:
         # With a key, the caller's next try finds the ticket, and must not find it withdrawn.
         if call.sent and isinstance(error, DatabaseUnavailable) and not keyed:
-            core.later(_withdraw_unanswered(call))
+            core.run_later(_withdraw_unanswered(call))
         elif call.sent and not isinstance(error, CoordinatorError):
             yield from _now_or_later(core, functools.partial(_withdraw_unanswered, call))
         raise
     return kind(core, resource, row, asked_at, attached, keyed)
 
 
-def withdraw(id: int, patience: float | None = None) -> Plan[None]:
+def withdraw(id: int, retry_for: float | None = None) -> Plan[None]:
     """Cancel a ticket. If its grant won the race, give the slots back."""
     while True:
         try:
-            outcome = yield from one(Call("cancel", {"id": id}, patience=patience))
+            outcome = yield from one(Call("cancel", {"id": id}, retry_for=retry_for))
             if outcome["status"] == "running":
                 lease = {"id": id, "token": outcome["details"]["token"], "state": "cancelled"}
-                yield Call("release", lease, patience=patience)
+                yield Call("release", lease, retry_for=retry_for)
         except ResourceLocked:
-            if patience is not None:
+            if retry_for is not None:
                 raise
             yield sleep(0.1)
         else:
             return
 
 
-def _withdraw_unanswered(call: Call, patience: float | None = None) -> Plan[None]:
+def _withdraw_unanswered(call: Call, retry_for: float | None = None) -> Plan[None]:
     """The call may have made a ticket. Repeating it, with its `call_id`, tells which."""
-    row = yield from one(Call(call.function, call.arguments, patience=patience))
+    row = yield from one(Call(call.function, call.arguments, retry_for=retry_for))
     owner = call.arguments["owner"]
     if row["status"] in ("queued", "admitted") and row["details"].get("owner", owner) == owner:
-        yield from withdraw(row["id"], patience)
+        yield from withdraw(row["id"], retry_for)
 
 
 def _now_or_later(core: Core, clean_up: "functools.partial[Plan[None]]") -> Plan[None]:
     """Clean up before the caller goes on, unless the database or the caller will not wait."""
     try:
-        yield from clean_up(patience=0)
+        yield from clean_up(retry_for=0)
     except GeneratorExit:
         raise
     except BaseException as error:
-        core.later(clean_up())
+        core.run_later(clean_up())
         if not isinstance(error, CoordinatorError):
             raise
 
 
 def _is_last_user(core: Core, waiter: Waiter) -> bool:
     """One key can give many tickets the same request, which none may take from the others."""
-    shared = waiter.keyed and (waiter.id in core.runtime.tickets or core.keeper.holds(waiter.id))
+    shared = waiter.keyed and (
+        waiter.id in core.client_state.ticket_poller or core.renewer.holds(waiter.id)
+    )
     return waiter.ours and not shared
 
 
-def _forgotten(core: Core, waiter: Waiter, remove: Any, pid: int) -> None:
+def _on_collected(core: Core, waiter: Waiter, remove: Any, pid: int) -> None:
     remove(waiter)
-    if pid == os.getpid() and core.runtime.started and _is_last_user(core, waiter):
-        core.later(withdraw(waiter.id))
+    if pid == os.getpid() and core.client_state.started and _is_last_user(core, waiter):
+        core.run_later(withdraw(waiter.id))

@@ -21,13 +21,13 @@ class Json(str):
     __slots__ = ()
 
 
-def _refuse(value: object) -> NoReturn:
+def _raise_not_json(value: object) -> NoReturn:
     raise TypeError(f"a value of type {type(value).__name__} has no JSON form")
 
 
 # Spaced as PostgreSQL prints jsonb, so that both sides measure the same size.
 _dump = json.JSONEncoder(
-    ensure_ascii=False, allow_nan=False, check_circular=False, default=_refuse
+    ensure_ascii=False, allow_nan=False, check_circular=False, default=_raise_not_json
 ).encode
 
 
@@ -36,14 +36,14 @@ def encode(value: Any, what: str, limit: int | None = MAX_BYTES) -> Json:
     try:
         text = _dump(value)
         if "e+" in text and (limit is None or len(text) <= limit):
-            text = _STRING_OR_LARGE_FLOAT.sub(_in_full, text)
+            text = _STRING_OR_LARGE_FLOAT.sub(_without_exponent, text)
         size = len(text) if text.isascii() else len(text.encode())
         if "\\u0000" in text and _ESCAPED_NUL.search(text):
             raise ValueError
-        if _CONVERTED_KEY.search(text) and _fault(value, only_keys=True):
+        if _CONVERTED_KEY.search(text) and _bad_part(value, only_keys=True):
             raise ValueError
     except (TypeError, ValueError) as error:
-        path, reason = _fault(value) or ("", str(error))
+        path, reason = _bad_part(value) or ("", str(error))
         where = f"{path[1:]:.200}: " if path else ""
         raise InvalidArgument(f"{what} cannot be stored as JSON: {where}{reason}") from None
     except RecursionError:
@@ -55,19 +55,19 @@ def encode(value: Any, what: str, limit: int | None = MAX_BYTES) -> Json:
     return Json(text)
 
 
-def _in_full(match: re.Match[str]) -> str:
+def _without_exponent(match: re.Match[str]) -> str:
     """With a decimal point, without which jsonb would hand 1e+22 back as an integer."""
     return f"{Decimal(match[1]):.1f}" if match[1] else match[0]
 
 
-def _fault(value: Any, *, only_keys: bool = False) -> tuple[str, str] | None:
+def _bad_part(value: Any, *, only_keys: bool = False) -> tuple[str, str] | None:
     """The path of the first part that JSON cannot hold as it is, and why."""
     if isinstance(value, dict | list | tuple):
         for name, part in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(value, dict) and not isinstance(name, str):
                 return "", f"the key {name!r:.40} is not text, as JSON's keys must be"
-            if fault := _fault(name, only_keys=only_keys) or _fault(part, only_keys=only_keys):
-                return f".{clean_text(str(name))}{fault[0]}", fault[1]
+            if bad := _bad_part(name, only_keys=only_keys) or _bad_part(part, only_keys=only_keys):
+                return f".{clean_text(str(name))}{bad[0]}", bad[1]
     elif not only_keys:
         try:
             _dump(value).encode()

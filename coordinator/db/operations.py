@@ -21,16 +21,16 @@ class Call:
     """The caller's connection or session: the call joins its transaction, and is sent once."""
     repeatable: bool = True
     """Whether it is safe to send again when its reply was lost."""
-    patience: float | None = None
+    retry_for: float | None = None
     """Seconds to keep trying while the database is away. None: the client's setting."""
-    silence: float | None = None
+    timeout: float | None = None
     """Seconds without a reply after which the connection counts as dead."""
     sent: int = 0
     """How often it went out and may have taken effect. Kept by the transport."""
     max_bytes: int | None = None
     """Only for the service's own calls: see `pages`."""
     group: str | None = None
-    """Ticket calls of one group, best a resource's, may travel together: see `sharing`."""
+    """Ticket calls of one group, best a resource's, may travel together: see `coalescing`."""
 
 
 @dataclass(slots=True)
@@ -46,7 +46,7 @@ class Read:
     start: Sequence[Any] = ()
     """Values of the leading `order_by` columns at which to start, inclusive."""
     max_bytes: int | None = None
-    """Ask for one page, and pass it to `pages.is_cut`."""
+    """Ask for one page, and pass it to `pages.pop_has_more`."""
 
 
 Operation = Call | Read

@@ -4,13 +4,11 @@ An operation with `max_bytes` gets rows until they hold that much, and always at
 database measures them, so what does not fit never leaves it.
 """
 
-from dataclasses import replace
-
-from coordinator.db.operations import Read, Row
+from coordinator.db.operations import Row
 
 PAGE_BYTES = 8 << 20
 
-FULL = "_page_is_full"
+FULL_COLUMN = "_page_is_full"
 
 
 def bounded(query: bytes, max_bytes: int) -> bytes:
@@ -22,18 +20,10 @@ def bounded(query: bytes, max_bytes: int) -> bytes:
             from (select r, octet_length(r::text) as _size from (%(query)b) r offset 0) sized
         ) summed
         window so_far as (rows unbounded preceding)) counted
-    where _beyond < 1""" % {b"query": query, b"max": max_bytes, b"full": FULL.encode()}
+    where _beyond < 1""" % {b"query": query, b"max": max_bytes, b"full": FULL_COLUMN.encode()}
 
 
-def is_cut(rows: list[Row]) -> bool:
-    """Whether more rows may follow these. It takes the mark off them, so ask once."""
-    marks = [row.pop(FULL) for row in rows]
+def pop_has_more(rows: list[Row]) -> bool:
+    """Whether more rows may follow these. It removes FULL_COLUMN from them, so ask once."""
+    marks = [row.pop(FULL_COLUMN) for row in rows]
     return any(marks)
-
-
-def rest_of(read: Read, rows: list[Row]) -> Read | None:
-    """What to read after this page, if anything."""
-    if not is_cut(rows) or len(rows) == read.limit:
-        return None
-    limit = read.limit and read.limit - len(rows)
-    return replace(read, limit=limit, offset=read.offset + len(rows))

@@ -48,7 +48,7 @@ def enclose(text: str, notes: str | None = None) -> Json:
     return Json(f'{{"{ENVELOPE_KEY}": {encode_basestring(text)}{rest}}}')
 
 
-def restore(reply: dict[str, Any], name: str) -> dict[str, Any]:
+def restore_payload(reply: dict[str, Any], name: str) -> dict[str, Any]:
     """Replace a payload in a jsonb reply by its text's value, if the reply has that too."""
     if (text := reply.pop(f"{name}_text", None)) is not None:
         reply[name] = decode(text)

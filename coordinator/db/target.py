@@ -8,11 +8,11 @@ import threading
 from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict
 
+from coordinator.db.schema.sources import DEFAULT_SCHEMA
 from coordinator.errors import ConfigurationError
 
-DEFAULT_SCHEMA = "coordinator"
 _MAX_NAME_BYTES = 63
-_SWITCH = {
+_BOOLEANS = {
     **dict.fromkeys(("", "on", "true", "yes", "1"), True),
     **dict.fromkeys(("off", "false", "no", "0"), False),
 }
@@ -67,7 +67,7 @@ def configured_dsn(dsn: str | None) -> str | None:
 def start_embedded() -> str:
     """Start the embedded server unless it is up or forbidden, and return its DSN."""
     switch = os.environ.get("COORDINATOR_EMBEDDED", "")
-    allowed = _SWITCH.get(switch.strip().lower())
+    allowed = _BOOLEANS.get(switch.strip().lower())
     if allowed is None:
         raise ConfigurationError(f"COORDINATOR_EMBEDDED must be on or off, not {switch!r}")
     if not allowed:
@@ -75,9 +75,9 @@ def start_embedded() -> str:
             f"no database is set, and COORDINATOR_EMBEDDED={switch} forbids the embedded one: "
             "set COORDINATOR_DSN"
         )
-    from coordinator.db.embedded import Cluster, default_home
+    from coordinator.db.embedded import Cluster
 
-    cluster = Cluster(default_home())
+    cluster = Cluster()
     cluster.start()
     if _notice_given.acquire(blocking=False):
         sys.stderr.write(

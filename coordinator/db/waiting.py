@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -37,13 +38,13 @@ class Flag:
         self.is_set = False
 
     def wait(self, timeout: float | None = None) -> bool:
-        gate = threading.Lock()
-        gate.acquire()
+        lock = threading.Lock()
+        lock.acquire()
         left = math.inf if timeout is None else max(timeout, 0)
         longest = _SIGNAL_CHECK_SECONDS
-        self._wakers.append(wake := gate.release)
+        self._wakers.append(wake := lock.release)
         try:
-            while not (self.is_set or gate.acquire(timeout=min(left, longest)) or left <= longest):
+            while not (self.is_set or lock.acquire(timeout=min(left, longest)) or left <= longest):
                 left -= longest
         finally:
             self._wakers.remove(wake)
@@ -55,11 +56,11 @@ class Flag:
 
         def wake() -> None:
             if threading.get_ident() == thread:
-                settle(woken, True)
+                resolve(woken, True)
             else:
-                loop.call_soon_threadsafe(settle, woken, True)
+                loop.call_soon_threadsafe(resolve, woken, True)
 
-        timer = None if timeout is None else loop.call_later(timeout, settle, woken, False)
+        timer = None if timeout is None else loop.call_later(timeout, resolve, woken, False)
         self._wakers.append(wake)
         try:
             if not self.is_set:
@@ -71,8 +72,16 @@ class Flag:
         return self.is_set
 
 
+@dataclass(slots=True)
+class Wait:
+    """A step of a plan: wait until the flag is set or the time is up. Gives whether it is set."""
+
+    flag: Flag
+    timeout: float | None = None
+
+
 class Alarm:
-    """Rings once, at the earliest of the monotonic times that it was set to."""
+    """`wait` returns once, at the earliest of the monotonic times that it was set to."""
 
     def __init__(self) -> None:
         self._when = math.inf
@@ -86,7 +95,7 @@ class Alarm:
                 self._when = min(when, self._when)
             self._moved.set()
 
-    async def ring(self) -> None:
+    async def wait(self) -> None:
         while True:
             self._moved.clear()
             with self._lock:
@@ -114,30 +123,37 @@ def waking_for_signals() -> Iterator[None]:
         timer.cancel()
 
 
-def settle(future: asyncio.Future[T], value: T) -> None:
+def resolve(future: asyncio.Future[T], value: T) -> None:
     if not future.done():
         future.set_result(value)
 
 
-async def in_own_thread(function: Callable[[], T], discard: Callable[[T], None]) -> T:
-    """Like `asyncio.to_thread`, but free of the loop's executor, which may be full or shut down.
-
-    If the caller is cancelled, what the function returns goes to `discard`.
-    """
+def start_thread(function: Callable[[], T]) -> Future[T]:
+    """Not an executor's, which may be full or shut down, and which Python waits for as it exits."""
     outcome: Future[T] = Future()
-    finished = Flag()
 
     def run() -> None:
         try:
             outcome.set_result(function())
         except BaseException as error:
             outcome.set_exception(error)
-        finished.set()
 
-    threading.Thread(target=run, name="coordinator-connect", daemon=True).start()
+    threading.Thread(target=run, name="coordinator-call", daemon=True).start()
+    return outcome
+
+
+def abandon(outcome: Future[T], discard: Callable[[T], None]) -> None:
+    """Its result, if one ever comes, goes to `discard`."""
+    outcome.add_done_callback(lambda done: None if done.exception() else discard(done.result()))
+
+
+async def in_own_thread(function: Callable[[], T], discard: Callable[[T], None]) -> T:
+    """Like `asyncio.to_thread`. If the caller is cancelled, the result goes to `discard`."""
+    outcome, finished = start_thread(function), Flag()
+    outcome.add_done_callback(lambda _: finished.set())
     try:
         await finished.await_set()
     except asyncio.CancelledError:
-        outcome.add_done_callback(lambda done: None if done.exception() else discard(done.result()))
+        abandon(outcome, discard)
         raise
     return outcome.result()

@@ -2,12 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import httpx
 
+from coordinator.db.operations import Row
 from coordinator.db.waiting import Flag
 from coordinator.residency.config import (
     AdvisorySettings,
@@ -16,10 +17,10 @@ from coordinator.residency.config import (
     RuntimeSettings,
 )
 
-PROBE_TIMEOUT = 5.0
+REQUEST_TIMEOUT = 5.0
 
 
-class RuntimeFault(Exception):
+class RuntimeFailure(Exception):
     """A runtime did not do as it was asked."""
 
     def __init__(self, message: str, exit_code: int | None = None) -> None:
@@ -27,8 +28,12 @@ class RuntimeFault(Exception):
         self.exit_code = exit_code
 
 
-class Tenure:
-    """For how long this agent surely holds its host, on the monotonic clock."""
+class Unreachable(RuntimeFailure):
+    """Nothing listens at the runtime's address."""
+
+
+class HostLease:
+    """Until when this agent surely holds its host, on the monotonic clock."""
 
     def __init__(self) -> None:
         self.deadline = 0.0
@@ -38,7 +43,7 @@ class Tenure:
         self.deadline = deadline
         self._extended.set()
 
-    async def held(self) -> None:
+    async def wait_until_held(self) -> None:
         """Await this before each change to a runtime: the host may be a successor's by now."""
         while time.monotonic() >= self.deadline:
             self._extended.clear()
@@ -46,33 +51,35 @@ class Tenure:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class AgentContext:
+    """What the agent shares with all its adapters."""
+
     host: HostSettings
     http: httpx.AsyncClient
-    tenure: Tenure
+    lease: HostLease
 
 
 class Adapter(ABC):
     control: ClassVar[str]
+    """How it frees memory: "full" stops a process, "keep-alive" asks, and "advisory" cannot."""
 
-    def __init__(self, name: str, settings: RuntimeSettings, around: Surroundings) -> None:
+    def __init__(self, name: str, settings: RuntimeSettings, context: AgentContext) -> None:
         self.name = name
-        self.kind = settings.kind
+        self.settings = settings
         self.changed = Flag()
-        """Set by the adapter when it should be surveyed without delay."""
-        self._parallel = settings.parallel
-        self._host, self._http, self._tenure = around.host, around.http, around.tenure
+        """Set by the adapter to have `loaded_models` called without delay."""
+        self._host, self._http, self._lease = context.host, context.http, context.lease
 
     @abstractmethod
-    def offers(self) -> list[dict[str, Any]] | None:
+    def declarations(self) -> list[Row] | None:
         """Its models, as `sync_model_host` takes them. None until they are known."""
 
     @abstractmethod
     def settings_of(self, model: str) -> ModelSettings: ...
 
     @abstractmethod
-    async def survey(self) -> Collection[str]:
-        """The models that it holds now. Raises RuntimeFault if it does not answer."""
+    async def loaded_models(self) -> Collection[str]:
+        """The models that it has in memory now. Raises RuntimeFailure if it does not answer."""
 
     @abstractmethod
     async def load(self, model: str) -> None:
@@ -83,22 +90,22 @@ class Adapter(ABC):
         """Return once the model's memory is seen to be free."""
 
     async def check(self, model: str) -> bool:
-        """Whether a model that is under suspicion can go on. If not, its memory is free."""
-        return model in await self.survey()
+        """Whether a model is still usable after a call failed. If not, its memory is free."""
+        return model in await self.loaded_models()
 
-    def last_words(self, model: str) -> RuntimeFault | None:
-        """How the model's runner ended, if that is known."""
+    def exit_error(self, model: str) -> RuntimeFailure | None:
+        """How the model's process ended, if that is known."""
         return None
 
-    def renewed(self) -> None:  # noqa: B027
-        """The tenure has been extended."""
+    def on_lease_extended(self) -> None:  # noqa: B027
+        """The host's lease has been extended."""
 
     async def close(self) -> None:  # noqa: B027
         """Stop whatever must not outlive the agent."""
 
-    def _offer(
-        self, model: str, memory: int | str, url: str | None, names: Mapping[str, str]
-    ) -> dict[str, Any]:
+    def _declare(
+        self, model: str, memory: int | str, url: str | None, names: dict[str, str]
+    ) -> Row:
         """`names` maps what a request may say to what the runtime is told."""
         settings = self.settings_of(model)
         return {
@@ -106,7 +113,7 @@ class Adapter(ABC):
             "memory": memory,
             "url": url,
             "names": {**names, **dict.fromkeys(settings.aliases, names[model])},
-            "parallel": settings.parallel or self._parallel,
+            "parallel": settings.parallel or self.settings.parallel,
             "priority": settings.priority,
             "keep_alive": settings.keep_alive or self._host.keep_alive,
             "pinned": settings.pinned,
@@ -118,40 +125,34 @@ class Advisory(Adapter):
     """Memory that somebody else controls. It is counted for as long as its server is up."""
 
     control = "advisory"
+    settings: AdvisorySettings
 
-    def __init__(self, name: str, settings: AdvisorySettings, around: Surroundings) -> None:
-        super().__init__(name, settings, around)
-        self._settings = settings
-
-    def offers(self) -> list[dict[str, Any]]:
+    def declarations(self) -> list[Row]:
+        url = self.settings.url
         return [
-            self._offer(name, model.memory, self._settings.url, {name: model.runtime_model or name})
-            for name, model in self._settings.models.items()
+            self._declare(name, model.memory, url, {name: model.runtime_model or name})
+            for name, model in self.settings.models.items()
         ]
 
     def settings_of(self, model: str) -> ModelSettings:
-        return self._settings.models.get(model) or ModelSettings()
+        return self.settings.models.get(model) or ModelSettings()
 
-    async def survey(self) -> Collection[str]:
-        if self._settings.url and self._settings.health:
-            await probe(self._http, self._settings.url + self._settings.health)
-        return self._settings.models
+    async def loaded_models(self) -> Collection[str]:
+        if self.settings.url and self.settings.health:
+            await check_health(self._http, self.settings.url + self.settings.health)
+        return self.settings.models
 
     async def load(self, model: str) -> None:
-        await self.survey()
+        await self.loaded_models()
 
     async def unload(self, model: str) -> None:
         """Not ours to free."""
 
 
-class Unreachable(RuntimeFault):
-    """Nothing listens at the runtime's address."""
-
-
-async def probe(http: httpx.AsyncClient, url: str) -> None:
+async def check_health(http: httpx.AsyncClient, url: str) -> None:
     answer = await send(http, "GET", url)
     if not answer.is_success:
-        raise RuntimeFault(f"{url} answered {answer.status_code}")
+        raise RuntimeFailure(f"{url} answered {answer.status_code}")
 
 
 async def send(
@@ -159,11 +160,11 @@ async def send(
     method: str,
     url: str,
     body: object = None,
-    timeout: float | None = PROBE_TIMEOUT,
+    timeout: float | None = REQUEST_TIMEOUT,
 ) -> httpx.Response:
     try:
         return await http.request(method, url, json=body, timeout=timeout)
     except httpx.ConnectError as error:
         raise Unreachable(f"cannot connect to {url}: {error}") from None
     except httpx.HTTPError as error:
-        raise RuntimeFault(f"{url}: {str(error) or type(error).__name__}") from None
+        raise RuntimeFailure(f"{url}: {str(error) or type(error).__name__}") from None

@@ -1,17 +1,16 @@
-"""The agent of a host. The database decides; the agent carries it out and says what it finds.
+"""The agent of a host. It loads and unloads what the database says, and reports what it finds.
 
-Three things go on side by side: a heartbeat, which is the only caller of the database; a survey of
-each runtime; and one errand for each model that is to be loaded, checked or unloaded. A report
-names the serial of the state that prompted it, so the database ignores one that comes too late.
+Three things go on side by side: a heartbeat, which is the only caller of the database; a poll of
+each runtime; and one action for each model that is to be loaded, checked or unloaded. A report
+names the serial number of the state that prompted it, so the database ignores a late one.
 """
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import timedelta
-from typing import Any
 
 import httpx
 
@@ -19,43 +18,31 @@ from coordinator.client.core import Core
 from coordinator.db.jsontext import clean_text, encode
 from coordinator.db.operations import Call, Row
 from coordinator.db.waiting import Flag
-from coordinator.errors import (
-    CoordinatorError,
-    DatabaseUnavailable,
-    HostInUse,
-    ResourceLocked,
-)
+from coordinator.errors import CoordinatorError, DatabaseUnavailable, HostInUse, ResourceLocked
 from coordinator.residency.adapter import (
     Adapter,
     Advisory,
-    RuntimeFault,
-    Surroundings,
-    Tenure,
+    AgentContext,
+    HostLease,
+    RuntimeFailure,
     Unreachable,
 )
-from coordinator.residency.config import (
-    AdvisorySettings,
-    HostSettings,
-    OllamaSettings,
-    RuntimeSettings,
-)
+from coordinator.residency.config import HostSettings
 from coordinator.residency.ollama import Ollama
 from coordinator.residency.process import Processes
 
 log = logging.getLogger("coordinator.host")
 
-_SURVEY_EVERY = 1.0
-_BEAT_EVERY = 1.0
-_BEAT_WITHOUT_NOTIFICATIONS = 0.2
-_AT_REST = ("unloaded", "ready", "draining")
-
-
-def _adapter(name: str, settings: RuntimeSettings, around: Surroundings) -> Adapter:
-    if isinstance(settings, OllamaSettings):
-        return Ollama(name, settings, around)
-    if isinstance(settings, AdvisorySettings):
-        return Advisory(name, settings, around)
-    return Processes(name, settings, around)
+_POLL_EVERY = 1.0
+_HEARTBEAT_EVERY = 1.0
+_HEARTBEAT_WITHOUT_NOTIFICATIONS = 0.2
+_STABLE_STATES = ("unloaded", "ready", "draining")  # the states that need no action
+_ADAPTERS: dict[str, Callable[..., Adapter]] = {
+    "ollama": Ollama,
+    "process": Processes,
+    "llama-server": Processes,
+    "advisory": Advisory,
+}
 
 
 class Agent:
@@ -63,31 +50,32 @@ class Agent:
         self.host = settings.name or core.host
         self._settings = settings
         self._owner = core.new_owner()
-        self._lane = core.lane()
-        self._news = Flag()
+        self._pool = core.pool()
+        self._wake = Flag()
         self._listener = core.transport.listener(
-            self._owner, lambda _: self._news.set(), self._lane
+            self._owner, lambda _: self._wake.set(), self._pool
         )
-        self._tenure = Tenure()
+        self._lease = HostLease()
         self._http = httpx.AsyncClient(trust_env=False, limits=httpx.Limits(keepalive_expiry=2))
-        around = Surroundings(settings, self._http, self._tenure)
+        context = AgentContext(settings, self._http, self._lease)
         self._adapters = {
-            name: _adapter(name, runtime, around) for name, runtime in settings.runtimes.items()
+            name: _ADAPTERS[runtime.kind](name, runtime, context)
+            for name, runtime in settings.runtimes.items()
         }
         self._token: int | None = None
         self._models: list[Row] = []
         self._declared: list[Row] | None = None
-        self._faults: dict[str, str] = {}
-        self._last_fault: RuntimeFault | None = None
+        self._runtime_errors: dict[str, str] = {}
+        self._last_logged: RuntimeFailure | None = None
         self._reports: list[Row] = []
-        self._errands: dict[int, tuple[int, asyncio.Task[None]]] = {}
+        self._actions: dict[int, tuple[int, asyncio.Task[None]]] = {}  # model id: serial, task
         self._stop_by: float | None = None
 
     def stop(self) -> None:
-        """Bar new calls, let running ones end, unload and leave. A second call does not wait."""
+        """Refuse new calls, let running ones end, unload and leave. A second call does not wait."""
         grace = self._settings.shutdown_grace if self._stop_by is None else 0
         self._stop_by = time.monotonic() + grace
-        self._news.set()
+        self._wake.set()
 
     async def run(self) -> None:
         """Act for the host until stopped. Raises LeaseLost if another agent has taken it."""
@@ -100,54 +88,51 @@ class Agent:
             await asyncio.gather(*(adapter.close() for adapter in self._adapters.values()))
             await self._leave_host()
             await self._http.aclose()
-            self._lane.close()
+            self._pool.close()
 
     async def _take_host(self) -> bool:
         settings, standing_by = self._settings, False
-        times = ("max_wait", "min_dwell", "anti_thrash", "lease_ttl")
+        times = settings.model_dump(
+            include={"max_wait", "min_dwell", "anti_thrash", "lease_ttl"}, exclude_none=True
+        )
         arguments = {
             "host": self.host,
             "owner": self._owner,
             "memory": settings.memory,
             "max_loaded": settings.max_loaded,
-            **{
-                name: timedelta(seconds=seconds)
-                for name, seconds in settings.model_dump(
-                    include={*times}, exclude_none=True
-                ).items()
-            },
+            **{name: timedelta(seconds=seconds) for name, seconds in times.items()},
         }
         while self._stop_by is None:
             asked_at = time.monotonic()
             try:
-                [row] = await self._lane.arun(Call("register_model_host", arguments))
+                [row] = await self._pool.arun(Call("register_model_host", arguments))
             except HostInUse as error:
                 if not standing_by:
                     log.warning("%s: waiting until it stops or its lease lapses", error)
                 standing_by = True
-                await self._news.await_set(_BEAT_EVERY)
+                await self._wake.await_set(_HEARTBEAT_EVERY)
             else:
                 self._token = row["token"]
-                self._tenure.extend(asked_at + settings.lease_ttl)
+                self._lease.extend(asked_at + settings.lease_ttl)
                 return True
         return False
 
     async def _serve(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
-            duties = [
-                self._tasks.create_task(duty)
-                for duty in (self._listener.run(), *map(self._watch, self._adapters.values()))
+            loops = [
+                self._tasks.create_task(loop)
+                for loop in (self._listener.run(), *map(self._poll, self._adapters.values()))
             ]
-            await self._beat()
+            await self._heartbeat()
             log.info("acting for host %s", self.host)
             while self._stop_by is None:
-                await self._rest()
-                await self._beat()
+                await self._sleep()
+                await self._heartbeat()
             log.info("stopping: running calls get %g s", self._settings.shutdown_grace)
             while self._in_memory() and time.monotonic() < self._stop_by:
-                await self._rest()
-                await self._beat()
-            for task in (*duties, *(errand for _, errand in self._errands.values())):
+                await self._sleep()
+                await self._heartbeat()
+            for task in (*loops, *(action for _, action in self._actions.values())):
                 task.cancel()
 
     async def _leave_host(self) -> None:
@@ -170,19 +155,19 @@ class Agent:
             and adapter.control != "advisory"
         ]
 
-    async def _rest(self) -> None:
-        pause = _BEAT_EVERY if self._listener.listening else _BEAT_WITHOUT_NOTIFICATIONS
-        await self._news.await_set(min(pause, self._settings.lease_ttl / 5))
-        self._news.clear()
+    async def _sleep(self) -> None:
+        pause = _HEARTBEAT_EVERY if self._listener.listening else _HEARTBEAT_WITHOUT_NOTIFICATIONS
+        await self._wake.await_set(min(pause, self._settings.lease_ttl / 5))
+        self._wake.clear()
 
-    async def _beat(self) -> None:
+    async def _heartbeat(self) -> None:
         runtimes = [
             {
                 "name": name,
-                "kind": adapter.kind,
+                "kind": adapter.settings.kind,
                 "control": adapter.control,
-                "error": self._faults.get(name),
-                "models": adapter.offers(),
+                "error": self._runtime_errors.get(name),
+                "models": adapter.declarations(),
             }
             for name, adapter in self._adapters.items()
         ]
@@ -195,13 +180,13 @@ class Agent:
         except (DatabaseUnavailable, ResourceLocked) as error:
             log.warning("%s", error)
             return
-        self._tenure.extend(asked_at + self._settings.lease_ttl)
+        self._lease.extend(asked_at + self._settings.lease_ttl)
         for adapter in self._adapters.values():
-            adapter.renewed()
+            adapter.on_lease_extended()
             if first or runtimes != self._declared:
                 adapter.changed.set()  # a model that is new to the database may be loaded already
         self._declared = runtimes
-        self._assign_errands()
+        self._start_actions()
 
     async def _sync(self, state: str, runtimes: list[Row] | None) -> None:
         reports = self._reports.copy()
@@ -212,9 +197,9 @@ class Agent:
             "runtimes": None if runtimes is None else encode(runtimes, "the models", None),
             "reports": encode(reports, "the reports", None),
         }
-        silence = max(self._settings.lease_ttl / 3, 2)
-        [row] = await self._lane.arun(
-            Call("sync_model_host", arguments, patience=1, silence=silence)
+        timeout = max(self._settings.lease_ttl / 3, 2)
+        [row] = await self._pool.arun(
+            Call("sync_model_host", arguments, retry_for=1, timeout=timeout)
         )
         del self._reports[: len(reports)]
         before = {model["id"]: model["state"] for model in self._models}
@@ -224,18 +209,18 @@ class Agent:
                 why = f" ({model['reason']})" if model["reason"] else ""
                 log.info("%s is %s%s", model["model"], model["state"], why)
 
-    def _assign_errands(self) -> None:
-        due = {model["id"]: model for model in self._models if model["state"] not in _AT_REST}
-        for id, (serial, errand) in self._errands.copy().items():
+    def _start_actions(self) -> None:
+        due = {model["id"]: model for model in self._models if model["state"] not in _STABLE_STATES}
+        for id, (serial, action) in self._actions.copy().items():
             if id not in due or due[id]["serial"] != serial:
-                errand.cancel()
-                del self._errands[id]
-        for id in due.keys() - self._errands.keys():
-            self._errands[id] = due[id]["serial"], self._tasks.create_task(self._errand(due[id]))
+                action.cancel()
+                del self._actions[id]
+        for id in due.keys() - self._actions.keys():
+            self._actions[id] = due[id]["serial"], self._tasks.create_task(self._act_on(due[id]))
 
-    async def _errand(self, model: Row) -> None:
+    async def _act_on(self, model: Row) -> None:
         adapter = self._adapters.get(model["runtime"])
-        if adapter is None:  # the last agent's, and no longer ours to count
+        if adapter is None:  # its runtime is no longer in the settings
             self._report(model, "gone")
         elif model["state"] == "loading":
             await self._load(adapter, model)
@@ -251,9 +236,9 @@ class Agent:
             async with asyncio.timeout(limit or None):
                 await adapter.load(model["model"])
         except TimeoutError:
-            self._report(model, "failed", RuntimeFault(f"not ready after {limit:g} s"), "timeout")
-        except RuntimeFault as fault:
-            self._report(model, "failed", fault)
+            self._report(model, "failed", RuntimeFailure(f"not ready after {limit:g} s"), "timeout")
+        except RuntimeFailure as error:
+            self._report(model, "failed", error)
         else:
             self._report(model, "resident")
 
@@ -262,70 +247,69 @@ class Agent:
         while True:
             try:
                 await adapter.unload(model["model"])
-            except RuntimeFault as fault:
-                self._report(model, "failed", fault)
+            except RuntimeFailure as error:
+                self._report(model, "failed", error)
                 await asyncio.sleep(pause := min(pause * 2, 60))
             else:
                 return self._report(model, "gone")
 
     async def _check(self, adapter: Adapter, model: Row) -> None:
         try:
-            sound = await adapter.check(model["model"])
-        except RuntimeFault as fault:
-            self._note(adapter, fault)
-            sound = not isinstance(fault, Unreachable)
-        if sound:
+            usable = await adapter.check(model["model"])
+        except RuntimeFailure as error:
+            self._set_runtime_error(adapter, error)
+            usable = not isinstance(error, Unreachable)
+        if usable:
             self._report(model, "resident")
         else:
-            self._report(model, "gone", adapter.last_words(model["model"]))
+            self._report(model, "gone", adapter.exit_error(model["model"]))
 
-    async def _watch(self, adapter: Adapter) -> None:
-        """Reconcile: runners die, and daemons load and evict by themselves."""
+    async def _poll(self, adapter: Adapter) -> None:
+        """Keep the database up to date: processes die, and Ollama loads and evicts by itself."""
         while True:
             adapter.changed.clear()
-            believed, offers = self._models, adapter.offers()
+            recorded, declarations = self._models, adapter.declarations()
             try:
-                held = await adapter.survey()
-            except RuntimeFault as fault:
-                self._note(adapter, fault)
-                if isinstance(fault, Unreachable):  # one that is only slow keeps its memory
-                    self._compare(adapter, believed, ())
+                loaded = await adapter.loaded_models()
+            except RuntimeFailure as error:
+                self._set_runtime_error(adapter, error)
+                if isinstance(error, Unreachable):  # one that is only slow keeps its memory
+                    self._reconcile(adapter, recorded, ())
             else:
-                self._note(adapter, None)
-                self._compare(adapter, believed, held)
-            if adapter.offers() != offers:
-                self._news.set()
-            await adapter.changed.await_set(_SURVEY_EVERY)
+                self._set_runtime_error(adapter, None)
+                self._reconcile(adapter, recorded, loaded)
+            if adapter.declarations() != declarations:
+                self._wake.set()
+            await adapter.changed.await_set(_POLL_EVERY)
 
-    def _compare(self, adapter: Adapter, believed: list[Row], held: Collection[str]) -> None:
-        for model in believed:
-            if model["runtime"] != adapter.name or model["state"] not in _AT_REST:
+    def _reconcile(self, adapter: Adapter, recorded: list[Row], loaded: Collection[str]) -> None:
+        for model in recorded:
+            if model["runtime"] != adapter.name or model["state"] not in _STABLE_STATES:
                 continue
-            if model["model"] in held and model["state"] == "unloaded":
+            if model["model"] in loaded and model["state"] == "unloaded":
                 self._report(model, "resident")
-            elif model["model"] not in held and model["state"] != "unloaded":
-                self._report(model, "gone", adapter.last_words(model["model"]))
+            elif model["model"] not in loaded and model["state"] != "unloaded":
+                self._report(model, "gone", adapter.exit_error(model["model"]))
 
-    def _note(self, adapter: Adapter, fault: RuntimeFault | None) -> None:
-        if fault and adapter.name not in self._faults:
-            log.warning("runtime %s does not answer: %s", adapter.name, fault)
-            self._faults[adapter.name] = clean_text(str(fault))
-            self._news.set()
-        elif not fault and adapter.name in self._faults:
-            del self._faults[adapter.name]
+    def _set_runtime_error(self, adapter: Adapter, error: RuntimeFailure | None) -> None:
+        if error and adapter.name not in self._runtime_errors:
+            log.warning("runtime %s does not answer: %s", adapter.name, error)
+            self._runtime_errors[adapter.name] = clean_text(str(error))
+            self._wake.set()
+        elif not error and adapter.name in self._runtime_errors:
+            del self._runtime_errors[adapter.name]
             log.info("runtime %s answers again", adapter.name)
-            self._news.set()
+            self._wake.set()
 
     def _report(
-        self, model: Row, found: str, fault: RuntimeFault | None = None, reason: str | None = None
+        self, model: Row, found: str, error: RuntimeFailure | None = None, reason: str | None = None
     ) -> None:
-        report: dict[str, Any] = {"id": model["id"], "serial": model["serial"], "is": found}
-        if fault:
-            report |= {"error": clean_text(str(fault)), "exit_code": fault.exit_code}
-            report["reason"] = reason
+        report = {"id": model["id"], "serial": model["serial"], "is": found}
+        if error:
+            report.update(error=clean_text(str(error)), exit_code=error.exit_code, reason=reason)
         if report not in self._reports:
-            if fault and fault is not self._last_fault:
-                log.warning("%s: %s", model["model"], fault)
-                self._last_fault = fault
+            if error and error is not self._last_logged:
+                log.warning("%s: %s", model["model"], error)
+                self._last_logged = error
             self._reports.append(report)
-            self._news.set()
+            self._wake.set()

@@ -43,7 +43,7 @@ Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 Size = Annotated[str, BeforeValidator(str)]
 KeepAlive = Annotated[str, BeforeValidator(keep_alive_text)]
 Url = Annotated[str, AfterValidator(_base_url)]
-Word = Annotated[str, Field(coerce_numbers_to_str=True)]
+Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 UrlPath = Annotated[str, Field(pattern="^/")]
 
 
@@ -69,11 +69,11 @@ class OllamaModel(ModelSettings):
 class ManagedModel(ModelSettings):
     memory: Size
     port: int | None = Field(default=None, ge=1, le=65535)
-    env: dict[str, Word] = {}
+    env: dict[str, Text] = {}
 
 
 class ProcessModel(ManagedModel):
-    command: list[Word] = Field(min_length=1)
+    command: list[Text] = Field(min_length=1)
     health: UrlPath = "/health"
     runtime_model: str | None = None
 
@@ -81,7 +81,7 @@ class ProcessModel(ManagedModel):
 class LlamaModel(ManagedModel):
     file: str
     context: int = Field(default=4096, ge=1)
-    args: list[Word] = []
+    args: list[Text] = []
 
 
 class AdvisoryModel(ModelSettings):

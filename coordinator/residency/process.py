@@ -1,6 +1,6 @@
 """Servers that the agent starts and stops, one for each model, among them llama-server.
 
-Each runs under a warden, which kills it and its children before the agent's tenure ends. So an
+Each runs under a watchdog, which kills it and its children before the agent's lease ends. So an
 agent that is killed, frozen or cut off leaves nothing in memory for its successor to find.
 """
 
@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.errors import ConfigurationError
-from coordinator.residency.adapter import Adapter, RuntimeFault, Surroundings, probe
+from coordinator.process.supervision import Command, Launcher
+from coordinator.residency.adapter import Adapter, AgentContext, RuntimeFailure, check_health
 from coordinator.residency.config import (
     LlamaModel,
     LlamaSettings,
@@ -24,18 +25,17 @@ from coordinator.residency.config import (
     ProcessModel,
     ProcessSettings,
 )
-from coordinator.worker.supervision import Command, Launcher
 
 log = logging.getLogger("coordinator.host")
 
 _KEPT_OUTPUT, _KEPT_LINES = 2000, 5
-_CHECKS, _BETWEEN_CHECKS = 3, 0.1
+_HEALTH_CHECKS, _BETWEEN_CHECKS = 3, 0.1
 
 
-class _Runner:
+class _Server:
     def __init__(self, model: str, command: Command, output: int) -> None:
         self.command = command
-        self.ended: asyncio.Future[RuntimeFault] = asyncio.Future()
+        self.ended: asyncio.Future[RuntimeFailure] = asyncio.Future()
         self._model = model
         self._output = output
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
@@ -62,17 +62,17 @@ class _Runner:
         self.command.close()
         os.close(self._output)
         last_lines = "\n".join(self._last_output.strip().splitlines()[-_KEPT_LINES:])
-        story = f"{ending.interruption or ending}: {last_lines}".removesuffix(": ")
-        self.ended.set_result(RuntimeFault(story, ending.status))
+        message = f"{ending.interruption or ending}: {last_lines}".removesuffix(": ")
+        self.ended.set_result(RuntimeFailure(message, ending.status))
 
 
 class Processes(Adapter):
     control = "full"
 
     def __init__(
-        self, name: str, settings: ProcessSettings | LlamaSettings, around: Surroundings
+        self, name: str, settings: ProcessSettings | LlamaSettings, context: AgentContext
     ) -> None:
-        super().__init__(name, settings, around)
+        super().__init__(name, settings, context)
         if isinstance(settings, LlamaSettings):
             self._models = {
                 model: _llama_server(settings, model, given)
@@ -84,73 +84,73 @@ class Processes(Adapter):
             if not shutil.which(given.command[0], path=given.env.get("PATH")):
                 raise ConfigurationError(f"model {model}: {given.command[0]}: command not found")
         self._ports = {model: given.port for model, given in self._models.items()}
-        self._runners: dict[str, _Runner] = {}
+        self._servers: dict[str, _Server] = {}
         self._launcher: Launcher | None = None
 
-    def offers(self) -> list[dict[str, Any]]:
+    def declarations(self) -> list[dict[str, Any]]:
         return [
-            self._offer(name, model.memory, self._url(name), {name: model.runtime_model or name})
+            self._declare(name, model.memory, self._url(name), {name: model.runtime_model or name})
             for name, model in self._models.items()
         ]
 
     def settings_of(self, model: str) -> ProcessModel:
         return self._models[model]
 
-    async def survey(self) -> Collection[str]:
-        return [model for model, runner in self._runners.items() if not runner.ended.done()]
+    async def loaded_models(self) -> Collection[str]:
+        return [model for model, server in self._servers.items() if not server.ended.done()]
 
     async def load(self, model: str) -> None:
         await self.unload(model)
-        await self._tenure.held()
-        runner = self._runners[model] = self._start(model)
-        runner.ended.add_done_callback(lambda _: self.changed.set())
+        await self._lease.wait_until_held()
+        server = self._servers[model] = self._start(model)
+        server.ended.add_done_callback(lambda _: self.changed.set())
         pause = 0.01
         while not await self._is_healthy(model):
-            await asyncio.wait([runner.ended], timeout=(pause := min(pause * 1.1, 0.25)))
-            if runner.ended.done():
-                raise runner.ended.result()
+            await asyncio.wait([server.ended], timeout=(pause := min(pause * 1.1, 0.25)))
+            if server.ended.done():
+                raise server.ended.result()
 
     async def unload(self, model: str) -> None:
-        if (runner := self._runners.get(model)) and not runner.ended.done():
-            runner.command.stop(self._host.stop_grace)
-            await asyncio.shield(runner.ended)
+        if (server := self._servers.get(model)) and not server.ended.done():
+            server.command.stop(self._host.stop_grace)
+            await asyncio.shield(server.ended)
 
     async def check(self, model: str) -> bool:
-        for _ in range(_CHECKS):
-            if model not in await self.survey():
+        for _ in range(_HEALTH_CHECKS):
+            if model not in await self.loaded_models():
                 return False
             if await self._is_healthy(model):
                 return True
-            await asyncio.wait([self._runners[model].ended], timeout=_BETWEEN_CHECKS)
+            await asyncio.wait([self._servers[model].ended], timeout=_BETWEEN_CHECKS)
         await self.unload(model)
         return False
 
-    def last_words(self, model: str) -> RuntimeFault | None:
-        runner = self._runners.get(model)
-        return runner.ended.result() if runner and runner.ended.done() else None
+    def exit_error(self, model: str) -> RuntimeFailure | None:
+        server = self._servers.get(model)
+        return server.ended.result() if server and server.ended.done() else None
 
-    def renewed(self) -> None:
-        for runner in self._runners.values():
-            if not runner.ended.done():
-                runner.command.extend(self._tenure.deadline)
+    def on_lease_extended(self) -> None:
+        for server in self._servers.values():
+            if not server.ended.done():
+                server.command.extend(self._lease.deadline)
 
     async def close(self) -> None:
-        await asyncio.gather(*map(self.unload, self._runners))
+        await asyncio.gather(*map(self.unload, self._servers))
         if self._launcher:
             self._launcher.close()
             self._launcher = None
 
-    def _start(self, model: str) -> _Runner:
+    def _start(self, model: str) -> _Server:
         settings, address = self._models[model], self._host.address
-        # Or a stranger on that port would pass the health check, and be sent the model's calls.
+        # The port must be free, or another program would pass the health check and get the calls.
         try:
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             with socket.create_server((address, settings.port or 0), family=family) as trial:
                 port = self._ports[model] = trial.getsockname()[1]
         except OSError as error:
-            raise RuntimeFault(f"cannot listen on {address}: {error.strerror}") from None
+            raise RuntimeFailure(f"cannot listen on {address}: {error.strerror}") from None
 
-        def filled(text: str) -> str:
+        def fill_in(text: str) -> str:
             return text.replace("{address}", address).replace("{port}", str(port))
 
         environment = {k: v for k, v in os.environ.items() if not k.startswith("COORDINATOR_")}
@@ -158,14 +158,14 @@ class Processes(Adapter):
         output, writer = os.pipe()
         with Path(os.devnull).open("rb") as nothing, os.fdopen(writer, "wb"):
             command = self._launcher.start(
-                [filled(word) for word in settings.command],
-                environment | {name: filled(value) for name, value in settings.env.items()},
+                [fill_in(word) for word in settings.command],
+                environment | {name: fill_in(value) for name, value in settings.env.items()},
                 streams=(nothing.fileno(), writer, writer),
-                deadline=self._tenure.deadline,
+                deadline=self._lease.deadline,
                 grace=self._host.stop_grace,
-                attached=False,
+                foreground=False,
             )
-        return _Runner(model, command, output)
+        return _Server(model, command, output)
 
     def _url(self, model: str) -> str | None:
         address, port = self._host.address, self._ports[model]
@@ -173,8 +173,8 @@ class Processes(Adapter):
 
     async def _is_healthy(self, model: str) -> bool:
         try:
-            await probe(self._http, f"{self._url(model)}{self._models[model].health}")
-        except RuntimeFault:
+            await check_health(self._http, f"{self._url(model)}{self._models[model].health}")
+        except RuntimeFailure:
             return False
         return True
 

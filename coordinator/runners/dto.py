@@ -244,7 +244,7 @@ class HeartbeatResponse(Open):
     lease_token: Text
 
 
-# The rest is for runners that execute our jobs. Stock runners know none of it.
+# The rest is for runners that execute our jobs. The protocol's other runners use none of it.
 
 
 class ClaimQuery(Open):

@@ -10,9 +10,9 @@ from fastapi import APIRouter, Depends, Header, Query
 
 from coordinator.runners import management_dto as dto
 from coordinator.service.auth import Operator, Principal, hash_of
-from coordinator.service.backend import Backend, Db
+from coordinator.service.backend import Db
 from coordinator.service.errors import ApiError
-from coordinator.service.protocol import PathId, ProtocolRoute, accepted
+from coordinator.service.protocol import PathId, ProtocolRoute
 
 router = APIRouter(prefix="/admin/runners", tags=["administration"], route_class=ProtocolRoute)
 
@@ -37,7 +37,7 @@ async def _required_key(key: Annotated[str, Header(alias="Idempotency-Key")] = "
     return key.strip()
 
 
-Key = Annotated[str, Depends(_required_key)]
+RequiredIdempotencyKey = Annotated[str, Depends(_required_key)]
 
 
 def _derive_secret(caller: Principal, salt: str) -> str:
@@ -54,10 +54,8 @@ def _derive_secret(caller: Principal, salt: str) -> str:
 async def list_installation_tokens(
     query: Annotated[dto.ListAdministratorProvisionerTokensQuery, Query()], db: Db
 ) -> Any:
-    return accepted(
-        await db.value(
-            "installation_tokens", max_rows=query.limit, cursor=query.cursor, status=query.status
-        )
+    return await db.answer(
+        "installation_tokens", max_rows=query.limit, cursor=query.cursor, status=query.status
     )
 
 
@@ -68,25 +66,23 @@ async def list_installation_tokens(
 )
 async def create_installation_token(
     caller: Annotated[Principal, _role("admin-owner")],
-    key: Key,
+    key: RequiredIdempotencyKey,
     body: InstallationTokenBody,
     db: Db,
 ) -> Any:
     """For a day, the same key and body give the same token and secret."""
     salt = secrets.token_hex()
     secret = _derive_secret(caller, salt)
-    token = accepted(
-        await db.value(
-            "create_installation_token",
-            actor=caller.token_id,
-            key=key,
-            reason=body.reason,
-            hash=hash_of(secret),
-            prefix=secret[:12],
-            salt=salt,
-            name=body.name,
-            ttl=body.ttl_seconds and timedelta(seconds=body.ttl_seconds),
-        )
+    token = await db.answer(
+        "create_installation_token",
+        actor=caller.token_id,
+        key=key,
+        reason=body.reason,
+        hash=hash_of(secret),
+        prefix=secret[:12],
+        salt=salt,
+        name=body.name,
+        ttl=body.ttl_seconds and timedelta(seconds=body.ttl_seconds),
     )
     return token | {"raw_token": _derive_secret(caller, token["salt"])}
 
@@ -97,19 +93,17 @@ async def create_installation_token(
 )
 async def revoke_installation_token(
     caller: Annotated[Principal, _role("admin-operator")],
-    key: Key,
+    key: RequiredIdempotencyKey,
     token_id: PathId,
     body: dto.RevokeAdministratorProvisionerTokenBody,
     db: Db,
 ) -> Any:
-    return accepted(
-        await db.value(
-            "revoke_installation_token",
-            actor=caller.token_id,
-            key=key,
-            id=token_id,
-            reason=body.reason,
-        )
+    return await db.answer(
+        "revoke_installation_token",
+        actor=caller.token_id,
+        key=key,
+        id=token_id,
+        reason=body.reason,
     )
 
 
@@ -122,20 +116,16 @@ async def list_installation_instances(
     query: Annotated[dto.ListRunnerAdministratorInstancesQuery, Query()], db: Db
 ) -> Any:
     filters = query.model_dump(exclude={"limit"})
-    return accepted(await db.value("installation_instances", max_rows=query.limit, **filters))
+    return await db.answer("installation_instances", max_rows=query.limit, **filters)
 
 
 @router.get("/settings", response_model=dto.RunnerSettings, dependencies=[_role("admin-observer")])
 async def read_runner_settings(db: Db) -> Any:
-    return await _configure(db)
+    return await change_runner_settings(dto.RunnerSettings(), db)
 
 
 @router.patch("/settings", response_model=dto.RunnerSettings, dependencies=[_role("admin-owner")])
 async def change_runner_settings(body: dto.RunnerSettings, db: Db) -> Any:
     """A setting that is left out stays as it is."""
-    return await _configure(db, **body.model_dump())
-
-
-async def _configure(db: Backend, **changes: Any) -> Any:
-    settings = await db.row("configure_runners", **changes)
+    settings = await db.row("configure_runners", **body.model_dump())
     return {name: settings[name] for name in dto.RunnerSettings.model_fields}

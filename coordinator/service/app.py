@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, FastAPI
+from prometheus_client import CollectorRegistry, ProcessCollector
 
 from coordinator.service import (
     administration,
@@ -14,41 +15,27 @@ from coordinator.service import (
     events,
     health,
     metrics,
+    monitoring,
     provisioners,
     runners,
-    sampling,
     v1,
     workspaces,
 )
 from coordinator.service.backend import DEFAULT_CONNECTIONS, Backend
-from coordinator.service.bodies import BodyRule, CheckedBodies
+from coordinator.service.bodies import CheckedBodies
 from coordinator.service.errors import ErrorBody, handle_errors
-from coordinator.service.inference.front_door import InferenceGateway
+from coordinator.service.inference.gateway import InferenceGateway
 
-ROUTERS: list[APIRouter] = [
-    health.router,
-    v1.router,
-    provisioners.router,
-    runners.router,
-    workspaces.router,
-    administration.router,
-    events.router,
-    metrics.router,
-    dashboard.router,
-]
+_PARTS = health, v1, provisioners, runners, workspaces, administration, events, metrics, dashboard
+ROUTERS: list[APIRouter] = [part.router for part in _PARTS]
 
 # Each runs for as long as the server does.
-DUTIES: list[Callable[[Backend], Coroutine[Any, Any, None]]] = [
+BACKGROUND_TASKS: list[Callable[[Backend], Coroutine[Any, Any, None]]] = [
     Backend.listen,
     Backend.maintain,
-    provisioners.keep_time,
-    sampling.record_load,
+    provisioners.advance_runner_jobs,
+    monitoring.record_load,
 ]
-
-# By path prefix. Any other path takes JSON of at most 1 MiB.
-BODY_RULES: dict[str, BodyRule] = {
-    **v1.BODY_RULES,
-}
 
 
 def create_app(
@@ -66,10 +53,11 @@ def create_app(
         },
     )
     app.state.backend = Backend(dsn, schema, connections)
-    app.add_middleware(CheckedBodies, rules=BODY_RULES)
+    app.add_middleware(CheckedBodies, limits=v1.BODY_LIMITS)
     app.add_middleware(InferenceGateway, backend=app.state.backend, dsn=dsn, schema=schema)
-    app.state.meters = metrics.Meters()
-    app.add_middleware(metrics.TimedRequests, meters=app.state.meters)
+    app.state.registry = CollectorRegistry()  # what this server measures about itself
+    ProcessCollector(registry=app.state.registry)
+    app.add_middleware(metrics.TimedRequests, registry=app.state.registry)
     handle_errors(app)
     for router in ROUTERS:
         app.include_router(router)
@@ -79,11 +67,12 @@ def create_app(
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     backend: Backend = app.state.backend
-    duties = [asyncio.create_task(duty(backend)) for duty in DUTIES]
+    tasks = [asyncio.create_task(task(backend)) for task in BACKGROUND_TASKS]
     try:
-        yield
+        async with backend.report_pool.connections:
+            yield
     finally:
-        for duty in duties:
-            duty.cancel()
-        await asyncio.gather(*duties, return_exceptions=True)
-        backend.lane.close()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        backend.pool.close()

@@ -9,9 +9,8 @@ from fastapi import Depends, Request
 from fastapi.openapi.models import HTTPBearer
 from fastapi.security.base import SecurityBase
 
-from coordinator.db.hiding import hiding_payloads
 from coordinator.db.operations import Row
-from coordinator.db.statements import acting_for
+from coordinator.db.postgres.statements import acting_for, hiding_payloads
 from coordinator.service.backend import Backend, backend_of
 from coordinator.service.errors import ApiError
 
@@ -28,7 +27,6 @@ class Principal:
     subject: UUID | None
     """The instance, session or execution that a short-lived token speaks for."""
     settings: dict[str, Any]
-    name: str | None
     suspended: bool
     secret: str = field(repr=False)
 
@@ -62,7 +60,6 @@ async def authenticate(backend: Backend, secret: str, kinds: frozenset[str]) -> 
         workspace_id=token["workspace_id"],
         subject=token["subject"],
         settings=settings,
-        name=token["details"]["name"],
         suspended=state == "suspended",
         secret=secret,
     )
@@ -87,19 +84,33 @@ class Allow(SecurityBase):
         self.kinds = frozenset(kinds)
 
     async def __call__(self, request: Request) -> Principal:
-        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secret:
-            raise ApiError(401, "unauthorized")
-        principal = await authenticate(await backend_of(request), secret, self.kinds)
-        await anyone(request)
+        principal = await authenticate(await backend_of(request), bearer(request), self.kinds)
+        await anyone(request)  # a bad body is reported after a bad token
         return principal
 
 
+def bearer(request: Request) -> str:
+    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not secret:
+        raise ApiError(401, "unauthorized")
+    return secret
+
+
 async def anyone(request: Request) -> None:
-    """The dependency of a route that needs no token."""
-    if fault := getattr(request.state, "body_fault", None):
-        raise fault
+    """The dependency of a route that needs no token. It only raises a bad body's error."""
+    if error := getattr(request.state, "body_error", None):
+        raise error
 
 
 Operator = Annotated[Principal, Depends(Allow("operator"))]
 ClientOrOperator = Annotated[Principal, Depends(Allow("client", "operator"))]
+
+
+async def _of_installation(principal: Operator) -> Principal:
+    if principal.workspace is not None:
+        why = "this shows every tenant, so it takes an operator token without a workspace"
+        raise ApiError(403, "forbidden", why)
+    return principal
+
+
+InstallationOperator = Annotated[Principal, Depends(_of_installation)]

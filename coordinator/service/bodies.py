@@ -1,49 +1,44 @@
 """Reads each request's body, within a limit, before any route sees it.
 
-A faulty body is replaced by none, and `Allow` raises the fault once it knows the caller: 404 and
+A bad body is replaced by none, and `Allow` raises the error once it knows the caller: 404 and
 401 come before any complaint about the body.
 """
 
 import asyncio
 import codecs
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coordinator.service import stalls
+from coordinator.service import timeouts
 from coordinator.service.errors import ApiError
 
 MIB = 1 << 20
-_SLOWEST = 10_000  # bytes a second
-
-
-class BodyRule(NamedTuple):
-    limit: int = MIB
-    json_only: bool = True
+_MIN_BYTES_PER_SECOND = 10_000
 
 
 class CheckedBodies:
-    def __init__(self, app: ASGIApp, rules: Mapping[str, BodyRule]) -> None:
+    """A body must be JSON, of at most 1 MiB unless `limits` has a prefix of its path."""
+
+    def __init__(self, app: ASGIApp, limits: Mapping[str, int]) -> None:
         self._app = app
-        self._rules = sorted(rules.items(), reverse=True)  # the longest prefix first
+        self._limits = sorted(limits.items(), reverse=True)  # the longest prefix first
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] in ("GET", "HEAD"):
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        rule = next((rule for prefix, rule in self._rules if path.startswith(prefix)), BodyRule())
+        limit = next((limit for prefix, limit in self._limits if path.startswith(prefix)), MIB)
         try:
-            body = await read_body(request, rule.limit)
-            if rule.json_only:
-                body = _checked_json(body, request.headers.get("content-type", ""))
-        except ApiError as fault:
-            if fault.status == 408:
-                return await fault.response()(scope, receive, send)
-            body, request.state.body_fault = b"", fault
+            body = await read_body(request, limit)
+            body = _checked_json(body, request.headers.get("content-type", ""))
+        except ApiError as error:
+            if error.status == 408:
+                return await error.response()(scope, receive, send)
+            body, request.state.body_error = b"", error
         except ClientDisconnect:
             return None
         unread: list[Message] = [{"type": "http.request", "body": body}]
@@ -54,6 +49,11 @@ class CheckedBodies:
         return await self._app(scope, replay, send)
 
 
+async def until_disconnected(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
 async def read_body(request: Request, limit: int) -> bytes:
     too_large = ApiError(413, "body-too-large", details={"limit_bytes": limit})
     if int(request.headers.get("content-length", 0)) > limit:
@@ -62,13 +62,13 @@ async def read_body(request: Request, limit: int) -> bytes:
     clock = asyncio.get_running_loop().time
     began = clock()
     try:
-        async with asyncio.timeout(stalls.SENDING_SECONDS) as patience:
+        async with asyncio.timeout(timeouts.SENDING_SECONDS) as deadline:
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > limit:
                     raise too_large
-                earned = min(clock(), began + len(body) / _SLOWEST)
-                patience.reschedule(earned + stalls.SENDING_SECONDS)
+                on_pace_until = min(clock(), began + len(body) / _MIN_BYTES_PER_SECOND)
+                deadline.reschedule(on_pace_until + timeouts.SENDING_SECONDS)
     except TimeoutError:
         why = f"the body stalled after {len(body):,} bytes"
         raise ApiError(408, "body-timeout", why, headers={"Connection": "close"}) from None

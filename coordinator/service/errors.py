@@ -1,8 +1,8 @@
 """Errors on the wire: {"code": "kebab-case"}, sometimes with `message` or `details`."""
 
 import logging
-import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -12,11 +12,12 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from coordinator import errors
+from coordinator.db.http.wire import code_of
 from coordinator.db.jsontext import clean_text
 
 log = logging.getLogger("coordinator")
 
-_PARTS = {"query": "querystring", "path": "params", "header": "headers"}
+_LOCATIONS = {"query": "querystring", "path": "params", "header": "headers"}
 # The first match wins. Any other error of the library is a conflict with the present state.
 _STATUSES: list[tuple[type[Exception] | tuple[type[Exception], ...], int]] = [
     ((errors.UnknownResource, errors.UnknownRequest), 404),
@@ -24,6 +25,22 @@ _STATUSES: list[tuple[type[Exception] | tuple[type[Exception], ...], int]] = [
     (errors.ResourceLocked, 503),
 ]
 _UNAVAILABLE = (errors.DatabaseUnavailable, errors.SchemaError, errors.DatabaseError)
+# Of the runner protocol's SQL functions. Any other code is a conflict with the present state.
+_STATUS_OF_REFUSAL = {
+    "empty-runner-labels": 400,
+    "invalid-cursor": 400,
+    "runner-labels-reserved": 400,
+    "provisioner-token-expired": 401,
+    "provisioner-token-revoked": 401,
+    "runner-bootstrap-token-invalid": 401,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "workspace-inactive": 403,
+    "not-found": 404,
+    "reservation-not-found": 404,
+    "running-job-execution-not-found": 404,
+    "cursor-expired": 410,
+}
 
 
 class ErrorBody(BaseModel):
@@ -32,24 +49,18 @@ class ErrorBody(BaseModel):
     details: dict[str, Any] = {}
 
 
+@dataclass(eq=False)
 class ApiError(Exception):
     """Raise it in a route to answer with an error."""
 
-    def __init__(
-        self,
-        status: int,
-        code: str,
-        message: str | None = None,
-        *,
-        details: Mapping[str, Any] | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message or code)
-        self.status = status
-        self.code = code
-        self.message = message
-        self.details = details
-        self.headers = headers
+    status: int
+    code: str
+    message: str | None = None
+    details: Mapping[str, Any] | None = None
+    headers: Mapping[str, str] | None = None
+
+    def __str__(self) -> str:
+        return self.message or self.code
 
     def response(self) -> JSONResponse:
         body = {
@@ -65,6 +76,13 @@ class ApiError(Exception):
         )
 
 
+def unless_refused(answer: dict[str, Any]) -> Any:
+    """Return what a SQL function of the protocol answered, or raise its refusal."""
+    if code := answer.get("code"):
+        raise ApiError(_STATUS_OF_REFUSAL.get(code, 409), code, details=answer.get("details"))
+    return answer
+
+
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
@@ -75,7 +93,7 @@ def as_api_error(error: Exception) -> ApiError:
             where = "/".join(map(str, path))[:200]
             problem = first["msg"].removeprefix("Value error, ")
             text = f"{where}: {problem}" if where else problem
-            return ApiError(400, "validation-error", f"[{_PARTS.get(part, part)}] {text}")
+            return ApiError(400, "validation-error", f"[{_LOCATIONS.get(part, part)}] {text}")
         case HTTPException(status_code=404 | 405):
             return ApiError(404, "not-found")
         case HTTPException():
@@ -89,8 +107,7 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(503, "database-unavailable", headers={"Retry-After": "1"})
         case errors.CoordinatorError():
             status = next((status for kinds, status in _STATUSES if isinstance(error, kinds)), 409)
-            code = re.sub("(?<=.)(?=[A-Z])", "-", type(error).__name__).lower()
-            return ApiError(status, code, str(error))
+            return ApiError(status, code_of(type(error)), str(error))
     return ApiError(500, "server-error")
 
 
@@ -98,11 +115,7 @@ def handle_errors(app: FastAPI) -> None:
     async def answer(request: Request, error: Exception) -> JSONResponse:
         return as_api_error(error).response()
 
-    for kind in (
-        ApiError,
-        RequestValidationError,
-        HTTPException,
-        errors.CoordinatorError,
-        Exception,
-    ):
+    # Starlette answers for `Exception` too, but then raises it again for the server to log.
+    expected = ApiError, RequestValidationError, HTTPException, errors.CoordinatorError
+    for kind in (*expected, Exception):
         app.add_exception_handler(kind, answer)

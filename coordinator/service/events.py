@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request
 
-from coordinator.db.hiding import hiding_payloads
+from coordinator.db.postgres.statements import hiding_payloads
 from coordinator.db.transport import Message
 from coordinator.runners import management_dto as dto
 from coordinator.service.auth import ClientOrOperator, Operator
 from coordinator.service.backend import Db
 from coordinator.service.errors import ApiError
-from coordinator.service.observers import refuse_payloads
-from coordinator.service.protocol import LONGEST_WAIT, PathId, ProtocolRoute, accepted, as_json
+from coordinator.service.protocol import LONGEST_WAIT, PathId, ProtocolRoute, as_json
+from coordinator.service.redaction import payloads_forbidden
 
 router = APIRouter(tags=["events and queries"], route_class=ProtocolRoute)
 
@@ -21,7 +21,7 @@ async def job_queued(caller: Operator, body: dto.JobQueuedEvent, db: Db) -> Any:
     """Queue a job execution. It gets one attempt."""
     caller.require("admin-operator")
     event = as_json("the event", body)
-    return accepted(await db.value("job_queued", event=event, workspace=caller.workspace_id))
+    return await db.answer("job_queued", event=event, workspace=caller.workspace_id)
 
 
 @router.post("/events/job-ended", response_model=dto.EventReceipt)
@@ -29,7 +29,7 @@ async def job_ended(caller: Operator, body: dto.JobEndedEvent, db: Db) -> Any:
     """End a job execution, whether it waits, runs or has yet to be queued."""
     caller.require("admin-operator")
     event = as_json("the event", body)
-    return accepted(await db.value("job_ended", event=event, workspace=caller.workspace_id))
+    return await db.answer("job_ended", event=event, workspace=caller.workspace_id)
 
 
 @router.get("/events", response_model=dto.EventsResponse)
@@ -38,15 +38,15 @@ async def follow_events(
 ) -> Any:
     """The outbox, in order. Pass the answer's `cursor` as the next call's `after`."""
 
-    def visible(hint: Message) -> bool:
-        return not caller.workspace_id or hint.get("workspace_id") == str(caller.workspace_id)
+    def visible(message: Message) -> bool:
+        return not caller.workspace_id or message.get("workspace_id") == str(caller.workspace_id)
 
     arguments = {"after": query.after, "max_events": query.limit, "workspace": caller.workspace_id}
     seconds = min(query.wait_seconds, LONGEST_WAIT)
-    with db.hints.waiting(request, "http:events", seconds=seconds, wanted=visible) as waiter:
+    with db.long_polls.waiting(request, "http:events", seconds=seconds, wanted=visible) as waiter:
         while True:
-            page = accepted(await db.value("read_events", **arguments))
-            if page["events"] or not await waiter.again():
+            page = await db.answer("read_events", **arguments)
+            if page["events"] or not await waiter.wait():
                 return page
 
 
@@ -67,9 +67,7 @@ async def count_jobs(caller: Operator, body: dto.JobCountsBody, db: Db) -> Any:
 
 @router.get("/runner-sessions/{session_id}/capabilities", response_model=dto.CapabilitiesResponse)
 async def runner_capabilities(caller: Operator, session_id: PathId, db: Db) -> Any:
-    return accepted(
-        await db.value("runner_capabilities", session=session_id, workspace=caller.workspace_id)
-    )
+    return await db.answer("runner_capabilities", session=session_id, workspace=caller.workspace_id)
 
 
 @router.get("/runner-jobs/{id}/output", response_model=dto.OutputResponse)
@@ -81,7 +79,7 @@ async def read_output(
 ) -> Any:
     """What a runner job has printed. The id is the one that enqueue gave."""
     if hiding_payloads.get():
-        raise ApiError(403, "forbidden", str(refuse_payloads("read output")))
-    return accepted(
-        await db.value("read_output", id=id, workspace=caller.workspace_id, **query.model_dump())
+        raise ApiError(403, "forbidden", str(payloads_forbidden("read output")))
+    return await db.answer(
+        "read_output", id=id, workspace=caller.workspace_id, **query.model_dump()
     )

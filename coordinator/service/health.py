@@ -22,7 +22,7 @@ class Health(BaseModel):
 @router.get("/healthz", dependencies=[Depends(anyone)])
 async def health(db: Db) -> Health:
     """200 while the database answers, else 503. Without `listening`, long polls are slower."""
-    await db.run(Call("schema_version", patience=0, silence=db.database.brief_silence))
+    await db.run(Call("schema_version", retry_for=0, timeout=db.database.brief_timeout))
     return Health(
         status="ok",
         listening=db.listener.listening,

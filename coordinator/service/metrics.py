@@ -2,24 +2,20 @@
 
 import asyncio
 import time
-from collections import Counter as Tally
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coordinator.db.operations import Read, Row
-from coordinator.service.backend import Backend, Db
-from coordinator.service.overseers import (
-    LIVE_RUNNERS,
-    NOT_OF_A_TREE,
-    Observer,
-    resources_with_vitals,
-)
+from coordinator.service.auth import InstallationOperator
+from coordinator.service.backend import Db, Queries
+from coordinator.service.monitoring import LIVE_RUNNERS, NOT_TREE_BUDGET, resources_with_vitals
 
 router = APIRouter(tags=["service"])
 
@@ -41,7 +37,7 @@ class Family(NamedTuple):
     label: str | None = None
 
 
-def _same(names: str) -> dict[str, str]:
+def _by_name(names: str) -> dict[str, str]:
     return {name: name for name in names.split()}
 
 
@@ -60,7 +56,7 @@ _RESOURCES = [
     Family(
         "attempts_total",
         "Attempts ended.",
-        _same("completed failed cancelled interrupted"),
+        _by_name("completed failed cancelled interrupted"),
         "state",
     ),
     Family("wait_seconds_total", "Time that admitted attempts had waited.", "total_wait"),
@@ -108,7 +104,7 @@ _MODEL_HOSTS = [
     ),
 ]
 _INSTALLATION = [
-    Family("demand", "Jobs for runners.", _same("queued admissible reserved running"), "state"),
+    Family("demand", "Jobs for runners.", _by_name("queued admissible reserved running"), "state"),
     Family(
         "runners",
         "Runner instances.",
@@ -143,29 +139,29 @@ class _Scrape:
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-async def metrics(_: Observer, db: Db, request: Request) -> Response:
+async def metrics(_: InstallationOperator, backend: Db, request: Request) -> Response:
     """The installation's figures, the same from every server, and then this server's own."""
-    scrape = _Scrape()
+    db, scrape = backend.reports, _Scrape()
     resources = [
         row | {"paused": row["state"] == "paused"} for row in await resources_with_vitals(db)
     ]
     scrape.add(_RESOURCES, ["resource"], resources)
     scrape.add(_RATES, ["resource", "rule"], await _rates(db))
-    shared = [NOT_OF_A_TREE, ("per_tenant", "=", False), ("tenant", "= or null", "")]
+    shared = [NOT_TREE_BUDGET, ("per_tenant", "=", False), ("tenant", "= or null", "")]
     scrape.add(_BUDGETS, ["budget", "kind"], await _first(db, "budgets", shared, "budget", "kind"))
     hosts = await _first(db, "model_hosts", [], "host")
     scrape.add(_MODEL_HOSTS, ["host"], [row | {"up": row["state"] != "down"} for row in hosts])
-    own = {"listening": db.listener.listening, "truncated": scrape.truncated}
+    own = {"listening": backend.listener.listening, "truncated": scrape.truncated}
     scrape.add(_INSTALLATION, [], [await _runners(db) | own])
-    text = generate_latest(scrape) + generate_latest(request.app.state.meters.registry)
+    text = generate_latest(scrape) + generate_latest(request.app.state.registry)
     return Response(text, media_type=_CONTENT_TYPE)
 
 
-async def _first(db: Backend, view: str, where: Sequence[Any], *order_by: str) -> list[Row]:
+async def _first(db: Queries, view: str, where: Sequence[Any], *order_by: str) -> list[Row]:
     return await db.run(Read(view, where, order_by, MAX_ROWS + 1))
 
 
-async def _rates(db: Backend) -> list[Row]:
+async def _rates(db: Queries) -> list[Row]:
     rows = await _first(db, "rates", [("per_tenant", "=", False)], "resource", "rule")
     for row in rows:
         row["per_second"] = float(row["amount"]) / _number(row["period"])
@@ -175,10 +171,10 @@ async def _rates(db: Backend) -> list[Row]:
     return rows
 
 
-async def _runners(db: Backend) -> Row:
+async def _runners(db: Queries) -> Row:
     demand = await db.read("demand")
     live = Read("runners", [("state", "in", LIVE_RUNNERS)], columns=["state"], limit=_MAX_RUNNERS)
-    states = Tally(row["state"] for row in await db.run(live))
+    states = Counter(row["state"] for row in await db.run(live))
     return {f"{state}_runners": states[state] for state in LIVE_RUNNERS} | {
         column: sum(row[column] for row in demand)
         for column in ("queued", "admissible", "reserved", "running")
@@ -189,27 +185,18 @@ def _number(value: Any) -> float:
     return value.total_seconds() if isinstance(value, timedelta) else float(value)
 
 
-class Meters:
-    """What one server measures about itself."""
+class TimedRequests:
+    """Times each request under its route's pattern, so that callers cannot invent labels."""
 
-    def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        self.requests = Histogram(
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+        self._app = app
+        self._requests = Histogram(
             "coordinator_http_request_seconds",
             "Time until an answer began, long polls included.",
             ["method", "route", "status"],
             buckets=(0.005, 0.025, 0.1, 0.5, 2.5, 10, 60),
-            registry=self.registry,
+            registry=registry,
         )
-
-
-class TimedRequests:
-    """Times each request under its route's pattern, so that callers cannot invent labels."""
-
-    def __init__(self, app: ASGIApp, meters: Meters) -> None:
-        self._app = app
-        self._requests = meters.requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

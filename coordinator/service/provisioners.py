@@ -12,39 +12,33 @@ from coordinator.errors import CoordinatorError
 from coordinator.runners import dto
 from coordinator.service.auth import Allow, Principal
 from coordinator.service.backend import Backend, Db
-from coordinator.service.protocol import (
-    DEMAND,
-    LONGEST_WAIT,
-    PathId,
-    ProtocolRoute,
-    accepted,
-    as_json,
-)
+from coordinator.service.errors import unless_refused
+from coordinator.service.protocol import DEMAND_TOPIC, LONGEST_WAIT, PathId, ProtocolRoute, as_json
 
 router = APIRouter(prefix="/provisioners", tags=["provisioners"], route_class=ProtocolRoute)
 
 Provisioner = Annotated[Principal, Depends(Allow("provisioner"))]
 
-_ALARM_BACKSTOP = 5.0
-_ALARM_REST = 0.1
+_ADVANCE_EVERY = 5.0
+_ADVANCE_PAUSE = 0.1
 
 
-class Interest:
-    """Which hints about demand could change a waiter's answer."""
+class DemandFilter:
+    """Which notifications about demand could change a waiter's answer."""
 
     def __init__(self, caller: Principal, label_sets: list[list[str]] | None) -> None:
         self.label_sets = label_sets
         self.held_back = True  # until the database says otherwise
         self._caller = caller
 
-    def __call__(self, hint: Message) -> bool:
-        if "provisioner" in hint:
-            return bool(hint["provisioner"] == str(self._caller.token_id))
-        if "room" in hint:
+    def __call__(self, message: Message) -> bool:
+        if "provisioner" in message:
+            return bool(message["provisioner"] == str(self._caller.token_id))
+        if "room" in message:
             return self.held_back
-        if "workspace" in hint and self._caller.workspace not in (None, hint["workspace"]):
+        if "workspace" in message and self._caller.workspace not in (None, message["workspace"]):
             return False
-        needed = set(hint.get("labels") or ())
+        needed = set(message.get("labels") or ())
         return self.label_sets is None or any(map(needed.issubset, self.label_sets))
 
 
@@ -68,21 +62,19 @@ async def poll_demand(
         "reservation_ttl_seconds": body.reservation_ttl_seconds,
     }
     seconds = LONGEST_WAIT if body.wait_seconds is None else min(body.wait_seconds, LONGEST_WAIT)
-    interest = Interest(caller, [list(map(str.lower, each.labels)) for each in body.templates])
-    with db.hints.waiting(request, DEMAND, seconds=seconds, wanted=interest) as waiter:
-        answer = accepted(await db.value("poll_demand", **arguments))
+    wanted = DemandFilter(caller, [list(map(str.lower, each.labels)) for each in body.templates])
+    with db.long_polls.waiting(request, DEMAND_TOPIC, seconds=seconds, wanted=wanted) as waiter:
+        answer = await db.answer("poll_demand", **arguments)
         while not answer["ready"]:
-            interest.held_back = answer["held_back"]
-            if not await waiter.again(answer.get("wake_in")):
+            wanted.held_back = answer["held_back"]
+            if not await waiter.wait(answer.get("wake_in")):
                 break
-            interest.held_back = True
-            async with db.second_looks:
-                answer = accepted(await db.value("poll_demand", **arguments))
+            wanted.held_back = True
+            async with db.repoll_limit:
+                answer = await db.answer("poll_demand", **arguments)
         if waiter.client_left and answer["reservations"]:
             ids = [each["reservation_id"] for each in answer["reservations"]]
-            await db.run(
-                Call("withdraw_reservations", {"provisioner": caller.token_id, "ids": ids})
-            )
+            await db.row("withdraw_reservations", provisioner=caller.token_id, ids=ids)
     return answer
 
 
@@ -95,7 +87,7 @@ async def create_instances(caller: Provisioner, body: dto.CreateRunnerInstancesB
         "provider_kind": body.provider_kind,
     }
     [row] = await db.run(Call("create_instances", arguments, repeatable=False))
-    return accepted(row["create_instances"])
+    return unless_refused(row["create_instances"])
 
 
 @router.post(
@@ -119,13 +111,11 @@ async def attach_instance(
 @router.post("/runner-instances/assignments", response_model=dto.AssignRunnerInstancesResponse)
 async def assign_instances(caller: Provisioner, body: dto.AssignRunnerInstancesBody, db: Db) -> Any:
     """Assign enrolled instances to a reservation: all, or none."""
-    accepted(
-        await db.value(
-            "assign_instances",
-            provisioner=caller.token_id,
-            reservation=body.reservation_id,
-            instances=body.runner_instance_ids,
-        )
+    await db.answer(
+        "assign_instances",
+        provisioner=caller.token_id,
+        reservation=body.reservation_id,
+        instances=body.runner_instance_ids,
     )
     return {"runner_instance_ids": body.runner_instance_ids}  # as they were spelled
 
@@ -134,7 +124,7 @@ async def assign_instances(caller: Provisioner, body: dto.AssignRunnerInstancesB
 async def report_instances(caller: Provisioner, body: dto.ReportRunnerInstancesBody, db: Db) -> Any:
     """Say what state machines are in."""
     events = as_json("events", body.events)
-    return accepted(await db.value("report_instances", provisioner=caller.token_id, events=events))
+    return await db.answer("report_instances", provisioner=caller.token_id, events=events)
 
 
 @router.post("/runner-instances/reconcile", response_model=dto.ReconcileRunnerInstancesResponse)
@@ -153,19 +143,20 @@ async def reconcile_instances(
     )
 
 
-async def keep_time(db: Backend) -> None:
-    """No worker attends to runner jobs, so the server expires their leases and delays."""
+async def advance_runner_jobs(db: Backend) -> None:
+    """No worker serves runner jobs, so the server expires their leases and delays."""
     while True:
-        with db.hints.waiting(
-            None, DEMAND, "http:events", seconds=_ALARM_BACKSTOP, wanted=_may_set_an_alarm
+        with db.long_polls.waiting(
+            None, DEMAND_TOPIC, "http:events", seconds=_ADVANCE_EVERY, wanted=_may_bring_a_deadline
         ) as waiter:
             wake_in = None
             with contextlib.suppress(CoordinatorError):  # maintenance logs an outage
                 wake_in = (await db.row("advance_runner_jobs"))["wake_in"]
-            await waiter.again(wake_in)
-        await asyncio.sleep(_ALARM_REST)  # lets the polls go first, and a burst be folded at once
+            await waiter.wait(wake_in)
+        # Lets the polls go first, and the next call take a whole burst of jobs.
+        await asyncio.sleep(_ADVANCE_PAUSE)
 
 
-def _may_set_an_alarm(hint: Message) -> bool:
+def _may_bring_a_deadline(message: Message) -> bool:
     """A job that arrives may be delayed, and an event tells of a new lease."""
-    return "workspace" in hint or "workspace_id" in hint
+    return "workspace" in message or "workspace_id" in message

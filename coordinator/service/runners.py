@@ -6,25 +6,24 @@ from uuid import uuid4
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from coordinator.db.jsontext import clean_text, decode, encode
-from coordinator.db.payloads import enclose, restore
+from coordinator.db.payloads import enclose, restore_payload
 from coordinator.runners import dto
 from coordinator.service.auth import Allow, Principal, anyone, hash_of
 from coordinator.service.backend import Db
-from coordinator.service.errors import ApiError
+from coordinator.service.errors import ApiError, unless_refused
 from coordinator.service.protocol import (
-    DEMAND,
+    DEMAND_TOPIC,
     LONGEST_WAIT,
+    IdempotencyKey,
     PathId,
     ProtocolRoute,
-    RetryKey,
-    accepted,
     as_json,
 )
-from coordinator.service.provisioners import Interest
+from coordinator.service.provisioners import DemandFilter
 
 router = APIRouter(tags=["runners"], route_class=ProtocolRoute)
 
-Booted = Annotated[Principal, Depends(Allow("control"))]
+Instance = Annotated[Principal, Depends(Allow("control"))]
 Registering = Annotated[Principal, Depends(Allow("runner", "activation"))]
 Session = Annotated[Principal, Depends(Allow("session"))]
 
@@ -53,30 +52,28 @@ def _key(given: str | None) -> str:
     dependencies=[Depends(anyone)],
 )
 async def exchange_bootstrap(
-    body: dto.RunnerBootstrapExchangeBody, db: Db, key: RetryKey = None
+    body: dto.RunnerBootstrapExchangeBody, db: Db, key: IdempotencyKey = None
 ) -> Any:
     """Spend a bootstrap token on a control session."""
     digest = hash_of(body.bootstrap_token)
-    return accepted(await db.value("exchange_bootstrap", hash=digest, key=_key(key)))
+    return await db.answer("exchange_bootstrap", hash=digest, key=_key(key))
 
 
 @router.post("/runner-control/enrollment", response_model=dto.RunnerEnrollmentResponse)
-async def enroll_instance(caller: Booted, body: dto.RunnerEnrollmentBody, db: Db) -> Any:
+async def enroll_instance(caller: Instance, body: dto.RunnerEnrollmentBody, db: Db) -> Any:
     """Say that the runner is up. Gives an activation token if it has a workspace already."""
-    return accepted(
-        await db.value(
-            "enroll_instance",
-            instance=caller.subject,
-            labels=as_json("labels", body.labels),
-            provider_kind=body.provider_kind,
-            protocol_version=body.protocol_version,
-            capabilities=as_json("capabilities", body.capabilities),
-        )
+    return await db.answer(
+        "enroll_instance",
+        instance=caller.subject,
+        labels=as_json("labels", body.labels),
+        provider_kind=body.provider_kind,
+        protocol_version=body.protocol_version,
+        capabilities=as_json("capabilities", body.capabilities),
     )
 
 
 @router.post("/runner-control/provider-runner", response_model=dto.AttachResponse)
-async def attach_self(caller: Booted, body: dto.AttachRunnerControlProviderIdBody, db: Db) -> Any:
+async def attach_self(caller: Instance, body: dto.AttachRunnerControlProviderIdBody, db: Db) -> Any:
     """Give the runner's instance its provider's name for it."""
     return await db.value(
         "attach_instance", instance=caller.subject, provider_runner_id=body.provider_runner_id
@@ -84,39 +81,37 @@ async def attach_self(caller: Booted, body: dto.AttachRunnerControlProviderIdBod
 
 
 @router.post("/runner-control/heartbeat", response_model=dto.RunnerControlHeartbeatResponse)
-async def heartbeat_instance(caller: Booted, db: Db) -> Any:
-    return accepted(await db.value("heartbeat_instance", instance=caller.subject))
+async def heartbeat_instance(caller: Instance, db: Db) -> Any:
+    return await db.answer("heartbeat_instance", instance=caller.subject)
 
 
 @router.get("/runner-control/assignment", response_model=dto.RunnerAssignmentPollResponse)
 async def poll_assignment(
-    caller: Booted,
+    caller: Instance,
     query: Annotated[dto.RunnerAssignmentPollQuery, Query()],
     request: Request,
     db: Db,
 ) -> Any:
     """Wait for a workspace. Each token that this gives replaces the ones before."""
     topic, seconds = f"http:instance/{caller.subject}", min(query.wait_seconds, LONGEST_WAIT)
-    with db.hints.waiting(request, topic, seconds=seconds) as waiter:
+    with db.long_polls.waiting(request, topic, seconds=seconds) as waiter:
         while True:
-            answer = accepted(await db.value("poll_assignment", instance=caller.subject))
-            if answer["activation_token"] or not await waiter.again():
+            answer = await db.answer("poll_assignment", instance=caller.subject)
+            if answer["activation_token"] or not await waiter.wait():
                 return answer
 
 
 @router.post("/runners/register", response_model=dto.RegisterRunnerResponse)
 async def register_runner(
-    caller: Registering, body: dto.RegisterRunnerBody, db: Db, key: RetryKey = None
+    caller: Registering, body: dto.RegisterRunnerBody, db: Db, key: IdempotencyKey = None
 ) -> Any:
     """Open a session. One from an activation token may claim a single job."""
-    return accepted(
-        await db.value(
-            "register_runner",
-            token=caller.token_id,
-            labels=as_json("labels", body.labels),
-            capabilities=as_json("capabilities", body.capabilities),
-            key=_key(key),
-        )
+    return await db.answer(
+        "register_runner",
+        token=caller.token_id,
+        labels=as_json("labels", body.labels),
+        capabilities=as_json("capabilities", body.capabilities),
+        key=_key(key),
     )
 
 
@@ -130,21 +125,21 @@ async def claim_job(
     query: Annotated[dto.ClaimQuery, Query()],
     request: Request,
     db: Db,
-    key: RetryKey = None,
+    key: IdempotencyKey = None,
 ) -> Any:
     """Lease the next job whose labels the session has."""
     arguments = {"session": caller.subject, "key": _key(key)}
-    interest = Interest(caller, None)
+    wanted = DemandFilter(caller, None)
     seconds = min(query.wait_seconds, LONGEST_WAIT)
-    with db.hints.waiting(request, DEMAND, seconds=seconds, wanted=interest) as waiter:
-        answer = accepted(await db.value("claim_job", **arguments))
+    with db.long_polls.waiting(request, DEMAND_TOPIC, seconds=seconds, wanted=wanted) as waiter:
+        answer = await db.answer("claim_job", **arguments)
         while "lease_token" not in answer:
-            interest.label_sets, interest.held_back = [answer["labels"]], answer["held_back"]
-            if not await waiter.again(_HELD_BACK_RETRY if interest.held_back else None):
+            wanted.label_sets, wanted.held_back = [answer["labels"]], answer["held_back"]
+            if not await waiter.wait(_HELD_BACK_RETRY if wanted.held_back else None):
                 return Response(status_code=204)
-            interest.held_back = True
-            async with db.second_looks:
-                answer = accepted(await db.value("claim_job", **arguments))
+            wanted.held_back = True
+            async with db.repoll_limit:
+                answer = await db.answer("claim_job", **arguments)
     return answer
 
 
@@ -153,33 +148,31 @@ async def heartbeat_job(caller: Holder, db: Db, body: dto.HeartbeatBody | None =
     """Renew the lease, and its token with it."""
     capabilities = as_json("capabilities", body.capabilities if body else None)
     answer = await db.value("heartbeat_job", execution=caller.subject, capabilities=capabilities)
-    return accepted(answer) | {"lease_token": caller.secret}
+    return unless_refused(answer) | {"lease_token": caller.secret}
 
 
 @router.get("/runners/jobs/{job_id}", response_model=dto.RunnerJobResponse)
 async def read_job(caller: Holder, db: Db) -> Any:
     """What to run."""
-    return restore(accepted(await db.value("read_job", execution=caller.subject)), "args")
+    return restore_payload(await db.answer("read_job", execution=caller.subject), "args")
 
 
 @router.post("/runners/jobs/{job_id}/defaults", response_model=dto.JobDefaultsResponse)
 async def declare_job(caller: Holder, body: dto.JobDefaultsBody, db: Db) -> Any:
     """The task's own retry settings and limits, for those that the job leaves out."""
     defaults = as_json("the defaults", body.defaults)
-    return accepted(await db.value("declare_job", execution=caller.subject, defaults=defaults))
+    return await db.answer("declare_job", execution=caller.subject, defaults=defaults)
 
 
 @router.post("/runners/jobs/{job_id}/output", response_model=dto.JobOutputResponse)
 async def write_output(caller: Holder, body: dto.JobOutputBody, db: Db) -> Any:
     """Add a numbered chunk of output. A number that has been stored is ignored."""
-    return accepted(
-        await db.value(
-            "write_output",
-            execution=caller.subject,
-            sequence=body.sequence,
-            stream=body.stream,
-            text=clean_text(body.text),
-        )
+    return await db.answer(
+        "write_output",
+        execution=caller.subject,
+        sequence=body.sequence,
+        stream=body.stream,
+        text=clean_text(body.text),
     )
 
 
@@ -191,4 +184,4 @@ async def finish_job(caller: Holder, body: dto.JobResultBody, db: Db) -> Any:
     if body.result is not None:
         body.result = decode(enclose(encode(body.result, "the result", None)))
     outcome = as_json("the result", body)
-    return accepted(await db.value("finish_job", execution=caller.subject, outcome=outcome))
+    return await db.answer("finish_job", execution=caller.subject, outcome=outcome)

@@ -6,7 +6,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from coordinator.errors import ConfigurationError
-from coordinator.service.stalls import TimedProtocol
+from coordinator.service.timeouts import TimedProtocol
 
 _BACKLOG = 4096
 
@@ -47,5 +47,5 @@ class Server(uvicorn.Server):
         self.run([self._socket])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._app.state.backend.hints.close()
+        self._app.state.backend.long_polls.close()
         await super().shutdown(sockets)

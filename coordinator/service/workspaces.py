@@ -10,7 +10,7 @@ from coordinator.runners import management_dto as dto
 from coordinator.service.auth import Operator, Principal
 from coordinator.service.backend import Backend, Db
 from coordinator.service.errors import ApiError
-from coordinator.service.protocol import PathId, ProtocolRoute, accepted
+from coordinator.service.protocol import PathId, ProtocolRoute
 
 router = APIRouter(prefix="/workspaces", tags=["workspaces"], route_class=ProtocolRoute)
 
@@ -22,7 +22,7 @@ class TokenBody(dto.CreateProvisionerTokenBody, extra="forbid"):
     """The protocol would drop an unknown key, and a mistyped lifetime would then be for ever."""
 
 
-async def _open_workspace(caller: Operator, workspace_id: PathId, db: Db) -> str:
+async def _active_workspace(caller: Operator, workspace_id: PathId, db: Db) -> str:
     found = await db.read("workspaces", id=workspace_id)
     if not found or caller.workspace_id not in (None, found[0]["id"]):
         raise ApiError(403, "forbidden")
@@ -33,7 +33,7 @@ async def _open_workspace(caller: Operator, workspace_id: PathId, db: Db) -> str
     return workspace_id
 
 
-Workspace = Annotated[str, Depends(_open_workspace)]
+Workspace = Annotated[str, Depends(_active_workspace)]
 
 
 async def _create(
@@ -53,10 +53,8 @@ async def _create(
 
 async def _revoke(db: Backend, caller: Principal, workspace: str, kind: str, id: str) -> Any:
     caller.require("admin-operator")
-    return accepted(
-        await db.value(
-            "revoke_workspace_token", workspace=workspace, kind=kind, id=id, actor=caller.token_id
-        )
+    return await db.answer(
+        "revoke_workspace_token", workspace=workspace, kind=kind, id=id, actor=caller.token_id
     )
 
 

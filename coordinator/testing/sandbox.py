@@ -17,18 +17,18 @@ from psycopg.rows import class_row
 
 from coordinator.api import AsyncCoordinator, Coordinator
 from coordinator.client.options import Duration, deadline_after
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from coordinator.db.target import configured_dsn
 from coordinator.errors import ConfigurationError
 from coordinator.testing.clock import Clock, checked_span
-from coordinator.worker import Worker
+from coordinator.worker.loop.worker import Worker
 
 AnyCoordinator = TypeVar("AnyCoordinator", Coordinator, AsyncCoordinator)
 
-_LOOK_SECONDS = 0.005
-_EXPLAINED = 5
+_POLL_SECONDS = 0.005
+_JOBS_EXPLAINED = 5
 
-_STANDING = """
+_RUN_STATE = """
     select _now() as now,
         exists (select from _lease where task is not null)
             or exists (select from _arrival) or exists (select from _mail)
@@ -45,7 +45,7 @@ class Unfinished(AssertionError):
     """Jobs are left that nothing can run, or the run took longer than its `timeout`."""
 
 
-class _Standing(NamedTuple):
+class _RunState(NamedTuple):
     now: datetime
     busy: bool  # something runs, or will without the clock being moved
     jobs_left: bool
@@ -68,7 +68,7 @@ class Sandbox:
         self.schema = f"coordinator_test_{uuid.uuid4().hex[:16]}"
         self._used: list[Coordinator | AsyncCoordinator] = []
         self._open = contextlib.ExitStack()
-        self._turn = threading.RLock()  # a handler may read the clock from its own thread
+        self._lock = threading.RLock()  # a handler may read the clock from its own thread
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -91,8 +91,8 @@ class Sandbox:
             core = coordinator._core
             self._open.callback(core.close)
             self._open.callback(setattr, core, "transport", core.transport)
-            self._open.callback(setattr, coordinator, "_sandbox", coordinator._sandbox)
-            coordinator._enter_sandbox(self.dsn, self.schema)
+            self._open.callback(setattr, coordinator._setup, "sandbox", coordinator._setup.sandbox)
+            coordinator._setup.enter_sandbox(self.dsn, self.schema)
             self._used.append(coordinator)
         return coordinator
 
@@ -143,7 +143,7 @@ class Sandbox:
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[psycopg.Connection[Any]]:
         """Behind a pooler, a setting of the session would be lost to us and met by others."""
-        with self._turn, self._conn.transaction():
+        with self._lock, self._conn.transaction():
             self._conn.execute(
                 sql.SQL("set local search_path = {}").format(sql.Identifier(self.schema))
             )
@@ -157,10 +157,10 @@ class Sandbox:
         workers = self._workers(concurrency)
         running = [asyncio.create_task(worker.arun()) for worker in workers]
         try:
-            while not await asyncio.to_thread(self._step, end, len(workers)):
+            while not await asyncio.to_thread(self._advance_if_idle, end, len(workers)):
                 if time.monotonic() > deadline:
                     raise Unfinished(self._explain("the run took longer than its timeout"))
-                if (await asyncio.wait(running, timeout=_LOOK_SECONDS))[0]:
+                if (await asyncio.wait(running, timeout=_POLL_SECONDS))[0]:
                     break  # a worker failed, which is raised below, or a handler stopped it
         finally:
             for worker in workers:
@@ -180,7 +180,7 @@ class Sandbox:
             raise ConfigurationError("no task to run: first `use` the coordinator that declares it")
         return workers
 
-    def _step(self, end: datetime | None, workers: int) -> bool:
+    def _advance_if_idle(self, end: datetime | None, workers: int) -> bool:
         """Moves the clock on if nothing else will happen. Returns whether the run is over."""
         if self._rows("select id from _lease where task is not null limit 1"):
             return False
@@ -191,8 +191,8 @@ class Sandbox:
             self._conn.execute("select _lock_ledgers(array(select resource_id from _ledger))")
             self._conn.execute("select recover()")
             # In binary, since psycopg reads times as text only under the DateStyle ISO.
-            cursor = self._conn.cursor(binary=True, row_factory=class_row(_Standing))
-            [at] = cursor.execute(_STANDING, [workers])
+            cursor = self._conn.cursor(binary=True, row_factory=class_row(_RunState))
+            [at] = cursor.execute(_RUN_STATE, [workers])
             if at.busy:
                 return False
             if end is None and not at.jobs_left:
@@ -219,7 +219,7 @@ class Sandbox:
                 select id, task from _lease union all select id, task from _waiting) requests
             where task is not null order by id desc limit %s
             """,
-            _EXPLAINED,
+            _JOBS_EXPLAINED,
         )
         lines = [f"job {id} ({task}): {reason}" for id, task, reason, _ in rows]
         if rows and (more := rows[0][-1] - len(rows)):

@@ -13,12 +13,13 @@ from typing import Any
 from coordinator.credentials import without_credentials
 from coordinator.db.operations import Call, Read
 from coordinator.errors import JobError, PermanentFailure
-from coordinator.shelltext import redirects_as_bash
-from coordinator.worker import warden
-from coordinator.worker.job import RunningJob, current_job
-from coordinator.worker.mixins import TaskHost
-from coordinator.worker.outcomes import Outcome, outcome_of
-from coordinator.worker.supervision import Command, Ending, Launcher, grant_environment
+from coordinator.process import watchdog
+from coordinator.process.supervision import Command, Exit, Launcher, grant_environment
+from coordinator.shelltext import uses_bash_redirect
+from coordinator.worker.app import App
+from coordinator.worker.execution.current import current_job
+from coordinator.worker.job.outcomes import Outcome, outcome_of
+from coordinator.worker.job.running import RunningJob
 
 STREAMS = ("stdout", "stderr")
 MAX_OUTPUT_BYTES = 1 << 30  # of each stream
@@ -28,11 +29,11 @@ _INLINE_BYTES = 1 << 16
 
 
 @contextlib.contextmanager
-def serving_shell_lines(coordinator: TaskHost, batch: str = "*") -> Iterator[str]:
+def serving_shell_lines(app: App, batch: str = "*") -> Iterator[str]:
     """Declare the task for one batch's lines, or for any batch's, and give its name."""
     with contextlib.closing(Launcher()) as launcher:
 
-        @coordinator.task(name=f"shell:{batch}", process=False)
+        @app.task(name=f"shell:{batch}", process=False)
         async def run_line(
             command: str,
             retries: int = 0,
@@ -55,11 +56,11 @@ def serving_shell_lines(coordinator: TaskHost, batch: str = "*") -> Iterator[str
 
 
 @contextlib.contextmanager
-def serving_shell_commands(coordinator: TaskHost) -> Iterator[None]:
+def serving_shell_commands(app: App) -> Iterator[None]:
     """Declare a runner's tasks: batches' lines, and `shell`, which prints where the runner does."""
-    with serving_shell_lines(coordinator), contextlib.closing(Launcher()) as launcher:
+    with serving_shell_lines(app), contextlib.closing(Launcher()) as launcher:
 
-        @coordinator.task(name="shell", process=False)
+        @app.task(name="shell", process=False)
         async def run_command(command: str, slots_variable: str | None = None) -> dict[str, Any]:
             with contextlib.closing(_Line(current_job(), captured=())) as line:
                 result = await line.run(launcher, command, None, slots_variable)
@@ -71,33 +72,34 @@ def serving_shell_commands(coordinator: TaskHost) -> Iterator[None]:
         yield
 
 
-def _options(job: RunningJob) -> dict[str, Any]:
-    return job._grant.get("options") or {}
-
-
 async def _require_line_of(batch: str, job: RunningJob) -> None:
-    if "batch" not in _options(job):  # see sql/features/commands/batches.sql
-        (row,) = await job._core.arun(Call("is_batch_line", {"batch": batch, "id": job.id}))
+    if "batch" not in job._attempt.options:  # see sql/features/commands/batches.sql
+        (row,) = await job._attempt.core.arun(Call("is_batch_line", {"batch": batch, "id": job.id}))
         if not row["is_batch_line"]:
             raise PermanentFailure(f"not run: it is not a line of batch {batch}")
 
 
 async def _may_retry(job: RunningJob, retries: int) -> bool:
     """Only failures use up retries, and a line that was run again by hand has them all again."""
-    if job.attempt <= retries or not retries or job._stopped or "service" in job._grant:
+    if (
+        job.attempt <= retries
+        or not retries
+        or job._attempt.stopped
+        or "service" in job._attempt.grant
+    ):
         return job.attempt <= retries  # an attempt's token cannot read history
     past = Read("history", [("id", "=", job.id)], ["-attempt"], columns=["state", "final"])
-    rows = itertools.takewhile(lambda row: not row["final"], await job._core.arun(past))
+    rows = itertools.takewhile(lambda row: not row["final"], await job._attempt.core.arun(past))
     return sum(row["state"] == "failed" for row in rows) < retries
 
 
 def _inherited_environment(job: RunningJob) -> dict[str, str]:
     """Only the installation's own users, who have its credentials, get this process's."""
-    options, service = _options(job), job._grant.get("service")
+    options, service = job._attempt.options, job._attempt.grant.get("service")
     from_token = "batch" not in options and options.keys() & {"tenant", "enqueued_by", "parent"}
     if not (service or from_token):
         return dict(os.environ)
-    warden.hide_this_process()
+    watchdog.hide_this_process()
     if not service:
         return without_credentials()
     # On a runner this is the attempt's own token, which can do what its job may.
@@ -106,16 +108,16 @@ def _inherited_environment(job: RunningJob) -> dict[str, str]:
 
 
 @functools.cache
-def _sh_redirects_as_bash() -> bool:
+def _sh_supports_bash_redirect() -> bool:
     return subprocess.call(["/bin/sh", "-c", "false &>/dev/null"], env={}) != 0
 
 
-class _Interrupted(Exception):
+class _LineStopped(Exception):
     """The line was stopped through no fault of its own."""
 
 
 @outcome_of.register
-def _interrupted(error: _Interrupted) -> Outcome:
+def _line_stopped(error: _LineStopped) -> Outcome:
     return Outcome("interrupted", str(error), "lease_expired")
 
 
@@ -132,7 +134,7 @@ class _Line:
     async def run(
         self, launcher: Launcher, text: str, timeout: float | None, slots_variable: str | None
     ) -> dict[str, Any]:
-        if redirects_as_bash(text) and not _sh_redirects_as_bash():
+        if uses_bash_redirect(text) and not _sh_supports_bash_redirect():
             raise PermanentFailure(
                 "not run: this /bin/sh reads &> as &, and would report success without waiting "
                 "(write >FILE 2>&1)"
@@ -158,25 +160,25 @@ class _Line:
                 ["/bin/sh", "-c", text],
                 environment,
                 streams=streams,
-                deadline=self._job._deadline,
-                grace=self._job._stop_grace,
-                attached=False,
+                deadline=self._job._attempt.deadline,
+                grace=self._job._attempt.stop_grace,
+                foreground=False,
             )
-        ending = await self._supervise(self._command, timeout)
-        if ending.interruption:
-            raise _Interrupted(ending.interruption)
+        exited = await self._supervise(self._command, timeout)
+        if exited.interruption:
+            raise _LineStopped(exited.interruption)
 
-        result: dict[str, Any] = {"status": ending.status}
+        result: dict[str, Any] = {"status": exited.status}
         for capture in self._captures:
             result |= await capture.store(self._job)
-        if not (ending.succeeded or self.failure):
-            self.failure = str(ending), "error"
+        if not (exited.succeeded or self.failure):
+            self.failure = str(exited), "error"
         return result
 
     def fail(self, error: str, cause: str) -> None:
         if self._command and not self.failure:
             self.failure = error, cause
-            self._command.stop(self._job._stop_grace)
+            self._command.stop(self._job._attempt.stop_grace)
 
     def close(self) -> None:
         if self._command:
@@ -184,7 +186,7 @@ class _Line:
         for capture in self._captures:
             capture.close()
 
-    async def _supervise(self, command: Command, timeout: float | None) -> Ending:
+    async def _supervise(self, command: Command, timeout: float | None) -> Exit:
         """Wait until nothing of the command runs, even if cancelled: the slot is freed next."""
         loop = asyncio.get_running_loop()
         ended = asyncio.Event()
@@ -197,14 +199,14 @@ class _Line:
                 if self._job.lost:  # which may also happen during the grace
                     command.stop_for_lost_lease()
                 try:
-                    async with asyncio.timeout(command.extend(self._job._deadline)):
+                    async with asyncio.timeout(command.extend(self._job._attempt.deadline)):
                         await ended.wait()
                 except TimeoutError:
                     continue
                 except asyncio.CancelledError:
                     # The worker knows why it stopped the job, and records that with our result.
                     self.failure = "stopped", "cancelled"
-                    command.stop(self._job._stop_grace)
+                    command.stop(self._job._attempt.stop_grace)
             return command.wait()
         finally:
             loop.remove_reader(command)
@@ -251,12 +253,14 @@ class _Capture:
         if size <= _INLINE_BYTES and b"\0" not in (data := self._file.read()):
             with contextlib.suppress(UnicodeDecodeError):
                 return {self._name: data.decode()}
-        if job._stopped:
+        if job._attempt.stopped:
             return {}  # the worker must not wait for an upload
         self._file.seek(0)
         for part, data in enumerate(iter(lambda: self._file.read(PART_BYTES), b"")):
             place = {"id": job.id, "token": job.token, "stream": self._name, "part": part}
-            await job._core.arun(Call("write_batch_output", place | {"bytes": rf"\x{data.hex()}"}))
+            await job._attempt.core.arun(
+                Call("write_batch_output", place | {"bytes": rf"\x{data.hex()}"})
+            )
         return {f"{self._name}_bytes": size}
 
     def close(self) -> None:

@@ -24,15 +24,15 @@ create or replace function _privileges(p_level text, p_theirs oid[]) returns set
 language sql stable as $$
     -- A view's functions are checked against its reader. They run with the reader's own rights.
     with recursive used (classid, objid) as (
-        select 'pg_rewrite'::regclass::oid, r.oid
-        from pg_rewrite r join pg_class c on c.oid = r.ev_class
-        where c.relnamespace = _namespace() and c.oid <> all(p_theirs)
+        select 'pg_rewrite'::regclass::oid, pg_rewrite.oid
+        from pg_rewrite join pg_class on pg_class.oid = pg_rewrite.ev_class
+        where pg_class.relnamespace = _namespace() and pg_class.oid <> all(p_theirs)
         union
-        select d.refclassid, p.oid
+        select pg_depend.refclassid, pg_proc.oid
         from used
-        join pg_depend d using (classid, objid)
-        join pg_proc p on (d.refclassid, d.refobjid) = (p.tableoid, p.oid)
-        where not p.prosecdef and p.pronamespace = _namespace())
+        join pg_depend using (classid, objid)
+        join pg_proc on (pg_depend.refclassid, pg_depend.refobjid) = (pg_proc.tableoid, pg_proc.oid)
+        where not pg_proc.prosecdef and pg_proc.pronamespace = _namespace())
     select format('usage on schema %I', current_schema())
     union all
     select format('select on %s', oid::regclass) from pg_class
@@ -79,14 +79,15 @@ create or replace function revoke_access(role text) returns void
 language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 begin
-    delete from _access a where a.role = role;
+    delete from _access where _access.role = role;
     if role <> current_user and exists (select from pg_roles where rolname = role) then
         execute (
             select format('revoke all on routine %2$s from %1$I; revoke all on %3$s from %1$I; '
                     'revoke all on schema %4$I from %1$I', role,
                 string_agg(objid::regprocedure::text, ', ') filter (where classid = 'pg_proc'::regclass),
-                string_agg(objid::regclass::text, ', ') filter (where c.relkind in ('r', 'p', 'v')), current_schema())
-            from _contents left join pg_class c on (c.tableoid, c.oid) = (classid, objid) where ours);
+                string_agg(objid::regclass::text, ', ') filter (where pg_class.relkind in ('r', 'p', 'v')),
+                    current_schema())
+            from _contents left join pg_class on (pg_class.tableoid, pg_class.oid) = (classid, objid) where ours);
     end if;
 end $$;
 

@@ -13,7 +13,7 @@ begin
     if jsonb_typeof(p_value) <> 'object' then
         perform _refuse(format('%s must be a table, not %s', coalesce(p_path, 'the settings'), left(p_value::text, 80)));
     end if;
-    return query select key, _key_path(p_path, key), e.value from jsonb_each(p_value) e;
+    return query select key, _key_path(p_path, key), entry.value from jsonb_each(p_value) entry;
 end $$;
 
 -- A table whose keys are settings, in whatever case they were typed.
@@ -47,8 +47,8 @@ declare
     v record;
 begin
     for v in
-        select key, value, p.proargtypes[array_position(p.proargnames, key) - 1]::regtype as type
-        from jsonb_each(p_arguments), pg_proc p where p.oid = p_function and value <> 'null'
+        select key, value, pg_proc.proargtypes[array_position(pg_proc.proargnames, key) - 1]::regtype as type
+        from jsonb_each(p_arguments), pg_proc where pg_proc.oid = p_function and value <> 'null'
     loop
         v_where := _key_path(p_path, v.key);
         v_text := case when v.type = 'jsonb'::regtype then v.value::text
@@ -74,8 +74,13 @@ exception when others then
     perform _refuse(format('%s: %s', v_where, sqlerrm));
 end $$;
 
-create or replace function _rate_keys() returns text[]
-language sql immutable return '{rate,burst,adaptive,initial_rate,min_rate,max_rate,step}'::text[];
+-- The settings that a function takes: the names of its arguments, in order, but for p_others.
+create or replace function _settings_of(p_function regproc, p_others text[]) returns text[]
+language sql stable as $$
+    select array(
+        select name from pg_proc, unnest(proargnames[:pronargs]) with ordinality arguments (name, nth)
+        where oid = p_function and name <> all(p_others) order by nth)
+$$;
 
 create or replace function _only(p_settings jsonb, p_keys text[]) returns jsonb
 language sql immutable as $$
@@ -118,66 +123,71 @@ end $$;
 create or replace function _apply_resource(p_name text, p_path text, p_value jsonb) returns text[]
 language plpgsql as $$
 declare
-    v_plain constant text[] := '{per_host,tenant_limit,fair_share,lease_ttl,aging,interactive_bonus,verification_bonus,
-        unblock_bonus,unblock_cap,max_depth,queue_timeout,key_ttl,notify,backend,model,location,metadata}';
-    s jsonb := _settings(p_path, p_value,
-        '{capacity,unlimited,strict_priority}' || v_plain || _rate_keys() || '{tenant_rate,tenants,hosts}');
+    v_rate_keys constant text[] := _settings_of('set_rate', '{resource,tenant,per_tenant}');
+    v_tenant_keys constant text[] := _settings_of('set_tenant', '{resource,tenant,reset}');
+    v_modes constant text[] := '{capacity,unlimited,strict_priority}';  -- which `reset` does not take
+    v_plain constant text[] := _settings_of('register_resource',
+        '{name,state,reset,create_only,tenant_rate}' || v_modes || v_rate_keys);
+    v_given jsonb := _settings(p_path, p_value, v_modes || v_plain || v_rate_keys || '{tenant_rate,tenants,hosts}');
     v_this constant jsonb := jsonb_build_object('resource', p_name);
     v_id bigint;
     v_own jsonb;
     v record;
 begin
-    if lower(s ->> 'aging') in ('off', 'false') then
-        if s -> 'strict_priority' = 'false' then
+    if lower(v_given ->> 'aging') in ('off', 'false') then
+        if v_given -> 'strict_priority' = 'false' then
             perform _refuse(format('%s: aging off is strict priority, so strict_priority cannot be false', p_path));
         end if;
-        s := s - 'aging' || '{"strict_priority": true}';
+        v_given := v_given - 'aging' || '{"strict_priority": true}';
     end if;
-    if not s ?| '{capacity,unlimited}' then
-        s := s || case when p_name = 'default' or s ?| '{per_host,tenant_limit,rate,tenant_rate,adaptive}'
+    if not v_given ?| '{capacity,unlimited}' then
+        v_given := v_given || case
+            when p_name = 'default' or v_given ?| '{per_host,tenant_limit,rate,tenant_rate,adaptive}'
             then '{"unlimited": true}' else '{"capacity": 1}' end::jsonb;
     end if;
-    perform _apply_call(p_path, 'register_resource', jsonb_build_object('name', p_name, 'reset', _left_out(s, v_plain))
-        || _only(s, '{capacity,unlimited,strict_priority}' || v_plain));
-    perform _apply_call(p_path, 'set_rate', v_this || _only(s, _rate_keys()));
+    perform _apply_call(p_path, 'register_resource',
+        jsonb_build_object('name', p_name, 'reset', _left_out(v_given, v_plain))
+        || _only(v_given, v_modes || v_plain));
+    perform _apply_call(p_path, 'set_rate', v_this || _only(v_given, v_rate_keys));
     perform _apply_call(_key_path(p_path, 'tenant_rate'), 'set_rate', v_this || '{"per_tenant": true}' || case
-        when jsonb_typeof(s -> 'tenant_rate') = 'object'
-            then _settings(_key_path(p_path, 'tenant_rate'), s -> 'tenant_rate', _rate_keys())
-        else jsonb_build_object('rate', s -> 'tenant_rate') end);
+        when jsonb_typeof(v_given -> 'tenant_rate') = 'object'
+            then _settings(_key_path(p_path, 'tenant_rate'), v_given -> 'tenant_rate', v_rate_keys)
+        else jsonb_build_object('rate', v_given -> 'tenant_rate') end);
 
     v_id := (_find_resource(p_name)).id;
     for v in
-        select * from _named(_key_path(p_path, 'tenants'), s -> 'tenants')
+        select * from _named(_key_path(p_path, 'tenants'), v_given -> 'tenants')
         union all
         select tenant, p_path, '{}' from (
             select tenant from _tenant where resource_id = v_id and num_nonnulls(slot_limit, share) > 0
             union
             select tenant from _rate where resource_id = v_id and tenant <> '') overridden
-        where (s -> 'tenants' ? tenant) is not true
+        where (v_given -> 'tenants' ? tenant) is not true
     loop
-        v_own := _settings(v.path, v.value, '{slot_limit,share}' || _rate_keys());
-        perform _apply_call(v.path, 'set_tenant', v_this || _only(v_own, '{slot_limit,share}')
-            || jsonb_build_object('tenant', v.name, 'reset', _left_out(v_own, '{slot_limit,share}')));
-        perform _apply_call(v.path, 'set_rate', v_this || _only(v_own, _rate_keys()) || jsonb_build_object('tenant', v.name));
+        v_own := _settings(v.path, v.value, v_tenant_keys || v_rate_keys);
+        perform _apply_call(v.path, 'set_tenant', v_this || _only(v_own, v_tenant_keys)
+            || jsonb_build_object('tenant', v.name, 'reset', _left_out(v_own, v_tenant_keys)));
+        perform _apply_call(v.path, 'set_rate',
+            v_this || _only(v_own, v_rate_keys) || jsonb_build_object('tenant', v.name));
     end loop;
-    return _apply_hosts(p_name, p_path, s -> 'hosts');
+    return _apply_hosts(p_name, p_path, v_given -> 'hosts');
 end $$;
 
 create or replace function _apply_budget(p_name text, p_path text, p_value jsonb) returns void
 language plpgsql as $$
 declare
-    s jsonb := _settings(p_path, p_value, '{limits,per_tenant,period,time_zone,tenants}');
+    v_given jsonb := _settings(p_path, p_value, _settings_of('set_budget', '{name,tenant}') || '{tenants}');
     v_id bigint;
     v record;
 begin
     perform _apply_call(p_path, 'set_budget',
-        '{"limits": {}, "per_tenant": false}' || (s - 'tenants') || jsonb_build_object('name', p_name));
+        '{"limits": {}, "per_tenant": false}' || (v_given - 'tenants') || jsonb_build_object('name', p_name));
     v_id := (_find_budget(p_name)).id;
     for v in
-        select * from _named(_key_path(p_path, 'tenants'), s -> 'tenants')
+        select * from _named(_key_path(p_path, 'tenants'), v_given -> 'tenants')
         union all
         select tenant, p_path, '{}' from _account
-        where budget_id = v_id and limits is not null and (s -> 'tenants' ? tenant) is not true
+        where budget_id = v_id and limits is not null and (v_given -> 'tenants' ? tenant) is not true
     loop
         perform _apply_call(v.path, 'set_budget', jsonb_build_object('name', p_name, 'tenant', v.name, 'limits', v.value));
     end loop;
@@ -188,17 +198,18 @@ create or replace function _apply_workspace(p_name text, p_path text, p_value js
 language plpgsql as $$
 begin
     perform _apply_call(p_path, 'set_workspace', '{"max_priority": 100, "max_lease_ttl": "1h", "budgets": []}'
-        || _settings(p_path, p_value, '{id,max_priority,max_lease_ttl,budgets}') || jsonb_build_object('name', p_name));
+        || _settings(p_path, p_value, _settings_of('set_workspace', '{name,state}'))
+        || jsonb_build_object('name', p_name));
 end $$;
 
 create or replace function _apply_schedule(p_name text, p_path text, p_value jsonb) returns void
 language plpgsql as $$
 declare
-    s jsonb := _settings(p_path, p_value, '{cron,task,args,resource,timezone,missed,overlap,options}');
+    v_given jsonb := _settings(p_path, p_value, _settings_of('set_schedule', '{name}'));
 begin
     perform _refuse(format('%s is missing', _key_path(p_path, needed)))
-    from unnest(array['cron', 'task']) needed where not s ? needed;
-    perform _apply_call(p_path, 'set_schedule', s || jsonb_build_object('name', p_name));
+    from unnest(array['cron', 'task']) needed where not v_given ? needed;
+    perform _apply_call(p_path, 'set_schedule', v_given || jsonb_build_object('name', p_name));
 end $$;
 
 create or replace function apply(settings jsonb, dry_run boolean default false)
@@ -206,22 +217,24 @@ returns table (kind text, name text, part text, setting text, old jsonb, new jso
 language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
 #variable_conflict use_column
 declare
-    s jsonb := _settings(null, settings, '{resources,budgets,workspaces,schedules,retention}');
+    v_given jsonb := _settings(null, settings, '{resources,budgets,workspaces,schedules,retention}');
     v_last_change bigint := coalesce((select max(id) from _change), 0);
     v_changes _change[];
     v_kept jsonb;
 begin
     begin
         -- All at once and in the lock order, since they are held until the end.
-        perform from _budget where s -> 'budgets' ? name order by id for no key update;
-        perform _lock_ledgers(array(select id from _resource where s -> 'resources' ? name));
-        perform _apply_budget(name, path, value) from _named('budgets', s -> 'budgets');
-        select jsonb_object_agg(name, _apply_resource(name, path, value)) into v_kept from _named('resources', s -> 'resources');
-        perform _apply_workspace(name, path, value) from _named('workspaces', s -> 'workspaces');
-        perform _apply_schedule(name, path, value) from _named('schedules', s -> 'schedules');
-        perform _apply_call('retention', 'set_retention', _settings('retention', s -> 'retention', '{history,totals}'))
-        where s ? 'retention';
-        v_changes := array(select c from _change c where id > v_last_change and xid = pg_current_xact_id());
+        perform from _budget where v_given -> 'budgets' ? name order by id for no key update;
+        perform _lock_ledgers(array(select id from _resource where v_given -> 'resources' ? name));
+        perform _apply_budget(name, path, value) from _named('budgets', v_given -> 'budgets');
+        select jsonb_object_agg(name, _apply_resource(name, path, value)) into v_kept
+        from _named('resources', v_given -> 'resources');
+        perform _apply_workspace(name, path, value) from _named('workspaces', v_given -> 'workspaces');
+        perform _apply_schedule(name, path, value) from _named('schedules', v_given -> 'schedules');
+        perform _apply_call('retention', 'set_retention',
+            _settings('retention', v_given -> 'retention', _settings_of('set_retention', '{}')))
+        where v_given ? 'retention';
+        v_changes := array(select _change from _change where id > v_last_change and xid = pg_current_xact_id());
         if dry_run then
             raise sqlstate 'UNDO1';
         end if;
@@ -231,8 +244,8 @@ begin
     return query
     select kind, name, part, setting, before, after, '{}'::jsonb from (
         select kind, name, part, setting, min(id) as id,
-            (array_agg(c.old order by id))[1] as before, (array_agg(c.new order by id desc))[1] as after
-        from unnest(v_changes) c group by kind, name, part, setting) net
+            (array_agg(made.old order by id))[1] as before, (array_agg(made.new order by id desc))[1] as after
+        from unnest(v_changes) made group by kind, name, part, setting) net
     where before is distinct from after order by id;
     return query
     select 'host', key, host, 'capacity', '0'::jsonb, '0'::jsonb, '{"kept": "an operator took it out of service"}'::jsonb

@@ -42,23 +42,23 @@ begin
     return v_checked;
 end $$;
 
-create or replace function _allows(f jsonb, p_name text, p_value text) returns boolean
-language sql immutable as $$ select not f ? p_name or coalesce(f -> p_name ? p_value, false) $$;
+create or replace function _allows(p_filter jsonb, p_name text, p_value text) returns boolean
+language sql immutable as $$ select not p_filter ? p_name or coalesce(p_filter -> p_name ? p_value, false) $$;
 
-create or replace function _matches(f jsonb, p_resource_id bigint, p_task text, p_state text, p_options jsonb)
+create or replace function _matches(p_filter jsonb, p_resource_id bigint, p_task text, p_state text, p_options jsonb)
 returns boolean language plpgsql stable as $$
 begin
-    if f ? 'resource' then
-        if not f -> 'resource' ? (select name from _resource where id = p_resource_id) then
+    if p_filter ? 'resource' then
+        if not p_filter -> 'resource' ? (select name from _resource where id = p_resource_id) then
             return false;
         end if;
     end if;
-    return _allows(f, 'task', p_task) and _allows(f, 'state', p_state)
-        and _allows(f, 'tenant', p_options ->> 'tenant') and _allows(f, 'agent', p_options ->> 'agent')
-        and _allows(f, 'mission', p_options ->> 'mission')
-        and _allows(f, 'assignment', p_options ->> 'assignment')
-        and _allows(f, 'execution', p_options ->> 'execution')
-        and coalesce(p_options -> 'metadata', '{}') @> coalesce(f -> 'metadata', '{}');
+    return _allows(p_filter, 'task', p_task) and _allows(p_filter, 'state', p_state)
+        and _allows(p_filter, 'tenant', p_options ->> 'tenant') and _allows(p_filter, 'agent', p_options ->> 'agent')
+        and _allows(p_filter, 'mission', p_options ->> 'mission')
+        and _allows(p_filter, 'assignment', p_options ->> 'assignment')
+        and _allows(p_filter, 'execution', p_options ->> 'execution')
+        and coalesce(p_options -> 'metadata', '{}') @> coalesce(p_filter -> 'metadata', '{}');
 end $$;
 
 create or replace view _live as
@@ -74,10 +74,10 @@ create or replace function cancel_where(
 ) language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 declare
-    f jsonb := _checked_filter(filter, '{waiting,running}');
+    v_filter jsonb := _checked_filter(filter, '{waiting,running}');
     v_from bigint := coalesce(from_id, 9223372036854775807);
-    v_since timestamptz := coalesce(f ->> 'since', '-infinity');
-    v_until timestamptz := coalesce(f ->> 'until', 'infinity');
+    v_since timestamptz := coalesce(v_filter ->> 'since', '-infinity');
+    v_until timestamptz := coalesce(v_filter ->> 'until', 'infinity');
     v_ids bigint[] := '{}';
     v_seen integer := 0;
     v record;
@@ -95,7 +95,7 @@ begin
             next_id := v.id;
             exit;
         elsif v.enqueued_at >= v_since and v.enqueued_at < v_until
-            and _matches(f, v.resource_id, v.task, v.state, v.options)
+            and _matches(v_filter, v.resource_id, v.task, v.state, v.options)
         then
             v_ids := v_ids || v.id;
         end if;
@@ -109,11 +109,11 @@ begin
         from _live job, unnest(string_to_array(rtrim(job.options ->> 'path', '/'), '/')::bigint[]) ancestor,
             lateral (select * from _live where id = ancestor offset 0) above
         where job.id = any(v_ids) and above.enqueued_at >= v_since
-            and _matches(f, above.resource_id, above.task, above.state, above.options)
+            and _matches(v_filter, above.resource_id, above.task, above.state, above.options)
         group by job.id on conflict do nothing;
-        select count(*) into changed from unnest(v_ids) id, cancel(id) c
+        select count(*) into changed from unnest(v_ids) id, cancel(id) cancelled
         -- One may have started since it was seen waiting, or ended along with another.
-        where c.status <> 'not_found' or c.details ->> 'state' = 'cancelled';
+        where cancelled.status <> 'not_found' or cancelled.details ->> 'state' = 'cancelled';
     end if;
     details := '{}';
 end $$;
@@ -129,9 +129,9 @@ create or replace function retry_where(
 ) language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 declare
-    f jsonb := '{"state": ["failed", "interrupted"]}' || _checked_filter(filter, '{failed,interrupted,cancelled}');
-    v_since timestamptz := coalesce(f ->> 'since', '-infinity');
-    v_until timestamptz := coalesce(f ->> 'until', 'infinity');
+    v_filter jsonb := '{"state": ["failed", "interrupted"]}' || _checked_filter(filter, '{failed,interrupted,cancelled}');
+    v_since timestamptz := coalesce(v_filter ->> 'since', '-infinity');
+    v_until timestamptz := coalesce(v_filter ->> 'until', 'infinity');
     v_ids bigint[] := '{}';
     v_resource_ids bigint[] := '{}';
     v_seen integer := 0;
@@ -150,7 +150,7 @@ begin
         end if;
         v_last := v.id;
         continue when v.state = 'completed' or v.retry_at is not null or v.task is null
-            or not (_allows(f, 'cause', v.cause) and _matches(f, v.resource_id, v.task, v.state, v.options));
+            or not (_allows(v_filter, 'cause', v.cause) and _matches(v_filter, v.resource_id, v.task, v.state, v.options));
         continue when (_last_attempt(v.id)).attempt <> v.attempt or _live_resource(v.id) is not null
             or (select dropped from _resource where id = v.resource_id);
         v_ids := v_ids || v.id;
@@ -160,8 +160,8 @@ begin
     if dry_run is not true then
         perform _hold_history(id) from unnest(v_ids) id;
         perform _lock_ledgers(v_resource_ids);
-        select count(*) into changed from unnest(v_ids) id, retry(id) r
-        where r.status in ('queued', 'not_ended');  -- one may have come back along with its parent
+        select count(*) into changed from unnest(v_ids) id, retry(id) retried
+        where retried.status in ('queued', 'not_ended');  -- one may have come back along with its parent
     end if;
     details := '{}';
 end $$;

@@ -1,29 +1,31 @@
 -- Holds and debts: what reports have left in the way of admission, and how an operator clears it.
 
 create or replace view holds as
-select r.name as resource, null::text as budget, nullif(b.tenant, '') as tenant, h.kind, h.unit,
-    trim_scale(round(h.amount::numeric, 6)) as amount, h.until
-from _bucket b
-join _resource r on r.id = b.resource_id
+select r.name as resource, null::text as budget, nullif(bucket.tenant, '') as tenant, held.kind, held.unit,
+    trim_scale(round(held.amount::numeric, 6)) as amount, held.until
+from _bucket bucket
+join _resource r on r.id = bucket.resource_id
 cross join lateral (
-    select d from _rate d
-    where d.resource_id = b.resource_id and d.per_tenant = b.per_tenant and d.tenant in (b.tenant, '')
-    order by d.tenant desc limit 1) declared
+    select declaration from _rate declaration
+    where declaration.resource_id = bucket.resource_id and declaration.per_tenant = bucket.per_tenant
+        and declaration.tenant in (bucket.tenant, '')
+    order by declaration.tenant desc limit 1) declared
 cross join lateral (
-    select 'backpressure', null, null, b.blocked_until where b.blocked_until > (select _now())
+    select 'backpressure', null, null, bucket.blocked_until where bucket.blocked_until > (select _now())
     union all
-    select 'debt', u.unit, -level, _refilled_at(u, -level, (select _now()))
-    from unnest((declared.d).rules) u, _level(u, b, (select _now())) level where level < 0
+    select 'debt', each_rule.unit, -level, _refilled_at(each_rule, -level, (select _now()))
+    from unnest((declared.declaration).rules) each_rule, _level(each_rule, bucket, (select _now())) level where level < 0
     union all
-    select 'slowed', 'requests', _learned(declared.d, b), null from _bucket common
-    where (common.resource_id, common.tenant) = (b.resource_id, '') and not b.per_tenant
-        and _learned(declared.d, b) < _learned(declared.d, common)) h (kind, unit, amount, until)
+    select 'slowed', 'requests', _learned(declared.declaration, bucket), null from _bucket common
+    where (common.resource_id, common.tenant) = (bucket.resource_id, '') and not bucket.per_tenant
+        and _learned(declared.declaration, bucket) < _learned(declared.declaration, common)
+) held (kind, unit, amount, until)
 union all
-select null, v.budget, v.tenant, 'debt', v.kind, v.debt,
-    case when v."limit" > 0 and v.debt <= 10000 * v."limit"
-        then _period_end(b, v.period_start, ceil(v.debt / v."limit")::integer) end
-from budgets v join _budget b on b.name = v.budget and b.retired_at is null
-where v.debt > 0;
+select null, budgets.budget, budgets.tenant, 'debt', budgets.kind, budgets.debt,
+    case when budgets."limit" > 0 and budgets.debt <= 10000 * budgets."limit"
+        then _period_end(b, budgets.period_start, ceil(budgets.debt / budgets."limit")::integer) end
+from budgets join _budget b on b.name = budgets.budget and b.retired_at is null
+where budgets.debt > 0;
 comment on view holds is 'What reports of backpressure and use have left in the way of admission.';
 select _describe_columns('holds', '{
     "resource": "The resource, for a hold on a rate.",
@@ -42,24 +44,27 @@ declare
     v record := _open((_find_resource(resource)).id);
     l _ledger := v.l;
     v_old jsonb;
-    d _rate;
-    b _bucket;
+    v_rate _rate;
+    v_bucket _bucket;
 begin
     perform _check_name('tenant', coalesce(tenant, '-'));
-    select count(*), jsonb_agg(jsonb_strip_nulls(to_jsonb(h) - 'resource')) into cleared, v_old
-    from holds h where h.resource = resource and (tenant is null or h.tenant = tenant);
+    select count(*), jsonb_agg(jsonb_strip_nulls(to_jsonb(holds) - 'resource')) into cleared, v_old
+    from holds where holds.resource = resource and (tenant is null or holds.tenant = tenant);
     -- Clearing changes no setting, so no trigger records it.
     perform _note_change('rate', resource, tenant, 'hold', v_old, null) where v_old is not null;
-    for b in select * from _bucket t where t.resource_id = l.resource_id and t.tenant = coalesce(tenant, t.tenant) loop
-        d := _rate_of(b);
-        b := _bucket_now(d, b.tenant, l.turn_at);
-        b.blocked_until := null;
-        b.levels := (select jsonb_object_agg(key, greatest(value::numeric, 0)) from jsonb_each(b.levels));
-        perform _save_bucket(b);
+    for v_bucket in select * from _bucket
+        where _bucket.resource_id = l.resource_id and _bucket.tenant = coalesce(tenant, _bucket.tenant) loop
+        v_rate := _rate_of(v_bucket);
+        v_bucket := _bucket_now(v_rate, v_bucket.tenant, l.turn_at);
+        v_bucket.blocked_until := null;
+        v_bucket.levels := (select jsonb_object_agg(key, greatest(value::numeric, 0)) from jsonb_each(v_bucket.levels));
+        perform _save_bucket(v_bucket);
     end loop;
-    delete from _bucket t
-    where t.resource_id = l.resource_id and t.tenant = coalesce(tenant, t.tenant) and t.tenant <> '' and not t.per_tenant;
-    delete from _permit_wait t where t.resource_id = l.resource_id and t.tenant = coalesce(tenant, t.tenant);
+    delete from _bucket
+    where _bucket.resource_id = l.resource_id and _bucket.tenant = coalesce(tenant, _bucket.tenant)
+        and _bucket.tenant <> '' and not _bucket.per_tenant;
+    delete from _permit_wait
+    where _permit_wait.resource_id = l.resource_id and _permit_wait.tenant = coalesce(tenant, _permit_wait.tenant);
     perform _advance(v.r, _wake(l, '{rate/}'));
     details := '{}';
 end $$;
@@ -86,9 +91,9 @@ begin
     used := _checked_amounts(b, 'used', coalesce(used, '{}'));
     cleared := 0;
     for v_account in
-        select t.tenant from _account t where t.budget_id = b.id and tenant is null
+        select _account.tenant from _account where _account.budget_id = b.id and tenant is null
         union
-        select c.account from _correction c where c.budget_id = b.id and tenant is null
+        select _correction.account from _correction where _correction.budget_id = b.id and tenant is null
         union
         select coalesce(tenant, '')
     loop

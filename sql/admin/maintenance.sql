@@ -16,8 +16,8 @@ begin
         l.held := v.held;
     end if;
     if exists (
-        select from _holdings(r.id) s, unnest(s.slots) slot
-        group by slot, case when r.per_host is not null then s.host end having count(*) > 1)
+        select from _holdings(r.id) holding, unnest(holding.slots) slot
+        group by slot, case when r.per_host is not null then holding.host end having count(*) > 1)
     then
         fault := concat_ws('; ', fault, 'two leases hold one slot');
     end if;
@@ -25,9 +25,9 @@ begin
         select coalesce(sum(busy), 0) from _host where resource_id = r.id) <> v.busy
     then
         fault := concat_ws('; ', fault, 'the hosts'' counts differed from the leases');
-        update _host h set (busy, held) = (
-            select coalesce(sum(s.weight), 0), coalesce(range_agg(_as_ranges(s.slots)), '{}')
-            from _holdings(r.id) s where s.host = h.host)
+        update _host set (busy, held) = (
+            select coalesce(sum(holding.weight), 0), coalesce(range_agg(_as_ranges(holding.slots)), '{}')
+            from _holdings(r.id) holding where holding.host = _host.host)
         where resource_id = r.id;
     end if;
     if 'tenants' = any(r.gates) and (
@@ -121,11 +121,11 @@ declare
     v record;
 begin
     for v in
-        select k.ctid as row, r.key_ttl, _key_expiry(k.id, r.key_ttl) as expiry
+        select due.ctid as row, r.key_ttl, _key_expiry(due.id, r.key_ttl) as expiry
         from (
             select ctid, id, resource_id from _key where check_at <= p_now
-            order by check_at limit 2000 for update skip locked) k,
-            lateral (select key_ttl from _resource where id = k.resource_id offset 0) r
+            order by check_at limit 2000 for update skip locked) due,
+            lateral (select key_ttl from _resource where id = due.resource_id offset 0) r
     loop
         v_count := v_count + 1;
         if v.expiry <= p_now then
@@ -199,9 +199,9 @@ declare
     l _ledger;
 begin
     for v_id in
-        select resource_id from _ledger g
+        select resource_id from _ledger
         where least(due_at, alarm_at) <= p_now or neighbours <> '{}'
-            or exists (select from _arrival where resource_id = g.resource_id)
+            or exists (select from _arrival where resource_id = _ledger.resource_id)
         order by turn_at nulls first limit 20
     loop
         continue when not _try_ledger(v_id);
@@ -212,7 +212,7 @@ begin
         l.fold_open := '{}';
         l := _advance(v.r, l);
         perform _forget_idle_tenants(v.r, l);
-        delete from _passed_over p where resource_id = v_id and not exists (select from _waiting where id = p.id);
+        delete from _passed_over where resource_id = v_id and not exists (select from _waiting where id = _passed_over.id);
     end loop;
     return v_count = 20 or coalesce(l.due_at <= l.turn_at, false);
 end $$;

@@ -101,27 +101,27 @@ language plpgsql as $$
 declare
     v_left integer := 20000;
     v_ids bigint[];
-    d _history_day;
+    v_day _history_day;
 begin
     perform _close_days(p_now);
-    for d in
+    for v_day in
         select * from _history_day
         where unread is not null and last_id is not null and _partition(day) is not null
             and day >= _day(p_now - (select retention from _housekeeping))
         order by day desc for no key update skip locked
     loop
-        execute format('select array(select id from %I where id >= $1 order by id limit $2)', _partition_name(d.day))
-        into v_ids using lower(d.unread), v_left;
-        if d.quiet then
-            perform _move_to_archive(d.day, v_ids);
+        execute format('select array(select id from %I where id >= $1 order by id limit $2)', _partition_name(v_day.day))
+        into v_ids using lower(v_day.unread), v_left;
+        if v_day.quiet then
+            perform _move_to_archive(v_day.day, v_ids);
         else
-            insert into _history_block as b
-            select id >> 10, d.day, range_agg(int8range(id, id, '[]')) from unnest(v_ids) id group by 1
-            on conflict (block, day) do update set ids = b.ids + excluded.ids;
+            insert into _history_block as filed
+            select id >> 10, v_day.day, range_agg(int8range(id, id, '[]')) from unnest(v_ids) id group by 1
+            on conflict (block, day) do update set ids = filed.ids + excluded.ids;
         end if;
         update _history_day set unread = case when cardinality(v_ids) = v_left
             then nullif(unread * int8range(v_ids[v_left], null, '()'), 'empty') end
-        where day = d.day;
+        where day = v_day.day;
         v_left := v_left - cardinality(v_ids) - 400;  -- which bounds the partitions that a round locks
         if v_left <= 0 then
             return true;

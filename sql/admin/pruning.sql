@@ -10,9 +10,9 @@ declare
         where finished_at < p_before and not exists (select from unnest(p_needed) needed where needed = id)
         limit 20000);
     v_jobs tid[] := array(
-        select ctid from _retryable t
+        select ctid from _retryable
         where ended_at < p_before and not exists (select from unnest(p_needed) needed where needed = id)
-        limit 20000 for update of t skip locked);
+        limit 20000 for update of _retryable skip locked);
 begin
     delete from _archive where ctid = any(v_attempts);
     delete from _retryable where ctid = any(v_jobs);
@@ -68,7 +68,7 @@ declare
     v_day date := _day(v_now - (select retention from _housekeeping));  -- the first to stay
     v_progress boolean := false;
     v_expired integer := 0;
-    d _history_day;
+    v_history_day _history_day;
 begin
     perform from _housekeeping where exists (select from _days_to_drop(v_day)) for no key update skip locked;
     if not found then
@@ -89,14 +89,14 @@ begin
         v_day := '-infinity';
     end;
     begin
-        for d in select * from _days_to_drop(v_day) order by day limit 100 loop
-            if _partition(d.day) is not null then
-                v_progress := v_progress or d.moved_by = pg_current_xact_id();
-                continue when not _is_seen_by_all(d.moved_by);
+        for v_history_day in select * from _days_to_drop(v_day) order by day limit 100 loop
+            if _partition(v_history_day.day) is not null then
+                v_progress := v_progress or v_history_day.moved_by = pg_current_xact_id();
+                continue when not _is_seen_by_all(v_history_day.moved_by);
                 lock table only _history in access exclusive mode;
-                execute format('drop table %s', _partition(d.day));
+                execute format('drop table %s', _partition(v_history_day.day));
             end if;
-            delete from _history_day where day = d.day and day < v_day;
+            delete from _history_day where day = v_history_day.day and day < v_day;
             v_expired := v_expired + found::integer;
             v_progress := true;
         end loop;

@@ -114,7 +114,7 @@ begin
         perform _refuse('lease_ttl, aging, queue_timeout and key_ttl must be at most 100 years');
     end if;
 
-    select * into r from _resource t where t.name = name;
+    select * into r from _resource where _resource.name = name;
     if not found then
         insert into _resource select * from _default_settings(nextval('_resource_id'), name)
         on conflict do nothing returning * into r;
@@ -123,7 +123,7 @@ begin
             v_is_new := true;
         end if;
     end if;
-    v := _open((select t.id from _resource t where t.name = name));
+    v := _open((select _resource.id from _resource where _resource.name = name));
     r := v.r;
     if v_is_new or r.dropped then
         r := _default_settings(r.id, name);
@@ -230,12 +230,12 @@ begin
     if share not between 0.000001 and 1000000000 then
         perform _refuse(format('share must be from 0.000001 to 1000000000, not %s', share));
     end if;
-    insert into _tenant as t (resource_id, tenant, slot_limit, share, virtual_time, accrued_at)
+    insert into _tenant (resource_id, tenant, slot_limit, share, virtual_time, accrued_at)
     values (l.resource_id, tenant, slot_limit, share, l.virtual_time, l.turn_at)
     on conflict on constraint _tenant_pkey do update set
-        slot_limit = coalesce(slot_limit, case when 'slot_limit' = any(reset) then null else t.slot_limit end),
-        share = coalesce(share, case when 'share' = any(reset) then null else t.share end),
-        virtual_time = _virtual_time(t, l.turn_at), accrued_at = l.turn_at;
+        slot_limit = coalesce(slot_limit, case when 'slot_limit' = any(reset) then null else _tenant.slot_limit end),
+        share = coalesce(share, case when 'share' = any(reset) then null else _tenant.share end),
+        virtual_time = _virtual_time(_tenant, l.turn_at), accrued_at = l.turn_at;
     perform _configure(v.r, v.r,
         _wake(l, array[_condition('tenant', tenant), 'size/' || _condition('tenant', tenant)]));
 end $$;

@@ -10,13 +10,15 @@ language sql stable return coalesce(nullif(current_setting('coordinator.shared_r
 
 -- Where else a role has rights. Of another database, only that much can be seen.
 create or replace view _roles_elsewhere as
-select pg_get_userbyid(d.refobjid) as role,
-    case when b.datname = current_database() then 'schema ' || d.objid::regnamespace
-        else 'database ' || quote_ident(b.datname) end as place
-from pg_shdepend d join pg_database b on b.oid = d.dbid
-where d.classid = 'pg_namespace'::regclass and d.refclassid = 'pg_authid'::regclass and not _shares_roles()
-    and (b.datname <> current_database() or exists (
-        select from pg_class where relnamespace = d.objid and relname = '_access' and oid <> '_access'::regclass));
+select pg_get_userbyid(pg_shdepend.refobjid) as role,
+    case when pg_database.datname = current_database() then 'schema ' || pg_shdepend.objid::regnamespace
+        else 'database ' || quote_ident(pg_database.datname) end as place
+from pg_shdepend join pg_database on pg_database.oid = pg_shdepend.dbid
+where pg_shdepend.classid = 'pg_namespace'::regclass and pg_shdepend.refclassid = 'pg_authid'::regclass
+    and not _shares_roles()
+    and (pg_database.datname <> current_database() or exists (
+        select from pg_class where relnamespace = pg_shdepend.objid and relname = '_access'
+            and oid <> '_access'::regclass));
 
 create or replace view _standard_roles as
 select role, level, role in (select rolname from pg_roles) as created,
@@ -50,15 +52,16 @@ language sql stable as $$
     from generate_series(1, case when _shares_roles() then 1 else 20 end) choice
     cross join _role_prefix(choice) prefix
     cross join unnest(_levels()) wanted
-    left join pg_roles r on r.rolname = prefix || wanted
-    cross join shobj_description(r.oid, 'pg_authid') note
+    left join pg_roles on pg_roles.rolname = prefix || wanted
+    cross join shobj_description(pg_roles.oid, 'pg_authid') note
     group by choice, prefix
-    having _shares_roles() or bool_and(r.oid is null or r.rolname not in (select role from _roles_elsewhere) and (
+    having _shares_roles() or bool_and(pg_roles.oid is null or pg_roles.rolname not in (
+        select role from _roles_elsewhere) and (
         note is not distinct from _role_comment()
-        or r.rolname in (select role from _access)
+        or pg_roles.rolname in (select role from _access)
         or choice = 1 and coalesce(note, '') !~ '^For coordinator in '
-        or not r.rolcanlogin and not exists (
-            select from pg_auth_members where roleid = r.oid and pg_get_userbyid(member) <> current_user)))
+        or not pg_roles.rolcanlogin and not exists (
+            select from pg_auth_members where roleid = pg_roles.oid and pg_get_userbyid(member) <> current_user)))
     order by bool_or(note is not distinct from _role_comment()) desc, choice
     limit 1
 $$;
@@ -114,14 +117,14 @@ create or replace function missing_roles() returns setof text
 language sql stable security definer set search_path from current as $$
     select statement
     from unnest(_levels()) with ordinality wanted (level, place),
-        coalesce((select min(role::text) from _standard_roles s where s.level = wanted.level and not created),
+        coalesce((select min(role::text) from _standard_roles standard where standard.level = wanted.level and not created),
             _free_role_prefix() || level) role,
         unnest(array[
             case when to_regrole(quote_ident(role)) is null then
                 format('create role %1$I nologin; comment on role %1$I is %2$L;', role, _role_comment()) end,
             format('select %I.grant_access(%L, %L);', current_schema(), role, level)]) with ordinality steps (statement, step)
     where statement is not null
-        and not exists (select from _standard_roles s where s.level = wanted.level and created and not shared)
+        and not exists (select from _standard_roles standard where standard.level = wanted.level and created and not shared)
     order by place, step
 $$;
 

@@ -20,7 +20,7 @@ create or replace function _attempts_of(p_id bigint) returns setof _archive
 language plpgsql stable rows 1 as $$
 begin
     return query
-    select h.* from _first_planned_day() planned, lateral (
+    select stored.* from _first_planned_day() planned, lateral (
         select * from _partitioned where id = p_id and finished_at >= _midnight(planned)
         union all
         select * from _archive where id = p_id
@@ -29,7 +29,7 @@ begin
                 select day from _history_day where day < planned and unread @> p_id
                 union
                 select day from _history_block where block = p_id >> 10 and day < planned and ids @> p_id) days,
-            _attempts_on(p_id, day) earlier) h;
+            _attempts_on(p_id, day) earlier) stored;
 end $$;
 
 create or replace function _last_attempt(p_id bigint) returns _history

@@ -1,4 +1,4 @@
--- Release lanes: a job that is pinned to a release runs only on workers that declare it.
+-- Releases: a job that is pinned to a release runs only on workers that declare it.
 
 create or replace function _releases_options() returns jsonb
 language sql immutable as $$ select '{
@@ -61,7 +61,7 @@ begin
     perform _notify(owner, '{"work": true}') from _worker where options ->> 'release' = v_name and not draining;
 end $$;
 comment on function drain_release is
-'Has a release''s workers take only the jobs that are pinned to it, so that its lane empties. With
+'Has a release''s workers take only the jobs that are pinned to it, so that none is left. With
 draining => false they take new work again.';
 
 create or replace view releases as

@@ -28,18 +28,18 @@ end $$;
 create or replace function _ending_of(p_given jsonb) returns _ending
 language plpgsql as $$
 declare
-    e _ending;
+    v_ending _ending;
 begin
-    e.id := p_given ->> 'id';
-    e.token := p_given ->> 'token';
-    e.state := p_given ->> 'state';
-    e.error := p_given ->> 'error';
-    e.result := p_given ->> 'result';
-    e.usage := nullif((p_given ->> 'usage')::jsonb, '{}');
-    if jsonb_typeof(e.usage) <> 'object' then
+    v_ending.id := p_given ->> 'id';
+    v_ending.token := p_given ->> 'token';
+    v_ending.state := p_given ->> 'state';
+    v_ending.error := p_given ->> 'error';
+    v_ending.result := p_given ->> 'result';
+    v_ending.usage := nullif((p_given ->> 'usage')::jsonb, '{}');
+    if jsonb_typeof(v_ending.usage) <> 'object' then
         perform _refuse('usage must be a JSON object of numbers');
     end if;
-    return _checked_ending(e);
+    return _checked_ending(v_ending);
 end $$;
 
 -- The turn for all. p_ids and p_homes have an element for each call: its ticket and that one's resource.
@@ -98,7 +98,7 @@ declare
     v_given jsonb;
     v_previous jsonb;
     v record;
-    e _ending;
+    v_ending _ending;
 begin
     for i in 1 .. cardinality(v_ids) loop
         v_call := calls -> i - 1;
@@ -118,10 +118,10 @@ begin
                 v_ids[i] := v_given ->> 'id';
                 v_homes[i] := (select resource_id from _waiting where id = v_ids[i]);
             when 'release' then
-                e := _ending_of(v_given);
-                if array_position(v_leases, e.id) is null then
-                    v_leases[i] := e.id;
-                    v_endings := array_append(v_endings, e);
+                v_ending := _ending_of(v_given);
+                if array_position(v_leases, v_ending.id) is null then
+                    v_leases[i] := v_ending.id;
+                    v_endings := array_append(v_endings, v_ending);
                 end if;
             end case;
         exception
@@ -163,11 +163,11 @@ begin
             perform _refuse_full(v.r);
         end if;
         return query
-        select i, a.* from unnest(array_positions(v_homes, v_resource_id)) i,
-            _answer(v.r, v.l, v_ids[i], v_ids[i] = any(v_new), v_brief[i]) a;
+        select i, answer.* from unnest(array_positions(v_homes, v_resource_id)) i,
+            _answer(v.r, v.l, v_ids[i], v_ids[i] = any(v_new), v_brief[i]) answer;
     end loop;
     return query
-    select i, a.* from unnest(array_positions(v_homes, null)) i, _answer(null, null, v_ids[i], false, false) a
+    select i, answer.* from unnest(array_positions(v_homes, null)) i, _answer(null, null, v_ids[i], false, false) answer
     where v_ids[i] is not null;
 end $$;
 comment on function exchange_tickets is

@@ -67,7 +67,7 @@ begin
         select name from unnest(l.closed) name where name not like 'host/%')), l.passed, 16)
     loop
         continue when n.weight > r.capacity or (n.task is not null
-            and not exists (select from unnest(v_offers) f where _serves(f.task_names, f.options, n.shape)));
+            and not exists (select from unnest(v_offers) o where _serves(o.task_names, o.options, n.shape)));
         select * into v_head from _waiting where id = n.head_id;
         continue when not found or exists (
             select from unnest(_limits_of(r, l, v_head, n.shape ->> 'host', false)) x
@@ -185,7 +185,7 @@ declare
 begin
     select min(s.expires_at), l.neighbours || array_agg(distinct s.resource_id) filter (where s.expires_at <= l.turn_at)
     into v_first, l.neighbours
-    from _hold h, lateral (select * from _lease where id = h.id offset 0) s where h.resource_id = l.resource_id;
+    from _hold, lateral (select * from _lease where id = _hold.id offset 0) s where _hold.resource_id = l.resource_id;
     l.due_at := least(l.due_at, case when v_first <= l.turn_at then l.turn_at + interval '250 milliseconds'
         else v_first end);
 end $$;
@@ -301,19 +301,19 @@ language plpgsql as $$
 declare
     v_hold _hold;
     v_other _ledger;
-    e _ended;
+    v_ended _ended;
 begin
-    foreach e in array p_ended loop
-        continue when not e.options ? 'also';
-        for v_hold in delete from _hold where id = e.id returning * loop
+    foreach v_ended in array p_ended loop
+        continue when not v_ended.options ? 'also';
+        for v_hold in delete from _hold where id = v_ended.id returning * loop
             select * into v_other from _ledger_of(v_hold.resource_id);
             v_other.turn_at := l.turn_at;
             v_other.busy := v_other.busy - v_hold.weight;
             v_other.held := v_other.held - _as_ranges(v_hold.slots);
-            e.options := _part_options(e.options, v_hold.weight);
-            e.weight := v_hold.weight;
-            e.slots := v_hold.slots;
-            perform _save(_settle(t, v_other, '{}', array[e])) from _resource t where id = v_hold.resource_id;
+            v_ended.options := _part_options(v_ended.options, v_hold.weight);
+            v_ended.weight := v_hold.weight;
+            v_ended.slots := v_hold.slots;
+            perform _save(_settle(_resource, v_other, '{}', array[v_ended])) from _resource where id = v_hold.resource_id;
             l.neighbours := array_append(l.neighbours, v_hold.resource_id);
         end loop;
     end loop;
@@ -326,7 +326,7 @@ language sql stable as $$
     select id, options ->> 'tenant', host, weight, slots, expires_at from _lease
     where resource_id = p_resource_id
     union all
-    select h.id, s.options ->> 'tenant', s.host, h.weight, h.slots, s.expires_at
-    from _hold h, lateral (select * from _lease where id = h.id offset 0) s
-    where h.resource_id = p_resource_id
+    select _hold.id, s.options ->> 'tenant', s.host, _hold.weight, _hold.slots, s.expires_at
+    from _hold, lateral (select * from _lease where id = _hold.id offset 0) s
+    where _hold.resource_id = p_resource_id
 $$;

@@ -8,18 +8,18 @@
 -- The ledger's virtual time is how far service has come. _tenant_queue is the line of tenants, one for each
 -- condition, so that a tenant whose lanes all sleep costs the search nothing.
 
-create or replace function _virtual_time(t _tenant, p_now timestamptz) returns double precision
+create or replace function _virtual_time(p_tenant _tenant, p_now timestamptz) returns double precision
 language sql immutable as $$
-    select t.virtual_time + t.running * _seconds(p_now - t.accrued_at) / coalesce(t.share, 1)
+    select p_tenant.virtual_time + p_tenant.running * _seconds(p_now - p_tenant.accrued_at) / coalesce(p_tenant.share, 1)
 $$;
 
 -- Being held by another gate earns no credit: a tenant that could run never lags this far.
 create or replace function _greatest_lag(r _resource, l _ledger) returns double precision
 language sql immutable as $$ select coalesce(r.capacity, l.busy) * _typical_run(l) $$;
 
-create or replace function _standing(t _tenant, p_now timestamptz, p_floor double precision, p_lag double precision)
+create or replace function _standing(p_tenant _tenant, p_now timestamptz, p_floor double precision, p_lag double precision)
 returns double precision language sql immutable
-as $$ select greatest(_virtual_time(t, p_now), p_floor - p_lag / coalesce(t.share, 1)) $$;
+as $$ select greatest(_virtual_time(p_tenant, p_now), p_floor - p_lag / coalesce(p_tenant.share, 1)) $$;
 
 create or replace function _tenant_lanes_under(
     p_resource_id bigint, p_generation bigint, p_tenant text, p_condition text, p_skipped bigint[], p_count bigint
@@ -57,28 +57,29 @@ declare
 begin
     with places as (
         select named.tenant, named.awaits, n.head_at, n.head_id,
-            (select t from _tenant t where resource_id = r.id and tenant = named.tenant) as t
+            (select known from _tenant known where resource_id = r.id and tenant = named.tenant) as known
         from (
             select tenant, coalesce(awaits, l.awake) as awaits
             from unnest(p_tenants, p_conditions) given (tenant, awaits)
             union
-            select q.* from (select distinct unnest(p_tenants)) tenants (given),
+            select in_queue.* from (select distinct unnest(p_tenants)) tenants (given),
                 lateral (select tenant, awaits from _tenant_queue
-                    where resource_id = r.id and tenant = given offset 0) q) named
+                    where resource_id = r.id and tenant = given offset 0) in_queue) named
         left join _tenant_lanes_under(r.id, v_generation, named.tenant, named.awaits, '{}', 1) n on true),
     emptied as (
-        delete from _tenant_queue q using places p
-        where p.head_id is null
-            and q.ctid = (select ctid from _tenant_queue
-                where resource_id = r.id and tenant = p.tenant and awaits = p.awaits))
-    insert into _tenant_queue as q
+        delete from _tenant_queue in_queue using places
+        where places.head_id is null
+            and in_queue.ctid = (select ctid from _tenant_queue
+                where resource_id = r.id and tenant = places.tenant and awaits = places.awaits))
+    insert into _tenant_queue as in_queue
     select r.id, tenant, awaits,
-        case when (t).running > 0 then '-infinity' else coalesce((t).virtual_time, 0) end, head_at, head_id
+        case when (known).running > 0 then '-infinity' else coalesce((known).virtual_time, 0) end,
+            head_at, head_id
     from places where head_id is not null
     on conflict (resource_id, tenant, awaits) do update
         set virtual_time = excluded.virtual_time, head_at = excluded.head_at, head_id = excluded.head_id
-        where q.virtual_time <> excluded.virtual_time
-            or (q.virtual_time > '-infinity' and q.head_id <> excluded.head_id);
+        where in_queue.virtual_time <> excluded.virtual_time
+            or (in_queue.virtual_time > '-infinity' and in_queue.head_id <> excluded.head_id);
 end $$;
 
 -- After a change of settings.
@@ -106,24 +107,24 @@ declare
 begin
     if v_new <> '{}' then
         l.virtual_time := greatest(l.virtual_time, least(
-            (select min(_virtual_time(t, v_now)) from _tenant t where resource_id = r.id and running > 0),
+            (select min(_virtual_time(_tenant, v_now)) from _tenant where resource_id = r.id and running > 0),
             (select min((select virtual_time from _tenant where resource_id = r.id and tenant = named))
                 from unnest(l.resting) named
              where exists (select from _tenant_queue where resource_id = r.id and tenant = named offset 0)),
             (select min(virtual_time) from _tenant_queue
                 where resource_id = r.id and awaits = l.awake and virtual_time > '-infinity')));
         v_ahead := greatest(l.newcomers_start - l.virtual_time, 0);
-        insert into _tenant as t (resource_id, tenant, virtual_time, accrued_at)
+        insert into _tenant (resource_id, tenant, virtual_time, accrued_at)
         select r.id, unnest(v_new), l.virtual_time + v_ahead, v_now
         on conflict (resource_id, tenant) do update set accrued_at = v_now,
-            virtual_time = greatest(_virtual_time(t, v_now), l.virtual_time + v_ahead / greatest(t.share, 1));
+            virtual_time = greatest(_virtual_time(_tenant, v_now), l.virtual_time + v_ahead / greatest(_tenant.share, 1));
     end if;
     perform _line_up(r, l, p_tenants);
 end $$;
 
 -- These tenants hold no slot any more. One that leaves moves the start for newcomers on by its service,
 -- up to a typical run, or a stream of newcomers would keep that where it is and always go first.
--- The ledger's virtual time stays, since a waiting tenant with a large share would lose its turns in the jump.
+-- The ledger's virtual time stays, since a waiting tenant with a large share would lose its place in the jump.
 create or replace function _after_service(r _resource, inout l _ledger, p_tenants text[])
 language plpgsql as $$
 declare
@@ -162,13 +163,13 @@ begin
     if p_count = 1 and cardinality(p_conditions) = 1 and p_skipped = '{}' then
         return array(
             select row(n.id, n.awaits, n.depth, n.static, n.head_at, n.head_id, n.weight, n.plain, n.task, n.tenant,
-                n.shape, n.met, n.starved, true, 1, t.base, t.running, t.step,
+                n.shape, n.met, n.starved, true, 1, served.base, served.running, served.step,
                 null, null, null, null, null, null, null)::_front
-            from _first_in_line(r.id, p_conditions[1], 3) q, lateral (
-                select _standing(t, v_now, v_floor, v_lag) as base, running, v_run / coalesce(share, 1) as step
-                from _tenant t where resource_id = r.id and tenant = q.tenant offset 0) t,
-                _tenant_lanes_under(r.id, v_generation, q.tenant, p_conditions[1], '{}', 1) n
-            order by t.base + t.running * t.step, n.head_at, n.head_id limit 1);
+            from _first_in_line(r.id, p_conditions[1], 3) in_front, lateral (
+                select _standing(_tenant, v_now, v_floor, v_lag) as base, running, v_run / coalesce(share, 1) as step
+                from _tenant where resource_id = r.id and tenant = in_front.tenant offset 0) served,
+                _tenant_lanes_under(r.id, v_generation, in_front.tenant, p_conditions[1], '{}', 1) n
+            order by served.base + served.running * served.step, n.head_at, n.head_id limit 1);
     end if;
     return array(
         with in_line as (
@@ -177,21 +178,24 @@ begin
         tenants as (
             select tenant, conditions, base, running, step,
                 row_number() over (order by base + running * step, head_at, head_id) as place
-            from in_line q, lateral (
-                select _standing(t, v_now, v_floor, v_lag) as base, running, v_run / coalesce(share, 1) as step, array(
+            from in_line, lateral (
+                select _standing(_tenant, v_now, v_floor, v_lag) as base, running,
+                    v_run / coalesce(share, 1) as step, array(
                     select awaits from _tenant_queue
-                    where resource_id = r.id and tenant = q.tenant
+                    where resource_id = r.id and tenant = in_line.tenant
                         and (awaits = any(p_conditions)) is true) as conditions
-                from _tenant t where resource_id = r.id and tenant = q.tenant offset 0) t,
+                from _tenant where resource_id = r.id and tenant = in_line.tenant offset 0) served,
                 lateral (select head_at, head_id
                     from _tenant_lanes(r.id, v_generation, tenant, conditions, p_skipped, 1)) head
             order by place limit p_count)
         select row(n.id, n.awaits, n.depth, n.static, n.head_at, n.head_id, n.weight, n.plain, n.task, n.tenant,
-            n.shape, n.met, n.starved, n.number > p_count / t.place or t.place = p_count,
-            t.place, t.base, t.running, t.step, null, null, null, null, null, null, null)::_front
-        from tenants t, lateral (
+            n.shape, n.met, n.starved, n.number > p_count / in_order.place or in_order.place = p_count,
+            in_order.place, in_order.base, in_order.running, in_order.step,
+            null, null, null, null, null, null, null)::_front
+        from tenants in_order, lateral (
             select *, row_number() over () as number
-            from _tenant_lanes(r.id, v_generation, t.tenant, t.conditions, p_skipped, p_count / t.place + 1)) n);
+            from _tenant_lanes(r.id, v_generation, in_order.tenant, in_order.conditions, p_skipped,
+                p_count / in_order.place + 1)) n);
 end $$;
 
 create or replace function _fair_requests(
@@ -201,13 +205,13 @@ declare
     v_mixed boolean := _priorities_differ(p_lanes);
 begin
     select array_agg(ctid), array_agg(place) into rows, places from (
-        select w.ctid, q.ordinality::integer as place
-        from unnest(p_lanes) with ordinality q, lateral (
+        select w.ctid, n.ordinality::integer as place
+        from unnest(p_lanes) with ordinality n, lateral (
             select ctid, queued_at, id from _waiting
-            where lane = q.id and parked is null and (queued_at, id) >= (q.head_at, q.head_id)
-            order by queued_at, id limit q.quota) w
-        order by q.base + q.step * (q.slots - q.weight + sum(q.weight) over (
-                partition by q.party order by case when v_mixed then _rank(q.static, w.queued_at, r.aging) end,
+            where lane = n.id and parked is null and (queued_at, id) >= (n.head_at, n.head_id)
+            order by queued_at, id limit n.quota) w
+        order by n.base + n.step * (n.slots - n.weight + sum(n.weight) over (
+                partition by n.party order by case when v_mixed then _rank(n.static, w.queued_at, r.aging) end,
                     w.queued_at, w.id
                 rows unbounded preceding)),
             w.queued_at, w.id

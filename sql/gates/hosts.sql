@@ -53,10 +53,10 @@ create or replace function _hosts_allow(r _resource, l _ledger, p_lanes _front[]
 returns _limit[] language plpgsql as $$
 begin
     return array(
-        select row('hosts', 'host', null, named, null, coalesce(h.capacity, r.per_host) - coalesce(h.busy, 0),
-            coalesce(h.capacity, r.per_host), _condition('host', named))::_limit
+        select row('hosts', 'host', null, named, null, coalesce(known.capacity, r.per_host) - coalesce(known.busy, 0),
+            coalesce(known.capacity, r.per_host), _condition('host', named))::_limit
         from (select distinct unnest(p_hosts)) hosts (named)
-        left join lateral (select * from _host where resource_id = r.id and host = named offset 0) h on true
+        left join lateral (select * from _host where resource_id = r.id and host = named offset 0) known on true
         where named is not null
         union all  -- tickets from before it had slots per host
         select row('hosts', 'lane', array[ordinality], null, null, 0, 0, 'host/')::_limit
@@ -85,8 +85,8 @@ begin
     loop
         v_slots := _lowest_free(coalesce((select held from _host where resource_id = r.id and host = v.host), '{}'),
             v.weight);
-        insert into _host as h (resource_id, host, busy, held) values (r.id, v.host, v.weight, _as_ranges(v_slots))
-        on conflict (resource_id, host) do update set busy = h.busy + excluded.busy, held = h.held + excluded.held;
+        insert into _host (resource_id, host, busy, held) values (r.id, v.host, v.weight, _as_ranges(v_slots))
+        on conflict (resource_id, host) do update set busy = _host.busy + excluded.busy, held = _host.held + excluded.held;
         v_before := 0;
         foreach i in array v.places loop
             c := choices[i];
@@ -104,7 +104,7 @@ declare
 begin
     for v in
         select host, count(*), range_agg(int4range(slot, slot, '[]')) as slots
-        from unnest(p_ended) e, unnest(e.slots) slot group by host
+        from unnest(p_ended) ended, unnest(ended.slots) slot group by host
     loop
         perform _free_host_slots(r.id, v.host, v.count, v.slots);
         l := _wake(l, array[_condition('host', v.host)]);

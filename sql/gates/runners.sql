@@ -16,18 +16,18 @@ create or replace function _runners_settle(r _resource, inout l _ledger, p_ended
 language plpgsql as $$
 declare
     v_execution _execution;
-    e _ended;
+    v_ended _ended;
 begin
-    foreach e in array p_ended loop
-        continue when not e.options ? 'labels';
-        update _execution set ended_at = l.turn_at, state = e.state, cause = e.cause
-        where request_id = e.id and attempt = e.attempt and ended_at is null returning * into v_execution;
+    foreach v_ended in array p_ended loop
+        continue when not v_ended.options ? 'labels';
+        update _execution set ended_at = l.turn_at, state = v_ended.state, cause = v_ended.cause
+        where request_id = v_ended.id and attempt = v_ended.attempt and ended_at is null returning * into v_execution;
         if v_execution.token is not null then
             perform _emit('runners.job.lease_expired', v_execution.workspace_id, v_execution.ids)
-            where e.cause = 'lease_expired';
+            where v_ended.cause = 'lease_expired';
             perform _review_runner(v_execution.session_id, l.turn_at);
         end if;
-        if e.token is not null and r.notify and (r.capacity is not null or r.gates <> '{}') then
+        if v_ended.token is not null and r.notify and (r.capacity is not null or r.gates <> '{}') then
             perform _notify('http:demand', '{"room": true}');
         end if;
     end loop;

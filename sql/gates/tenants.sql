@@ -20,11 +20,11 @@ create or replace function _tenants_allow(r _resource, l _ledger, p_lanes _front
 returns _limit[] language plpgsql as $$
 begin
     return array(
-        select row('tenants', 'group', places, null, null, most - coalesce(t.running, 0), most,
+        select row('tenants', 'group', places, null, null, most - coalesce(known.running, 0), most,
             _condition('tenant', n.tenant))::_limit
         from (select tenant, array_agg(ordinality) as places from unnest(p_lanes) with ordinality group by 1) n
-        left join lateral (select * from _tenant where resource_id = r.id and tenant = n.tenant offset 0) t on true
-        cross join lateral (select coalesce(t.slot_limit, r.tenant_limit)) m (most)
+        left join lateral (select * from _tenant where resource_id = r.id and tenant = n.tenant offset 0) known on true
+        cross join lateral (select coalesce(known.slot_limit, r.tenant_limit)) allowed (most)
         where n.tenant <> '' and most is not null);
 end $$;
 
@@ -44,11 +44,11 @@ declare
     v_now timestamptz := l.turn_at;
 begin
     with counted as (
-        insert into _tenant as t (resource_id, tenant, running, virtual_time, accrued_at)
+        insert into _tenant (resource_id, tenant, running, virtual_time, accrued_at)
         select r.id, coalesce(options ->> 'tenant', ''), sum(weight), v_floor, v_now from unnest(choices) group by 2
         on conflict (resource_id, tenant) do update set
-            running = t.running + excluded.running, accrued_at = v_now,
-            virtual_time = case when r.fair_share then _standing(t, v_now, v_floor, v_lag) else 0 end
+            running = _tenant.running + excluded.running, accrued_at = v_now,
+            virtual_time = case when r.fair_share then _standing(_tenant, v_now, v_floor, v_lag) else 0 end
         returning virtual_time)
     select greatest(v_floor, max(virtual_time)) into l.virtual_time from counted;
 end $$;
@@ -60,13 +60,13 @@ declare
     v record;
 begin
     with counted as (
-        update _tenant t set running = t.running - e.weight, accrued_at = v_now,
-            virtual_time = case when r.fair_share then _virtual_time(t, v_now) else 0 end
+        update _tenant set running = _tenant.running - ended.weight, accrued_at = v_now,
+            virtual_time = case when r.fair_share then _virtual_time(_tenant, v_now) else 0 end
         from (
             select coalesce(options ->> 'tenant', '') as tenant, sum(weight) as weight
-            from unnest(p_ended) where token is not null group by 1) e
-        where t.ctid = (select ctid from _tenant where resource_id = r.id and tenant = e.tenant)
-        returning t.tenant, t.running)
+            from unnest(p_ended) where token is not null group by 1) ended
+        where _tenant.ctid = (select ctid from _tenant where resource_id = r.id and tenant = ended.tenant)
+        returning _tenant.tenant, _tenant.running)
     select array_agg(_condition('tenant', tenant)) as conditions, array_agg(tenant) filter (where running = 0) as idle
     into v from counted;
     l := _wake(l, v.conditions);
@@ -79,7 +79,7 @@ end $$;
 create or replace function _recount_tenants(r _resource, l _ledger) returns void
 language plpgsql as $$
 begin
-    update _tenant t set running = 0, virtual_time = _virtual_time(t, l.turn_at), accrued_at = l.turn_at
+    update _tenant set running = 0, virtual_time = _virtual_time(_tenant, l.turn_at), accrued_at = l.turn_at
     where resource_id = r.id;
     insert into _tenant (resource_id, tenant, running, virtual_time, accrued_at)
     select r.id, coalesce(tenant, ''), sum(weight), l.virtual_time, l.turn_at from _holdings(r.id) group by 2
@@ -91,8 +91,8 @@ end $$;
 create or replace function _forget_idle_tenants(r _resource, l _ledger) returns void
 language plpgsql as $$
 begin
-    delete from _tenant t
+    delete from _tenant
     where resource_id = r.id and running = 0 and slot_limit is null and share is null
         and (virtual_time <= l.virtual_time or accrued_at < l.turn_at - interval '1 day')
-        and not exists (select from _tenant_queue where resource_id = r.id and tenant = t.tenant);
+        and not exists (select from _tenant_queue where resource_id = r.id and tenant = _tenant.tenant);
 end $$;

@@ -78,10 +78,10 @@ begin
 end $$;
 
 -- A holder reports that its provider refused it.
-create or replace function _on_backpressure(e _ending) returns _ending
+create or replace function _on_backpressure(p_ending _ending) returns _ending
 language plpgsql as $$
 begin
-    return _backpressure_ending(e);
+    return _backpressure_ending(p_ending);
 end $$;
 
 -- Whether such an attempt got something done all the same.

@@ -6,7 +6,7 @@ language sql immutable as $$ select r.gates = '{}' and not l.linked and l.claimi
 
 -- The order.
 
--- Whether tenants take turns. Otherwise the order is by rank alone.
+-- Whether tenants are served by their shares. Otherwise the order is by rank alone.
 create or replace function _is_reordered(r _resource) returns boolean
 language sql immutable as $$ select r.fair_share $$;
 

@@ -2,8 +2,8 @@
 
 create or replace function _idle_workers(p_resource_id bigint, p_now timestamptz) returns setof _worker
 language sql stable as $$
-    select k.* from _crew c, lateral (select * from _worker where crew = c.crew and idle offset 0) k
-    where c.resource_id = p_resource_id and granted < allowance and expires_at > p_now
+    select k.* from _crew, lateral (select * from _worker where crew = _crew.crew and idle offset 0) k
+    where _crew.resource_id = p_resource_id and granted < allowance and expires_at > p_now
 $$;
 
 -- Those who should hear that something changed on a resource: its idle workers, and the owners of
@@ -61,8 +61,8 @@ begin
     end if;
     l.announced_at := l.due_at;
     if l.alarm_at is not null and r.notify then
-        select listener into v_owner from _listeners(l) with ordinality heard (listener, n)
-        order by _is_caller(p_caller, listener) desc, listener is not distinct from l.alarm_owner desc, n
+        select listener into v_owner from _listeners(l) with ordinality heard (listener, nth)
+        order by _is_caller(p_caller, listener) desc, listener is not distinct from l.alarm_owner desc, nth
         limit 1;
         if not _is_caller(p_caller, v_owner) and (
             v_owner = l.alarm_owner and p_old_alarm_at > l.turn_at and p_old_alarm_at <= l.alarm_at
@@ -105,7 +105,7 @@ declare
     v_now timestamptz := _now();
     v_able text[] := '{}';
     v_full boolean;
-    k record;
+    v_worker record;
 begin
     if new.lane = 0 then  -- it stands for a letter, which its sender has mostly delivered by now
         if not _has_letters(new.resource_id) then
@@ -119,13 +119,15 @@ begin
         perform _notify(owner, '{"work": true}') from _worker
         where new.resource_id = any(resources) and expires_at > v_now;
     else
-        for k in select owner, attached, task_names, options from _idle_workers(new.resource_id, v_now) loop
+        for v_worker in select owner, attached, task_names, options from _idle_workers(new.resource_id, v_now) loop
             if v_full is null and new.due_at is null then
                 select was_full is true into v_full from _ledger_of(new.resource_id);
                 exit when v_full;
             end if;
-            if (new.lane = 0 or _serves(k.task_names, k.options, new.shape)) and not _is_gone(k.owner, k.attached) then
-                v_able := array_append(v_able, k.owner);
+            if (new.lane = 0 or _serves(v_worker.task_names, v_worker.options, new.shape))
+                and not _is_gone(v_worker.owner, v_worker.attached)
+            then
+                v_able := array_append(v_able, v_worker.owner);
                 exit when cardinality(v_able) = 64;
             end if;
         end loop;

@@ -15,20 +15,20 @@ language sql volatile as $$
 $$;
 
 -- When a job that did not complete runs again. Null: never.
-create or replace function _retry_at(s _lease, e _ending, p_now timestamptz) returns timestamptz
+create or replace function _retry_at(s _lease, p_ending _ending, p_now timestamptz) returns timestamptz
 language plpgsql as $$
 declare
     v_options jsonb := coalesce(s.declared, '{}') || s.options;
 begin
-    if s.task is null or e.state = 'cancelled' or not e.retry
-        or (e.spend is not false and s.spent >= coalesce((v_options -> 'max_attempts')::bigint, 3))
-        or (e.cause = 'backpressure' and _refused_too_long(s, v_options, p_now))
+    if s.task is null or p_ending.state = 'cancelled' or not p_ending.retry
+        or (p_ending.spend is not false and s.spent >= coalesce((v_options -> 'max_attempts')::bigint, 3))
+        or (p_ending.cause = 'backpressure' and _refused_too_long(s, v_options, p_now))
     then
         return null;
     end if;
     return p_now + coalesce(
-        e.delay * interval '1 second',
-        case when e.state = 'failed' and e.spend is not false then _backoff(v_options, s.spent) end,
+        p_ending.delay * interval '1 second',
+        case when p_ending.state = 'failed' and p_ending.spend is not false then _backoff(v_options, s.spent) end,
         '0');
 end $$;
 
@@ -56,24 +56,24 @@ end $$;
 create or replace function _apply_marks(p_endings _ending[]) returns _ending[]
 language plpgsql stable as $$
 declare
-    m _mark;
-    e _ending;
+    v_mark _mark;
+    v_ending _ending;
 begin
     for i in 1 .. cardinality(p_endings) loop
-        e := p_endings[i];
-        for m in select * from _mark where id = e.id and kind in ('outcome', 'stop') order by kind loop
-            if m.kind = 'outcome' then
-                e := row(e.id, e.token, 'completed', null, null, m.data -> 'result',
-                    coalesce(m.data -> 'usage', e.usage), false, true, null, e.resource_id,
-                    e.lease_row, e.also_slots);
-            elsif m.kind = 'stop' and e.state <> 'completed' then
-                e.retry := false;
-                if e.spend is false then
-                    e.state := 'cancelled';
-                    e.cause := 'cancelled';
+        v_ending := p_endings[i];
+        for v_mark in select * from _mark where id = v_ending.id and kind in ('outcome', 'stop') order by kind loop
+            if v_mark.kind = 'outcome' then
+                v_ending := row(v_ending.id, v_ending.token, 'completed', null, null, v_mark.data -> 'result',
+                    coalesce(v_mark.data -> 'usage', v_ending.usage), false, true, null, v_ending.resource_id,
+                    v_ending.lease_row, v_ending.also_slots);
+            elsif v_mark.kind = 'stop' and v_ending.state <> 'completed' then
+                v_ending.retry := false;
+                if v_ending.spend is false then
+                    v_ending.state := 'cancelled';
+                    v_ending.cause := 'cancelled';
                 end if;
             end if;
-            p_endings[i] := e;
+            p_endings[i] := v_ending;
         end loop;
     end loop;
     return p_endings;
@@ -115,11 +115,11 @@ language plpgsql as $$
 declare
     v_switches jsonb := '{}';
     v_unseen text[] := _switches();
-    e _ended;
+    v_ended _ended;
 begin
-    foreach e in array p_ended loop
-        if e.options ?| v_unseen then
-            v_switches := v_switches || e.options;
+    foreach v_ended in array p_ended loop
+        if v_ended.options ?| v_unseen then
+            v_switches := v_switches || v_ended.options;
             v_unseen := array(select name from unnest(v_unseen) name where not v_switches ? name);
         end if;
     end loop;
@@ -162,16 +162,16 @@ begin
 
     v_now := l.turn_at;
     with removed as (
-        delete from _lease s using unnest(p_endings) e where s.ctid = e.lease_row and e.resource_id = r.id
+        delete from _lease s using unnest(p_endings) ending where s.ctid = ending.lease_row and ending.resource_id = r.id
         returning s.id, attempt, spent - (spend is false)::integer as spent, s.token, enqueued_at, ready_at,
-            admitted_at, case when state <> 'completed' then _retry_at(s, e, v_now) end as retry_at, weight, state,
+            admitted_at, case when state <> 'completed' then _retry_at(s, ending, v_now) end as retry_at, weight, state,
             coalesce(cause, case state when 'failed' then 'error' when 'cancelled' then 'cancelled' end) as cause,
             task, owner, host, slots, s.also_slots, options, usage, error, args, result),
     stored as (
-        insert into _history as t (
+        insert into _history (
             resource_id, finished_at, id, attempt, spent, token, enqueued_at, ready_at, admitted_at, retry_at, weight,
             state, cause, task, owner, host, slots, also_slots, options, usage, error, args, result)
-        select r.id, v_now, * from removed returning case when state <> 'completed' then t end as unfinished)
+        select r.id, v_now, * from removed returning case when state <> 'completed' then _history end as unfinished)
     select count(*), coalesce(sum(weight), 0) as weight,
         coalesce(_seconds(sum(greatest(v_now - admitted_at, '0'))), 0) as run,
         coalesce(range_agg(int4range(slots[1], slots[weight], '[]'))

@@ -54,7 +54,7 @@ create or replace function _claim_key(r _resource, w _waiting, p_key text, p_id 
 returns bigint language plpgsql as $$
 declare
     v_tenant text := coalesce(w.options ->> 'tenant', '');
-    k _key;
+    v_key _key;
 begin
     perform _check_name('idempotency_key', p_key);
     loop
@@ -62,15 +62,15 @@ begin
         if found then
             return p_id;
         end if;
-        select * into k from _key where resource_id = r.id and tenant = v_tenant and key = p_key;
+        select * into v_key from _key where resource_id = r.id and tenant = v_tenant and key = p_key;
         -- A key that this very call claimed has no request yet. Any other's may have left history.
-        if k.check_at = w.enqueued_at + r.key_ttl
-            or (found and (_key_expiry(k.id, r.key_ttl) <= w.enqueued_at) is not true)
+        if v_key.check_at = w.enqueued_at + r.key_ttl
+            or (found and (_key_expiry(v_key.id, r.key_ttl) <= w.enqueued_at) is not true)
         then
-            perform _check_same_task(p_key, k.id, w.task), _await_standby();
-            return k.id;
+            perform _check_same_task(p_key, v_key.id, w.task), _await_standby();
+            return v_key.id;
         end if;
-        delete from _key where resource_id = r.id and tenant = v_tenant and key = p_key and id = k.id;
+        delete from _key where resource_id = r.id and tenant = v_tenant and key = p_key and id = v_key.id;
     end loop;
 end $$;
 
@@ -79,20 +79,20 @@ create or replace function _claim_call(p_call_id uuid, w _waiting, p_args jsonb,
 returns bigint[] language plpgsql as $$
 declare
     v_digest bigint := jsonb_hash_extended(coalesce(p_args, '{}'), hashtextextended(coalesce(w.task, ''), w.resource_id));
-    c _call;
+    v_call _call;
 begin
     insert into _call (id, made_at, ids, digest) values (p_call_id, w.enqueued_at, p_ids, v_digest)
     on conflict do nothing;
     if found then
         return null;
     end if;
-    select * into c from _call where id = p_call_id;
-    if c.digest <> v_digest then
+    select * into v_call from _call where id = p_call_id;
+    if v_call.digest <> v_digest then
         perform _refuse(
             'the call id, or Idempotency-Key, was already used for another task, resource or arguments', 'CO014');
     end if;
     perform _await_standby();
-    return c.ids;
+    return v_call.ids;
 end $$;
 
 create or replace function _is_name(p_name text) returns boolean
@@ -113,12 +113,12 @@ begin
     elsif p_args @? 'strict $[*] ? (@.type() != "object" || exists (@."coordinator:json"))'
         or _size_fault(p_args) is not null
     then
-        select n, fault, code into v_place, v_fault, v_code from (
-            select n, coalesce(too_large, 'a JSON ' || nullif(type, 'object') || ', and must be an object') as fault,
+        select nth, fault, code into v_place, v_fault, v_code from (
+            select nth, coalesce(too_large, 'a JSON ' || nullif(type, 'object') || ', and must be an object') as fault,
                 case when too_large is null then '22023' else 'CO009' end as code
             from (
-                select n, _payload_fault(args) as too_large, _payload_type(args) as type
-                from jsonb_array_elements(p_args) with ordinality each_job (args, n) offset 0) measured) checked
+                select nth, _payload_fault(args) as too_large, _payload_type(args) as type
+                from jsonb_array_elements(p_args) with ordinality each_job (args, nth) offset 0) measured) checked
         where fault is not null limit 1;
         if found then
             perform _refuse(format('the arguments%s are %s',
@@ -222,7 +222,7 @@ begin
     v_ids := v_new_ids;
     if p_keys is not null then
         for v_place in
-            select n from unnest(p_keys) with ordinality keys (key, n) where key is not null order by key, n
+            select nth from unnest(p_keys) with ordinality keys (key, nth) where key is not null order by key, nth
         loop
             v_ids[v_place] := _claim_key(r, w, p_keys[v_place], v_ids[v_place]);
         end loop;

@@ -38,7 +38,8 @@ begin
     where also_slots is null or _try_other_ledgers(options);
     if v_owners is not null then
         perform _mark_company(r.id, v_owners);
-        v_endings := array(select case when e.spend then _judge_loss(e) else e end from unnest(v_endings) e);
+        v_endings := array(select case when ending.spend then _judge_loss(ending) else ending end
+            from unnest(v_endings) ending);
     end if;
     if v_endings is not null then
         l := _end_leases(r, l, v_endings);

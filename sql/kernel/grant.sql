@@ -1,4 +1,4 @@
--- Turning locked rows of _waiting into leases. The caller holds the ledger.
+-- Making leases of locked rows of _waiting. The caller holds the ledger.
 
 -- Tokens follow the clock, so that they keep rising after a restore or a lossy failover.
 create or replace function _token_base(l _ledger) returns bigint

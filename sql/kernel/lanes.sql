@@ -26,9 +26,9 @@ language sql stable as $$ select * from _ledger where resource_id = p_resource_i
 -- The notes that the last fold did not see. No transaction, however long it stays open, makes this read others.
 create or replace function _unfolded(p_resource_id bigint, p_from xid8, p_open xid8[])
 returns table (note_row tid, note _arrival) language sql stable as $$
-    select ctid, a from _arrival a where resource_id = p_resource_id and xid >= p_from
+    select ctid, _arrival from _arrival where resource_id = p_resource_id and xid >= p_from
     union all
-    select ctid, a from _arrival a where resource_id = p_resource_id and xid = any(p_open)
+    select ctid, _arrival from _arrival where resource_id = p_resource_id and xid = any(p_open)
 $$;
 
 -- The search starts at the old head, so it never walks the dead entries before it.
@@ -65,17 +65,17 @@ create or replace function _move_heads(r _resource, l _ledger, p_lanes _front[],
 returns void language plpgsql as $$
 begin
     with moved as (
-        select (select ctid from _lane where id = q.id and generation = l.generation) as lane_row,
-            q.static, q.depth - p_taken[q.ordinality] as depth, head.queued_at, head.id as head_id
-        from unnest(p_lanes) with ordinality q left join _lane_head(q.id, q.head_at, q.head_id) head on true
-        where p_taken[q.ordinality] > 0),
+        select (select ctid from _lane where id = n.id and generation = l.generation) as lane_row,
+            n.static, n.depth - p_taken[n.ordinality] as depth, head.queued_at, head.id as head_id
+        from unnest(p_lanes) with ordinality n left join _lane_head(n.id, n.head_at, n.head_id) head on true
+        where p_taken[n.ordinality] > 0),
     emptied as (
-        delete from _lane n using moved m
-        where n.ctid = m.lane_row and m.depth = 0 and m.head_id is null)
-    update _lane n set depth = m.depth, head_at = m.queued_at, head_id = m.head_id,
-        rank = case when m.head_id is not null then _rank(m.static, m.queued_at, r.aging) end,
+        delete from _lane n using moved
+        where n.ctid = moved.lane_row and moved.depth = 0 and moved.head_id is null)
+    update _lane n set depth = moved.depth, head_at = moved.queued_at, head_id = moved.head_id,
+        rank = case when moved.head_id is not null then _rank(moved.static, moved.queued_at, r.aging) end,
         awaits = l.awake, met = '{}', starved = false
-    from moved m where n.ctid = m.lane_row and (m.depth <> 0 or m.head_id is not null);
+    from moved where n.ctid = moved.lane_row and (moved.depth <> 0 or moved.head_id is not null);
 end $$;
 
 -- Moves the cursor past all that the snapshot sees. This transaction may add notes yet.
@@ -110,7 +110,7 @@ begin
         l.fold_open := '{}';
     end if;
     if l.fold_open = '{}' then  -- every turn runs this, and the short form starts faster
-        v_first_notes := array(select a from _arrival a where resource_id = r.id and xid >= l.fold_from limit 2);
+        v_first_notes := array(select _arrival from _arrival where resource_id = r.id and xid >= l.fold_from limit 2);
     else
         v_first_notes := array(select note from _unfolded(r.id, l.fold_from, l.fold_open) limit 2);
     end if;

@@ -104,7 +104,7 @@ create or replace function release(
 ) language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 declare
-    e _ending;
+    v_ending _ending;
     v_locked _ending[];
 begin
     if input_tokens < 0 or output_tokens < 0 then
@@ -112,14 +112,14 @@ begin
     elsif jsonb_typeof(usage) <> 'object' then
         perform _refuse('usage must be a JSON object of numbers');
     end if;
-    e.id := id;
-    e.token := token;
-    e.state := state;
-    e.error := error;
-    e.result := result;
-    e.usage := nullif(_with_named(
+    v_ending.id := id;
+    v_ending.token := token;
+    v_ending.state := state;
+    v_ending.error := error;
+    v_ending.result := result;
+    v_ending.usage := nullif(_with_named(
         usage, jsonb_build_object('input_tokens', input_tokens, 'output_tokens', output_tokens)), '{}');
-    v_locked := _lock_leases(array[_checked_ending(e)]);
+    v_locked := _lock_leases(array[_checked_ending(v_ending)]);
     details := '{}';
     if v_locked = '{}' then
         status := _why_not_locked(id, token);

@@ -1,5 +1,4 @@
 -- Limits: what the gates answer when they are asked how many may go. sql/README.md lists the fields of one.
--- Here `x` is a limit, and `n` a lane.
 
 -- What a request needs of a limit.
 create or replace function _need(p_unit text, p_options jsonb, p_weight integer) returns numeric
@@ -19,15 +18,16 @@ $$;
 
 -- The limits for these lanes and the hosts of their takers, and the options that switch gates on.
 create or replace function _limits_for(
-    r _resource, l _ledger, t _promotion, p_lanes _front[], p_offers _offer[], out limits _limit[], out switches jsonb
+    r _resource, l _ledger, p_promotion _promotion, p_lanes _front[], p_offers _offer[], out limits _limit[],
+    out switches jsonb
 ) language plpgsql as $$
 declare
     v_hosts text[] := '{}';
     n _front;
-    f _offer;
+    o _offer;
 begin
     switches := '{}';
-    limits := _slot_limit(r, l.busy + t.held_slots);
+    limits := _slot_limit(r, l.busy + p_promotion.held_slots);
     foreach n in array p_lanes loop
         if not n.plain then
             switches := switches || n.shape;
@@ -37,8 +37,8 @@ begin
         end if;
     end loop;
     if not _is_plain(r, l) or _has_gates(switches) then
-        foreach f in array p_offers loop
-            v_hosts := array_append(v_hosts, f.host);
+        foreach o in array p_offers loop
+            v_hosts := array_append(v_hosts, o.host);
         end loop;
         limits := limits || _allow(r, l, switches, p_lanes, v_hosts, true);
     end if;
@@ -47,7 +47,7 @@ end $$;
 -- Tells each lane its own limits, and how many of its requests to read: p_want from every lane would
 -- be quadratic. `rooms` is what each limit has left after holds, and -infinity once it is closed.
 create or replace function _spread_limits(
-    t _promotion, inout lanes _front[], p_limits _limit[], p_want integer,
+    p_promotion _promotion, inout lanes _front[], p_limits _limit[], p_want integer,
     out rooms numeric[], out units text[], out hosts text[], out common integer[]
 ) language plpgsql as $$
 declare
@@ -56,24 +56,24 @@ declare
     x _limit;
 begin
     common := '{}';
-    for j in 1 .. cardinality(lanes) loop
-        lanes[j].quota := least(p_want / j + 1, p_want);
+    for v_lane_no in 1 .. cardinality(lanes) loop
+        lanes[v_lane_no].quota := least(p_want / v_lane_no + 1, p_want);
     end loop;
-    for p in 1 .. cardinality(p_limits) loop
-        x := p_limits[p];
-        hosts[p] := x.host;
-        units[p] := x.unit;
-        rooms[p] := case when x.room is not null and x.condition = any(t.closed) then '-infinity'
-            else x.room - coalesce((t.held -> _held_name(x))::numeric, 0) end;
+    for v_limit_no in 1 .. cardinality(p_limits) loop
+        x := p_limits[v_limit_no];
+        hosts[v_limit_no] := x.host;
+        units[v_limit_no] := x.unit;
+        rooms[v_limit_no] := case when x.room is not null and x.condition = any(p_promotion.closed) then '-infinity'
+            else x.room - coalesce((p_promotion.held -> _held_name(x))::numeric, 0) end;
         if x.scope = 'resource' then
-            common := array_append(common, p);
+            common := array_append(common, v_limit_no);
         end if;
         foreach i in array coalesce(x.lanes, '{}') loop
             n := lanes[i];
-            n.limits := array_append(n.limits, p);
+            n.limits := array_append(n.limits, v_limit_no);
             -- As many as fit, and one more to be refused.
             if x.room is not null and (x.unit is null or x.unit in ('requests', 'one each')) then
-                n.quota := least(n.quota, div(greatest(rooms[p], 0), _need(x.unit, '{}', n.weight)) + 1);
+                n.quota := least(n.quota, div(greatest(rooms[v_limit_no], 0), _need(x.unit, '{}', n.weight)) + 1);
             end if;
             lanes[i] := n;
         end loop;
@@ -94,8 +94,9 @@ begin
     n.weight := _weight(w.options);
     v_limits := _slot_limit(r, l.busy) || _allow(r, l, n.shape, array[n], array[p_host], p_admitting);
     return array(
-        select v_limits[p] from generate_subscripts(v_limits, 1) p
-        order by (v_limits[p]).room is null, (v_limits[p]).scope = 'resource', (v_limits[p]).scope = 'host', p);
+        select v_limits[limit_no] from generate_subscripts(v_limits, 1) limit_no
+        order by (v_limits[limit_no]).room is null, (v_limits[limit_no]).scope = 'resource',
+            (v_limits[limit_no]).scope = 'host', limit_no);
 end $$;
 
 -- The first gate that refuses one request, or null. Unless p_admitting, nothing is locked or written.

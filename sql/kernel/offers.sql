@@ -1,4 +1,4 @@
--- Offers: which worker gets a job. Here `k` is a worker and `f` its offer, as a round has read it.
+-- Offers: which worker gets a job. An offer is a worker's row as a round has read it.
 
 create or replace function _owner_is_gone(p_shape jsonb, p_caller _caller) returns boolean
 language sql volatile as $$
@@ -43,22 +43,22 @@ begin
         from (select * from _worker where owner = p_caller.worker order by version desc limit 1) k
         where r.id = any(resources) and _has_room_on(r, host)
         union all
-        select idle.* from _crew c, lateral (
+        select idle.* from _crew, lateral (
             select *, row_number() over () from (
                 select k.*, _room(k, r.id) - coalesce((p_held -> ('offer/' || owner))::bigint, 0) from _worker k
-                where crew = c.crew and idle and owner is distinct from p_caller.worker and expires_at > l.turn_at
+                where crew = _crew.crew and idle and owner is distinct from p_caller.worker and expires_at > l.turn_at
                     and _room(k, r.id) > coalesce((p_held -> ('offer/' || owner))::bigint, 0)
                     and _has_room_on(r, host) and not _is_gone(owner, attached)
                 limit p_count) found) idle
-        where c.resource_id = r.id) workers
+        where _crew.resource_id = r.id) workers
     where places > 0;
 end $$;
 
 create or replace function _any_room(p_offers _offer[], p_used integer[]) returns boolean
 language plpgsql immutable as $$
 begin
-    for o in reverse cardinality(p_offers) .. 1 loop
-        if p_used[o] < (p_offers[o]).room then
+    for v_offer_no in reverse cardinality(p_offers) .. 1 loop
+        if p_used[v_offer_no] < (p_offers[v_offer_no]).room then
             return true;
         end if;
     end loop;
@@ -81,45 +81,45 @@ declare
     v_best integer;
     v_best_distance numeric[];
     v_distance numeric[];
-    p integer;
-    f _offer;
+    v_limit_no integer;
+    o _offer;
 begin
-    for o in 1 .. cardinality(p_offers) loop
-        continue when p_used[o] >= (p_offers[o]).room;
-        f := p_offers[o];
-        p := case when f.host is not null then array_position(p_hosts, f.host) end;
-        continue when _serves(f.task_names, f.options, n.shape) is not true or p_rooms[p] < 1
-            or n.weight > (p_limits[p]).size;
-        v_distance := array[0, greatest(n.weight - p_rooms[p], 0), 0];
+    for v_offer_no in 1 .. cardinality(p_offers) loop
+        continue when p_used[v_offer_no] >= (p_offers[v_offer_no]).room;
+        o := p_offers[v_offer_no];
+        v_limit_no := case when o.host is not null then array_position(p_hosts, o.host) end;
+        continue when _serves(o.task_names, o.options, n.shape) is not true or p_rooms[v_limit_no] < 1
+            or n.weight > (p_limits[v_limit_no]).size;
+        v_distance := array[0, greatest(n.weight - p_rooms[v_limit_no], 0), 0];
         if not n.plain and _needs_best_offer(r, n.shape) then
-            v_distance := _distance(n.shape, f.host, v_distance[2]) || (n.shape ? 'alone' and (p_used[o] > 0
-                or exists (select from _lease where owner = f.owner and delivery is not null)))::integer::numeric;
+            v_distance := _distance(n.shape, o.host, v_distance[2]) || (n.shape ? 'alone' and (p_used[v_offer_no] > 0
+                or exists (select from _lease where owner = o.owner and delivery is not null)))::integer::numeric;
         end if;
         if v_distance = '{0,0,0}' then
-            return o;
+            return v_offer_no;
         elsif (v_distance >= v_best_distance) is not true then
-            v_best := o;
+            v_best := v_offer_no;
             v_best_distance := v_distance;
         end if;
     end loop;
     return v_best;
 end $$;
 
--- Locks an offer's worker, and fills in what a grant needs. If that fails, f.granted stays null.
-create or replace function _lock_offer(r _resource, inout f _offer, p_caller _caller)
+-- Locks an offer's worker, and fills in what a grant needs. If that fails, o.granted stays null.
+create or replace function _lock_offer(r _resource, inout o _offer, p_caller _caller)
 language plpgsql as $$
 declare
     v record;
 begin
     select granted, tasks, lease_ttl, _room(k, r.id) as room into v from _worker k
-    where owner = f.owner and version >= f.version for no key update skip locked;
+    where owner = o.owner and version >= o.version for no key update skip locked;
     if found then
-        f.granted := v.granted;
-        f.tasks := v.tasks;
-        f.lease_ttl := v.lease_ttl;
-        f.room := greatest(least(f.room, v.room), 0);
+        o.granted := v.granted;
+        o.tasks := v.tasks;
+        o.lease_ttl := v.lease_ttl;
+        o.room := greatest(least(o.room, v.room), 0);
     elsif r.notify then
-        perform _notify(f.owner, '{"work": true}');
+        perform _notify(o.owner, '{"work": true}');
     end if;
 end $$;
 
@@ -129,21 +129,21 @@ create or replace function _use_offers(
 ) returns void language plpgsql as $$
 declare
     v_alone boolean;
-    f _offer;
+    o _offer;
 begin
-    for o in 1 .. cardinality(p_offers) loop
-        continue when p_used[o] = 0;
-        f := p_offers[o];
-        f.granted := f.granted + p_used[o];
-        v_alone := f.owner is not distinct from p_last.worker and p_last.options ? 'alone';
+    for v_offer_no in 1 .. cardinality(p_offers) loop
+        continue when p_used[v_offer_no] = 0;
+        o := p_offers[v_offer_no];
+        o.granted := o.granted + p_used[v_offer_no];
+        v_alone := o.owner is not distinct from p_last.worker and p_last.options ? 'alone';
         update _worker set
-            granted = f.granted, delivered = case when owner = p_caller.worker then f.granted else delivered end,
-            alone = v_alone, allowance = case when v_alone then f.granted else allowance end,
-            idle = idle and f.granted < allowance and not v_alone,
+            granted = o.granted, delivered = case when owner = p_caller.worker then o.granted else delivered end,
+            alone = v_alone, allowance = case when v_alone then o.granted else allowance end,
+            idle = idle and o.granted < allowance and not v_alone,
             kept_for = case when kept_on <> r.id then kept_for end, kept_on = nullif(kept_on, r.id)
-        where owner = f.owner and version >= f.version;
-        if r.notify and f.owner is distinct from p_caller.worker then
-            perform _notify(f.owner, '{"work": true}');
+        where owner = o.owner and version >= o.version;
+        if r.notify and o.owner is distinct from p_caller.worker then
+            perform _notify(o.owner, '{"work": true}');
         end if;
     end loop;
 end $$;
@@ -176,16 +176,17 @@ begin
         _prefixes_served(k.task_names, k.options) prefix,
         lateral (
             select * from _passed_over
-            where resource_id = some_passed.id and condition >= prefix and condition < _prefix_end(prefix) offset 0) p,
-        lateral (select * from _waiting where id = p.id and parked is null offset 0) w,
-        lateral (select t as resource from _resource t where id = p.resource_id and state <> 'paused' offset 0) r,
+            where resource_id = some_passed.id and condition >= prefix and condition < _prefix_end(prefix) offset 0) passed,
+        lateral (select * from _waiting where id = passed.id and parked is null offset 0) w,
+        lateral (select _resource as resource from _resource
+            where id = passed.resource_id and state <> 'paused' offset 0) r,
         lateral (select greatest(to_timestamp(last_token / 1e6), passed_at) as granted_at
-            from _ledger_of(p.resource_id)) l
+            from _ledger_of(passed.resource_id)) last_grant
     where v_now < granted_at + 2 * (granted_at - passed_at) + interval '5 seconds'
         and _serves(k.task_names, k.options, _shape(w.task, w.options))
         and _could_run_on(resource, k.host, w.options)
         and not exists (
-            select from _worker where kept_for = p.id and owner <> k.owner and expires_at > v_now
+            select from _worker where kept_for = passed.id and owner <> k.owner and expires_at > v_now
                 and granted < allowance and not _is_gone(owner, attached) offset 0)
     order by w.id is not distinct from k.kept_for desc, w.queued_at, w.id limit 1;
     if v.id is distinct from k.kept_for then

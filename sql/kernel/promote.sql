@@ -46,12 +46,12 @@ begin
     end if;
     v_mixed := _priorities_differ(p_lanes);
     select array_agg(ctid), array_agg(place) into rows, places from (
-        select w.ctid, q.ordinality::integer as place
-        from unnest(p_lanes) with ordinality q, lateral (
+        select w.ctid, ranked.ordinality::integer as place
+        from unnest(p_lanes) with ordinality ranked, lateral (
             select ctid, queued_at, id from _waiting
-            where lane = q.id and parked is null and (queued_at, id) >= (q.head_at, q.head_id)
-            order by queued_at, id limit q.quota) w
-        order by case when v_mixed then _rank(q.static, w.queued_at, r.aging) end, w.queued_at, w.id
+            where lane = ranked.id and parked is null and (queued_at, id) >= (ranked.head_at, ranked.head_id)
+            order by queued_at, id limit ranked.quota) w
+        order by case when v_mixed then _rank(ranked.static, w.queued_at, r.aging) end, w.queued_at, w.id
         limit p_count) merged;
 end $$;
 
@@ -59,7 +59,7 @@ end $$;
 create or replace function _promote(r _resource, inout l _ledger, p_caller _caller, p_skipped bigint[])
 language plpgsql as $$
 declare
-    t _promotion := row(
+    v_promotion _promotion := row(
         least(2 * l.last_grants + 8, r.capacity - l.busy, 2000), p_skipped, '{}', '{}', 0, false, true);
     v_until timestamptz := clock_timestamp() + interval '1.5 seconds';  -- others give up on the lock after five
     v_granted integer := 0;
@@ -77,7 +77,7 @@ declare
     v_gates record;
     v record;
 begin
-    while t.more and l.depth > 0 and _has_room(r, l.busy + t.held_slots) loop
+    while v_promotion.more and l.depth > 0 and _has_room(r, l.busy + v_promotion.held_slots) loop
         if v_granted + v_slept >= 20000 or (v_granted + v_slept >= 2000 and clock_timestamp() > v_until) then
             l.alarm_at := l.turn_at;
             exit;
@@ -85,35 +85,36 @@ begin
         v_want := 0;
         v_offers := '{}';
         if l.depth > l.tickets then
-            select * into v_offers, v_want, t.more_offers from _offers(r, l, p_caller, t.held,
-                case when not v_stuck then least(t.size, 200, case when v_first then l.depth + 1 end)::integer end);
-            exit when v_want = 0 and l.tickets = 0 and not t.more_offers;
+            select * into v_offers, v_want, v_promotion.more_offers from _offers(r, l, p_caller, v_promotion.held,
+                case when not v_stuck then least(v_promotion.size, 200,
+                    case when v_first then l.depth + 1 end)::integer end);
+            exit when v_want = 0 and l.tickets = 0 and not v_promotion.more_offers;
             if l.unserved > 0 and v_first then
                 l := _wake_for_offers(l, v_offers);
             end if;
         end if;
-        v_want := least(greatest(v_want + l.tickets, 1), r.capacity - l.busy - t.held_slots, t.size);
-        v_lanes := _next_lanes(r, l, _open_conditions(l, t.closed), t.skipped,
-            case when v_first then least(v_want, 2 * l.last_lanes + 1) else t.size end);
+        v_want := least(greatest(v_want + l.tickets, 1), r.capacity - l.busy - v_promotion.held_slots, v_promotion.size);
+        v_lanes := _next_lanes(r, l, _open_conditions(l, v_promotion.closed), v_promotion.skipped,
+            case when v_first then least(v_want, 2 * l.last_lanes + 1) else v_promotion.size end);
         exit when v_lanes = '{}';
         v_first := false;
-        if t.more_offers and exists (select from unnest(v_lanes) n where _needs_best_offer(r, n.shape)) then
-            select offers, more into v_offers, t.more_offers from _offers(r, l, p_caller, t.held, null);
+        if v_promotion.more_offers and exists (select from unnest(v_lanes) n where _needs_best_offer(r, n.shape)) then
+            select offers, more into v_offers, v_promotion.more_offers from _offers(r, l, p_caller, v_promotion.held, null);
         end if;
-        v_gates := _limits_for(r, l, t, v_lanes, v_offers);
+        v_gates := _limits_for(r, l, v_promotion, v_lanes, v_offers);
         if l.sleeping > l.unserved and r.gates <> '{}' then
             v_open := l.opened;
-            l := _wake_those_ahead(l, v_gates.limits, t.closed);
+            l := _wake_those_ahead(l, v_gates.limits, v_promotion.closed);
             continue when cardinality(l.opened) > cardinality(v_open);
         end if;
 
         v_open := l.opened;  -- it can be long, and each refusal copies the ledger
         l.opened := '{}';
-        v := _choose(r, l, t, p_caller, v_lanes, v_gates.limits, v_offers, v_want);
-        v_stuck := v.choices = '{}' and v.stops = '{}' and (v.t).held = t.held;
+        v := _choose(r, l, v_promotion, p_caller, v_lanes, v_gates.limits, v_offers, v_want);
+        v_stuck := v.choices = '{}' and v.stops = '{}' and (v.promotion).held = v_promotion.held;
         l := v.l;
         l.opened := v_open || l.opened;
-        t := v.t;
+        v_promotion := v.promotion;
         if v.choices <> '{}' then
             v_granted := v_granted + cardinality(v.choices);
             v_served := v_served + cardinality(array_remove(v.taken, 0));
@@ -136,11 +137,11 @@ begin
             v_failed := l.failed;
             l := _fold(r, l);
         end if;
-        t.size := least(8 * t.size, 2000);
+        v_promotion.size := least(8 * v_promotion.size, 2000);
     end loop;
 
-    l.closed := t.closed;
-    l.holding := l.holding or t.held_slots > 0;
+    l.closed := v_promotion.closed;
+    l.holding := l.holding or v_promotion.held_slots > 0;
     l.last_grants := greatest(v_granted, l.last_grants / 2);
     l.last_lanes := greatest(v_served, l.last_lanes / 2, 1);
     if v_slept > 200 then

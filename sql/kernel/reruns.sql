@@ -6,10 +6,10 @@
 -- dies too, all its losses count.
 
 -- The ending of a job whose worker had fetched it and then stopped renewing. Its lease is locked.
-create or replace function _judge_loss(inout e _ending)
+create or replace function _judge_loss(inout ending _ending)
 language plpgsql as $$
 declare
-    s _lease := (select t from _lease t where id = e.id);
+    s _lease := (select _lease from _lease where id = ending.id);
     v_options jsonb := coalesce(s.declared, '{}') || s.options;
     v_max bigint := coalesce((v_options -> 'max_attempts')::bigint, 3);
     v_losses bigint := coalesce((s.options -> 'losses')::bigint, 0);
@@ -18,7 +18,7 @@ begin
     if v_max > 1 and not s.options ? 'alone' and exists (select from _mark where id = s.id and kind = 'company') then
         s.spent := s.spent - 1;
         s.options := s.options || jsonb_build_object('losses', v_losses + 1);
-        e.error := e.error || '; it had other jobs too, so this attempt does not count';
+        ending.error := ending.error || '; it had other jobs too, so this attempt does not count';
         -- Running alone idles a worker, so wait for the last attempt, but for 2 to 5 losses.
         if v_losses + 1 >= least(greatest(v_max - s.spent - 1, 2), 5) then
             s.options := s.options || '{"alone": true}';
@@ -26,12 +26,12 @@ begin
     elsif v_losses > 0 then
         s.spent := s.spent + v_losses;
         s.options := s.options - 'losses' - 'alone';
-        e.error := e.error || format('; it had no other job, so the %s lost before count too', v_losses);
-        e.delay := _seconds(_backoff(v_options, s.spent));  -- its former neighbours go first
+        ending.error := ending.error || format('; it had no other job, so the %s lost before count too', v_losses);
+        ending.delay := _seconds(_backoff(v_options, s.spent));  -- its former neighbours go first
     else
         return;
     end if;
-    update _lease set spent = s.spent, options = s.options where id = s.id returning ctid into e.lease_row;
+    update _lease set spent = s.spent, options = s.options where id = s.id returning ctid into ending.lease_row;
 end $$;
 
 -- Marks those of the owners' fetched jobs that are not alone on their worker. A worker's leases may

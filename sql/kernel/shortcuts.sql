@@ -206,39 +206,41 @@ begin
 end $$;
 
 -- The only unfolded note tells of one request, and the queue is empty: it needs no lane.
-create or replace function _admit_lone_arrival(r _resource, inout l _ledger, p_caller _caller, a _arrival)
+create or replace function _admit_lone_arrival(r _resource, inout l _ledger, p_caller _caller, p_arrival _arrival)
 language plpgsql as $$
 declare
     v_with_it _ledger := l;
     n _front;
 begin
-    if a.queued <> 1 or a.parked <> 0 or a.due_at <= l.turn_at or not _is_plain_shape(a.shape) then
+    if p_arrival.queued <> 1 or p_arrival.parked <> 0 or p_arrival.due_at <= l.turn_at
+        or not _is_plain_shape(p_arrival.shape)
+    then
         return;
     end if;
-    n.id := a.lane;
-    n.shape := a.shape;
+    n.id := p_arrival.lane;
+    n.shape := p_arrival.shape;
     n.plain := true;
-    n.head_at := a.first_at;
+    n.head_at := p_arrival.first_at;
     n.head_id := 0;
     v_with_it.depth := 1;
-    v_with_it.tickets := (not a.shape ? 'task')::integer;
-    v_with_it.queued_context := l.queued_context + a.context;
+    v_with_it.tickets := (not p_arrival.shape ? 'task')::integer;
+    v_with_it.queued_context := l.queued_context + p_arrival.context;
     v_with_it := _grant_head(r, v_with_it, p_caller, n);
     if v_with_it.depth = 0 then
         l := v_with_it;
         -- A lane is there only if the request was seen before its note.
-        with gone as (delete from _lane where id = a.lane and generation = l.generation and depth = 0)
-        delete from _arrival where resource_id = r.id and xid = a.xid;
+        with gone as (delete from _lane where id = p_arrival.lane and generation = l.generation and depth = 0)
+        delete from _arrival where resource_id = r.id and xid = p_arrival.xid;
     end if;
 end $$;
 
 -- _end_leases for one attempt that completed, and has no marks and no usage.
-create or replace function _complete_one(r _resource, inout l _ledger, e _ending)
+create or replace function _complete_one(r _resource, inout l _ledger, p_ending _ending)
 language plpgsql as $$
 declare
     s _lease;
 begin
-    delete from _lease where ctid = e.lease_row returning * into s;
+    delete from _lease where ctid = p_ending.lease_row returning * into s;
     if not found then
         return;
     end if;
@@ -246,9 +248,9 @@ begin
         id, resource_id, attempt, spent, token, enqueued_at, ready_at, admitted_at, finished_at, weight, state, cause,
         task, owner, host, slots, also_slots, options, error, args, result)
     values (
-        s.id, r.id, s.attempt, s.spent - (e.spend is false)::integer, s.token, s.enqueued_at, s.ready_at, s.admitted_at,
-        l.turn_at, s.weight, 'completed', e.cause, s.task, s.owner, s.host, s.slots, s.also_slots, s.options, e.error,
-        s.args, e.result);
+        s.id, r.id, s.attempt, s.spent - (p_ending.spend is false)::integer, s.token, s.enqueued_at, s.ready_at,
+        s.admitted_at, l.turn_at, s.weight, 'completed', p_ending.cause, s.task, s.owner, s.host, s.slots,
+        s.also_slots, s.options, p_ending.error, s.args, p_ending.result);
     l.busy := l.busy - s.weight;
     l.runs := l.runs + 1;
     l.completed := l.completed + 1;
@@ -257,7 +259,7 @@ begin
         l.held := l.held - _as_ranges(s.slots);
     end if;
     if r.gates <> '{}' or _has_gates(s.options) then
-        l := _settle(r, l, s.options, array[row(s.id, s.attempt, s.token, 'completed', e.cause, s.admitted_at,
+        l := _settle(r, l, s.options, array[row(s.id, s.attempt, s.token, 'completed', p_ending.cause, s.admitted_at,
             s.options, s.weight, s.host, s.slots, null, null)::_ended]);
     end if;
 end $$;

@@ -34,11 +34,11 @@ language plpgsql as $$
 begin
     if l.sleeping > 0 then
         l := _wake_rows(l, array(
-            select w.ctid from unnest(p_prefixes) prefix, lateral (
+            select sleeping.ctid from unnest(p_prefixes) prefix, lateral (
                 select ctid from _wait
                 where resource_id = l.resource_id and condition >= prefix
                     and condition < _prefix_end(coalesce(p_last, prefix))
-                offset 0) w));
+                offset 0) sleeping));
     end if;
 end $$;
 
@@ -93,10 +93,11 @@ create or replace function _wake_those_ahead(inout l _ledger, p_limits _limit[],
 language plpgsql as $$
 begin
     l := _wake_rows(l, array(
-        select w.ctid from (
+        select sleeping.ctid from (
             select condition from unnest(p_limits) where scope = 'group' and condition <> all(p_closed)
             group by condition having min(room) >= 1) x,
-            lateral (select ctid from _wait where resource_id = l.resource_id and condition = x.condition offset 0) w));
+            lateral (select ctid from _wait
+                where resource_id = l.resource_id and condition = x.condition offset 0) sleeping));
 end $$;
 
 -- Whether a lane that goes before this one sleeps on the condition.
@@ -118,10 +119,10 @@ end $$;
 create or replace function _terms_of(p_shape jsonb, p_offers _offer[]) returns jsonb
 language plpgsql stable as $$
 declare
-    f _offer;
+    o _offer;
 begin
-    foreach f in array p_offers loop
-        if f.options ? 'tenant' and _serves(f.task_names, f.options - 'tenant', p_shape) then
+    foreach o in array p_offers loop
+        if o.options ? 'tenant' and _serves(o.task_names, o.options - 'tenant', p_shape) then
             return _served_terms(p_shape) || jsonb_build_object('tenant', p_shape -> 'tenant');
         end if;
     end loop;
@@ -139,21 +140,21 @@ create or replace function _wake_for_offers(inout l _ledger, p_offers _offer[])
 language plpgsql as $$
 begin
     l := _wake_rows(l, array(
-        select w.ctid
-        from (select distinct on (crew) task_names, options from unnest(p_offers)) f,
+        select sleeping.ctid
+        from (select distinct on (crew) task_names, options from unnest(p_offers)) o,
             _prefixes_served(task_names, options) prefix,
             lateral (
                 select ctid, terms from _wait
                 where resource_id = l.resource_id and condition >= prefix
-                    and condition < _prefix_end(prefix) offset 0) w
+                    and condition < _prefix_end(prefix) offset 0) sleeping
         where _serves(task_names, case when terms ? 'tenant' then options else options - 'tenant' end, terms)));
 end $$;
 
 -- When time alone will let a limit take a request that it has refused. The round's grants are charged.
-create or replace function _retry_time_of(r _resource, l _ledger, s _stop) returns timestamptz
+create or replace function _retry_time_of(r _resource, l _ledger, p_stop _stop) returns timestamptz
 language plpgsql as $$
 declare
-    v_refusal _refusal := (_refuse_at(r, l, (select w from _waiting w where id = s.id), s.host, s.refused_by,
+    v_refusal _refusal := (_refuse_at(r, l, (select w from _waiting w where id = p_stop.id), p_stop.host, p_stop.refused_by,
         false)).refusal;
 begin
     -- No refusal: there is room, and it is held back for another.
@@ -167,62 +168,62 @@ declare
     v_asleep text[] := '{}';
     v_awake text[] := '{}';
     v_open text[] := l.opened;
-    s _stop;
+    v_stop _stop;
 begin
     l.opened := '{}';  -- it can be long, and asking a gate copies the ledger
     update _lane n set
-        awaits = coalesce(t.condition, l.awake),
-        starved = n.starved or (t.kind = any(n.met[:cardinality(n.met) - 1])) is true,
-        met = case when n.starved or t.kind is null or t.kind = n.met[cardinality(n.met)]
-            then n.met else n.met || t.kind end
+        awaits = coalesce(stopped.condition, l.awake),
+        starved = n.starved or (stopped.kind = any(n.met[:cardinality(n.met) - 1])) is true,
+        met = case when n.starved or stopped.kind is null or stopped.kind = n.met[cardinality(n.met)]
+            then n.met else n.met || stopped.kind end
     from (
         select lane, condition, refused_by,
             coalesce(kind, split_part(coalesce(condition, (refused_by).condition), '/', 1)) as kind
-        from unnest(p_stops)) t
-    where n.ctid = (select ctid from _lane where id = t.lane and generation = l.generation)
-        and (t.refused_by).scope is distinct from 'resource'
-        and (n.awaits <> coalesce(t.condition, l.awake)
-            or not (n.starved or t.kind is null or t.kind is not distinct from n.met[cardinality(n.met)]));
+        from unnest(p_stops)) stopped
+    where n.ctid = (select ctid from _lane where id = stopped.lane and generation = l.generation)
+        and (stopped.refused_by).scope is distinct from 'resource'
+        and (n.awaits <> coalesce(stopped.condition, l.awake)
+            or not (n.starved or stopped.kind is null or stopped.kind is not distinct from n.met[cardinality(n.met)]));
 
-    for s in  -- of those under one condition, the first to sleep speaks for all
+    for v_stop in  -- of those under one condition, the first to sleep speaks for all
         select distinct on (condition, case when condition is null then lane end) *
         from unnest(p_stops) with ordinality
         order by condition, case when condition is null then lane end, sleeps desc nulls last, ordinality
     loop
-        if (s.refused_by).unit is not null and s.id is not null and s.retry_at is null then
-            s.retry_at := _retry_time_of(r, l, s);
+        if (v_stop.refused_by).unit is not null and v_stop.id is not null and v_stop.retry_at is null then
+            v_stop.retry_at := _retry_time_of(r, l, v_stop);
         end if;
-        if not s.sleeps and (s.refused_by).scope = 'group' and (s.refused_by).unit is null
-            and s.condition is not null
+        if not v_stop.sleeps and (v_stop.refused_by).scope = 'group' and (v_stop.refused_by).unit is null
+            and v_stop.condition is not null
         then
             -- The slots are held back from nobody if none of its few lanes fits them.
-            s.sleeps := (
-                select count(*) < 50 and min(weight) > (s.refused_by).room from (
+            v_stop.sleeps := (
+                select count(*) < 50 and min(weight) > (v_stop.refused_by).room from (
                     select weight from _lane where resource_id = r.id and generation = l.generation
-                        and awaits = s.condition order by rank limit 50) filed);
-            if not s.sleeps then
-                l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = s.condition));
+                        and awaits = v_stop.condition order by rank limit 50) filed);
+            if not v_stop.sleeps then
+                l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = v_stop.condition));
             end if;
         end if;
-        if s.condition is null or s.sleeps is not true then
-            l.alarm_at := least(l.alarm_at, s.retry_at);
-            v_awake := array_append(v_awake, s.condition);
+        if v_stop.condition is null or v_stop.sleeps is not true then
+            l.alarm_at := least(l.alarm_at, v_stop.retry_at);
+            v_awake := array_append(v_awake, v_stop.condition);
             continue;
         end if;
-        v_asleep := array_append(v_asleep, s.condition);
-        l.wake_at := least(l.wake_at, s.retry_at);
-        insert into _wait values (r.id, s.condition, s.retry_at, s.terms, l.turn_at) on conflict do nothing;
+        v_asleep := array_append(v_asleep, v_stop.condition);
+        l.wake_at := least(l.wake_at, v_stop.retry_at);
+        insert into _wait values (r.id, v_stop.condition, v_stop.retry_at, v_stop.terms, l.turn_at) on conflict do nothing;
         if found then
             l.sleeping := l.sleeping + 1;
-            l.unserved := l.unserved + num_nonnulls(s.terms);
-        elsif s.retry_at is not null then
-            update _wait set wake_at = s.retry_at
-            where resource_id = r.id and condition = s.condition and (wake_at <= s.retry_at) is not true;
+            l.unserved := l.unserved + num_nonnulls(v_stop.terms);
+        elsif v_stop.retry_at is not null then
+            update _wait set wake_at = v_stop.retry_at
+            where resource_id = r.id and condition = v_stop.condition and (wake_at <= v_stop.retry_at) is not true;
         end if;
-        if s.terms ? 'task' and s.id is not null and (r.capacity is not null or r.gates <> '{}') then
-            insert into _passed_over values (r.id, s.condition, s.id, l.turn_at)
-            on conflict (resource_id, condition) do update set id = s.id, passed_at = l.turn_at
-                where _passed_over.id <> s.id;
+        if v_stop.terms ? 'task' and v_stop.id is not null and (r.capacity is not null or r.gates <> '{}') then
+            insert into _passed_over values (r.id, v_stop.condition, v_stop.id, l.turn_at)
+            on conflict (resource_id, condition) do update set id = v_stop.id, passed_at = l.turn_at
+                where _passed_over.id <> v_stop.id;
         end if;
     end loop;
     l.opened := array(
@@ -289,7 +290,7 @@ end $$;
 create or replace function _is_still_refused(r _resource, l _ledger, n _lane) returns boolean
 language plpgsql as $$
 declare
-    w _waiting := (select t from _waiting t where id = n.head_id);
+    w _waiting := (select _waiting from _waiting where id = n.head_id);
 begin
     if n.awaits like 'owner/%' then
         return _is_gone(n.shape ->> 'owner', true);
@@ -307,20 +308,20 @@ create or replace function _check_sleepers(r _resource, inout l _ledger, p_count
 language plpgsql as $$
 declare
     v_unjudged text[] := '{}';
-    v _wait;
+    v_wait _wait;
     n _lane;
 begin
     missed := '{}';
-    for v in select * from _wait where resource_id = r.id order by checked_at limit p_count loop
-        update _wait set checked_at = l.turn_at where resource_id = r.id and condition = v.condition;
-        v_unjudged := case when v.terms is null then v_unjudged else v_unjudged || v.condition end;
-        continue when v.terms is not null or v.wake_at <= l.turn_at;
+    for v_wait in select * from _wait where resource_id = r.id order by checked_at limit p_count loop
+        update _wait set checked_at = l.turn_at where resource_id = r.id and condition = v_wait.condition;
+        v_unjudged := case when v_wait.terms is null then v_unjudged else v_unjudged || v_wait.condition end;
+        continue when v_wait.terms is not null or v_wait.wake_at <= l.turn_at;
         select * into n from _lane
-        where resource_id = r.id and generation = l.generation and awaits = v.condition collate "default"
+        where resource_id = r.id and generation = l.generation and awaits = v_wait.condition collate "default"
             and rank is not null
         order by rank, head_at, head_id limit 1;
         if found and not _is_still_refused(r, l, n) then
-            missed := array_append(missed, v.condition);
+            missed := array_append(missed, v_wait.condition);
         end if;
     end loop;
     l := _wake_rows(l, array(select ctid from _wait

@@ -6,7 +6,7 @@ begin
     if cardinality(p_slots) = 1 then
         return int4multirange(int4range(p_slots[1], p_slots[1], '[]'));
     end if;
-    return (select coalesce(range_agg(int4range(s, s, '[]')), '{}') from unnest(p_slots) s);
+    return (select coalesce(range_agg(int4range(one_slot, one_slot, '[]')), '{}') from unnest(p_slots) one_slot);
 end $$;
 
 -- The lowest numbers not held. They are below the capacity whenever there is room for that many.
@@ -19,8 +19,8 @@ begin
         return array[lower(v_free)];
     end if;
     return array(
-        select s from unnest(v_free) gap,
-            generate_series(lower(gap), least(upper(gap), lower(gap) + p_count) - 1) s
+        select one_slot from unnest(v_free) gap,
+            generate_series(lower(gap), least(upper(gap), lower(gap) + p_count) - 1) one_slot
         limit p_count);
 end $$;
 

@@ -27,7 +27,7 @@ end $$;
 create or replace function _answer(r _resource, l _ledger, p_id bigint, p_new boolean, p_brief boolean)
 returns admission language plpgsql as $$
 declare
-    a admission;
+    v_answer admission;
     s _lease;
 begin
     if p_new then  -- nobody else has seen it, and so nobody has asked it to stop
@@ -39,17 +39,17 @@ begin
     if p_brief then
         select 'queued', id, null, null, null, due_at, jsonb_strip_nulls(jsonb_build_object(
             'owner', options -> 'owner', 'lease_ttl', _seconds(_lease_ttl(r, options))))
-        into a from _waiting where id = p_id;
+        into v_answer from _waiting where id = p_id;
     end if;
-    if a.id is null then
-        a := _describe(p_id, true);
+    if v_answer.id is null then
+        v_answer := _describe(p_id, true);
     end if;
-    if a.status = 'queued' then
-        a.details := a.details
+    if v_answer.status = 'queued' then
+        v_answer.details := v_answer.details
             || jsonb_strip_nulls(jsonb_build_object(
-                'wake_in', _seconds_until(_due_for(l, a.details ->> 'owner'))));
+                'wake_in', _seconds_until(_due_for(l, v_answer.details ->> 'owner'))));
     end if;
-    return a;
+    return v_answer;
 end $$;
 
 create or replace function _ask(p_id bigint, p_asked_at timestamptz, p_brief boolean) returns admission
@@ -103,7 +103,7 @@ declare
     v_id bigint := _submit_one(r, w, idempotency_key, call_id);
     v record;
     l _ledger;
-    a admission;
+    v_answer admission;
 begin
     if v_id <> currval('_request_id') then  -- the key or the call id has found an earlier request
         return _ask(v_id, w.enqueued_at, options ? 'brief');
@@ -113,11 +113,11 @@ begin
     l := _advance(v.r, v.l, case when (v.l).turn_at < w.enqueued_at + (w.due_at - w.enqueued_at) / 100
         then row(null, array[v_id], array[w.options ->> 'owner'])::_caller
         else _keep_waiting(r.id, array[v_id], w.enqueued_at) end);
-    a := _answer(v.r, l, v_id, true, options ? 'brief');
-    if a.status = 'queued' and l.depth > r.max_depth then
+    v_answer := _answer(v.r, l, v_id, true, options ? 'brief');
+    if v_answer.status = 'queued' and l.depth > r.max_depth then
         perform _refuse_full(r);
     end if;
-    return a;
+    return v_answer;
 end $$;
 
 -- Moves tickets to the lane of an owner that is, or is no longer, attached.
@@ -127,8 +127,9 @@ declare
     w _waiting;
 begin
     for w in
-        select t.* from unnest(p_ids) asked, lateral (select * from _waiting where id = asked offset 0) t
-        where t.resource_id = p_resource_id and t.task is null and (t.options ? 'attached') <> p_attached
+        select asked_for.* from unnest(p_ids) asked, lateral (select * from _waiting where id = asked offset 0) asked_for
+        where asked_for.resource_id = p_resource_id and asked_for.task is null
+            and (asked_for.options ? 'attached') <> p_attached
     loop
         perform _note(w, -1);
         w.options := case when p_attached then w.options || '{"attached": true}' else w.options - 'attached' end;
@@ -171,10 +172,10 @@ begin
         end if;
     end loop;
     return query
-    select (a).* from (
+    select (answer).* from (
         select coalesce((
             select row('queued', id, null, null, null, due_at, jsonb_strip_nulls(
                 jsonb_build_object('wake_in', v_wake -> resource_id::text)))::admission
-            from _waiting where id = asked), _describe(asked, false)) as a
+            from _waiting where id = asked), _describe(asked, false)) as answer
         from unnest(ids) asked offset 0) described;
 end $$;

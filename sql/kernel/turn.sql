@@ -7,10 +7,10 @@ begin
     return found;
 end $$;
 
-create or replace function _wait_for_ledger(p_resource_id bigint, p_patience text) returns boolean
+create or replace function _wait_for_ledger(p_resource_id bigint, p_timeout text) returns boolean
 language plpgsql set lock_timeout = '5s' as $$
 begin
-    perform set_config('lock_timeout', p_patience, true);
+    perform set_config('lock_timeout', p_timeout, true);
     perform from _ledger where resource_id = p_resource_id order by version desc limit 1 for no key update;
     return true;
 exception when lock_not_available then
@@ -24,9 +24,10 @@ declare
     v record;
 begin
     perform pg_stat_clear_snapshot();
-    select k.pid, a.state into v
-    from _ledger l join pg_locks k on k.transactionid = l.xmax left join pg_stat_activity a on a.pid = k.pid
-    where l.resource_id = p_resource_id and k.granted and k.mode = 'ExclusiveLock';
+    select pg_locks.pid, activity.state into v
+    from _ledger l join pg_locks on pg_locks.transactionid = l.xmax
+    left join pg_stat_activity activity on activity.pid = pg_locks.pid
+    where l.resource_id = p_resource_id and pg_locks.granted and pg_locks.mode = 'ExclusiveLock';
     return case
         when v.state like 'idle in transaction%' then format(
             'an open transaction in backend %s: calls other than enqueue and assert_fence belong in autocommit', v.pid)

@@ -56,10 +56,13 @@ begin
     perform _refuse(format('unknown worker %s: call register_worker first', _quoted(p_owner)), 'CO006');
 end $$;
 
-create or replace function _read_ending(e _ending) returns _ending
+create or replace function _read_ending(p_ending _ending) returns _ending
 language sql volatile as $$
-    select case when num_nonnulls(e.state, e.result, e.usage, e.error, e.cause, e.spend) > 0 then _checked_ending(e)
-        else row(e.id, e.token, 'completed', null, null, null, null, null, null, null, null, null, null)::_ending end
+    select case
+        when num_nonnulls(p_ending.state, p_ending.result, p_ending.usage, p_ending.error, p_ending.cause, p_ending.spend) > 0
+        then _checked_ending(p_ending)
+        else row(p_ending.id, p_ending.token, 'completed',
+            null, null, null, null, null, null, null, null, null, null)::_ending end
 $$;
 
 -- Sorted, which is the order in which their leases are locked.
@@ -77,8 +80,8 @@ begin
         return array[_read_ending(v_only)];
     end if;
     return array(
-        select _read_ending(e) from jsonb_populate_recordset(null::_ending, p_finished) e
-        order by e.id);
+        select _read_ending(ending) from jsonb_populate_recordset(null::_ending, p_finished) ending
+        order by ending.id);
 end $$;
 
 -- Which of these resources need a turn, the one served longest ago first, and when the first of the rest
@@ -234,14 +237,15 @@ begin
         perform _refuse('want must be from 0 to 10000, and seen must be given');
     end if;
     -- A restore can leave the count of grants behind what the worker has seen.
-    update _worker w set
-        granted = greatest(w.granted, seen), delivered = greatest(w.delivered, seen),
-        allowance = case when w.alone then 0 else seen + want end,
-        expires_at = _now() + w.lease_ttl, attached = coalesce(attached, false),
-        was_idle = w.was_idle is not null and w.granted < w.allowance and w.expires_at > _now(),
-        calls = w.calls + 1, version = w.calls / 64
-    where w.owner = owner and w.version >= (select max(x.version) from _worker x where x.owner = owner)
-    returning w.* into k;
+    update _worker set
+        granted = greatest(_worker.granted, seen), delivered = greatest(_worker.delivered, seen),
+        allowance = case when _worker.alone then 0 else seen + want end,
+        expires_at = _now() + _worker.lease_ttl, attached = coalesce(attached, false),
+        was_idle = _worker.was_idle is not null and _worker.granted < _worker.allowance and _worker.expires_at > _now(),
+        calls = _worker.calls + 1, version = _worker.calls / 64
+    where _worker.owner = owner and _worker.version >= (
+        select max(_worker.version) from _worker where _worker.owner = owner)
+    returning _worker.* into k;
     if not found then
         perform _refuse_unknown_worker(owner);
     end if;
@@ -256,17 +260,18 @@ begin
         v_locked := _lock_leases(v_reported);
         if cardinality(v_locked) < cardinality(v_reported) then
             select coalesce(jsonb_agg(to_jsonb(answers)), '[]') into refused from (
-                select e.id, e.token, _why_not_locked(e.id, e.token) as status from (
-                    select f.id, f.token from unnest(v_reported) f
-                    except select f.id, f.token from unnest(v_locked) f) e) answers
+                select ending.id, ending.token, _why_not_locked(ending.id, ending.token) as status from (
+                    select ending.id, ending.token from unnest(v_reported) ending
+                    except select ending.id, ending.token from unnest(v_locked) ending) ending) answers
             where answers.status <> 'released';
         end if;
     end if;
     v_locked := v_locked || v_cancelled;
     if k.alone then  -- its offer stands again once that job has ended
-        update _worker w set alone = false, allowance = seen + want where w.owner = owner and not exists (
+        update _worker set alone = false, allowance = seen + want where _worker.owner = owner and not exists (
             select from _lease s
-            where s.owner = owner and s.delivery = k.granted and s.id not in (select e.id from unnest(v_locked) e));
+            where s.owner = owner and s.delivery = k.granted and s.id not in (
+                select ending.id from unnest(v_locked) ending));
         k.allowance := case when found then seen + want else k.allowance end;
     end if;
     v_visit := _resources_of(v_locked);
@@ -285,15 +290,17 @@ begin
     end if;
     v_due_at := least(v_due_at, _end_and_advance(v_locked, v_visit, row(owner, null, null)::_caller, v_for_offer));
     if cardinality(k.resources) > 16
-        and (select w.granted < w.allowance from _worker w where w.owner = owner and w.version = k.version)
+        and (select _worker.granted < _worker.allowance from _worker
+            where _worker.owner = owner and _worker.version = k.version)
     then
         v := _survey_the_rest(k, v_visit, v_locked <> '{}');
         v_visit := case when v.visit is not null then v_visit || v.visit end;
         v_due_at := least(v_due_at, v.due_at);
     end if;
 
-    select w.granted, w.allowance, w.delivered, w.idle into k.granted, k.allowance, k.delivered, k.idle
-    from _worker w where w.owner = owner and w.version = k.version;
+    select _worker.granted, _worker.allowance, _worker.delivered, _worker.idle
+    into k.granted, k.allowance, k.delivered, k.idle
+    from _worker where _worker.owner = owner and _worker.version = k.version;
     jobs := '[]';
     if k.granted > seen then
         v := _deliver(k, seen);
@@ -317,9 +324,9 @@ begin
         end if;
     end if;
     if v_delivered is not null or k.was_idle is null or k.idle <> (k.granted < k.allowance) then
-        update _worker w set delivered = coalesce(v_delivered, w.delivered), was_idle = k.was_idle,
+        update _worker set delivered = coalesce(v_delivered, _worker.delivered), was_idle = k.was_idle,
             idle = k.granted < k.allowance
-        where w.owner = owner and w.version = k.version;
+        where _worker.owner = owner and _worker.version = k.version;
     end if;
     wake_in := _seconds_until(v_due_at);
     details := '{}';
@@ -334,7 +341,7 @@ declare
     v_locked _ending[];
     v_visit bigint[];
 begin
-    delete from _worker w where w.owner = owner returning * into k;
+    delete from _worker where _worker.owner = owner returning * into k;
     v_locked := _lock_leases(array(
         select row(s.id, s.token, 'interrupted', 'shutdown', 'its worker left before fetching it', null,
             null, true, false, null, null, null, null)::_ending
@@ -350,7 +357,7 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     k _worker;
 begin
-    select * into k from _worker w where w.owner = owner;
+    select * into k from _worker where _worker.owner = owner;
     if not found then
         perform _refuse_unknown_worker(owner);
     end if;
@@ -363,8 +370,8 @@ begin
             where s.resource_id = any(k.resources)
                 and _serves(k.task_names, k.options, _shape(s.task, s.options)))
         or exists (
-            select from _arrival a
-            where a.resource_id = any(k.resources) and _serves(k.task_names, k.options, a.shape))
+            select from _arrival
+            where _arrival.resource_id = any(k.resources) and _serves(k.task_names, k.options, _arrival.shape))
         or exists (
             select from _waiting w
             where w.resource_id = any(k.resources) and w.parked is not null

@@ -14,7 +14,7 @@ where pid <> pg_backend_pid() and (datname = current_database() or datname is nu
 union all
 select 'old_snapshot', 'warning', 'slot ' || slot_name,
     format('replication slot %s holds back vacuum by %s transactions', slot_name, age(xmin)),
-    'end the long query on that standby, turn hot_standby_feedback off there, or drop the slot if it is unused'
+    'end the long query on that standby, switch hot_standby_feedback off there, or drop the slot if it is unused'
 from pg_replication_slots where age(xmin) > 100000
 union all
 select 'old_snapshot', 'warning', 'prepared transaction ' || gid,
@@ -28,11 +28,12 @@ select 'bloat', 'warning', relname,
 from (
     select *, pg_relation_size(relid) as bytes from pg_stat_all_tables
     where schemaname = (
-        select nspname from pg_namespace n join pg_class c on c.relnamespace = n.oid where c.oid = '_ledger'::regclass)
+        select nspname from pg_namespace join pg_class on pg_class.relnamespace = pg_namespace.oid
+        where pg_class.oid = '_ledger'::regclass)
         and n_dead_tup > 100000 and n_dead_tup > 5 * n_live_tup) swollen
 union all
 select code, severity, name, format('%s is %s: %s', name, setting, danger),
-    format('turn it on; it is set by: %s', source)
+    format('switch it on; it is set by: %s', source)
 from pg_settings join (values
     ('fsync', 'durability', 'error', 'a power cut can corrupt the database'),
     ('full_page_writes', 'durability', 'error', 'a power cut can corrupt the database'),
@@ -64,16 +65,16 @@ left join (
 where l.busy <> coalesce(held.weight, 0)
 union all
 select 'locked', 'error', r.name,
-    format('backend %s keeps %s locked in %s, so nothing is admitted', a.pid, to_json(r.name),
-        case when a.state = 'active' then 'a statement that is still running' else 'an open transaction' end),
-    case when a.state = 'active'
-        then format('see what it runs: select query from pg_stat_activity where pid = %s', a.pid)
+    format('backend %s keeps %s locked in %s, so nothing is admitted', activity.pid, to_json(r.name),
+        case when activity.state = 'active' then 'a statement that is still running' else 'an open transaction' end),
+    case when activity.state = 'active'
+        then format('see what it runs: select query from pg_stat_activity where pid = %s', activity.pid)
         else format('make calls other than enqueue and assert_fence in autocommit; '
-            'now: select pg_terminate_backend(%s)', a.pid) end
-from pg_stat_activity a
-join _ledger l on l.xmax = a.backend_xid
+            'now: select pg_terminate_backend(%s)', activity.pid) end
+from pg_stat_activity activity
+join _ledger l on l.xmax = activity.backend_xid
 join _resource r on r.id = l.resource_id
-where a.pid <> pg_backend_pid() and a.xact_start < (select _now()) - interval '5 seconds'
+where activity.pid <> pg_backend_pid() and activity.xact_start < (select _now()) - interval '5 seconds'
 union all
 select 'maintenance', 'warning', r.name,
     format('%s leases on %s expired over a minute ago and have not been recovered', count(*), to_json(r.name)),

@@ -4,8 +4,8 @@ language plpgsql stable set search_path from current set plan_cache_mode = force
 declare
     v_times timestamptz[] := attempt_times(ids);
 begin
-    return query select * from history h where h.id = any(ids) and h.finished_at = any(v_times)
-    order by h.id, h.attempt;
+    return query select * from history where history.id = any(ids) and history.finished_at = any(v_times)
+    order by history.id, history.attempt;
 end $$;
 comment on function history_of is
     'These requests'' rows of the view history. It locks only the days that hold them, however many there are.';

@@ -42,7 +42,7 @@ comment on column waiting.priority is 'As it was given.';
 comment on column waiting.enqueued_at is 'When it was first asked for.';
 comment on column waiting.ready_at is 'When this attempt may start.';
 comment on column waiting.deadline is 'When it gives up waiting.';
-comment on column waiting.waits_for is 'time, children, dependencies or tree_budget. Null: its turn.';
+comment on column waiting.waits_for is 'time, children, dependencies or tree_budget. Null: only admission.';
 comment on column waiting.parent is 'The job that spawned it.';
 comment on column waiting.root is 'The job at the top of its tree, which may be itself.';
 comment on column waiting.release is 'The release that it is pinned to.';
@@ -106,12 +106,12 @@ begin
         perform _refuse('max_rows must be from 1 to 1000');
     end if;
     for v in
-        select t as request, row_number() over (
-            partition by case when r.fair_share then t.options ->> 'tenant' end order by chosen.n) as place
+        select _waiting as request, row_number() over (
+            partition by case when r.fair_share then _waiting.options ->> 'tenant' end order by chosen.nth) as place
         from unnest(case when delayed then array(select _some_parked(r, task, tenant, max_rows))
-            else array(select _first_queued(r, task, tenant, max_rows)) end) with ordinality chosen (id, n)
-        join _waiting t on t.id = chosen.id
-        order by chosen.n
+            else array(select _first_queued(r, task, tenant, max_rows)) end) with ordinality chosen (id, nth)
+        join _waiting on _waiting.id = chosen.id
+        order by chosen.nth
     loop
         w := v.request;
         id := w.id;
@@ -233,11 +233,11 @@ begin
     end if;
     perform _check_at_least('step', step, '10 seconds');
     return query
-    select date_bin(step, tick.at, '2000-01-01Z'), max(coalesce(s.queued, 0)),
-        avg(coalesce(s.busy, 0))::double precision, max(coalesce(s.oldest_wait, 0)),
-        coalesce(sum(s.admitted), 0)::bigint, sum(s.waited) / nullif(sum(s.admitted), 0), jsonb '{}'
+    select date_bin(step, tick.at, '2000-01-01Z'), max(coalesce(sample.queued, 0)),
+        avg(coalesce(sample.busy, 0))::double precision, max(coalesce(sample.oldest_wait, 0)),
+        coalesce(sum(sample.admitted), 0)::bigint, sum(sample.waited) / nullif(sum(sample.admitted), 0), jsonb '{}'
     from _sample tick
-    left join _sample s on s.resource_id = v_id and s.at = tick.at
+    left join _sample sample on sample.resource_id = v_id and sample.at = tick.at
     where tick.resource_id = 0 and tick.at >= v_from
     group by 1 order by 1;
 end $$;

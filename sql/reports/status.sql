@@ -142,7 +142,7 @@ end $$;
 create or replace function _describe(p_id bigint, p_in_full boolean) returns admission
 language plpgsql stable as $$
 declare
-    a admission := row('unknown', p_id, null, null, null, null, '{}');
+    v_answer admission := row('unknown', p_id, null, null, null, null, '{}');
     r _resource;
     s _lease;
     w _waiting;
@@ -158,34 +158,35 @@ begin
     select * into w from _waiting where id = p_id;
     if found then
         select * into r from _resource where id = w.resource_id;
-        a.status := 'queued';
-        a.expires_at := case when w.task is null then w.due_at end;
+        v_answer.status := 'queued';
+        v_answer.expires_at := case when w.task is null then w.due_at end;
         if p_in_full then
-            a.position := case when w.parked is null then _position(r, w, 10000) end;
-            v_refusal := _explain(r, w, a.position);
+            v_answer.position := case when w.parked is null then _position(r, w, 10000) end;
+            v_refusal := _explain(r, w, v_answer.position);
         end if;
-        a.details := jsonb_strip_nulls(jsonb_build_object(
+        v_answer.details := jsonb_strip_nulls(jsonb_build_object(
             'resource', r.name, 'task', w.task, 'tenant', w.options -> 'tenant', 'attempt', w.attempt,
             'owner', w.options -> 'owner', 'lease_ttl', case when w.task is null
                 then _seconds(_lease_ttl(r, w.options)) end,
             'progress', case when w.attempt > 1 then _progress_of(p_id) end,
             'priority', _priority_details(r, w), 'gate', v_refusal.gate, 'reason', v_refusal.reason));
-        return a;
+        return v_answer;
     end if;
 
     h := _last_attempt(p_id);
     if h.id is not null then
-        a.status := 'terminal';
-        a.details := jsonb_strip_nulls(jsonb_build_object(
+        v_answer.status := 'terminal';
+        v_answer.details := jsonb_strip_nulls(jsonb_build_object(
             'resource', (select name from _resource where id = h.resource_id), 'task', h.task,
             'tenant', h.options -> 'tenant', 'attempt', h.attempt, 'owner', h.owner, 'state', h.state,
             'cause', h.cause, 'error', h.error, 'usage', h.usage, 'finished_at', h.finished_at,
             'waited', greatest(_seconds(coalesce(h.admitted_at, h.finished_at) - h.ready_at), 0)));
         if h.result is not null then  -- added last, so that nulls inside it survive
-            a.details := a.details || jsonb_build_object('result', _payload(h.result)) || _as_written('result', h.result);
+            v_answer.details := v_answer.details || jsonb_build_object('result', _payload(h.result))
+                || _as_written('result', h.result);
         end if;
     end if;
-    return a;
+    return v_answer;
 end $$;
 
 create or replace function inspect(id bigint) returns admission
@@ -232,13 +233,13 @@ create or replace function why(
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
-    a admission := _describe(id, false);
+    v_answer admission := _describe(id, false);
     v_refusal _refusal;
     r _resource;
     w _waiting;
 begin
-    status := a.status;
-    details := a.details - 'result' - 'result_text';
+    status := v_answer.status;
+    details := v_answer.details - 'result' - 'result_text';
     if status = 'unknown' then
         perform _refuse(format('unknown request %s', id), 'CO008');
     elsif status = 'admitted' then
@@ -249,8 +250,8 @@ begin
     elsif status = 'terminal' then
         reason := format('it has ended as %s%s', details ->> 'state', ' (' || (details ->> 'cause') || ')');
     else
-        select * into w from _waiting t where t.id = id;
-        select * into r from _resource t where t.id = w.resource_id;
+        select * into w from _waiting where _waiting.id = id;
+        select * into r from _resource where _resource.id = w.resource_id;
         "position" := case when w.parked is null then _position(r, w, null) end;
         v_refusal := _explain(r, w, "position");
         gate := v_refusal.gate;
@@ -273,14 +274,14 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     v record;
     v_bytes bigint := 0;
-    a admission;
+    v_answer admission;
 begin
     perform _check_name('owner', owner);
     for v in
         select resource_id, array_agg(asked) as ids from (
             select asked, _live_resource(asked) as resource_id from unnest(ids) asked
             where not exists (
-                select from _mark m where m.id = asked and m.kind = 'watch' and m.owner = owner)) live
+                select from _mark where _mark.id = asked and _mark.kind = 'watch' and _mark.owner = owner)) live
         where resource_id is not null group by resource_id order by resource_id
     loop
         if _try_ledger(v.resource_id) or _wait_for_ledger(v.resource_id, '100ms') then
@@ -291,13 +292,13 @@ begin
         end if;
     end loop;
     for v in select asked from unnest(ids) asked where _live_resource(asked) is null loop
-        a := _describe(v.asked, false);
-        continue when a.status in ('queued', 'admitted');  -- it has just been retried
-        v_bytes := v_bytes + octet_length(a.details::text);
+        v_answer := _describe(v.asked, false);
+        continue when v_answer.status in ('queued', 'admitted');  -- it has just been retried
+        v_bytes := v_bytes + octet_length(v_answer.details::text);
         if v_bytes >= max_bytes then  -- the caller asks again about the ids after this one
-            a.details := a.details || '{"more": true}';
+            v_answer.details := v_answer.details || '{"more": true}';
         end if;
-        return next a;
+        return next v_answer;
         exit when v_bytes >= max_bytes;
     end loop;
 end $$;

@@ -62,13 +62,13 @@ begin
     end if;
     v_to := least(p_until, (
         select finished_at from _attempts where finished_at > v_from order by finished_at offset 20000 limit 1));
-    insert into _hourly as t select * from _summed_use(v_from, v_to)
+    insert into _hourly select * from _summed_use(v_from, v_to)
     on conflict (hour, resource_id, tenant, task) do update set
-        attempts = t.attempts + excluded.attempts, completed = t.completed + excluded.completed,
-        failed = t.failed + excluded.failed, cancelled = t.cancelled + excluded.cancelled,
-        interrupted = t.interrupted + excluded.interrupted, slot_time = t.slot_time + excluded.slot_time,
-        wait_time = t.wait_time + excluded.wait_time, input_tokens = t.input_tokens + excluded.input_tokens,
-        output_tokens = t.output_tokens + excluded.output_tokens;
+        attempts = _hourly.attempts + excluded.attempts, completed = _hourly.completed + excluded.completed,
+        failed = _hourly.failed + excluded.failed, cancelled = _hourly.cancelled + excluded.cancelled,
+        interrupted = _hourly.interrupted + excluded.interrupted, slot_time = _hourly.slot_time + excluded.slot_time,
+        wait_time = _hourly.wait_time + excluded.wait_time, input_tokens = _hourly.input_tokens + excluded.input_tokens,
+        output_tokens = _hourly.output_tokens + excluded.output_tokens;
     update _housekeeping set totalled_to = v_to;
     return v_to < p_until;
 end $$;
@@ -86,27 +86,28 @@ where l.avoidable_idle > coalesce(last.counted, '0');
 create or replace function _keep_totals(p_now timestamptz) returns boolean
 language plpgsql as $$
 declare
-    k _housekeeping := (select h from _housekeeping h);
+    v_housekeeping _housekeeping := (select _housekeeping from _housekeeping);
     v_snapshot pg_snapshot := pg_current_snapshot();
-    v_restored boolean := k.sealed_xid > pg_current_xact_id();
+    v_restored boolean := v_housekeeping.sealed_xid > pg_current_xact_id();
 begin
     if not v_restored then
-        if k.sealed_xid >= pg_snapshot_xmin(v_snapshot) then
+        if v_housekeeping.sealed_xid >= pg_snapshot_xmin(v_snapshot) then
             return false;
-        elsif _total_up_to(k.sealed_at) then
+        elsif _total_up_to(v_housekeeping.sealed_at) then
             return true;
         end if;
     end if;
     update _housekeeping set sealed_at = p_now - interval '10 seconds', sealed_xid = pg_current_xact_id();
-    insert into _hourly_idle as t select * from _uncounted_idle
-    on conflict (resource_id, hour) do update set idle = t.idle + excluded.idle, counted = excluded.counted;
+    insert into _hourly_idle select * from _uncounted_idle
+    on conflict (resource_id, hour) do update set idle = _hourly_idle.idle + excluded.idle, counted = excluded.counted;
 
-    p_now := p_now - k.totals_retention;
+    p_now := p_now - v_housekeeping.totals_retention;
     delete from _hourly where ctid = any(array(select ctid from _hourly where hour < p_now limit 5000));
     delete from _change where ctid = any(array(select ctid from _change where at < p_now limit 5000));
     delete from _hourly_idle where ctid = any(array(
-        select ctid from _hourly_idle i
-        where hour < p_now and exists (select from _hourly_idle where resource_id = i.resource_id and hour > i.hour)
+        select ctid from _hourly_idle idle_hour
+        where hour < p_now and exists (
+            select from _hourly_idle where resource_id = idle_hour.resource_id and hour > idle_hour.hour)
         limit 5000));
     return false;
 end $$;

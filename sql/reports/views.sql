@@ -40,9 +40,9 @@ create or replace view queue as
 select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant,
     case when w.parked is null then row_number() over (
         partition by r.name, w.parked is null, case when r.fair_share then w.options ->> 'tenant' end
-        order by _rank(p.static, w.queued_at, r.aging), w.queued_at, w.id) end as "position",
-    (p.static + _aging_points(w.queued_at, (select _now()), r.aging))::bigint as effective_priority,
-    p.static as static_priority, coalesce((w.options -> 'priority')::integer, 0) as priority,
+        order by _rank(ranked.static, w.queued_at, r.aging), w.queued_at, w.id) end as "position",
+    (ranked.static + _aging_points(w.queued_at, (select _now()), r.aging))::bigint as effective_priority,
+    ranked.static as static_priority, coalesce((w.options -> 'priority')::integer, 0) as priority,
     w.options ? 'interactive' as interactive, w.options ? 'verification' as verification,
     coalesce((w.options -> 'unblocks')::integer, 0) as unblocks, _weight(w.options) as weight,
     w.attempt, w.options ->> 'owner' as owner, w.options ->> 'host' as host, w.enqueued_at, w.ready_at,
@@ -55,14 +55,14 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant,
     w.options ->> 'release' as release, w.options -> 'depends_on' as depends_on, w.options -> 'labels' as labels
 from _waiting w
 join _resource r on r.id = w.resource_id
-cross join lateral (select _static_priority(r, w.options) as static) p;
+cross join lateral (select _static_priority(r, w.options) as static) ranked;
 comment on column queue.labels is 'What a runner must have to claim it. Null: not a runner job.';
 
 create or replace view leases as
 select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.attempt, s.token,
     s.slots[1] as slot, s.slots, s.weight, s.owner, s.host, s.enqueued_at, s.admitted_at, s.expires_at,
     -- Not _stop_requested(), which would read _mark with the rights of the view's reader.
-    exists (select from _mark m where m.id = s.id and m.kind = 'stop') as cancel_requested,
+    exists (select from _mark where _mark.id = s.id and _mark.kind = 'stop') as cancel_requested,
     s.ttl as lease_ttl,
     coalesce((s.options -> 'priority')::integer, 0) as priority, s.options ->> 'agent' as agent,
     s.options ->> 'mission' as mission, s.options ->> 'assignment' as assignment,
@@ -108,16 +108,16 @@ where agent is not null
 group by agent;
 
 create or replace view hosts as
-select r.name as resource, h.host, coalesce(h.capacity, r.per_host) as capacity, h.busy,
-    greatest(coalesce(h.capacity, r.per_host) - h.busy, 0) as idle
-from _host h
-join _resource r on r.id = h.resource_id
+select r.name as resource, _host.host, coalesce(_host.capacity, r.per_host) as capacity, _host.busy,
+    greatest(coalesce(_host.capacity, r.per_host) - _host.busy, 0) as idle
+from _host
+join _resource r on r.id = _host.resource_id
 where r.per_host is not null;
 
 -- Counted from lanes and leases, so that it also covers resources that set no tenant limit.
 create or replace view tenants as
-select r.name as resource, c.tenant, coalesce(max(c.slot_limit), r.tenant_limit) as slot_limit,
-    coalesce(max(c.share), 1) as share, sum(c.busy)::bigint as busy, sum(c.queued)::bigint as queued
+select r.name as resource, counted.tenant, coalesce(max(counted.slot_limit), r.tenant_limit) as slot_limit,
+    coalesce(max(counted.share), 1) as share, sum(counted.busy)::bigint as busy, sum(counted.queued)::bigint as queued
 from (
     select resource_id, tenant, slot_limit, share, 0 as busy, 0 as queued from _tenant
     where slot_limit is not null or share is not null
@@ -128,11 +128,11 @@ from (
     union all
     select resource_id, options ->> 'tenant', null, null, weight, 0 from _lease
     union all
-    select h.resource_id, s.options ->> 'tenant', null, null, h.weight, 0 from _hold h join _lease s using (id)
-) c
-join _resource r on r.id = c.resource_id
-where c.tenant <> ''
-group by r.name, r.tenant_limit, c.tenant;
+    select _hold.resource_id, s.options ->> 'tenant', null, null, _hold.weight, 0 from _hold join _lease s using (id)
+) counted
+join _resource r on r.id = counted.resource_id
+where counted.tenant <> ''
+group by r.name, r.tenant_limit, counted.tenant;
 
 create or replace view workers as
 select k.owner, k.host, array(select name from _resource where id = any(k.resources) order by name) as resources,

@@ -111,9 +111,15 @@ def counters(record):
             what = f"counter {counter.name} is {counter.value} after {len(increments)} increments"
             yield what, None, []
     stored = set(map(tuple, record.tables["increments"]))
+    holds_of = collections.defaultdict(list)
+    for hold in record.holds.values():
+        holds_of[hold.id].append(hold)
     for event in record.events["counted"]:
         if (event["counter"], event["value"], event["id"], event["token"]) not in stored:
             yield "a fenced write committed and is gone", event["at"], [event]
+        for hold in holds_of[event["id"]]:
+            if hold.token > event["token"] and hold.since < event["since"]:
+                yield "a write was let through beside a successor", event["at"], [event, hold]
 
 
 def leftovers(record):

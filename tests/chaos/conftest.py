@@ -2,7 +2,7 @@
 
 import pytest
 
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from tests.support.replication import Pair, ask
 
 

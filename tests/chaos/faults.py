@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import threading
 import time
 
 import psycopg
@@ -15,6 +16,7 @@ REPLIES += ["exchange_tickets"]
 
 
 struck = []
+_beside_successor = threading.Lock()
 
 
 def _struck(fault, **facts):
@@ -49,23 +51,29 @@ def freeze(world, rng):
 
 
 def _running_job(world, rng):
-    """Start a slow job on a counter. Gives its id, its token and its worker, once it is at work."""
+    """Start a slow job on the one slot of `solo`, so that a successor has the same counter.
+
+    Gives its id, its token and its worker, once it has read the counter.
+    """
     id = ask(
         world.dsn,
         "select coordinator.enqueue('work', jsonb_build_object('key', %s::text, 'seconds', 1.5),"
-        " resource => 'licence', priority => 100)",
+        " resource => 'solo', priority => 100)",
         f"harness-{rng.random()}",
     )
-    lease = _await(
-        world, "select array[token::text, host] from coordinator.leases where id = %s", id
-    )
-    time.sleep(0.4)
-    return lease and (id, int(lease[0]), world.actors[lease[1]])
+    held = _await(lambda: _noted(world, ["held"], id=id))
+    return held and (id, held["token"], world.actors[held["actor"].partition(".")[0]])
 
 
-def _await(world, query, *parameters):
+def _noted(world, kinds, **facts):
+    """A worker's first note of one of these kinds that has these facts."""
+    notes = journal.read(world.folder, "worker-*")
+    return next((n for n in notes if n["kind"] in kinds and facts.items() <= n.items()), None)
+
+
+def _await(look):
     deadline = time.monotonic() + 5 * limits.LEASE_TTL
-    while not (found := ask(world.dsn, query, *parameters)) and time.monotonic() < deadline:
+    while not (found := look()) and time.monotonic() < deadline:
         time.sleep(0.1)
     return found
 
@@ -79,22 +87,40 @@ def kill_holder(world, rng):
 
 
 def wake_beside_successor(world, rng):
-    """Freeze a worker in the middle of a job, and thaw it once another runs that job."""
-    if running := _running_job(world, rng):
-        id, token, actor = running
-        successor = (
-            "select count(*) = 0 or bool_or(token > %s and host <> %s)"
-            " from coordinator.leases where id = %s"
-            " having not exists (select from coordinator.queue where id = %s)"
-        )
-        with actor.afflicted:
-            _struck("wake_beside_successor", process=actor.name, id=id)
-            actor.signal(signal.SIGSTOP)
-            try:
-                _await(world, successor, token, actor.name, id, id)
-                time.sleep(0.3)
-            finally:
-                actor.signal(signal.SIGCONT)
+    """Freeze a worker in the middle of a job, and thaw it once another runs that job.
+
+    It has struck only if the old holder tried its write while the new one held the lease.
+    """
+    if not _beside_successor.acquire(blocking=False):  # two at once would freeze both workers
+        return
+    try:
+        if (running := _running_job(world, rng)) and _wake_late(world, *running):
+            _struck("wake_beside_successor", process=running[2].name, id=running[0])
+    finally:
+        _beside_successor.release()
+
+
+def _wake_late(world, id, token, actor):
+    def successor():
+        query = "select token from coordinator.leases where id = %s and token > %s and host <> %s"
+        return ask(world.dsn, query, id, token, actor.name)
+
+    def successor_at_work():
+        return (found := successor()) and _noted(world, ["held"], id=id, token=found) and found
+
+    def has_tried():
+        return _noted(world, ["counted", "fenced_out"], id=id, token=token)
+
+    with actor.afflicted:
+        journal.note("fault", fault="freeze", process=actor.name, id=id)
+        actor.signal(signal.SIGSTOP)
+        try:
+            new_token = not has_tried() and _await(successor_at_work)
+        finally:
+            actor.signal(signal.SIGCONT)
+        tried = new_token and _await(has_tried)
+        # A write that was let through is followed by an ending, which takes the new lease away.
+        return tried and (tried["kind"] == "counted" or successor() == new_token)
 
 
 def skew(world, rng):

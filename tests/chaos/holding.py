@@ -77,6 +77,7 @@ def count(lease, seconds):
     with own_connection() as conn:
         [(value,)] = conn.execute("select value from counter where name = %s", [counter])
         hold(lease, seconds)
+        since = time.monotonic()
         try:
             with conn.transaction():
                 _fence(lease, conn)
@@ -88,7 +89,8 @@ def count(lease, seconds):
         except LeaseLost:
             journal.note("fenced_out", id=lease.id, token=lease.token)
             raise
-    journal.note("counted", counter=counter, value=value + 1, id=lease.id, token=lease.token)
+    facts = {"id": lease.id, "token": lease.token, "since": since}
+    journal.note("counted", counter=counter, value=value + 1, **facts)
 
 
 def use(lease, seconds, **facts):

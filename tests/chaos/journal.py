@@ -23,8 +23,8 @@ def note(kind, **facts):
     os.write(_file(), f"{json.dumps({'kind': kind, 'at': time.monotonic(), **facts})}\n".encode())
 
 
-def read(folder):
-    for path in sorted(folder.glob("*.jsonl")):
+def read(folder, actors="*"):
+    for path in sorted(folder.glob(f"{actors}.jsonl")):
         with path.open() as lines:
             for line in lines:
                 if line.endswith("\n"):  # or else its writer was killed part of the way through

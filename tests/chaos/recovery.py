@@ -19,7 +19,7 @@ from pathlib import Path
 import psycopg
 
 from coordinator import Coordinator, CoordinatorError
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from tests.chaos import journal
 from tests.chaos.actors import Actor, command
 from tests.chaos.world import free_port, host_file, server_folder

@@ -3,11 +3,12 @@
 import contextlib
 import random
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 
-from tests.chaos import faults, limits, mutations
+from tests.chaos import faults, journal, limits, mutations
 from tests.chaos.check_sleepers import SLEEP_LIMIT
 from tests.chaos.record import Origin, gather
 from tests.chaos.watcher import Watcher
@@ -21,6 +22,11 @@ BETWEEN_LULLS = 3.0
 _ENDED = "select (completed + failed + cancelled + interrupted)::bigint from coordinator.totals"
 _REMAINING = "select remaining from coordinator.budgets where kind = 'usd'"
 _OPEN = "select (busy + queued + delayed)::bigint from coordinator.totals"
+# One more than a tenant may run at once, so the last sleeps, and only an ending can wake it.
+_OVER_A_LIMIT = f"""
+    select coordinator.enqueue('work', jsonb_build_object('key', %s::text || n, 'seconds', 0.1),
+        resource => 'render', tenant => 'quiet')
+    from generate_series(0, {limits.RESOURCES["render"]["tenant_limit"]}) n"""
 
 
 class Run:
@@ -95,8 +101,11 @@ class Run:
 
     def finish(self, calm_seconds):
         world = self.world
-        world.resize(limits.RESOURCES["cpu"]["capacity"])
-        world.raise_budget(10**9)
+        try:
+            world.raise_budget(10**9)
+            world.resize(limits.RESOURCES["cpu"]["capacity"])
+        except psycopg.Error:  # a finding: the record is still to be checked
+            journal.note("surprise", error=traceback.format_exc())
         calm_from = time.monotonic() + RESTART_GRACE + limits.LEASE_TTL
         if calm_seconds:
             self.pass_time(calm_from - time.monotonic(), steering=False)
@@ -114,10 +123,15 @@ class Run:
         while time.monotonic() < until:
             self.pass_time(BETWEEN_LULLS, steering=False)
             lull.touch()
-            deadline = time.monotonic() + 2 * SLEEP_LIMIT
-            while time.monotonic() < deadline and ask(self.world.dsn, _OPEN):
-                self.pass_time(0.2, steering=False)
+            self._let_work_end()
+            ask(self.world.dsn, _OVER_A_LIMIT, f"harness-{self._rng.random()}")
+            self._let_work_end()
             lull.unlink()
+
+    def _let_work_end(self):
+        deadline = time.monotonic() + 2 * SLEEP_LIMIT
+        while time.monotonic() < deadline and ask(self.world.dsn, _OPEN):
+            self.pass_time(0.2, steering=False)
 
     def _drain(self):
         """Wait until nothing has been open or ended for a while, or until nothing moves."""

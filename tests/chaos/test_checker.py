@@ -121,6 +121,12 @@ def see(**views):
     return change
 
 
+def late_write(record):
+    """The first attempt writes while the second runs, and the second never does."""
+    record.tables["increments"][0] = Increment("solo/0", 1, 1, 10)
+    note("counted", counter="solo/0", value=1, id=1, token=10, since=1.5)(record)
+
+
 def add(table, row):
     return lambda record: record.tables[table].append(row)
 
@@ -171,7 +177,8 @@ BROKEN = [
     ("results", add("payments", (1, 10))),
     ("neighbours", lost_together),
     ("counters", add("increments", Increment("solo/0", 1, 1, 10))),
-    ("counters", note("counted", counter="solo/0", value=3, id=9, token=13)),
+    ("counters", note("counted", counter="solo/0", value=3, id=9, token=13, since=0.4)),
+    ("counters", late_write),
     ("leftovers", add("leftovers", Leftover("solo counts 1 busy"))),
     ("surprises", note("surprise", error="KeyError")),
 ]

@@ -6,7 +6,7 @@ from uuid import uuid4
 import pytest
 
 from coordinator import Coordinator, LeaseLost, UnknownRequest
-from coordinator.db.views import view_columns
+from coordinator.db.schema.views import view_columns
 from tests.support.replication import ask
 from tests.support.server import with_options
 from tests.support.waiting import wait_until

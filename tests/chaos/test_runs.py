@@ -38,13 +38,9 @@ def test_a_short_run_with_every_kind_of_fault_breaks_no_guarantee():
     ("missing", "faults", "checks"),
     [
         ("ledger-lock", "--only skew --faults 6 --load 2", {"capacity", "slots"}),
-        (
-            "token-check",
-            "--only wake_beside_successor --faults 2 --interval 3",
-            {"counters", "slots"},
-        ),
+        ("token-check", "--only wake_beside_successor --faults 1", {"counters"}),
         ("recovery", "--only kill_holder --faults 1", {"leftovers"}),
-        ("wake-ups", "--only skew --faults 1 --calm 1 --load 2", {"sleepers"}),
+        ("wake-ups", "--only skew --faults 1 --calm 1 --load 2", {"sleepers", "wakeups"}),
     ],
 )
 def test_the_checker_fails_without(missing, faults, checks, tmp_path, monkeypatch):

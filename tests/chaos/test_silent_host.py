@@ -10,12 +10,13 @@ import pytest
 
 from coordinator import AsyncCoordinator, Coordinator, DatabaseUnavailable
 from coordinator.client.background import Background
-from coordinator.db import migration
-from coordinator.db.database import Database
 from coordinator.db.operations import Call
+from coordinator.db.postgres.database import Database
+from coordinator.db.schema import migration
 from tests.support.proxy import Proxy
 from tests.support.replication import ask, multi_host
 from tests.support.server import with_options
+from tests.support.service import run_service
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -87,12 +88,12 @@ def test_calls_in_flight_move_to_the_promoted_standby_and_happen_once(synchronou
     assert ask(synchronous.primary.dsn, QUEUED) == 6
 
 
-def test_one_stall_moves_the_idle_connections_too(synchronous, route):
+def test_one_overdue_answer_moves_the_idle_connections_too(synchronous, route):
     dsn, old, new = route(synchronous.primary.dsn, synchronous.standby.dsn)
-    database = Database(dsn, None, None, patience=30, silence=NEVER)
-    stalled, idle = database.lane(), database.lane()
-    for lane in (stalled, idle):
-        lane.run(Call("schema_version"))
+    database = Database(dsn, None, None, retry_for=30, timeout=NEVER)
+    stalled, idle = database.pool(), database.pool()
+    for pool in (stalled, idle):
+        pool.run(Call("schema_version"))
     old.blackhole()
     synchronous.fail_over()
     stalled.run(Call("schema_version"))
@@ -100,16 +101,29 @@ def test_one_stall_moves_the_idle_connections_too(synchronous, route):
     # Had it gone out on the old connection first, it would now be in doubt, and fail.
     idle.run(Call("enqueue", {"task": "echo"}, repeatable=False))
     assert new.calls("enqueue") == 1
-    for lane in (stalled, idle):
-        lane.close()
+    for pool in (stalled, idle):
+        pool.close()
+
+
+def test_a_servers_report_moves_to_the_promoted_standby(synchronous, route, pool):
+    dsn, old, new = route(synchronous.primary.dsn, synchronous.standby.dsn)
+    with run_service(dsn) as service:
+        operator = service.client(service.token("operator"))
+        trap = old.hold_reply("vitals")
+        scrape = pool.submit(operator.get, "/metrics")
+        trap.wait()
+        old.blackhole()
+        synchronous.fail_over()
+        assert scrape.result(30).is_success
+        assert new.calls("vitals") == 1
 
 
 def test_an_idle_listener_follows_the_failover_without_a_query(synchronous, route):
     dsn, old, new = route(synchronous.primary.dsn, synchronous.standby.dsn)
-    database = Database(dsn, None, None, patience=30, silence=NEVER)
-    database.probe_interval = NEVER
-    background, lane, heard = Background(), database.lane(), []
-    listener = database.listener("idler", heard.append, lane)
+    database = Database(dsn, None, None, retry_for=30, timeout=NEVER)
+    background, pool, heard = Background(), database.pool(), []
+    listener = database.listener("idler", heard.append, pool)
+    listener.ping_interval = NEVER
     background.keep_running(listener.run)
     try:
         wait_until(lambda: listener.listening)
@@ -131,7 +145,7 @@ def test_an_idle_listener_follows_the_failover_without_a_query(synchronous, rout
         wait_until(lambda: {"cancel": 7} in heard)
     finally:
         background.stop(0)
-        lane.close()
+        pool.close()
 
 
 def test_an_old_primary_that_waits_for_its_promoted_standby_is_left(synchronous, route, pool):

@@ -16,7 +16,7 @@ from pathlib import Path
 import psycopg
 
 from coordinator import Coordinator
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from tests.chaos import clients, journal, limits, mutations
 from tests.chaos.actors import Actor, command
 from tests.support.proxy import Proxy

@@ -9,9 +9,9 @@ import typer
 from coordinator.cli import COMMANDS
 from coordinator.cli.dispatch import _load
 from coordinator.cli.options import parse_duration
-from coordinator.cli.output import duration
 from coordinator.client.options import ResourceSettings
-from coordinator.db import migration
+from coordinator.db.schema import migration
+from coordinator.durations import duration
 from tests.support import wait_until
 
 HOSTILE = "[red]x[/b]\x1b[2J\x9b\u202e\nnext"

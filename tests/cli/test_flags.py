@@ -61,3 +61,13 @@ def test_stop_grace_is_a_flag_of_jobs_and_schedules(cli, sql):
     cli("schedule", "run", "s")
     graces = sql.execute("select options -> 'stop_grace' from coordinator._waiting order by id")
     assert [row[0] for row in graces] == [60, 120]
+
+
+def test_every_command_that_makes_requests_passes_their_flags_on(cli, rows):
+    flags = ["--agent", "ada", "--weight", 2, "--interactive", "--metadata", '{"a": 1}']
+    cli("enqueue", "t", *flags)
+    cli("schedule", "set", "s", "0 0 1 1 *", "t", *flags)
+    cli("schedule", "run", "s")
+    cli("batch", "--detach", *flags, feed="true\n")
+    stored = [(row.agent, row.weight, row.interactive, row.metadata["a"]) for row in rows("queue")]
+    assert stored == [("ada", 2, True, 1)] * 3

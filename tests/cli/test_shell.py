@@ -11,7 +11,7 @@ from psycopg.types.json import Jsonb
 
 from coordinator import Coordinator, InvalidArgument
 from coordinator.credentials import withheld_variables, without_credentials
-from coordinator.shelltext import redirects_as_bash, why_unfinished
+from coordinator.shelltext import uses_bash_redirect, why_unfinished
 from tests.support import wait_until
 
 # It takes longer to save than a worker gives other handlers to unwind.
@@ -55,7 +55,7 @@ def test_a_whole_command_is_let_through(line):
 
 def test_only_an_unquoted_redirection_is_taken_for_bashs():
     lines = ["a &>log", "a &>>log", "a >log 2>&1", "bash -c 'a &>log'", "a &&>log b", "a # &>"]
-    assert [*filter(redirects_as_bash, lines)] == lines[:2]
+    assert [*filter(uses_bash_redirect, lines)] == lines[:2]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="orphans are adopted on Linux")

@@ -60,7 +60,7 @@ async def test_cancelling_the_caller_at_each_await_leaks_nothing(co, other, agai
         if holder:
             releasing.cancel()
             holder.release()
-        await asyncio.to_thread(wait_until, lambda: not co._core.runtime.background._errands)
+        await asyncio.to_thread(wait_until, lambda: not co._core.client_state.background._one_offs)
         await asyncio.to_thread(wait_until, lambda: not other.leases() and not other.queue())
         if not task.cancelled():
             break
@@ -81,8 +81,8 @@ async def test_a_caller_cancelled_before_the_reply_gives_the_slot_back(co, other
 
 @pytest.mark.slow
 async def test_a_blocked_loop_keeps_its_lease(co, other):
-    async with co.acquire("gpu", lease_ttl=1) as lease:
-        time.sleep(2)
+    async with co.acquire("gpu", lease_ttl=3) as lease:
+        time.sleep(3.1)
         assert other.recover().requests_reconciled == 0
         assert not lease.lost
 

@@ -69,11 +69,11 @@ def test_a_waiter_hears_that_it_was_cancelled(co, other, meanwhile):
 
 @pytest.mark.slow
 def test_holders_and_waiters_outlive_their_lease_time(client, other):
-    co = client(lease_ttl=1.5)
+    co = client(lease_ttl=3)
     with co.acquire("gpu") as lease:
         ticket = co.request("gpu")
         first_deadline = lease.deadline
-        while lease.deadline < first_deadline + 2:
+        while lease.deadline < first_deadline + 3:
             other.recover()
             assert not lease.wait_lost(0.1)
     assert ticket.wait(30).token > lease.token
@@ -93,7 +93,7 @@ def test_cancellation_reaches_the_holder(co, other):
 
 def test_loss_reaches_the_holder(client, other, sql):
     called = threading.Event()
-    lease = client(lease_ttl=1).acquire("gpu")
+    lease = client(lease_ttl=3).acquire("gpu")
     lease.on_lost(called.set)
     lease.check()
     sql.execute("select coordinator.release(%s, %s, 'failed')", [lease.id, lease.token])

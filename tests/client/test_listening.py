@@ -105,9 +105,12 @@ async def test_many_tickets_share_three_connections_and_one_poll(other, proxy):
 
 
 @pytest.mark.slow
-def test_an_idle_holder_and_waiter_ask_less_than_once_a_second(other, proxy):
+def test_an_idle_holder_and_waiter_ask_less_than_once_a_second(other, proxy, sql):
     with Coordinator(proxy.dsn) as co, co.acquire("gpu"), co.request("gpu"):
-        wait_until(lambda: proxy.calls("maintain") and proxy.calls("poll_tickets"))
+        # Once it listens, it polls and renews one time, in no set order.
+        attached = "select from coordinator._waiting where options ? 'attached'"
+        wait_until(lambda: sql.execute(attached).rowcount)
+        wait_until(lambda: all(map(proxy.calls, ["maintain", "poll_tickets", "renew_many"])))
         before = len(proxy.statements)
         time.sleep(3)
         assert len(proxy.statements) - before <= 3

@@ -3,7 +3,6 @@
 import time
 
 import pytest
-from psycopg.conninfo import conninfo_to_dict
 
 from coordinator import DatabaseUnavailable, LeaseLost, QueueTimeout
 from tests.support import wait_until
@@ -194,12 +193,10 @@ def test_connections_that_turn_read_only_are_dropped(client, other, dsn, sql):
     co = client(dsn + "&application_name=old", lease_ttl=3)
     with co.acquire("gpu") as lease:
         wait_until(lambda: co.health().listening)
-        old = sql.execute(
-            "insert into demoted select pid from pg_stat_activity"
-            " where application_name = 'old' and datname = %s",
-            [conninfo_to_dict(dsn)["dbname"]],
-        )
-        assert old.rowcount == 3
+        old = """select pid from pg_stat_activity
+            where application_name = 'old' and datname = current_database()"""
+        wait_until(lambda: sql.execute(old).rowcount == 3)  # the one that renews opens last
+        assert sql.execute(f"insert into demoted {old}").rowcount == 3
         deadline = lease.deadline
         co.enqueue("t").cancel()
         wait_until(lambda: lease.deadline > deadline + 0.5)

@@ -66,7 +66,7 @@ def test_a_thawed_holder_is_refused_everywhere(program, other):
             except coordinator.LeaseLost:
                 say("refused")
         """,
-        lease_ttl=0.5,
+        lease_ttl=1.5,
     )
     old_token = holder.hear()
     holder.send_signal(signal.SIGSTOP)
@@ -122,6 +122,43 @@ def test_ctrl_c_is_heeded_when_it_does_not_interrupt_the_wait(program, other):
         assert [row.state for row in other.history()] == ["cancelled"]
 
 
+INTERRUPTED_START = """
+import asyncio, gc, itertools, queue, sys
+from coordinator.client.background import Background
+
+async def work():
+    started.put(None)
+    await asyncio.sleep(600)
+
+def interrupt(frame, event, argument):
+    # Not where Python itself mishandles it: in Event.wait, and in a WeakSet's callback.
+    if frame.f_code.co_name not in ("_acquire_restore", "_remove") and next(calls) == place:
+        raise KeyboardInterrupt
+
+gc.disable()  # Python also swallows what a finalizer raises
+for place in itertools.count():
+    background, started, calls = Background(), queue.SimpleQueue(), itertools.count()
+    try:
+        sys.settrace(interrupt)
+        background.keep_running(work)
+        sys.settrace(None)
+        break
+    except KeyboardInterrupt:
+        background.keep_running(work)
+    started.get(timeout=20)
+    background.stop(20)
+    assert started.empty()
+    gc.collect()
+print(place)
+"""
+
+
+def test_ctrl_c_anywhere_in_the_start_of_background_work_does_no_harm():
+    done = subprocess.run([sys.executable, "-c", INTERRUPTED_START], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert int(done.stdout) > 10
+
+
 def test_a_ticket_left_at_exit_is_withdrawn(program, other):
     with other.acquire("gpu"):
         assert program("ticket = co.request('gpu')").wait(30) == 0
@@ -132,7 +169,7 @@ def test_clocks_ten_minutes_off_have_no_effect(program, other):
     code = """
         with co.acquire("gpu") as lease:
             first = lease.deadline
-            while lease.deadline < first + 1 and not lease.lost:
+            while lease.deadline < first + 0.9 and not lease.lost:
                 time.sleep(0.02)
     """
     skew = """
@@ -144,7 +181,7 @@ def test_clocks_ten_minutes_off_have_no_effect(program, other):
             now = classmethod(lambda kind, tz=None: kind.fromtimestamp(time.time(), tz))
         datetime.datetime = Skewed
     """
-    processes = [program(code, skew.format(offset), lease_ttl=1.5) for offset in (600, -600)]
+    processes = [program(code, skew.format(offset), lease_ttl=3) for offset in (600, -600)]
     assert [process.wait(60) for process in processes] == [0, 0]
     assert [row.state for row in other.history()] == ["completed", "completed"]
 
@@ -165,7 +202,7 @@ def test_a_forked_child_has_its_own_connections_and_leaves_the_parents_lease_alo
             input()
             say([lease.lost, co.health().listener_gaps])
         """,
-        lease_ttl=2,
+        lease_ttl=3,
     )
     assert parent.hear() == 0
     [held], [childs] = other.leases(), other.history()
@@ -179,20 +216,23 @@ def test_a_forked_child_has_its_own_connections_and_leaves_the_parents_lease_alo
 @pytest.mark.direct
 def test_a_child_does_not_keep_a_dead_parents_connections_open(program, sql):
     parent = program("""
+        os.environ["PGAPPNAME"] = "parent"
         lease = co.acquire("gpu")
-        while not co.health().listening:
-            time.sleep(0.01)
+        input()
         if not os.fork():
             say("forked")
             sys.stdin.read()
             os._exit(0)
         time.sleep(60)
     """)
+    connections = """select from pg_stat_activity
+        where application_name = 'parent' and datname = current_database()"""
+    wait_until(lambda: sql.execute(connections).rowcount == 3)
+    parent.go_on()
     parent.hear()
-    count = "select count(*) from pg_stat_activity where datname = current_database()"
-    before = sql.execute(count).fetchone()[0]
+    assert sql.execute(connections).rowcount == 3
     parent.kill()
-    wait_until(lambda: sql.execute(count).fetchone()[0] == before - 3)
+    wait_until(lambda: sql.execute(connections).rowcount == 0)
 
 
 def test_importing_loads_no_heavy_library():

@@ -21,7 +21,7 @@ SHARED = "exchange_tickets"
 
 @pytest.fixture(autouse=True)
 def never_overdue(monkeypatch):
-    monkeypatch.setattr("coordinator.db.sharing._OVERDUE", 60)
+    monkeypatch.setattr("coordinator.db.coalescing._MAX_WAIT_FOR_PREVIOUS", 60)
 
 
 @pytest.fixture
@@ -33,8 +33,8 @@ def co(client, proxy, other):
 @pytest.fixture
 def together(co, proxy, meanwhile, front):
     """Makes calls one after another while an earlier one is out, and gives their futures."""
-    runtime = (co._target if front == "async" else co)._core.runtime
-    sharing = runtime.shared_async_calls if front == "async" else runtime.shared_calls
+    opened = (co._target if front == "async" else co)._core.client_state
+    sharing = opened.coalesced_async_calls if front == "async" else opened.coalesced_calls
 
     def together(*calls):
         reply = proxy.hold_reply("release")

@@ -15,7 +15,7 @@ from coordinator import (
     SchemaError,
     UnknownResource,
 )
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from tests.support import wait_until
 
 URL = "postgresql+psycopg://"

@@ -5,8 +5,8 @@ import uuid
 import psycopg
 import pytest
 
-from coordinator.db import migration
-from coordinator.db.sources import BUNDLED, Sources
+from coordinator.db.schema import migration
+from coordinator.db.schema.sources import BUNDLED, Sources
 from tests.promises import frozen
 from tests.support import pooling
 from tests.support.server import with_options

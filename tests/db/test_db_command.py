@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.db.sources import BUNDLED
+from coordinator.db.schema.sources import BUNDLED
 from coordinator.errors import SchemaError
 from tests.support.command import run_inline
 from tests.support.schema import check_schema

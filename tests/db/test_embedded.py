@@ -12,8 +12,9 @@ import psutil
 import psycopg
 import pytest
 
-from coordinator.db.embedded import Cluster, binaries, control, default_home
+from coordinator.db.embedded import Cluster, binaries, control
 from coordinator.db.embedded.account import Account
+from coordinator.db.embedded.layout import default_home
 from coordinator.db.target import resolve_dsn
 from coordinator.errors import ConfigurationError
 from tests.support import wait_until
@@ -113,10 +114,10 @@ def test_changed_code_is_reinstalled_and_a_newer_schema_is_left_alone(embedded_h
 def test_the_server_outlives_its_starters_ctrl_c_and_hangup(embedded_home):
     program = f"""
 import signal, time
-from coordinator.db.embedded import Cluster, default_home
+from coordinator.db.embedded import Cluster
 for number in signal.SIGINT, signal.SIGHUP:
     signal.signal(number, lambda *_: print("signalled", flush=True))
-Cluster(default_home(), {FAST}).start()
+Cluster(settings={FAST}).start()
 print("up", flush=True)
 time.sleep(100)
 """
@@ -332,10 +333,10 @@ def test_an_ordinary_user_gets_a_server_of_their_own(open_folder):
     # Everything is imported first: Python itself may live in root's home.
     program = f"""
 import os, pathlib, psycopg
-from coordinator.db.embedded import Cluster, control, default_home
+from coordinator.db.embedded import Cluster, control
 from coordinator.errors import ConfigurationError
 os.setgroups([]); os.setgid(65534); os.setuid(65534)
-cluster = Cluster(default_home(), {FAST})
+cluster = Cluster(settings={FAST})
 cluster.start()
 print(cluster.home.is_relative_to(os.environ["HOME"]), control.postmaster(cluster).uids().real)
 try:

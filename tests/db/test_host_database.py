@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from coordinator import Coordinator, current_job
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from coordinator.testing import Sandbox
 from tests.promises import sample
 

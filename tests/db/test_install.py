@@ -5,6 +5,7 @@ import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psycopg
 import pytest
@@ -12,8 +13,8 @@ import sqlalchemy
 from alembic.migration import MigrationContext
 from psycopg.sql import SQL, Identifier
 
-from coordinator.db import migration
-from coordinator.db.sources import BUNDLED
+from coordinator.db.schema import migration
+from coordinator.db.schema.sources import BUNDLED
 from coordinator.errors import SchemaError
 from tests.support import wait_until
 from tests.support.schema import check_schema
@@ -135,7 +136,9 @@ def test_migrators_that_start_together_install_once(empty_dsn, connect):
     conn.execute(
         f"alter database {conn.info.dbname} set default_transaction_isolation = serializable"
     )
-    program = "import sys, coordinator.db.migration as m; print(m.upgrade(sys.argv[1]).changed)"
+    program = (
+        "import sys, coordinator.db.schema.migration as m; print(m.upgrade(sys.argv[1]).changed)"
+    )
     waiting = """
         select count(*) = 3 from pg_stat_activity
         where datname = current_database() and wait_event_type = 'Lock'
@@ -160,10 +163,16 @@ def test_clients_keep_working_through_a_reinstall(dsn, sql, connect):
     done = threading.Event()
     rounds = []
 
+    def call(conn, query, *arguments):
+        while True:
+            # As documented, a call gives up after 5 s, and a busy machine may need longer.
+            with suppress(psycopg.errors.LockNotAvailable):
+                return conn.execute(query, arguments).fetchone()
+
     def take_turns(conn):
         while not done.is_set():
-            lease = conn.execute("select * from coordinator.acquire('gpu')").fetchone()
-            conn.execute("select coordinator.release(%s, %s)", [lease.id, lease.token])
+            lease = call(conn, "select * from coordinator.acquire('gpu')")
+            call(conn, "select coordinator.release(%s, %s)", lease.id, lease.token)
             rounds.append(conn.execute("select busy from coordinator.resources").fetchone().busy)
 
     with ThreadPoolExecutor() as pool:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from coordinator.db import migration
-from coordinator.db.sources import BUNDLED
+from coordinator.db.schema import migration
+from coordinator.db.schema.sources import BUNDLED
 from coordinator.errors import SchemaError
 from tests.db.test_upgrade import OLD_CODE, REVISIONS, function
 from tests.support.schema import check_schema
@@ -123,7 +123,7 @@ def test_13_months_of_history_go_with_the_default_room_for_locks(format_1, conne
     with conn.transaction():
         conn.execute("table _resource")
         with pytest.raises(SchemaError, match=r"cannot uninstall .* held a lock"):
-            migration.uninstall(format_1, patience=0)
+            migration.uninstall(format_1, retry_for=0)
     assert conn.execute(days).fetchone() == before
 
     # The test server has more room than a default one, so count the locks.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from tests.support import missing
 
 pytestmark = [pytest.mark.network, pytest.mark.timeout(900)]

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
-from coordinator.db import migration
-from coordinator.db.sources import BUNDLED
+from coordinator.db.schema import migration
+from coordinator.db.schema.sources import BUNDLED
 from tests.conftest import RUN_FOLDER
 from tests.promises import frozen
 from tests.support import wait_until

@@ -4,7 +4,7 @@ import traceback
 
 import pytest
 
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from coordinator.db.target import resolve_dsn, resolve_schema
 from coordinator.errors import ConfigurationError
 

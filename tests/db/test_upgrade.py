@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from coordinator.errors import ConfigurationError, SchemaError
 from tests.support import wait_until
 from tests.support.server import database
@@ -247,7 +247,7 @@ def test_an_upgrade_that_gives_up_names_the_blocker(conn, empty_dsn, new):
     with psycopg.connect(empty_dsn, application_name="report") as reader:
         reader.execute("table coordinator.items")
         with pytest.raises(SchemaError, match=f"session {reader.info.backend_pid} .*'report'"):
-            migration.upgrade(empty_dsn, sources=new, patience=0)
+            migration.upgrade(empty_dsn, sources=new, retry_for=0)
     assert version(conn) == 1
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from coordinator.db import migration, version
-from coordinator.db.sources import BUNDLED
+from coordinator.db.schema import migration, version
+from coordinator.db.schema.sources import BUNDLED
 from coordinator.errors import SchemaError
 from tests.support.schema import check_schema
 

@@ -66,5 +66,5 @@ def generated(conn):
     return {
         ROOT / "docs/sql-views.md": "\n".join(lines) + "\n",
         ROOT / "docs/sql-functions.md": "\n".join(functions),
-        ROOT / "coordinator/db/views.json": "{\n" + rows + "\n}\n",
+        ROOT / "coordinator/db/schema/views.json": "{\n" + rows + "\n}\n",
     }

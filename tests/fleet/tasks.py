@@ -33,6 +33,19 @@ def signals_another_thread():
 
 
 @co.task
+async def signals_under_a_lock():
+    """A SIGTERM arrives while the main thread holds the lock of the lease that it is closing."""
+
+    def on_call(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "notify_all":
+            closing = frame.f_back.f_back.f_locals.get("self")
+            if type(closing).__name__ == "RunnerLease":
+                signal.raise_signal(signal.SIGTERM)
+
+    sys.setprofile(on_call)
+
+
+@co.task
 def environment():
     return {name: value for name, value in os.environ.items() if name.startswith("COORDINATOR_")}
 

@@ -171,9 +171,10 @@ def test_sigterm_lets_the_job_finish_and_then_gives_it_back_unspent(yard):
 
 
 @pytest.mark.slow
-def test_a_signal_is_heeded_when_it_does_not_wake_the_event_loop(yard):
+@pytest.mark.parametrize("task", ["signals_another_thread", "signals_under_a_lock"])
+def test_a_signal_is_heeded_wherever_it_lands(yard, task):
     runner = yard.runner()
-    yard.enqueue("signals_another_thread").result(60)
+    yard.enqueue(task).result(60)
     assert runner.wait(20) == 0
 
 

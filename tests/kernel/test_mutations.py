@@ -56,17 +56,22 @@ MUTATIONS = {
         model("budgets"),
     ),
     "priority ignored": ("_lanes_by_rank", r"order by rank, ", "order by ", model()),
-    "no holding back": ("_turn_away", r"t.more := false", "closes := false", model("weights")),
+    "no holding back": (
+        "_refuse_lane",
+        r"promotion.more := false",
+        "closes := false",
+        model("weights"),
+    ),
     "all count as starved": (
-        "_turn_away",
-        r"s.starved := n.starved",
-        "s.starved := true",
+        "_refuse_lane",
+        r"stop.starved := n.starved",
+        "stop.starved := true",
         model("tenants", "weights"),
     ),
     "none counts as starved": (
-        "_turn_away",
-        r"s.starved := .*;",
-        "s.starved := false;",
+        "_refuse_lane",
+        r"stop.starved := .*;",
+        "stop.starved := false;",
         case(
             test_overtaking.test_the_oldest_request_starts_between_two_gates,
             ("host", "tenant_limit"),
@@ -90,7 +95,7 @@ MUTATIONS = {
         "if false",
         case(test_overtaking.test_newcomers_under_fair_share_starve_nobody, 1, 6),
     ),
-    "a batch ignores shares": ("_fair_requests", r"q.step \*", "0 *", batches("fair_share")),
+    "a batch ignores shares": ("_fair_requests", r"n.step \*", "0 *", batches("fair_share")),
 }
 
 

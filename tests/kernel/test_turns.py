@@ -178,10 +178,11 @@ def test_max_depth_holds_over_many_enqueues_without_counting_them_all_each_time(
 def test_a_slow_statement_is_not_taken_for_an_open_transaction(kernel, private):
     kernel.register_resource("gpu", capacity=1)
     slow = private.other(0).conn.pgconn
-    slow.send_query(b"select coordinator.acquire('gpu'), pg_sleep(6.5)")
+    slow.send_query(b"select coordinator.acquire('gpu'), pg_sleep(60)")
     while not kernel.value("select count(*) from pg_stat_activity where wait_event = 'PgSleep'"):
         pass
     with refused("CO005", f"a statement that is still running in backend {slow.backend_pid}\n"):
         kernel.acquire("gpu")
+    kernel.run("select pg_cancel_backend(%s)", slow.backend_pid)
     while slow.get_result():
         pass

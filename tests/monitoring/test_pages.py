@@ -142,7 +142,7 @@ def test_paging_through_history_finds_each_match_once(service, dsn, monkeypatch)
             address = html.unescape(older[1])
 
     monkeypatch.setattr(history, "PAGE", 4)
-    monkeypatch.setattr(history, "REACHES", (5, 12))
+    monkeypatch.setattr(history, "SCAN_LIMITS", (5, 12))
     http = service.client(service.token("operator"))
     with Coordinator(dsn) as co:
         co.register_resource("gpu")

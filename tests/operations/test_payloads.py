@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from coordinator import Coordinator, JobError, current_job
-from coordinator.db.views import view_columns
+from coordinator.db.schema.views import view_columns
 
 SECRET = "hunter2"
 pytestmark = pytest.mark.direct

@@ -6,8 +6,8 @@ import pytest
 from psycopg.errors import InsufficientPrivilege
 
 from coordinator import Coordinator, PermissionDenied
-from coordinator.db import migration
-from coordinator.db.views import view_columns
+from coordinator.db.schema import migration
+from coordinator.db.schema.views import view_columns
 from tests.support.command import run_inline
 
 SECRET = "a-private-payload"

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from coordinator import Coordinator, InvalidArgument
-from coordinator.cli.connection import call
+from coordinator.cli.queries import call
 from coordinator.durations import parse_seconds
 from coordinator.errors import ConfigurationError
 from coordinator.tomlfile import read_toml

@@ -128,7 +128,7 @@ def test_a_worker_runs_and_listens_through_pgbouncer(dsn, sql, open_folder):
     with (open_folder / "pgbouncer.ini").open("w") as file:
         ini.write(file)
     account = Account.for_new_cluster()
-    account.adopt(open_folder)
+    account.chown(open_folder)
     user = {"user": account.uid, "group": account.gid} if os.geteuid() == 0 else {}
     place = {"host": str(open_folder), "port": "6432", "password": info.password or "secret"}
     pooled, session = (with_options(dsn, dbname=name, **place) for name in ini["databases"])

@@ -21,7 +21,7 @@ def test_a_lease_and_the_queue_outlive_a_failover(own_server, open_folder, conne
     (standby.cluster.data / "standby.signal").touch()
     with (standby.cluster.data / "postgresql.auto.conf").open("a") as settings:
         settings.write(f"primary_conninfo = '{own_server.dsn}'\n")
-    Account.for_new_cluster().adopt(standby.cluster.data / "standby.signal")
+    Account.for_new_cluster().chown(standby.cluster.data / "standby.signal")
     own_server.start()
     standby.start()
     hosts = ",".join(conninfo_to_dict(server.dsn)["host"] for server in (standby, own_server))

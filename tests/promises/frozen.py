@@ -12,7 +12,7 @@ from pathlib import Path
 import psycopg
 from psycopg.rows import namedtuple_row
 
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from tests.promises import sample, surface
 from tests.support.server import Server, destroy
 

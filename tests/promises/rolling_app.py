@@ -1,4 +1,4 @@
-"""A program that every release must be able to run: `python rolling_app.py work|produce`."""
+"""A program that every release must be able to run: `work CONCURRENCY` or `produce TENANT`."""
 
 import itertools
 import signal
@@ -47,4 +47,4 @@ def produce(tenant):
 
 
 if __name__ == "__main__":
-    co.work() if sys.argv[1] == "work" else produce(sys.argv[2])
+    co.work(concurrency=int(sys.argv[2])) if sys.argv[1] == "work" else produce(sys.argv[2])

@@ -13,9 +13,9 @@ from pathlib import Path
 import coordinator
 import coordinator.testing
 from coordinator.cli import COMMANDS, dispatch
-from coordinator.db.views import view_columns
+from coordinator.db.schema.views import view_columns
 from coordinator.service.app import create_app
-from coordinator.service.inference import dialects
+from coordinator.service.inference import apis
 
 MODULES = [coordinator, coordinator.testing]
 # Users are handed the other classes' instances, and never make one.
@@ -214,8 +214,8 @@ def _routes():
             yield from _fields(f"{item} <", body.get("content", {}), schemas, "!")
             for answer in answers.values():
                 yield from _fields(f"{item} >", answer.get("content", {}), schemas, "")
-    yield "route POST /inference", [], dialects.INFERENCE_ROUTES
-    yield "route GET /inference", [], dialects.LISTING_ROUTES
+    yield "route POST /inference", [], apis.INFERENCE_ROUTES
+    yield "route GET /inference", [], apis.LISTING_ROUTES
 
 
 def _fields(item, node, schemas, mark, within=()):

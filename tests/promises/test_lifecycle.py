@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from coordinator import Coordinator, current_job
-from coordinator.db import migration
-from coordinator.db.sources import BUNDLED, Sources
+from coordinator.db.schema import migration
+from coordinator.db.schema.sources import BUNDLED, Sources
 from tests.kernel.calls import Kernel, refused
 from tests.promises import frozen, sample
 from tests.support import pooling, wait_until

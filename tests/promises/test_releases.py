@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from coordinator.service import health
 from tests.kernel.calls import Kernel
 from tests.promises import frozen, sample, surface

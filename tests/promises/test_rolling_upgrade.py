@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from tests.promises import frozen
 from tests.support import wait_until
 
@@ -79,7 +79,8 @@ def test_a_releases_processes_run_through_the_upgrade(
     url = wait_until(lambda: re.search(r"http://127\.0\.0\.1:\d+", service.log()), 60)[0]
     secret = value("select secret from create_token('operator')")
     remote = {"COORDINATOR_DSN": url, "COORDINATOR_API_TOKEN": secret}
-    workers = [start(released, APP, "work"), start(released, APP, "work", **remote)]
+    # Over HTTP, one of 0.1.0's threads could stall another's call for minutes.
+    workers = [start(released, APP, "work", "10"), start(released, APP, "work", "1", **remote)]
     producers = [
         start(released, APP, "produce", "a"),
         start(released, APP, "produce", "b", **remote),
@@ -93,7 +94,7 @@ def test_a_releases_processes_run_through_the_upgrade(
     (tmp_path / "upgraded").touch()
     producers.append(start(ROOT, APP, "produce", "c"))
     progress("a", "b", "c")  # on the release's workers alone
-    newer = start(ROOT, APP, "work")
+    newer = start(ROOT, APP, "work", "10")
     wait_until(lambda: value("select count(*) from workers where 'price' = any(tasks)") == 3, 60)
     progress("a", "b", "c")
     assert (batch.wait(60), batch.log().count("done\n") >= 4) == (0, True)

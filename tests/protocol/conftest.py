@@ -29,7 +29,7 @@ def installation(server_dsn, template):
     ):
         clock = Clock(sql)
         sql.execute("set search_path = coordinator")
-        patch.setattr(app, "DUTIES", [Backend.listen])  # the tests say when sweeps happen
+        patch.setattr(app, "BACKGROUND_TASKS", [Backend.listen])  # the tests say when sweeps happen
         with run_service(dsn) as service:
             patch.undo()
             wait_until(lambda: service.backend.listener.listening)

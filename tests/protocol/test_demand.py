@@ -167,7 +167,7 @@ def test_a_waiting_poll_holds_no_connection_and_hears_only_of_its_own_jobs(world
             and pid <> pg_backend_pid()
     """
     assert world.value(busy) == 0
-    waiters = list(world.service.backend.hints._waiters["http:demand"])
+    waiters = list(world.service.backend.long_polls._waiters["http:demand"])
     world.neighbour().enqueue()
     world.enqueue(1, ["windows"])
     world.enqueue(1)

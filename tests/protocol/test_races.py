@@ -106,7 +106,7 @@ def test_06_a_client_that_drops_loses_its_launches_and_keeps_its_adoptions(world
     machine = idle(provisioner)
     world.enqueue(3)
     body = json.dumps({"templates": [template()], "max_reservations": 10})
-    address, hints = urlsplit(world.service.url), world.service.backend.hints
+    address, long_polls = urlsplit(world.service.url), world.service.backend.long_polls
     with world.transaction() as conn:
         call(conn, "_lock_provisioner", provisioner.id)
         with socket.create_connection((address.hostname, address.port)) as client:
@@ -115,7 +115,7 @@ def test_06_a_client_that_drops_loses_its_launches_and_keeps_its_adoptions(world
                 f"Authorization: Bearer {provisioner.secret}\r\nContent-Type: application/json\r\n"
                 f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
             )
-            [waiter] = wait_until(lambda: list(hints._waiters.get("http:demand", ())))
+            [waiter] = wait_until(lambda: list(long_polls._waiters.get("http:demand", ())))
         wait_until(lambda: waiter.client_left)
     made = "select kind, state from runner_reservations where workspace = %s order by kind"
     wait_until(lambda: world.rows(made, world.name) == [("bound", "live"), ("launch", "withdrawn")])

@@ -14,7 +14,7 @@ import psycopg
 from psycopg.rows import namedtuple_row
 from psycopg.types.json import Jsonb
 
-from coordinator.client.authority import new_secret
+from coordinator.client.features.attempt_tokens import new_secret
 from coordinator.runners import dto
 from coordinator.runners import management_dto as management
 from tests.support import pooling, wait_until
@@ -315,7 +315,7 @@ class World(ExitStack):
 
     def without_waiting(self):
         """Has every long poll answer at once, as it does when the server is stopping."""
-        return mock.patch.object(self.service.backend.hints, "closed", True)
+        return mock.patch.object(self.service.backend.long_polls, "closed", True)
 
     def resource(self, **settings):
         """Register a resource of this test's own, and return its name."""
@@ -398,8 +398,8 @@ class World(ExitStack):
 
     def asleep(self):
         """How many long polls have looked, and now wait."""
-        topics = list(self.service.backend.hints._waiters.values())
-        return sum(bool(waiter._hinted._waiters) for each in topics for waiter in list(each))
+        topics = list(self.service.backend.long_polls._waiters.values())
+        return sum(bool(waiter._woken._waiters) for each in topics for waiter in list(each))
 
     def waiting(self, action, *arguments, **more):
         """Start a long poll, and return its future once it sleeps."""

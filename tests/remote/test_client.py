@@ -1,12 +1,15 @@
 """`Coordinator(url, token=…)`. The suites in tests/client also run through it."""
 
+import contextlib
 import re
 import socket
 import subprocess
 import sys
+import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
+import httpcore
 import pytest
 
 import coordinator
@@ -20,6 +23,8 @@ from coordinator import (
     Unauthenticated,
     current_job,
 )
+from coordinator.db import maintenance
+from coordinator.db.http.session import Request, Session
 from coordinator.service.v1.rules import FUNCTIONS, VIEWS
 from tests.support import wait_until
 from tests.support.command import run_inline
@@ -28,7 +33,8 @@ from tests.support.service import run_service
 
 def test_every_call_of_the_library_is_offered():
     rooms = [Path(coordinator.__file__).parent / room for room in ("client", "worker")]
-    source = "".join(path.read_text() for room in rooms for path in room.glob("*.py"))
+    source = "".join(path.read_text() for room in rooms for path in room.rglob("*.py"))
+    source += Path(maintenance.__file__).read_text()
     in_own_transaction, left_to_the_server = (
         {"assert_fence", "complete"},
         {"maintain", "prune_history"},
@@ -99,6 +105,28 @@ def test_a_lease_and_a_waiter_outlive_the_server(site, ours, direct, gpu, meanwh
         released.result(30)
         waiting.result(30).release()
     assert [ended.state for ended in direct.history(resource=gpu)] == ["completed"] * 2
+
+
+@pytest.mark.parametrize("connections", [1, 2])
+def test_threads_do_not_break_each_others_requests(site, meanwhile, monkeypatch, connections):
+    def delay(owner, name, seconds):
+        def delayed(*arguments, **named):
+            time.sleep(seconds)
+            return function(*arguments, **named)
+
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, delayed)
+
+    def ask():
+        return [session.send(Request("GET", "healthz", repeatable=False)) for _ in range(10)]
+
+    # As on a busy machine: one thread sends and is answered while another looks at an idle socket.
+    delay(httpcore.HTTP11Connection, "handle_request", 0.002)
+    delay(httpcore._backends.sync, "is_socket_readable", 0.02)
+    delay(httpcore._backends.sync.SyncStream, "read", 0.03)
+    with contextlib.closing(Session(site.url, None, connections)) as session:
+        askers = [meanwhile(ask) for _ in range(4)]
+        assert [len(asker.result(60)) for asker in askers] == [10] * 4
 
 
 def test_run_works_through_the_service(site, ours, direct, gpu, monkeypatch):

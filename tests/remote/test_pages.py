@@ -14,9 +14,9 @@ import pytest
 from coordinator import Coordinator
 from coordinator.client import listing, reports
 from coordinator.db.pages import PAGE_BYTES
-from coordinator.service import stalls
+from coordinator.service import timeouts
 from coordinator.service.dashboard import pages
-from coordinator.service.v1.gateway import MAX_BYTES
+from coordinator.service.v1.access import MAX_BYTES
 from tests.remote.answers import ok, refusal
 from tests.support.server import database
 from tests.support.service import run_service
@@ -133,7 +133,7 @@ POST = (
     ],
 )
 def test_a_caller_who_stalls_is_hung_up_on(site, monkeypatch, opening, trickle, answer):
-    monkeypatch.setattr(stalls, "SENDING_SECONDS", 0.3)
+    monkeypatch.setattr(timeouts, "SENDING_SECONDS", 0.3)
     received = bytearray()
     with socket.create_connection(("127.0.0.1", urlsplit(site.url).port), 0.05) as connection:
         connection.sendall(opening.encode())
@@ -153,7 +153,7 @@ def test_a_caller_who_stalls_is_hung_up_on(site, monkeypatch, opening, trickle, 
 
 
 def test_a_slow_upload_that_goes_on_and_a_long_poll_are_left_alone(ours, gpu, monkeypatch):
-    monkeypatch.setattr(stalls, "SENDING_SECONDS", 1.0)
+    monkeypatch.setattr(timeouts, "SENDING_SECONDS", 1.0)
 
     def slowly():
         yield json.dumps({"task": "t", "resource": gpu}).encode()
@@ -167,7 +167,7 @@ def test_a_slow_upload_that_goes_on_and_a_long_poll_are_left_alone(ours, gpu, mo
 
 
 def test_a_caller_who_does_not_read_is_hung_up_on(site, ours, add_large, monkeypatch):
-    monkeypatch.setattr(stalls, "READING_SECONDS", 0.1)
+    monkeypatch.setattr(timeouts, "READING_SECONDS", 0.1)
     add_large(9)
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
@@ -184,5 +184,5 @@ def test_a_caller_who_does_not_read_is_hung_up_on(site, ours, add_large, monkeyp
             except ConnectionError:
                 return True
 
-        monkeypatch.setattr(stalls, "SENDING_SECONDS", 600)
+        monkeypatch.setattr(timeouts, "SENDING_SECONDS", 600)
         wait_until(is_reset)

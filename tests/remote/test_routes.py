@@ -1,6 +1,10 @@
 """/v1 as a program in any language would use it."""
 
-import httpx
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
 import pytest
 
 from tests.remote.answers import ok, refusal
@@ -9,12 +13,12 @@ from tests.support import wait_until
 
 @pytest.fixture(autouse=True)
 def only_notifications_wake(site, monkeypatch):
-    wait_until(site.backend.hints.listening)
-    monkeypatch.setattr("coordinator.service.hints._BACKSTOP", 600)
+    wait_until(site.backend.long_polls.listening)
+    monkeypatch.setattr("coordinator.service.long_polls._RECHECK_NOTIFIED", 600)
 
 
 def waiting(site):
-    wait_until(lambda: site.backend.hints.count)
+    wait_until(lambda: site.backend.long_polls._waiters)
 
 
 def test_a_ticket_waits_is_granted_renews_and_releases(site, ours, gpu, meanwhile):
@@ -45,10 +49,13 @@ def test_a_ticket_waits_is_granted_renews_and_releases(site, ours, gpu, meanwhil
     assert [row["cancel_requested"] for row in ok(ours.http.get("/v1/leases"))] == [True]
 
 
-def test_a_caller_who_hangs_up_leaves_no_ticket(ours, direct, gpu):
+def test_a_caller_who_hangs_up_leaves_no_ticket(site, ours, direct, gpu):
+    headers = {"authorization": f"Bearer {ours.secret}", "content-type": "application/json"}
     with direct.acquire(gpu):
-        with pytest.raises(httpx.ReadTimeout):
-            ours.http.post("/v1/tickets?wait_seconds=59", json={"resource": gpu}, timeout=0.3)
+        with closing(HTTPConnection(urlsplit(site.url).netloc)) as caller:
+            body = json.dumps({"resource": gpu})
+            caller.request("POST", "/v1/tickets?wait_seconds=59", body, headers)
+            wait_until(lambda: direct.queue(gpu))
         [ended] = wait_until(lambda: list(direct.history(resource=gpu)))
     assert ended.state == "cancelled"
 

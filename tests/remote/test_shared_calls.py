@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from coordinator import AsyncCoordinator
+from tests.support import wait_until
 
 CALLERS = 40
 
@@ -28,16 +29,21 @@ async def test_the_librarys_callers_share_turns(site, ours, direct, gpu):
     assert {row.tenant for row in direct.history(resource=gpu)} == {ours.name}
 
 
-async def test_separate_requests_share_turns(site, ours, direct, gpu, connect):
+async def test_separate_requests_share_turns(site, ours, direct, gpu, connect, monkeypatch):
+    monkeypatch.setattr("coordinator.db.coalescing._MAX_WAIT_FOR_PREVIOUS", 60)
     direct.register_resource(gpu, capacity=CALLERS)
     headers = {"authorization": f"Bearer {ours.secret}"}
     async with httpx.AsyncClient(base_url=site.url, headers=headers, timeout=30) as http:
+
+        def all_but_the_first_wait():
+            batches = list(site.backend._arun.__self__._latest.values())
+            return any(len(batch.calls) == CALLERS - 1 for batch in batches)
 
         async def behind_a_slow_turn(requests):
             with connect(site.dsn).transaction() as slow:
                 slow.connection.execute("select coordinator.resume(%s)", [gpu])
                 answers = asyncio.gather(*(http.post(path, json=body) for path, body in requests))
-                await asyncio.sleep(0.5)
+                await asyncio.to_thread(wait_until, all_but_the_first_wait)
             return [answer.json() for answer in await answers]
 
         tickets = await behind_a_slow_turn([("/v1/tickets", {"resource": gpu})] * CALLERS)
@@ -45,7 +51,7 @@ async def test_separate_requests_share_turns(site, ours, direct, gpu, connect):
             (f"/v1/tickets/{each['id']}/release", {"token": each["token"]}) for each in tickets
         )
     assert answers == [{"status": "released", "details": {}}] * CALLERS
-    assert max(turns(direct, gpu)) <= CALLERS * 3 / 4
+    assert turns(direct, gpu) == (2, 2)
 
 
 def share(workspace, *calls):

@@ -10,6 +10,7 @@ from coordinator import (
     UnknownReservation,
     current_job,
 )
+from coordinator.db.schema.sources import BUNDLED
 from coordinator.service.v1.rules import FUNCTIONS, VIEWS
 from tests.remote.answers import ok, refusal
 
@@ -57,6 +58,16 @@ def test_every_offered_function_that_names_a_request_checks_it(site, connect):
             arguments = set(found[name] or ())
             assert rule.ids or not arguments & {"id", "ids"} or name == "attempt_authority", name
             assert rule.tenant_in or not arguments & {"tenant", "options", "filter"}, name
+
+
+def test_the_durations_that_are_checked_are_the_catalogs_intervals(site, connect):
+    query = """
+        select proname, array(
+            select name from unnest(proargnames, coalesce(proallargtypes, proargtypes::oid[]))
+                as argument (name, type) where type = 'interval'::regtype)
+        from pg_proc where pronamespace = 'coordinator'::regnamespace and proname = any(%s)"""
+    found = dict(connect(site.dsn).execute(query, [list(FUNCTIONS)]).fetchall())
+    assert {name: BUNDLED.interval_arguments[name] for name in FUNCTIONS} == found
 
 
 def test_no_view_shows_another_workspace(site, ours, theirs, direct, gpu):

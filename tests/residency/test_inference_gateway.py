@@ -13,8 +13,8 @@ from psycopg.rows import namedtuple_row
 
 from coordinator import Coordinator
 from coordinator.service.auth import hash_of
-from coordinator.service.inference.meter import Meter
-from coordinator.service.inference.request import ModelCall
+from coordinator.service.inference.model_call import ModelCall
+from coordinator.service.inference.scanner import AnswerScanner
 from tests.residency import toy_runtime
 from tests.residency.agents import run_agent, toys
 from tests.support import pooling
@@ -106,19 +106,19 @@ def test_bytes_pass_unchanged_and_usage_is_recorded(rig):
         assert (call.input_tokens, call.output_tokens) == (12, 3)
 
 
-def test_the_meter_does_not_care_where_chunks_end():
+def test_the_scanner_does_not_care_where_chunks_end():
     for kind, whole in {
         "text/event-stream": b"".join(toy_runtime.EVENTS),
         "application/x-ndjson": b"".join(toy_runtime.LINES),
         "application/json": toy_runtime.WHOLE,
     }.items():
         for size in range(1, len(whole)):
-            meter = Meter(kind, drop_usage=True)
+            scanner = AnswerScanner(kind, drop_usage=True)
             passed = b"".join(
-                meter.feed(whole[at : at + size]) for at in range(0, len(whole), size)
+                scanner.feed(whole[at : at + size]) for at in range(0, len(whole), size)
             )
             assert passed == whole.replace(toy_runtime.EVENTS[2], b"")
-            assert meter.usage() == {"input_tokens": 12, "output_tokens": 3}
+            assert scanner.usage() == {"input_tokens": 12, "output_tokens": 3}
 
 
 def test_an_alias_and_a_keep_alive_are_respelled_for_the_runtime(rig):
@@ -167,7 +167,9 @@ def test_errors_come_in_the_callers_format(rig):
     assert "keep_alive must be" in rig.post("x", GENERATE, keep_alive="1d").json()["error"]
     assert "priority must be" in rig.post(headers={"x-priority": "high"}).text
     assert "not JSON" in rig.http.post(CHAT, content="[" * 100_000).text
-    assert rig.http.post(CHAT, content=b" " * (32 * 2**20 + 1)).status_code == 413
+    too_large = rig.http.post(CHAT, content=b" " * (32 * 2**20 + 1))
+    assert too_large.status_code == 413
+    assert too_large.json()["error"]["message"] == "the body is over the limit of 32 MiB"
 
 
 def test_only_a_live_client_or_operator_token_may_call(rig):

@@ -59,15 +59,15 @@ class Referee:
 
 
 def act_as_agent(host, referee, rng, done):
-    errands = {}
+    actions = {}
     while not done.is_set():
         for model, state in host.sync().items():
-            if state in ("loading", "unloading") and model not in errands:
+            if state in ("loading", "unloading") and model not in actions:
                 referee.begin(host.name, model, state)
-                errands[model] = host.models[model]
-        if errands:
-            model = rng.choice(sorted(errands))
-            told = errands.pop(model)
+                actions[model] = host.models[model]
+        if actions:
+            model = rng.choice(sorted(actions))
+            told = actions.pop(model)
             loaded = rng.choices(["resident", "failed"], [30, 1])[0]
             found = loaded if told["state"] == "loading" else "gone"
             referee.finish(host.name, model, found)

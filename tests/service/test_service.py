@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -45,6 +46,21 @@ def test_a_server_expires_leases_and_ends_delays_by_itself(service, sql):
         assert claim.status_code == 200
     expired = "select count(*) = 2 from coordinator.history where cause = 'lease_expired'"
     wait_until(lambda: sql.execute(expired).fetchone()[0])
+
+
+@pytest.mark.parametrize("declared", ["before", pytest.param("after", marks=pytest.mark.direct)])
+def test_a_server_alone_fires_a_schedule_on_time(dsn, sql, declared):
+    """Maintenance is due again only after ten seconds, which is longer than this waits."""
+    declare = "select coordinator.set_schedule('tick', '* * * * * *', 'tick', overlap => 'allow')"
+    fired = "select from coordinator.queue"
+    if declared == "before":
+        sql.execute(declare)
+    with run_service(dsn) as service:
+        if declared == "after":
+            wait_until(lambda: service.backend.listener.listening)
+            time.sleep(0.3)  # for the round of maintenance that follows
+            sql.execute(declare)
+        wait_until(lambda: sql.execute(fired).rowcount >= 2, timeout=8)
 
 
 def test_a_runner_jobs_delay_is_timed_though_another_caller_saw_it_first(sql):
@@ -109,9 +125,9 @@ def test_tokens_workspaces_and_demand_on_the_command_line(service, dsn):
 
 @pytest.mark.direct
 def test_a_long_poll_outlives_a_silent_or_terminated_listener(dsn, sql, monkeypatch):
-    monkeypatch.setattr("coordinator.service.hints._BACKSTOP", 600)
+    monkeypatch.setattr("coordinator.service.long_polls._RECHECK_NOTIFIED", 600)
     with Proxy(dsn) as proxy, run_service(proxy.dsn) as service, ThreadPoolExecutor(1) as pool:
-        service.backend.database.probe_interval = 0.5
+        service.backend.listener.ping_interval = 0.5
         http = service.client(service.token("operator"))
 
         def healthy_after(gaps):

@@ -1,7 +1,7 @@
 import pytest
 
 from coordinator import Coordinator
-from coordinator.db import lane
+from coordinator.db.postgres import pool as lane
 
 
 @pytest.fixture

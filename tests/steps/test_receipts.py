@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from coordinator import Coordinator, JobError, JobFailed, PermanentFailure, current_job
-from coordinator.worker import receipts
+from coordinator.worker.job import receipts
 from tests.support import wait_until
 
 

@@ -48,8 +48,8 @@ def run_pgbouncer(dsn, folder, pool_size=POOL_SIZE, connect_query=None):
         "max_client_conn = 500\n"
     )
     account = Account.for_new_cluster()  # PgBouncer, too, refuses to run as root
-    account.adopt(folder)
-    account.adopt(config)
+    account.chown(folder)
+    account.chown(config)
     user = {"user": account.uid, "group": account.gid} if os.geteuid() == 0 else {}
     pooled = with_options(dsn, host=str(folder), port="6432")
     with subprocess.Popen([program, "--quiet", config], **user) as process:

@@ -59,7 +59,7 @@ class Pair:
         cluster.data.mkdir(parents=True, mode=0o700)
         for folder in (cluster.home, cluster.base):
             folder.chmod(0o755)
-        account.adopt(cluster.data)
+        account.chown(cluster.data)
         program = find_binaries(account, cluster.base) / "pg_basebackup"
         flags = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest"]
         copy = account.run([program, *flags, "-D", cluster.data, "-d", self.primary.dsn])

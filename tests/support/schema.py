@@ -1,7 +1,7 @@
 """The check that a client makes of a schema, by itself."""
 
-from coordinator.db.database import Database
+from coordinator.db.postgres.database import Database
 
 
 def check_schema(dsn, schema="coordinator"):
-    Database(dsn, schema, None, patience=0, silence=30).connect().close()
+    Database(dsn, schema, None, retry_for=0, timeout=30).connect().close()

@@ -1,4 +1,4 @@
-"""Real PostgreSQL servers for tests, on the product's own embedded machinery."""
+"""New databases for tests, and private servers on the product's own embedded machinery."""
 
 import contextlib
 import operator
@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import psycopg
 from filelock import FileLock
+from pytest_postgresql.janitor import DatabaseJanitor
 
 from coordinator.db.embedded import Cluster, control
 from tests.support import pooling
@@ -20,27 +21,36 @@ from tests.support.dsns import with_options
 FAST = {"fsync": "off", "full_page_writes": "off"}
 
 
+class Janitor(DatabaseJanitor):
+    """Connects by a DSN, which may say more than a host and a password."""
+
+    def __init__(self, server_dsn, name, template):
+        super().__init__(user="", host="", port="", dbname=name, template_dbname=template)
+        self.server_dsn = server_dsn
+        self.strategy = "FILE_COPY"  # as an argument, it brings a setting that only 18 has
+
+    @contextlib.contextmanager
+    def cursor(self):
+        with psycopg.connect(self.server_dsn, autocommit=True) as conn:
+            yield conn.cursor()
+
+
 @contextlib.contextmanager
 def database(server_dsn, template="template0", dispose=operator.call, direct=False):
     """Yield the DSN of a new database, and then have `dispose` call a function that drops it.
 
     They all share the usual roles, so that a test can name those.
     """
-    name = f"coordinator_test_{uuid.uuid4().hex}"
-    with psycopg.connect(server_dsn, autocommit=True) as conn:
-        conn.execute(f"create database {name} template {template} strategy file_copy")
-        conn.execute(f"alter database {name} set coordinator.shared_roles = on")
+    janitor = Janitor(server_dsn, f"coordinator_test_{uuid.uuid4().hex}", template)
+    janitor.init()
     try:
-        dsn = with_options(server_dsn, dbname=name)
+        with janitor.cursor() as cursor:
+            cursor.execute(f"alter database {janitor.dbname} set coordinator.shared_roles = on")
+        dsn = with_options(server_dsn, dbname=janitor.dbname)
         with contextlib.nullcontext(dsn) if direct else pooling.route(dsn) as routed:
             yield routed
     finally:
-        dispose(_drop, server_dsn, name)
-
-
-def _drop(server_dsn, name):
-    with psycopg.connect(server_dsn, autocommit=True) as conn:
-        conn.execute(f"drop database if exists {name} with (force)")
+        dispose(janitor.drop)
 
 
 class Server:
@@ -84,7 +94,10 @@ class Server:
 
 
 def destroy(folder):
-    """Stop every embedded server under a folder, and remove all that they made."""
+    """Stop every server under a folder, and remove all that they made."""
+    for pg_ctl in folder.glob("*.pg_ctl"):  # a SharedServer's
+        stop = [pg_ctl, "stop", "--mode=immediate", "-D", pg_ctl.with_suffix("") / "data"]
+        subprocess.run(stop, capture_output=True)
     for lock in list(folder.rglob("embedded.lock")):
         cluster = Cluster(lock.parent)
         cluster.stop()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from coordinator import Coordinator, JobError, JobFailed, current_job
-from coordinator.worker import exchange
+from coordinator.worker.loop import exchange
 from tests.support import wait_until
 from tests.trees.kernel import RESOURCES
 
@@ -37,7 +37,7 @@ def application(dsn):
 @pytest.mark.parametrize("roots", [6, pytest.param(60, marks=pytest.mark.slow)])
 def test_every_wait_is_woken_without_polling(dsn, co, kernel, monkeypatch, roots):
     monkeypatch.setattr(exchange, "_SAFETY_POLL_SECONDS", 3600)
-    monkeypatch.setattr("coordinator.client.runtime.Runtime.maintain", idle)
+    monkeypatch.setattr("coordinator.client.state.ClientState.maintain", idle)
     rng, apps = random.Random(roots), [application(dsn) for _ in range(4)]
     served = [*([name] for name in RESOURCES), RESOURCES]
     with ThreadPoolExecutor(4) as pool:

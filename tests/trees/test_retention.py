@@ -3,7 +3,7 @@
 import pytest
 from psycopg.types.json import Jsonb
 
-from coordinator.db import migration
+from coordinator.db.schema import migration
 from tests.promises import frozen
 from tests.support import wait_until
 from tests.support.clock import Clock
@@ -23,6 +23,7 @@ def pass_days(request, kernel, clock):
     """Lets time pass, by way of a day on which history is filed but has not expired."""
     if request.param == "busy":
         make_every_day_busy(kernel.conn)
+    clock.advance((DAY / 2 - clock.now.timestamp()) % DAY)  # to noon, so that no minute ends a day
 
     def pass_days(days):
         for seconds in (2 * DAY, (days - 2) * DAY, 60):
@@ -259,9 +260,9 @@ def history_locks(conn, query, id):
         """).fetchone()[0]
 
 
-def assert_few_locks(conn, id, queries=LOOKUPS):
+def assert_few_locks(conn, id, queries=LOOKUPS, most=25):
     locks = {query: history_locks(conn, query, id) for query in queries}
-    assert {query: count for query, count in locks.items() if count > 25} == {}
+    assert {query: count for query, count in locks.items() if count > most} == {}
 
 
 LENGTHS = [25, pytest.param(400, marks=pytest.mark.slow)]
@@ -313,6 +314,7 @@ def test_a_busy_day_is_listed_in_parts(kernel, clock):
 
 
 @pytest.mark.direct
+@pytest.mark.usefixtures("template")  # which makes the roles that the dump names
 @pytest.mark.parametrize("days", LENGTHS)
 def test_the_history_of_format_1_is_found_kept_and_pruned(empty_dsn, connect, days):
     frozen.restore(empty_dsn, frozen.read(frozen.RELEASES / "0.1.0", "database.sql"))
@@ -332,7 +334,9 @@ def test_the_history_of_format_1_is_found_kept_and_pruned(empty_dsn, connect, da
 
     migration.upgrade(empty_dsn)
     kernel = Kernel(connect(empty_dsn))
-    assert_few_locks(kernel.conn, first + days // 2)
+    # A few days also hold the release's own attempts, and so span our ids. Which ones depends on
+    # today's date, and each costs three locks.
+    assert_few_locks(kernel.conn, first + days // 2, most=40)
     kernel.conn.execute("select coordinator.set_retention('5 days')")
     kernel.conn.execute("call coordinator.run_maintenance()")
     assert known(kernel, red, blocked, first + 1) == [True, True, False]

@@ -3,7 +3,7 @@
 import pytest
 
 from coordinator import Coordinator, current_job
-from coordinator.db import migration
+from coordinator.db.schema import migration
 
 
 @pytest.mark.direct

@@ -1,5 +1,6 @@
 """Workers and holders to whom the server grants fewer connections than they would use."""
 
+import asyncio
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,9 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from coordinator import Coordinator, current_job
-from coordinator.worker import link
+from coordinator.db.operations import Call
+from coordinator.db.postgres.lending import lending_of
+from coordinator.worker.loop import calls
 from tests.support import wait_until
 
 pytestmark = pytest.mark.direct
@@ -39,7 +42,7 @@ def test_a_worker_renews_and_records_steps_on_what_it_has(limited, sql, role, at
 
     @limited.task
     def job():
-        wait_for_renewal(lambda: current_job()._deadline)
+        wait_for_renewal(lambda: current_job()._attempt.deadline)
         return current_job().step("one", lambda: 1)
 
     jobs = job.enqueue_many([{}] * 4)
@@ -55,6 +58,19 @@ def test_so_does_the_holder_of_a_ticket(limited, sql, role):
             wait_for_renewal(lambda: lease.deadline)
         waiting.result().release()
     assert sql.execute("select state from coordinator.history").fetchall() == [("completed",)] * 2
+
+
+async def test_a_cancelled_call_does_not_close_the_connection_that_it_borrowed(limited, sql, role):
+    limited.status()
+    sql.execute(f"alter role {role} nologin")
+    pool, lending = limited._core.pool(), lending_of(limited._core.transport)
+    call = asyncio.create_task(pool.arun(Call("schema_version")))
+    await asyncio.sleep(0)
+    call.cancel()
+    await asyncio.wait([call])
+    wait_until(lambda: lending._refused_at > 0)
+    assert limited.status()
+    pool.close()
 
 
 def test_a_client_spreads_out_again_once_it_may(limited, sql, role):
@@ -89,13 +105,13 @@ def test_a_worker_whose_client_was_closed_renews_on_the_next_one(co, working, at
 
 
 def test_results_go_in_calls_that_are_bounded_in_bytes(co, monkeypatch):
-    sizes, exchange = [], link.Link.exchange
+    sizes, exchange = [], calls.WorkerCalls.exchange
 
     async def measured(self, reports, *rest):
         sizes.append(sum(len(report.encode()) for report in reports))
         return await exchange(self, reports, *rest)
 
-    monkeypatch.setattr(link.Link, "exchange", measured)
+    monkeypatch.setattr(calls.WorkerCalls, "exchange", measured)
 
     @co.task
     async def job():

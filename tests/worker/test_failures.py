@@ -9,7 +9,7 @@ import pytest
 
 from coordinator import Coordinator
 from coordinator.errors import JobInterrupted
-from coordinator.worker import exchange
+from coordinator.worker.loop import exchange
 from tests.support import wait_until
 from tests.support.proxy import Proxy
 from tests.worker.leases import LEASE, wait_lease_lengths

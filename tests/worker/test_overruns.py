@@ -11,7 +11,7 @@ import time
 import pytest
 
 from coordinator import current_job
-from coordinator.worker import overruns
+from coordinator.worker.execution import overruns
 from tests.support import wait_until
 
 TIMED_OUT, COMPLETED = ("failed", "timeout"), ("completed", None)
@@ -86,7 +86,7 @@ def test_a_cancelled_thread_still_has_its_time_limit(co, attempts):
     @co.task(timeout=1)
     def job():
         co.cancel(current_job().id)
-        wait_until(lambda: current_job()._stopped)
+        wait_until(lambda: current_job()._attempt.stopped)
         spin()
 
     handle = job.enqueue()

@@ -1,6 +1,9 @@
 """SIGTERM and SIGINT."""
 
+import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -81,3 +84,30 @@ def test_what_a_handler_forks_or_starts_has_default_signal_handling(co, fleet, t
     fleet.start()
     assert job.result(60) == [*[-signal.SIGTERM] * 10, 7, -signal.SIGTERM]
     assert co.enqueue("brief").result(60)
+
+
+STUCK_IN_PRINT = """
+import enum, os, signal, coordinator
+
+class Resource(enum.StrEnum):
+    ONE = "one"
+
+co = coordinator.Coordinator()
+
+@co.task(resource=Resource.ONE)
+def chatty():
+    os.kill(os.getpid(), signal.SIGTERM)
+    print("x" * 10_000_000)
+
+co.work(grace=0)
+"""
+
+
+@pytest.mark.slow
+def test_neither_a_stalled_stream_nor_the_programs_own_types_keep_a_job(co, dsn, attempts):
+    job = co.enqueue("chatty", resource="one")
+    environment = os.environ | {"COORDINATOR_DSN": dsn, "PYTHONUNBUFFERED": ""}
+    command = [sys.executable, "-c", STUCK_IN_PRINT]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as worker:
+        assert worker.wait(60) == 0
+    assert attempts(job) == [("interrupted", "shutdown")]

@@ -96,7 +96,7 @@ def test_a_thread_that_never_learnt_of_a_stop_keeps_its_result(co, attempts):
     @co.task
     def oblivious():
         co.stop_work(grace=0)
-        wait_until(lambda: current_job()._stopped)
+        wait_until(lambda: current_job()._attempt.stopped)
         return "whole"
 
     job = oblivious.enqueue()

@@ -1,4 +1,4 @@
-"""`coordinator batch`: create or reopen a batch, then see it through."""
+"""`coordinator batch`: create or reopen a batch, then follow it to its end."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import shlex
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 import psycopg
 import typer
@@ -18,14 +18,15 @@ from coordinator.cli.batch.display import Display, print_summary
 from coordinator.cli.batch.follow import Follower
 from coordinator.cli.batch.lines import spool_lines
 from coordinator.cli.batch.workers import LocalWorkers
-from coordinator.cli.connection import call, change_batch, read
-from coordinator.cli.output import Row, plural, print_json, print_json_array, print_table, say
+from coordinator.cli.output import Row, plural, print_json, print_rows, say
+from coordinator.cli.queries import call, change_batch, read
+from coordinator.cli.request_flags import RequestFlags, request_options
 from coordinator.db.jsontext import Json
 from coordinator.db.operations import Call
 from coordinator.db.target import resolve_dsn
 from coordinator.errors import CoordinatorError
 
-_INTERRUPTIONS = 4  # that a line survives, beyond its retries
+_MAX_INTERRUPTIONS = 4  # that a line survives, beyond its retries
 _MAX_WORKERS = 256
 _MAX_DEFAULT_CONCURRENCY = 128
 
@@ -35,6 +36,7 @@ _FOR_FOLLOWING = {"replay", "keep_order", "progress", *_FOR_WORKERS}
 _FOR_RESUMING = {"resume", "retry_failed", "resource", "capacity", "detach", "workers"}
 
 
+@o.expand_flags
 def batch(
     context: typer.Context,
     file: Annotated[str | None, typer.Argument(metavar="[FILE]")] = None,
@@ -91,19 +93,9 @@ def batch(
     timeout: Annotated[
         float | None, o.duration_option(help="Stop and fail a line that runs longer.")
     ] = None,
-    stop_grace: o.StopGrace = None,
-    lease: o.Lease = None,
     slots_variable: o.SlotsVariable = None,
-    priority: o.Priority = None,
-    tenant: o.Tenant = None,
-    weight: o.Weight = None,
-    also: o.Also = None,
-    cost: o.Cost = None,
-    budget: o.Budget = None,
-    queue_timeout: o.QueueTimeout = None,
-    metadata: o.Metadata = None,
-    more: o.MoreOptions = None,
     as_json: o.Json = False,
+    **flags: Unpack[RequestFlags],
 ) -> None:
     """Run each line of FILE, or of standard input, as a durable job.
 
@@ -111,25 +103,15 @@ def batch(
     printed whole when it ends. The status is 1 unless every line completed. After Ctrl-C or a
     crash, --resume NAME continues without the file, and repeats no finished line.
     """
-    _refuse_idle_flags(context)
-    options = o.request_options(
-        lease_ttl=lease,
-        stop_grace=stop_grace,
-        priority=priority,
-        tenant=tenant,
-        weight=weight,
-        also=also,
-        cost=cost,
-        budget=budget,
-        queue_timeout=queue_timeout,
-        metadata=metadata,
-        more=more,
-    )
+    _refuse_unused_flags(context)
+    options = request_options(flags)
     if type(attempts := options.get("max_attempts")) is int:
         if (retries or 0) >= attempts > 0:
             raise typer.BadParameter(f"max_attempts={attempts} leaves no room for --retries")
         retries = attempts - 1 if retries is None else retries
-    settings = o.request_options(retries=retries, timeout=timeout, slots_variable=slots_variable)
+    settings = request_options(
+        {"retries": retries, "timeout": timeout, "slots_variable": slots_variable}
+    )
     if (retry_failed or replay) and resume is None:
         raise typer.BadParameter("--retry-failed and --replay need --resume NAME")
     if capacity is not None and resource is None and resume is None:
@@ -142,8 +124,8 @@ def batch(
             _list(coordinator, as_json)
             return
         if resume is None:
-            name = _invent_name(file) if name is None else name
-            options = {"max_attempts": 1 + (retries or 0) + _INTERRUPTIONS} | options
+            name = _random_name(file) if name is None else name
+            options = {"max_attempts": 1 + (retries or 0) + _MAX_INTERRUPTIONS} | options
             new = {"name": name, "resource": "default" if resource is None else resource}
             new["directory"] = _checked_directory(directory or ".")
             _create(coordinator, file, new, capacity, settings, options)
@@ -167,13 +149,13 @@ def batch(
         # Nothing is left to run if others have finished the lines, and only printing remains.
         (state,) = read(coordinator, "batches", name=name)
         count = 0 if not state["unfinished"] else 1 if workers is None else workers
-        place = _checked_directory(directory or opened["directory"]) if count else ""
+        cwd = _checked_directory(directory or opened["directory"]) if count else ""
         done = f", {opened['ended']:,} done" if opened["ended"] else ""
         say(f"batch {name}: {plural(opened['lines'], 'line')} on {opened['resource']}{done}")
 
         display = Display(opened["lines"], opened["ended"], opened["failed"], progress=progress)
         follower = Follower(coordinator, name, display, in_order=keep_order, as_json=as_json)
-        local = LocalWorkers(coordinator.dsn, name, opened["resource"], place, concurrency)
+        local = LocalWorkers(coordinator.dsn, name, opened["resource"], cwd, concurrency)
         try:
             follower.follow(local, count)
         except (CoordinatorError, OSError):
@@ -192,7 +174,7 @@ def batch(
     raise typer.Exit(0 if summary["completed"] == summary["lines"] else 1)
 
 
-def _refuse_idle_flags(context: typer.Context) -> None:
+def _refuse_unused_flags(context: typer.Context) -> None:
     given = context.params
     if given["directory"] == "":
         raise typer.BadParameter("it is empty", param_hint="--directory")
@@ -205,8 +187,8 @@ def _refuse_idle_flags(context: typer.Context) -> None:
         o.refuse_flags(context, fixed, "with --resume: a batch keeps what it was made with")
     if given["detach"]:
         # --workers 0 and --no-progress ask for what --detach does anyway.
-        idle = [name for name in (*_FOR_FOLLOWING, "workers") if given[name]]
-        o.refuse_flags(context, idle, "with --detach, which runs and prints no line")
+        unused = [name for name in (*_FOR_FOLLOWING, "workers") if given[name]]
+        o.refuse_flags(context, unused, "with --detach, which runs and prints no line")
     if given["workers"] == 0:
         o.refuse_flags(context, _FOR_WORKERS, "with --workers 0: it is for local workers")
 
@@ -237,7 +219,7 @@ def _create(
             coordinator._core.run(Call("open_batch", {"batch": new["name"]}, conn=transaction))
 
 
-def _invent_name(file: str | None) -> str:
+def _random_name(file: str | None) -> str:
     stem = re.sub(r"[^A-Za-z0-9]+", "-", Path(file or "").stem).strip("-")[:40]
     return f"{stem or 'batch'}-{secrets.token_hex(4)}"
 
@@ -266,8 +248,5 @@ def _report_detached(name: str, opened: Row, as_json: bool) -> None:
 
 def _list(coordinator: Coordinator, as_json: bool) -> None:
     rows = read(coordinator, "batches", "created_at")
-    if as_json:
-        print_json_array(rows)
-    else:
-        columns = ["name", "resource", "lines", "unfinished", "created_at:created", "directory"]
-        print_table(rows, columns, empty="There are no batches.")
+    columns = ["name", "resource", "lines", "unfinished", "created_at:created", "directory"]
+    print_rows(rows, columns, as_json, empty="There are no batches.")

@@ -8,7 +8,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress_bar import ProgressBar
 
-from coordinator.cli.output import Row, duration, plural, printable, say, shorten
+from coordinator.cli.output import Row, plural, say, shorten
+from coordinator.durations import duration
+from coordinator.logs import printable
 
 _REDRAW_SECONDS = 0.1
 _LOG_SECONDS = 10.0

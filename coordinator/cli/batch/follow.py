@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from coordinator import Coordinator
 from coordinator.cli.batch.display import Display, describe_failure
 from coordinator.cli.batch.workers import LocalWorkers
-from coordinator.cli.connection import call
 from coordinator.cli.output import Row, to_json
+from coordinator.cli.queries import call
+from coordinator.cli.signals import handling_signals
 from coordinator.errors import CoordinatorError, UnknownRequest
 from coordinator.worker.shell import PART_BYTES, STREAMS
 
 _FASTEST_POLL = 0.03
 _SLOWEST_POLL = 0.5
 _EXPLAIN_AFTER = 5.0
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass
@@ -121,24 +123,13 @@ class Follower:
                 return str(why["gate"])
         return explained
 
-    @contextlib.contextmanager
-    def _noting_signals(self) -> Iterator[None]:
+    def _noting_signals(self) -> contextlib.AbstractContextManager[None]:
         """The first signal lets a line's output be printed whole. A second ends the process."""
 
         def note(number: int, _: object) -> None:
             self.stopped_by = number
-            for handled in previous:
-                signal.signal(handled, signal.SIG_DFL)
+            for each in _STOP_SIGNALS:
+                if signal.getsignal(each) is note:
+                    signal.signal(each, signal.SIG_DFL)
 
-        previous = {
-            number: handler
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-            if (handler := signal.getsignal(number)) != signal.SIG_IGN
-        }
-        for number in previous:
-            signal.signal(number, note)
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        return handling_signals(_STOP_SIGNALS, note)

@@ -37,8 +37,8 @@ def _commands(path: str) -> Iterator[tuple[int, str]]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 2), ""), 1):
             # Files joined with cat have a byte order mark in the middle.
             command = line.removesuffix("\n").lstrip("\ufeff").lstrip()
-            if fault := _fault(line.removesuffix("\n")) or _unfinished(command):
-                raise CoordinatorError(f"{name}, line {number}: {fault}; nothing was enqueued")
+            if problem := _why_invalid(line.removesuffix("\n")) or _unfinished(command):
+                raise CoordinatorError(f"{name}, line {number}: {problem}; nothing was enqueued")
             if command and not command.startswith("#"):
                 yield number, command
 
@@ -49,7 +49,7 @@ def _unfinished(command: str) -> str | None:
     return reason and f"{reason}, but each line is a job of its own (write a command on one line)"
 
 
-def _fault(line: str) -> str | None:
+def _why_invalid(line: str) -> str | None:
     try:
         size = len(line.encode())
     except UnicodeEncodeError:

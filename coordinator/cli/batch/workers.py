@@ -18,7 +18,7 @@ from coordinator.worker.shell import serving_shell_lines
 _LEASE_SECONDS = 10
 _MAX_FAILURES_IN_A_ROW = 3
 # The path is ours, so that a json.py in the batch's directory is not imported.
-_BOOT = (
+_SCRIPT = (
     "import sys; sys.path[:] = sys.argv[4:]; import coordinator.cli.batch.workers as w; w.serve()"
 )
 
@@ -28,7 +28,7 @@ class LocalWorkers:
         self, dsn: str, batch: str, resource: str, directory: str, concurrency: int
     ) -> None:
         path = [str(Path(entry).absolute()) for entry in sys.path]
-        self._argv = [sys.executable, "-P", "-c", _BOOT, batch, resource, str(concurrency), *path]
+        self._argv = [sys.executable, "-P", "-c", _SCRIPT, batch, resource, str(concurrency), *path]
         self._environment = {**os.environ, "COORDINATOR_DSN": dsn, "PWD": directory}
         self._directory = directory
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -69,14 +69,14 @@ class LocalWorkers:
             process.communicate()
             self._processes.remove(process)
             if process.returncode < 0:
-                fate = f"was killed by signal {-process.returncode}"
+                ending = f"was killed by signal {-process.returncode}"
             else:
-                fate = f"exited with status {process.returncode}"
+                ending = f"exited with status {process.returncode}"
             self._failures += process.returncode > 0
             if self._failures > _MAX_FAILURES_IN_A_ROW + len(self._processes):
-                raise CoordinatorError(f"the workers keep failing: the last one {fate}")
+                raise CoordinatorError(f"the workers keep failing: the last one {ending}")
             self.start(1)
-            yield f"worker {process.pid} {fate}; another takes its place"
+            yield f"worker {process.pid} {ending}; another takes its place"
 
     def stop(self) -> None:
         """Lines that still run are stopped, and go back to the queue without losing an attempt."""

@@ -35,7 +35,7 @@ class Account:
         status = path.stat()
         return cls(status.st_uid, status.st_gid)
 
-    def adopt(self, path: Path) -> None:
+    def chown(self, path: Path) -> None:
         if self.uid != os.geteuid():
             os.chown(path, self.uid, self.gid, follow_symlinks=False)
 

@@ -15,10 +15,10 @@ from psycopg import pq
 
 from coordinator.db.embedded.account import Account
 from coordinator.db.embedded.binaries import find_binaries
-from coordinator.db.embedded.cluster import PORT, ROOT_HOME, Cluster
+from coordinator.db.embedded.layout import PORT, ROOT_HOME, Layout
 from coordinator.errors import ConfigurationError
 
-_PATIENCE = 120  # seconds for crash recovery, or for a shutdown's checkpoint
+_TIMEOUT = 120  # seconds for crash recovery, or for a shutdown's checkpoint
 _POLL = 0.02
 _SETTINGS = {
     "listen_addresses": "",
@@ -28,16 +28,16 @@ _SETTINGS = {
 }
 
 
-def start(cluster: Cluster) -> None:
+def start(cluster: Layout) -> None:
     _make_public_folder(cluster.home)
     with _lock(cluster):
         if not cluster.data.exists():
             _create(cluster)
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while (state := cluster.ping()) != pq.Ping.OK:
             if time.monotonic() > deadline:
                 raise ConfigurationError(
-                    f"the embedded server is not ready after {_PATIENCE} s: see {cluster.log}"
+                    f"the embedded server is not ready after {_TIMEOUT} s: see {cluster.log}"
                 )
             if state == pq.Ping.NO_ATTEMPT:
                 raise ConfigurationError(
@@ -52,14 +52,14 @@ def start(cluster: Cluster) -> None:
                 time.sleep(_POLL)
 
 
-def stop(cluster: Cluster) -> bool:
+def stop(cluster: Layout) -> bool:
     if not cluster.data.exists():
         return False
     with _lock(cluster):
         return _shut_down(cluster)
 
 
-def postmaster(cluster: Cluster) -> psutil.Process | None:
+def postmaster(cluster: Layout) -> psutil.Process | None:
     """Return the server's main process. After a crash the pid on file may be anyone's."""
     try:
         pid = (cluster.data / "postmaster.pid").read_bytes().partition(b"\n")[0]
@@ -69,23 +69,23 @@ def postmaster(cluster: Cluster) -> psutil.Process | None:
         return None
 
 
-def _shut_down(cluster: Cluster) -> bool:
+def _shut_down(cluster: Layout) -> bool:
     process = postmaster(cluster)
     if process is None:
         return False
     with suppress(ProcessLookupError):
         os.kill(process.pid, signal.SIGINT)  # PostgreSQL's fast shutdown
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while postmaster(cluster) is not None:
         if time.monotonic() > deadline:
             raise ConfigurationError(
-                f"the embedded server has not stopped after {_PATIENCE} s: see {cluster.log}"
+                f"the embedded server has not stopped after {_TIMEOUT} s: see {cluster.log}"
             )
         time.sleep(_POLL)
     return True
 
 
-def _has_lost_its_socket(cluster: Cluster) -> bool:
+def _has_lost_its_socket(cluster: Layout) -> bool:
     """A cleaner of /tmp may take it, and a server makes its socket only at start."""
     try:
         status = (cluster.data / "postmaster.pid").read_bytes().split()[-1:]
@@ -94,7 +94,7 @@ def _has_lost_its_socket(cluster: Cluster) -> bool:
     return status == [b"ready"] and not cluster.socket.exists()
 
 
-def _lock(cluster: Cluster) -> FileLock:
+def _lock(cluster: Layout) -> FileLock:
     return FileLock(cluster.home / "embedded.lock", mode=0o600)
 
 
@@ -107,7 +107,7 @@ def _make_public_folder(folder: Path) -> None:
             folder.chmod(0o755)
 
 
-def _place(cluster: Cluster, account: Account) -> None:
+def _make_cluster_folder(cluster: Layout, account: Account) -> None:
     """Make the cluster's folder where the server's user can reach it."""
     home = cluster.home
     is_ours_alone = {path.name for path in home.iterdir()} == {"embedded.lock"}
@@ -122,7 +122,7 @@ def _place(cluster: Cluster, account: Account) -> None:
     cluster.link.symlink_to(outside)
 
 
-def _create(cluster: Cluster) -> None:
+def _create(cluster: Layout) -> None:
     account = Account.for_new_cluster()
     if cluster.link.is_symlink() and not cluster.base.exists():
         raise ConfigurationError(
@@ -130,13 +130,13 @@ def _create(cluster: Cluster) -> None:
             f"restore it, or remove the link {cluster.link} to start afresh"
         )
     if not cluster.link.exists():
-        _place(cluster, account)
+        _make_cluster_folder(cluster, account)
     binaries = find_binaries(account, cluster.base)
     for abandoned in cluster.base.glob("initdb-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     # Made aside and renamed, so that an interrupted start never leaves half a cluster.
     draft = Path(tempfile.mkdtemp(prefix="initdb-", dir=cluster.base))
-    account.adopt(draft)
+    account.chown(draft)
     # The C locale sorts alike under every build and C library, so indexes survive their updates.
     options = ["--username=postgres", "--auth-local=trust", "--auth-host=reject"]
     options += ["--encoding=UTF8", "--locale=C"]
@@ -150,13 +150,13 @@ def _create(cluster: Cluster) -> None:
         cluster.socket.unlink(missing_ok=True)  # a deleted cluster's server may still answer there
 
 
-def _launch(cluster: Cluster) -> None:
+def _launch(cluster: Layout) -> None:
     account = Account.owning(cluster.data)
     major = int((cluster.data / "PG_VERSION").read_text())
     binaries = find_binaries(account, cluster.base, major)
     if not cluster.has_socket_folder():
         cluster.socket_folder.mkdir(mode=0o700)
-    account.adopt(cluster.socket_folder)
+    account.chown(cluster.socket_folder)
     # PostgreSQL believes these files if their pid is in use, by whatever process. Its check of
     # shared memory still keeps a second server off the data.
     (cluster.data / "postmaster.pid").unlink(missing_ok=True)
@@ -169,7 +169,7 @@ def _launch(cluster: Cluster) -> None:
     with os.fdopen(os.open(cluster.log, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "rb") as log:
         start_of_run = log.seek(0, os.SEEK_END)
         result = account.run(
-            [binaries / "pg_ctl", "start", "--silent", f"--timeout={_PATIENCE}", "-o", arguments],
+            [binaries / "pg_ctl", "start", "--silent", f"--timeout={_TIMEOUT}", "-o", arguments],
             env={"PGDATA": str(cluster.data)},
             stdout=log,
         )

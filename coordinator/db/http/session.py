@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import json
-import random
 import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -15,12 +14,14 @@ import httpx
 
 from coordinator import errors
 from coordinator.db.http import wire
+from coordinator.db.http.connections import Connections
 from coordinator.db.jsontext import decode
+from coordinator.db.transport import backoff
 from coordinator.db.waiting import in_own_thread
 
 _CONNECT_SECONDS = 10.0
-_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
-_PASSING = (408, 429, 500, 502, 503, 504)
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+_TRANSIENT = (408, 429, 500, 502, 503, 504)
 _BY_STATUS: dict[int, type[errors.CoordinatorError]] = {
     400: errors.InvalidArgument,
     403: errors.NotAuthorized,
@@ -44,7 +45,7 @@ class Request:
     body: Any = None
     headers: Mapping[str, str] = field(default_factory=dict)
     timeout: float = 15.0
-    patience: float = 0.0
+    retry_for: float = 0.0
     """Seconds to keep trying while the service is away."""
     repeatable: bool = True
     sent: int = 0
@@ -78,15 +79,13 @@ class Session:
     def __init__(self, url: str, token: str | None, connections: int = 8) -> None:
         self.url = checked_url(url)
         self.token = token and checked_token(token)
-        self._connections = connections
-        # Below the five seconds after which the server closes an idle connection.
-        limits = httpx.Limits(max_connections=connections, keepalive_expiry=4)
-        self._client = httpx.Client(verify=_tls(self.url[:5]), limits=limits)
-        self._seats: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
+        self._size = connections
+        self._connections = Connections(connections, _tls(self.url[:5]))
+        self._in_flight: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
 
     def send(self, request: Request) -> Any:
         """The answer's JSON, or None if it has no body."""
-        until = time.monotonic() + request.patience
+        until = time.monotonic() + request.retry_for
         while True:
             try:
                 return self._try(request)
@@ -95,13 +94,13 @@ class Session:
 
     async def asend(self, request: Request) -> Any:
         """Each try runs in a thread, because an async connection would belong to one loop."""
-        until = time.monotonic() + request.patience
-        loop, seats = asyncio.get_running_loop(), self._seats
-        if seats is None or seats[0] is not loop:
-            seats = self._seats = loop, asyncio.Semaphore(self._connections)
+        until = time.monotonic() + request.retry_for
+        loop, in_flight = asyncio.get_running_loop(), self._in_flight
+        if in_flight is None or in_flight[0] is not loop:
+            in_flight = self._in_flight = loop, asyncio.Semaphore(self._size)
         while True:
             try:
-                async with seats[1]:
+                async with in_flight[1]:
                     request.sent += 1  # for a caller who is cancelled before the thread runs
                     return await in_own_thread(lambda: self._try(request, 0), lambda _: None)
             except errors.DatabaseUnavailable as error:
@@ -114,32 +113,32 @@ class Session:
         """One try at a long poll. Cancelling it hangs up, which the service notices."""
         async with self.astream(request) as response:
             await response.aread()
-        return self._answer(response)
+        return self._body_or_raise(response)
 
     @contextlib.asynccontextmanager
     async def astream(self, request: Request) -> AsyncIterator[httpx.Response]:
         try:
             async with (
                 httpx.AsyncClient(verify=_tls(self.url[:5])) as client,
-                client.stream(**self._describe(request)) as response,
+                client.stream(**self._httpx_arguments(request)) as response,
             ):
                 if not response.is_success:
                     await response.aread()
-                    self._answer(response)
+                    self._body_or_raise(response)
                 yield response
         except httpx.HTTPError as error:
             raise self._unavailable(error) from error
 
     def close(self) -> None:
-        self._client.close()
+        self._connections.close()
 
     def _try(self, request: Request, count: int = 1) -> Any:
         request.sent += count
         try:
-            return self._answer(self._client.request(**self._describe(request)))
+            return self._body_or_raise(self._connections.request(**self._httpx_arguments(request)))
         except RuntimeError:
             # Asking first would not do: another thread may close it in between.
-            if not self._client.is_closed:
+            if not self._connections.closed:
                 raise
             request.sent -= 1
             raise errors.ClientClosed("the client was closed") from None
@@ -150,7 +149,7 @@ class Session:
             request.sent -= not isinstance(error, errors.DatabaseUnavailable)
             raise
 
-    def _describe(self, request: Request) -> dict[str, Any]:
+    def _httpx_arguments(self, request: Request) -> dict[str, Any]:
         headers = {"authorization": f"Bearer {self.token}"} if self.token else {}
         content = None
         if request.body is not None:
@@ -162,7 +161,7 @@ class Session:
             "content": content,
             "headers": {**headers, **request.headers},
             "timeout": httpx.Timeout(
-                request.timeout, connect=min(request.timeout, _CONNECT_SECONDS), pool=None
+                request.timeout, connect=min(request.timeout, _CONNECT_SECONDS)
             ),
         }
 
@@ -170,7 +169,7 @@ class Session:
         reason = str(error) or type(error).__name__
         return errors.DatabaseUnavailable(f"cannot reach the service at {self.url}: {reason}")
 
-    def _answer(self, response: httpx.Response) -> Any:
+    def _body_or_raise(self, response: httpx.Response) -> Any:
         status = response.status_code
         try:
             body = decode(response.content) if response.content else None
@@ -186,7 +185,7 @@ class Session:
             raise errors.Unauthenticated(f"the service at {self.url} {why}")
         if kind := wire.error_class(code) or _BY_STATUS.get(status):
             raise kind(message)
-        if status in _PASSING:
+        if status in _TRANSIENT:
             raise errors.DatabaseUnavailable(message)
         if code in ("", "not-found"):
             raise errors.ConfigurationError(f"{message}: is that the URL of `coordinator serve`?")
@@ -206,7 +205,7 @@ def _delay(request: Request, until: float, error: errors.DatabaseUnavailable) ->
         return 0.0
     if left <= 0:
         raise error
-    return min(0.03 * 2.0 ** min(request.failures, 4) * random.uniform(0.5, 1), left)
+    return backoff(request.failures, left)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from uuid import UUID
 
 from coordinator import errors
 from coordinator.db.operations import Call, Operation, Row
-from coordinator.db.statements import as_text, given_arguments
+from coordinator.db.postgres.statements import as_text, given_arguments
 
 # What JSON has no type for: its name, how it is written, and how it is read.
 _TYPES: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {

@@ -73,8 +73,8 @@ class CommandProvider:
                 text = errors.read(_MAX_LIST_BYTES).decode(errors="replace")
                 if secret := variables.get("COORDINATOR_BOOTSTRAP_TOKEN"):
                     text = text.replace(secret, "***")
-                said = " ".join(text.split())[-_QUOTED_BYTES:]
-                raise ProviderError(f"provider.{action} exited with status {status}: {said}")
+                tail = " ".join(text.split())[-_QUOTED_BYTES:]
+                raise ProviderError(f"provider.{action} exited with status {status}: {tail}")
             output.seek(0)
             data = output.read(_MAX_LIST_BYTES + 1)
             if action == "list" and len(data) > _MAX_LIST_BYTES:

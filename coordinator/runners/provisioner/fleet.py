@@ -10,7 +10,7 @@ from typing import Any
 
 from coordinator.runners.provisioner.config import Template
 
-_LONGEST_REST = 60.0
+_LONGEST_PAUSE = 60.0
 
 
 @dataclass
@@ -37,22 +37,22 @@ class Fleet:
     """Each machine's name is written down before anything else knows of it.
 
     The provider's list finds the machines that outlive a crash. These files find those that did
-    not, so that their units go back at once.
+    not, so that their reservations are released at once.
     """
 
     def __init__(self, templates: Mapping[str, Template], prefix: str, folder: Path) -> None:
         self.machines: dict[str, Machine] = {}
         self._templates = templates
         self._prefix = f"{prefix}--"
-        self._journal = folder / "machines"
-        self._journal.mkdir(exist_ok=True)
+        self._name_files = folder / "machines"
+        self._name_files.mkdir(exist_ok=True)
         self._failures: Counter[str] = Counter()
-        self._rest_until: dict[str, float] = {}
-        self.adopt(path.name for path in self._journal.iterdir())
+        self._paused_until: dict[str, float] = {}
+        self.adopt(path.name for path in self._name_files.iterdir())
 
     def add(self, template: str, instance_id: str, *, spare: bool) -> Machine:
         name = f"{self._prefix}{template}--{instance_id.replace('-', '')[-12:]}"
-        (self._journal / name).touch()
+        (self._name_files / name).touch()
         self.machines[name] = Machine(name, template, launching=True, spare=spare)
         return self.machines[name]
 
@@ -68,25 +68,25 @@ class Fleet:
     def forget(self, machine: Machine) -> None:
         del self.machines[machine.name]
         if "/" not in machine.name:
-            (self._journal / machine.name).unlink(missing_ok=True)
+            (self._name_files / machine.name).unlink(missing_ok=True)
 
     def failed(self, template: str) -> None:
-        """Rest a template whose machines do not come up, for longer each time."""
+        """Pause a template whose machines do not come up, for longer each time."""
         now = time.monotonic()
-        if now >= self._rest_until.get(template, 0):  # those launched together count once
+        if now >= self._paused_until.get(template, 0):  # those launched together count once
             self._failures[template] += 1
-            rest = min(2.0 ** min(self._failures[template] - 1, 10), _LONGEST_REST)
-            self._rest_until[template] = now + rest
+            pause = min(2.0 ** min(self._failures[template] - 1, 10), _LONGEST_PAUSE)
+            self._paused_until[template] = now + pause
 
-    def worked(self, template: str) -> None:
+    def succeeded(self, template: str) -> None:
         del self._failures[template]
 
     def free_slots(self) -> dict[str, int]:
         used, now = Counter(each.template for each in self.machines.values()), time.monotonic()
         free = {key: max(each.maximum - used[key], 0) for key, each in self._templates.items()}
         for key in free.keys() & self._failures.keys():
-            on_trial = any(m.template == key and not m.enrolled for m in self.machines.values())
-            free[key] = 0 if on_trial or now < self._rest_until[key] else min(free[key], 1)
+            one_starting = any(m.template == key and not m.enrolled for m in self.machines.values())
+            free[key] = 0 if one_starting or now < self._paused_until[key] else min(free[key], 1)
         return free
 
     def advertisement(self) -> list[dict[str, Any]]:
@@ -103,7 +103,7 @@ class Fleet:
         ]
 
     def choose(self, labels: Iterable[str], count: int) -> list[str]:
-        """Templates for up to `count` machines: the cheapest that fit, then the plainest."""
+        """Templates for up to `count` machines: the cheapest that fit, then fewest labels."""
         free, wanted = self.free_slots(), set(labels)
         fitting = sorted(
             (template.cost, len(template.labels), key)
@@ -121,7 +121,7 @@ class Fleet:
             for _ in range(min(template.warm - spare[key], free[key]))
         ]
 
-    def mark_leftovers(self) -> None:
+    def mark_unwanted(self) -> None:
         """Give a reason to stop to those that never came up, and to idle ones beyond the pool."""
         now, kept = time.monotonic(), Counter[str]()
         # The newest stay, since an idle runner's credential lasts an hour.

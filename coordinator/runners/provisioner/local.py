@@ -39,7 +39,7 @@ class LocalProvider:
         self._spawn_starter()
 
     async def start(self, launch: Launch) -> None:
-        order = {
+        request = {
             "command": self._settings.start and launch.expand(self._settings.start),
             "runner": list(launch.runner),
             "environment": dict(launch.environment),
@@ -56,7 +56,7 @@ class LocalProvider:
                     fcntl.flock(lock, fcntl.LOCK_EX)
                     socket.send_fds(self._channel, [b"."], [lock.fileno(), log.fileno()])
                 loop = asyncio.get_running_loop()
-                await loop.sock_sendall(self._channel, json.dumps(order).encode() + b"\n")
+                await loop.sock_sendall(self._channel, json.dumps(request).encode() + b"\n")
                 if not await loop.sock_recv(self._channel, 1):
                     raise ProviderError("the process that starts runners has died")
             except OSError as error:
@@ -100,17 +100,17 @@ class LocalProvider:
 
     def _signal(self, name: str, number: int) -> bool:
         try:
-            pid, born = json.loads((self._locks / name).read_text())
+            pid, started_at = json.loads((self._locks / name).read_text())
         except (FileNotFoundError, ValueError):
             return False
         with contextlib.suppress(psutil.NoSuchProcess):
             # A group's number is not given out again while it has members. A process's may be.
-            if abs(psutil.Process(pid).create_time() - psutil.boot_time() - born) > 2:
+            if abs(psutil.Process(pid).create_time() - psutil.boot_time() - started_at) > 2:
                 return True
         with contextlib.suppress(ProcessLookupError):
             # A runner decides when its job's processes stop. A wrapper might pass nothing on.
-            gentle = number == signal.SIGTERM and not self._settings.start
-            (os.kill if gentle else os.killpg)(pid, number)
+            runner_only = number == signal.SIGTERM and not self._settings.start
+            (os.kill if runner_only else os.killpg)(pid, number)
         return True
 
 

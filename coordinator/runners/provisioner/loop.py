@@ -32,28 +32,28 @@ class Provisioner:
         self._provider = provider
         self._fleet = fleet
         self._prefix = prefix
-        self._in_sight = asyncio.Event()  # launching blind could pass a template's maximum
+        self._listing_works = asyncio.Event()  # without a list, a launch could pass a maximum
         self._changed = asyncio.Event()
         self._reconciled_at = -math.inf
-        self._errands: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
         self._provider_calls = asyncio.Semaphore(config.provider.parallel)
 
     async def run(self, stop: asyncio.Event) -> None:
         """Work until `stop` is set. Busy machines are left to finish their job and exit."""
         async with asyncio.TaskGroup() as group:
             loops = [
-                group.create_task(_keep("watch the machines", self._watch)),
-                group.create_task(_keep("poll for demand", self._supply)),
+                group.create_task(_repeat("watch the machines", self._watch)),
+                group.create_task(_repeat("poll for demand", self._meet_demand)),
             ]
             await stop.wait()
             for loop in loops:
                 loop.cancel()
-        await asyncio.gather(*self._errands)
+        await asyncio.gather(*self._background)
         await self._stop_spares()
-        await asyncio.gather(*self._errands)
+        await asyncio.gather(*self._background)
 
     async def _stop_spares(self) -> None:
-        """Stop the machines that have no work, and see them off, so that the server knows."""
+        """Stop the machines that have no work, and wait for their end, so that the server knows."""
         with contextlib.suppress(CoordinatorError):
             await self._reconcile()
         spares = [machine for machine in self._fleet.machines.values() if machine.spare]
@@ -62,23 +62,23 @@ class Provisioner:
         self._stop_marked()
         try:
             async with asyncio.timeout(self._config.provider.stop_grace + 2 * _STOP_AGAIN_SECONDS):
-                await self._look()
+                await self._check_machines()
                 while any(machine.name in self._fleet.machines for machine in spares):
                     await asyncio.sleep(min(self._provider.interval, 1))
-                    await self._look()
+                    await self._check_machines()
         except (CoordinatorError, TimeoutError) as error:
             log.warning("some machines are left to the next run: %s", str(error) or "still up")
 
-    async def _supply(self) -> None:
-        await self._in_sight.wait()
+    async def _meet_demand(self) -> None:
+        await self._listing_works.wait()
         self._changed.clear()
         await self._create(self._fleet.warm_shortfall()[:_BATCH], None)
         templates = self._fleet.advertisement()
         slots = [template["available_slots"] for template in templates]
         # A waiting poll cannot learn of a slot that comes free, or of a pool to refill.
-        settled = all(slots) and not any(t.warm for t in self._config.templates.values())
+        may_wait_long = all(slots) and not any(t.warm for t in self._config.templates.values())
         request = {
-            "wait_seconds": (wait := 30 if settled else 1),
+            "wait_seconds": (wait := 30 if may_wait_long else 1),
             "reservation_ttl_seconds": math.ceil(self._config.reservation_ttl),
             "max_reservations": min(sum(slots), _BATCH),
             "templates": templates,
@@ -90,7 +90,7 @@ class Provisioner:
         for name in answer["terminate_provider_runner_ids"]:
             if machine := self._fleet.machines.get(name):
                 machine.stop_reason = machine.stop_reason or "the server has no more use for it"
-        # The choosiest first, as the server counted them.
+        # Those with the most labels first, as the server counted them.
         for reservation in sorted(answer["reservations"], key=lambda each: -len(each["labels"])):
             chosen = self._fleet.choose(reservation["labels"], reservation["count"])
             await self._create(chosen, reservation["reservation_id"])
@@ -105,22 +105,22 @@ class Provisioner:
     async def _create(self, templates: Sequence[str], reservation_id: str | None) -> None:
         if not templates:
             return
-        promise = {"reservation_id": reservation_id} if reservation_id else {}
+        reservation_field = {"reservation_id": reservation_id} if reservation_id else {}
         request = {
             "provider_kind": self._config.provider.kind,
-            "runner_instances": [{"template_key": key, **promise} for key in templates],
+            "runner_instances": [{"template_key": key, **reservation_field} for key in templates],
         }
         # A reservation cannot be overfilled, and one left unused holds its jobs up until it ends.
         answer = await self._session.apost(
             f"{_INSTANCES}/batch",
             request,
             repeatable=bool(reservation_id),
-            patience=self._config.reservation_ttl if reservation_id else 0,
+            retry_for=self._config.reservation_ttl if reservation_id else 0,
         )
         for instance in answer["runner_instances"]:
             key, instance_id = templates[instance["request_index"]], instance["runner_instance_id"]
             machine = self._fleet.add(key, instance_id, spare=not reservation_id)
-            self._errand(self._launch(machine, instance_id, instance["bootstrap_token"]))
+            self._in_background(self._launch(machine, instance_id, instance["bootstrap_token"]))
 
     async def _launch(self, machine: Machine, instance_id: str, bootstrap_token: str) -> None:
         template = self._config.templates[machine.template]
@@ -141,7 +141,7 @@ class Provisioner:
                 answer = await self._session.apost(
                     f"{_INSTANCES}/{instance_id}/provider-runner",
                     {"provider_runner_id": machine.name},
-                    patience=10,
+                    retry_for=10,
                 )
                 if not answer["attached"]:
                     raise ProviderError("the server no longer wants it")
@@ -156,16 +156,16 @@ class Provisioner:
             machine.launching, machine.since = False, time.monotonic()
 
     async def _watch(self) -> None:
-        await self._look()
+        await self._check_machines()
         await asyncio.sleep(self._provider.interval)
 
-    async def _look(self) -> None:
+    async def _check_machines(self) -> None:
         asked_at = time.monotonic()
         launched = [each for each in self._fleet.machines.values() if not each.launching]
         try:
             listed = await self._provider.list()
         except CoordinatorError:
-            self._in_sight.clear()
+            self._listing_works.clear()
             raise
         for machine in launched:
             if machine.name in listed:
@@ -174,14 +174,14 @@ class Provisioner:
         found = self._fleet.adopt(listed)
         if found or gone or asked_at - self._reconciled_at > _RECONCILE_SECONDS:
             await self._reconcile()
-            self._fleet.mark_leftovers()
+            self._fleet.mark_unwanted()
         if gone:
-            await self._bury(gone)
+            await self._report_gone(gone)
         self._stop_marked()
-        self._in_sight.set()
+        self._listing_works.set()
 
     async def _reconcile(self) -> None:
-        """Tell the server which machines exist, and learn what it makes of each."""
+        """Tell the server which machines exist, and learn its view of each."""
         self._reconciled_at = time.monotonic()
         machines = list(self._fleet.machines.values())[:5000]
         named = {machine.name: machine for machine in machines if not machine.launching}
@@ -194,15 +194,15 @@ class Provisioner:
         )
         for entry in answer["runners"]:
             if machine := named.get(entry["provider_runner_id"]):
-                self._learn(machine, entry)
+                self._update(machine, entry)
         self._changed.set()
 
-    def _learn(self, machine: Machine, entry: dict[str, Any]) -> None:
+    def _update(self, machine: Machine, entry: dict[str, Any]) -> None:
         if entry["state"] == "running" and not machine.enrolled:
             machine.enrolled = True
-            self._fleet.worked(machine.template)
-        ties = ("runner_session_id", "reservation_id", "intended_reservation_id")
-        machine.spare = not any(entry.get(tie) for tie in ties)
+            self._fleet.succeeded(machine.template)
+        commitments = ("runner_session_id", "reservation_id", "intended_reservation_id")
+        machine.spare = not any(entry.get(each) for each in commitments)
         if not (machine.spare and machine.enrolled):
             machine.idle_since = None
         elif machine.idle_since is None:
@@ -212,7 +212,7 @@ class Provisioner:
         elif entry["desired_intent"] == "terminate":
             machine.stop_reason = machine.stop_reason or "the server has no more use for it"
 
-    async def _bury(self, gone: list[Machine]) -> None:
+    async def _report_gone(self, gone: list[Machine]) -> None:
         now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         gone, events = gone[:1000], []
         for machine in gone:
@@ -225,7 +225,7 @@ class Provisioner:
                     "state": "failed" if machine.failure else "terminated",
                     "labels": template.labels if template else ["unknown"],
                     "reported_at": now,
-                    "reason": _plain(machine.failure or machine.stop_reason or "it exited"),
+                    "reason": _as_reason(machine.failure or machine.stop_reason or "it exited"),
                 }
             )
         await self._session.apost(f"{_INSTANCES}/report", {"events": events})
@@ -236,7 +236,7 @@ class Provisioner:
             else:
                 log.info("%s ended", machine.name)
             self._fleet.forget(machine)
-            self._errand(self._remove(machine.name))
+            self._in_background(self._remove(machine.name))
         self._changed.set()
 
     def _stop_marked(self) -> None:
@@ -246,7 +246,7 @@ class Provisioner:
                 if machine.stop_again_at == -math.inf:
                     log.debug("stopping %s: %s", machine.name, machine.stop_reason)
                 machine.stop_again_at = math.inf
-                self._errand(self._stop(machine))
+                self._in_background(self._stop(machine))
 
     async def _stop(self, machine: Machine) -> None:
         try:
@@ -261,23 +261,23 @@ class Provisioner:
         async with self._provider_calls:
             await self._provider.remove(name)
 
-    def _errand(self, work: Coroutine[Any, Any, None]) -> None:
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
-        self._errands.add(task)
-        task.add_done_callback(self._errands.discard)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
 
 
-def _plain(reason: str) -> str:
+def _as_reason(reason: str) -> str:
     """What a command printed, within the protocol's limit whatever its characters."""
     return ascii(reason)[1:-1][:500]
 
 
-async def _keep(purpose: str, step: Callable[[], Awaitable[None]]) -> None:
-    """Repeat a step for ever. The server and the provider may both be away for a while."""
+async def _repeat(purpose: str, work: Callable[[], Awaitable[None]]) -> None:
+    """Repeat `work` for ever. The server and the provider may both be down for a while."""
     delay, last = 0.0, ""
     while True:
         try:
-            await step()
+            await work()
         except CoordinatorError as error:
             if str(error) != last:
                 log.warning("cannot %s, and will keep trying: %s", purpose, last := str(error))

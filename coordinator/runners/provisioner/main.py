@@ -12,13 +12,13 @@ import platformdirs
 from coordinator.credentials import withheld_variables
 from coordinator.db.http.session import Request, Session
 from coordinator.errors import ConfigurationError
+from coordinator.process.watchdog import hide_this_process
 from coordinator.runners.provisioner.commands import CommandProvider
 from coordinator.runners.provisioner.config import Config
 from coordinator.runners.provisioner.fleet import Fleet
 from coordinator.runners.provisioner.local import LocalProvider
 from coordinator.runners.provisioner.loop import Provisioner
 from coordinator.runners.provisioner.providers import Provider
-from coordinator.worker.warden import hide_this_process
 
 log = logging.getLogger("coordinator.provisioner")
 
@@ -26,7 +26,7 @@ log = logging.getLogger("coordinator.provisioner")
 async def provision(config: Config, session: Session) -> None:
     """Run until SIGTERM or SIGINT."""
     hide_this_process()  # local runners are this user's, and its token was in its environment
-    identity = await session.asend(Request("GET", "provisioners/me", patience=30))
+    identity = await session.asend(Request("GET", "provisioners/me", retry_for=30))
     prefix = config.name or f"co-{identity['id'][-8:]}"
     home = config.state_dir or platformdirs.user_state_path("coordinator") / "provisioners"
     folder = Path(home).expanduser().absolute() / prefix  # noqa: ASYNC240 (nothing else runs yet)

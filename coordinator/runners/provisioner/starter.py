@@ -6,6 +6,7 @@ tasks' own module is imported after the fork, so each runner has the code that i
 
 import gc
 import importlib
+import inspect
 import json
 import os
 import signal
@@ -15,7 +16,11 @@ from typing import Any
 
 import psutil
 
-_PRELOADED = ("coordinator.cli.dispatch", "coordinator.cli.runner", "coordinator.worker.arguments")
+_PRELOADED = (
+    "coordinator.cli.dispatch",
+    "coordinator.cli.runner",
+    "coordinator.worker.tasks.arguments",
+)
 
 
 def serve() -> None:
@@ -37,34 +42,34 @@ def serve() -> None:
             for descriptor in descriptors:
                 os.close(descriptor)
             channel.send(b".")
-    _become(json.loads(line), *descriptors)
+    _become_machine(json.loads(line), *descriptors)
 
 
 def _warm_up() -> None:
     """Both libraries load much of themselves on first use."""
     from coordinator.db.http.session import preload
-    from coordinator.worker.arguments import Arguments
+    from coordinator.worker.tasks.arguments import Arguments
 
     def example(count: int) -> None: ...
 
     preload()
-    Arguments("example", example)
+    Arguments("example", example, inspect.signature(example))
 
 
-def _become(order: dict[str, Any], lock: int, log: int) -> None:
+def _become_machine(request: dict[str, Any], lock: int, log: int) -> None:
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    born = psutil.Process().create_time() - psutil.boot_time()
-    os.write(lock, json.dumps([os.getpid(), born]).encode())
-    os.set_inheritable(lock, bool(order["command"]))
+    started_at = psutil.Process().create_time() - psutil.boot_time()
+    os.write(lock, json.dumps([os.getpid(), started_at]).encode())
+    os.set_inheritable(lock, bool(request["command"]))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
-    os.environ.update(order["environment"])
-    if command := order["command"]:
+    os.environ.update(request["environment"])
+    if command := request["command"]:
         os.execvp(command[0], command)
-    sys.argv = ["coordinator", "runner", *order["runner"]]
+    sys.argv = ["coordinator", "runner", *request["runner"]]
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A claimed job's calls to the service, and the thread that keeps its lease."""
 
+import contextlib
 import json
 import logging
 import threading
@@ -7,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from coordinator.client.keeper import Held
+from coordinator.client.renewal import HeldLease
 from coordinator.db.http.session import Refused, Request, Session
 from coordinator.errors import (
     CoordinatorError,
@@ -15,37 +16,37 @@ from coordinator.errors import (
     LeaseLost,
     Unauthenticated,
 )
-from coordinator.runners.runner.membership import Claim
-from coordinator.worker.outcomes import Outcome, failed_for_good, report
+from coordinator.runners.runner.registration import Claim
+from coordinator.worker.job.outcomes import Outcome, failed_for_good, report
 
 log = logging.getLogger("coordinator.runner")
 
 _FIRST_LEASE_SECONDS = 60.0  # all that the service promises until the first heartbeat
-_BEAT_SECONDS = 3.0  # also how long a cancellation takes to arrive
-_PATIENCE = 180.0
+_HEARTBEAT_SECONDS = 3.0  # also how long a cancellation takes to arrive
+_RETRY_FOR = 180.0
 
-GONE = (Refused, Unauthenticated, LeaseLost)
+LEASE_ENDED = (Refused, Unauthenticated, LeaseLost)
 """How the service says that the lease has ended."""
 
 
-class JobLink:
+class JobCalls:
     def __init__(self, url: str, claim: Claim) -> None:
         self.claim = claim
         self.session = Session(url, claim.lease_token, 3)
         self._path = f"runners/jobs/{claim.job_id}"
 
     def read(self) -> dict[str, Any]:
-        grant: dict[str, Any] = self.session.send(Request("GET", self._path, patience=_PATIENCE))
+        grant: dict[str, Any] = self.session.send(Request("GET", self._path, retry_for=_RETRY_FOR))
         return grant
 
     def attempt_token(self) -> str:
         """For the job's own code, which the lease token would let keep the lease alive."""
-        answer = self.session.send(Request("POST", "v1/attempt-tokens", {}, patience=_PATIENCE))
+        answer = self.session.send(Request("POST", "v1/attempt-tokens", {}, retry_for=_RETRY_FOR))
         return str(answer["secret"])
 
     def declare(self, defaults: dict[str, Any]) -> None:
         """Before the handler starts, so that they hold even if this machine then dies."""
-        self.post("defaults", {"defaults": defaults}, patience=_PATIENCE)
+        self.post("defaults", {"defaults": defaults}, retry_for=_RETRY_FOR)
 
     def post(self, action: str, body: Any = None, **settings: Any) -> Any:
         return self.session.send(Request("POST", f"{self._path}/{action}", body, **settings))
@@ -57,8 +58,14 @@ class JobLink:
             self.store(result_body(failed_for_good(f"the outcome cannot be stored: {error}")))
 
     def store(self, body: dict[str, Any]) -> None:
-        while self.post("result", body, patience=_PATIENCE)["status"] == "busy":
+        while self.post("result", body, retry_for=_RETRY_FOR)["status"] == "busy":
             time.sleep(0.1)
+
+
+def give_back(url: str, job_id: str, lease_token: str, body: dict[str, Any]) -> None:
+    """After the process had to end its handler: see `process.forced_exit`."""
+    with contextlib.suppress(*LEASE_ENDED):
+        JobCalls(url, Claim(job_id, lease_token, 0)).store(body)
 
 
 def result_body(outcome: Outcome) -> dict[str, Any]:
@@ -69,26 +76,26 @@ def result_body(outcome: Outcome) -> dict[str, Any]:
     return {"state": "completed", **fields}
 
 
-class RunnerLease(Held):
+class RunnerLease(HeldLease):
     """Renewed from a thread of its own, which no handler can block."""
 
-    def __init__(self, link: JobLink, grant: dict[str, Any]) -> None:
+    def __init__(self, calls: JobCalls, grant: dict[str, Any]) -> None:
         first_ttl = min(grant["lease_ttl"], _FIRST_LEASE_SECONDS)
-        super().__init__(grant["id"], grant["token"], first_ttl, link.claim.asked_at)
+        super().__init__(grant["id"], grant["token"], first_ttl, calls.claim.asked_at)
         self.cancel_requested = grant["cancel"]
-        self._link = link
+        self._calls = calls
         self._renewal = {"details": {"lease_ttl": grant["lease_ttl"]}}
         self._woken = threading.Event()
         self._closed = False
 
-    def keep(self, on_news: Callable[[], None]) -> None:
-        """Start renewing. If the claim was long in coming, first learn how long the lease holds."""
+    def start_renewing(self, on_change: Callable[[], None]) -> None:
+        """If the claim was long in coming, first learn how long the lease holds."""
         while time.monotonic() >= self.renew_at and not self._lost:
             try:
-                self._beat(_PATIENCE, _BEAT_SECONDS)
-            except GONE:
+                self._heartbeat(_RETRY_FOR, _HEARTBEAT_SECONDS)
+            except LEASE_ENDED:
                 self._lost = True
-        threading.Thread(target=self._renew, args=[on_news], daemon=True).start()
+        threading.Thread(target=self._renew, args=[on_change], daemon=True).start()
 
     def renew_now(self) -> None:
         self._woken.set()
@@ -97,26 +104,26 @@ class RunnerLease(Held):
         self._closed = True
         self._woken.set()
 
-    def _renew(self, on_news: Callable[[], None]) -> None:
-        pause = min(self.renew_at - time.monotonic(), _BEAT_SECONDS)
+    def _renew(self, on_change: Callable[[], None]) -> None:
+        pause = min(self.renew_at - time.monotonic(), _HEARTBEAT_SECONDS)
         while not self.lost:
             self._woken.wait(max(pause, 0))
             self._woken.clear()
             if self._closed:
                 return
             try:
-                self._beat(0, max(min(self.ttl / 4, 15), 0.5))
-                pause = min(self.renew_at - time.monotonic(), _BEAT_SECONDS)
-            except GONE:
+                self._heartbeat(0, max(min(self.ttl / 4, 15), 0.5))
+                pause = min(self.renew_at - time.monotonic(), _HEARTBEAT_SECONDS)
+            except LEASE_ENDED:
                 self._lost = True
             except CoordinatorError as error:
                 log.debug("job %d: cannot renew its lease: %s", self.id, error)
                 pause = min(self.ttl / 20, 0.5)
-            on_news()
+            on_change()
 
-    def _beat(self, patience: float, timeout: float) -> None:
+    def _heartbeat(self, retry_for: float, timeout: float) -> None:
         since = time.monotonic()
-        answer = self._link.post("heartbeat", patience=patience, timeout=timeout)
-        self._link.session.token = answer["lease_token"]
+        answer = self._calls.post("heartbeat", retry_for=retry_for, timeout=timeout)
+        self._calls.session.token = answer["lease_token"]
         self.extend(since, self._renewal)
         self.cancel_requested |= answer["cancel"]

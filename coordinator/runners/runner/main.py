@@ -1,17 +1,15 @@
-"""A runner's life: join, take jobs, and leave when asked or no longer needed."""
+"""A runner's main loop: register, take jobs, and exit when asked or no longer needed."""
 
 import asyncio
-import contextlib
 import logging
-import math
 import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from coordinator.db.waiting import waking_for_signals
-from coordinator.runners.runner.attempt import Attempt, Terms
-from coordinator.runners.runner.membership import Dismissed, Membership
-from coordinator.worker.forks import catch_stop_signals
+from coordinator.db.waiting import Flag
+from coordinator.process.signals import Signals, watching_stop_signals
+from coordinator.runners.runner.job import ClaimedJob, Settings
+from coordinator.runners.runner.registration import CleanExit, Registration
 
 log = logging.getLogger("coordinator.runner")
 
@@ -21,64 +19,60 @@ T = TypeVar("T")
 class Runner:
     def __init__(
         self,
-        terms: Terms,
-        membership: Membership,
+        settings: Settings,
+        registration: Registration,
         *,
         idle_timeout: float,
         max_jobs: float,
         grace: float,
     ) -> None:
-        self._terms = terms
-        self._membership = membership
+        self._settings = settings
+        self._registration = registration
         self._idle_timeout = idle_timeout
-        self._jobs_left = 1 if membership.managed else max_jobs
+        self._jobs_left = 1 if registration.managed else max_jobs
         self._grace = grace
-        self._waiting: asyncio.Task[Any] | None = None
-        self._attempt: Attempt | None = None
+        self._stopped = Flag()
+        self._job: ClaimedJob | None = None
 
     async def run(self) -> None:
-        # Not the loop's own handlers, which an async task that blocks would hold up.
-        catch_stop_signals(self._stop)
-        await self._terms.new_executor().close()  # a task that cannot run fails here, and no job
-        hooks = self._terms.host._hooks
-        await hooks.start()
-        self._terms.restart.spare_present_children()
-        try:
-            with waking_for_signals():
+        settings, hooks = self._settings, self._settings.app._setup.hooks
+        with watching_stop_signals(self._stop_on_signals):
+            await settings.new_executor().close()  # a task that cannot run fails here, and no job
+            await hooks.start()
+            settings.invocation.keep_present_children()
+            try:
                 await self._work()
-        except Dismissed as reason:
-            log.info("leaving: %s", reason)
-        finally:
-            self._membership.close()
-            await hooks.shut_down()
+            except CleanExit as reason:
+                log.info("leaving: %s", reason)
+            finally:
+                self._registration.close()
+                await hooks.shut_down()
 
     async def _work(self) -> None:
-        await self._unless_stopped(self._membership.join())
-        while self._jobs_left and not self._stopping:
-            claim = await self._unless_stopped(self._membership.claim(self._idle_timeout))
-            if not (claim := claim or await self._membership.unanswered_claim()):
-                raise Dismissed("it was asked to stop" if self._stopping else "no job came")
-            self._attempt = Attempt(self._terms, claim)
-            await self._attempt.run()
+        await self._unless_stopped(self._registration.open_session())
+        while self._jobs_left and not self._settings.stopping:
+            claim = await self._unless_stopped(self._registration.claim(self._idle_timeout))
+            if not (claim := claim or await self._registration.unanswered_claim()):
+                stopping = self._settings.stopping
+                raise CleanExit("it was asked to stop" if stopping else "no job came")
+            self._job = ClaimedJob(self._settings, claim)
+            await self._job.run()
             self._jobs_left -= 1
 
-    @property
-    def _stopping(self) -> bool:
-        return self._terms.stop_by < math.inf
-
     async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
-        self._waiting = task = asyncio.create_task(work)
-        if self._stopping:
-            task.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            return await task
-        return None
+        task, stopped = asyncio.create_task(work), asyncio.create_task(self._stopped.await_set())
+        await asyncio.wait([task, stopped], return_when=asyncio.FIRST_COMPLETED)
+        stopped.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
 
-    def _stop(self, *_: object) -> None:
-        """The first signal lets the job finish, and the second gives it back."""
-        grace = 0 if self._stopping else self._grace
-        self._terms.stop_by = min(self._terms.stop_by, time.monotonic() + grace)
-        if self._waiting and not self._waiting.done():
-            self._waiting.get_loop().call_soon_threadsafe(self._waiting.cancel)
-        if self._attempt:
-            self._attempt.ask_for_news()  # a provisioner also stops a runner whose job is cancelled
+    def _stop_on_signals(self, signals: Signals) -> None:
+        """The first lets the job finish, and the second gives it back."""
+        grace = self._grace
+        while signals.get() is not None:
+            self._settings.stop_by = min(self._settings.stop_by, time.monotonic() + grace)
+            self._stopped.set()
+            if self._job:
+                self._job.renew_now()  # a provisioner also stops a runner whose job is cancelled
+            grace = 0

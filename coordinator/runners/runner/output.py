@@ -11,7 +11,8 @@ import threading
 from collections import deque
 
 from coordinator.errors import CoordinatorError
-from coordinator.runners.runner.lease import JobLink
+from coordinator.process.output import flush_output
+from coordinator.runners.runner.lease import JobCalls
 
 log = logging.getLogger("coordinator.runner")
 
@@ -23,16 +24,16 @@ _GATHER_SECONDS = 0.25
 _PIPE_BYTES = 1 << 20
 
 
-class Output:
+class OutputCapture:
     """Takes over descriptors 1 and 2 until it is closed. All still reaches where they led."""
 
-    def __init__(self, link: JobLink) -> None:
-        self._link = link
+    def __init__(self, calls: JobCalls) -> None:
+        self._calls = calls
         self._pieces: deque[tuple[str, str]] = deque()
         self._room = _KEPT_BYTES
         self._ended = threading.Event()
         self._wake, self._waker = os.pipe()
-        _flush()
+        flush_output()
         self._originals = {number: os.dup(number) for number in _STREAMS}
         self._readers = {_redirect(number): number for number in _STREAMS}
         decoder = codecs.getincrementaldecoder("utf-8")
@@ -44,7 +45,7 @@ class Output:
 
     def close(self) -> None:
         """Returns once all has been sent, or cannot be."""
-        _flush()
+        flush_output()
         self.restore()
         os.close(self._waker)
         self._copier.join()
@@ -93,7 +94,7 @@ class Output:
                     chunk = {"sequence": sequence, "stream": stream, "text": text}
                     sequence += 1
                     try:
-                        if self._link.post("output", chunk, patience=60)["truncated"]:
+                        if self._calls.post("output", chunk, retry_for=60)["truncated"]:
                             return
                     except CoordinatorError as error:
                         log.warning("the rest of the job's output is not stored: %s", error)
@@ -121,9 +122,3 @@ def _redirect(number: int) -> int:
     os.dup2(writer, number)
     os.close(writer)
     return reader
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):  # the handler may have closed or replaced it
-            stream.flush()

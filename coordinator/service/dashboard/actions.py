@@ -5,13 +5,13 @@ from typing import Annotated
 from fastapi import APIRouter, Depends
 from pydantic import BaseModel, Field
 
-from coordinator.db.operations import Call
+from coordinator.service.auth import InstallationOperator
 from coordinator.service.backend import Db
 from coordinator.service.errors import ApiError
-from coordinator.service.overseers import Observer, find_resource
+from coordinator.service.monitoring import find_resource
 
 
-async def _may_act(principal: Observer) -> None:
+async def _may_act(principal: InstallationOperator) -> None:
     principal.require("admin-operator")
 
 
@@ -65,13 +65,13 @@ async def retry(db: Db, body: OneRequest) -> Done:
 
 @router.post("/pause")
 async def pause(db: Db, body: OneResource) -> Done:
-    await db.run(Call("pause", {"resource": body.resource}))
+    await db.row("pause", resource=body.resource)
     return Done(message=f"Paused {body.resource}. What is running will finish.")
 
 
 @router.post("/resume")
 async def resume(db: Db, body: OneResource) -> Done:
-    await db.run(Call("resume", {"resource": body.resource}))
+    await db.row("resume", resource=body.resource)
     return Done(message=f"Resumed {body.resource}.")
 
 
@@ -81,7 +81,7 @@ async def resize(db: Db, body: Size) -> Done:
     if not sizes:
         raise ApiError(400, "validation-error", "Give a number of slots.")
     await find_resource(db, body.resource)  # or a mistaken name would make one
-    await db.run(Call("register_resource", {"name": body.resource, **sizes}))
+    await db.row("register_resource", name=body.resource, **sizes)
     return Done(message=f"Resized {body.resource}.")
 
 

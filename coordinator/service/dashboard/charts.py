@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from coordinator.db.operations import Call
 from coordinator.durations import duration
-from coordinator.service.backend import Backend
+from coordinator.service.backend import Queries
 from coordinator.service.dashboard.rendering import number
 
 _POINTS = 120
@@ -38,7 +38,7 @@ class Chart:
 
 
 async def load_charts(
-    db: Backend, resource: str | None, now: datetime, span: timedelta
+    db: Queries, resource: str | None, now: datetime, span: timedelta
 ) -> list[Chart]:
     """Empty until the first sample."""
     step = _SAMPLED_EVERY * -(-span // (_POINTS * _SAMPLED_EVERY))
@@ -56,7 +56,7 @@ async def load_charts(
             known = [(row["at"], row[column]) for row in rows if row[column] is not None]
             runs = [
                 [((at - now) / span * 1000 + 1000, 100 - value / top * 100) for at, value in run]
-                for run in _unbroken(known, step)
+                for run in _split_at_gaps(known, step)
             ]
             latest, highest = rows[-1][column], max((value for _, value in known), default=0)
             shown = "none" if latest is None else show(latest)
@@ -70,7 +70,7 @@ async def load_charts(
     ]
 
 
-def _unbroken(
+def _split_at_gaps(
     points: list[tuple[datetime, float]], step: timedelta
 ) -> list[list[tuple[datetime, float]]]:
     """A line does not cross the steps that have no value."""

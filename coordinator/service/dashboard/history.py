@@ -7,17 +7,17 @@ from fastapi import APIRouter, Query, Response
 from pydantic import AwareDatetime, BaseModel, Field
 
 from coordinator.db.operations import Filter, Read
-from coordinator.service.backend import Backend, Db
+from coordinator.service.backend import Queries, Reports
 from coordinator.service.dashboard.rendering import Page, link
 
 router = APIRouter()
 
 PAGE = 50
-REACHES = (2_000, 20_000, 200_000)
+SCAN_LIMITS = (2_000, 20_000, 200_000)
 """How many attempts a search looks through: further, while its page is not full."""
 
 _COLUMNS = ("id", "attempt", "resource", "task", "tenant", "host", "state", "cause", "final")
-_TICK = timedelta(microseconds=1)
+_MICROSECOND = timedelta(microseconds=1)
 
 
 class Search(BaseModel):
@@ -32,8 +32,8 @@ class Search(BaseModel):
     """Among those that ended at exactly `until`, where to go on."""
 
 
-async def horizon(
-    db: Backend, rows: int, since: datetime | None = None, until: datetime | None = None
+async def nth_latest_end(
+    db: Queries, rows: int, since: datetime | None = None, until: datetime | None = None
 ) -> datetime | None:
     """When the attempt that is `rows` from the latest ended. None if there are not so many."""
     where: list[Filter] = [("finished_at", ">=", since), ("finished_at", "<=", until)]
@@ -42,14 +42,14 @@ async def horizon(
 
 
 @router.get("/dashboard/pages/history")
-async def history(page: Page, db: Db, search: Annotated[Search, Query()]) -> Response:
+async def history(page: Page, db: Reports, search: Annotated[Search, Query()]) -> Response:
     asked = search.model_dump(exclude={"until", "from_id"})
     where: list[Filter] = [(name, "=", value) for name, value in asked.items() if name != "error"]
     where += [("error", "ilike", _containing(search.error)), ("finished_at", "<=", search.until)]
     start = [search.until, search.from_id] if search.until and search.from_id else []
     columns = (*_COLUMNS, "finished_at", "waited", "ran", "error")
-    for reach in REACHES if any(asked.values()) else (PAGE, *REACHES):
-        since = await horizon(db, reach, until=search.until)
+    for limit in SCAN_LIMITS if any(asked.values()) else (PAGE, *SCAN_LIMITS):
+        since = await nth_latest_end(db, limit, until=search.until)
         bounded = [*where, ("finished_at", ">=", since)]
         order = ["-finished_at", "-id"]
         rows = await db.run(Read("history", bounded, order, PAGE + 1, 0, columns, start))
@@ -63,7 +63,7 @@ async def history(page: Page, db: Db, search: Annotated[Search, Query()]) -> Res
         )
         since = None
     elif since:
-        older = link("history", **asked, until=(since - _TICK).isoformat())
+        older = link("history", **asked, until=(since - _MICROSECOND).isoformat())
     filtered = any(asked.values()) or search.until is not None
     return page("history", search=search, rows=rows, older=older, since=since, filtered=filtered)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Response
 
 from coordinator.db.operations import Call, Filter, Read, Row
-from coordinator.service.backend import Backend, Db
+from coordinator.service.backend import Queries, Reports
 from coordinator.service.dashboard.rendering import Page
 from coordinator.service.errors import ApiError
 
@@ -14,7 +14,7 @@ router = APIRouter()
 _ATTEMPTS = 50
 _STEPS = 100
 _TREE_ROWS = 200
-_COUNTED_POSITIONS = 10_000  # where inspect stops counting, and why does not
+_COUNTED_POSITIONS = 10_000  # `inspect` stops counting here, but `why` does not
 _ATTEMPT_COLUMNS = (
     *("attempt", "state", "cause", "error", "host", "slots", "admitted_at", "finished_at"),
     *("waited", "ran", "usage"),
@@ -23,22 +23,22 @@ _ATTEMPT_COLUMNS = (
 
 @router.get("/dashboard/pages/jobs/{id}")
 async def job(
-    page: Page, db: Db, id: Annotated[int, Path(ge=0, lt=2**63)], step: str | None = None
+    page: Page, db: Reports, id: Annotated[int, Path(ge=0, lt=2**63)], step: str | None = None
 ) -> Response:
-    standing = await db.row("inspect", id=id)
-    if standing["status"] == "unknown":
+    status = await db.row("inspect", id=id)
+    if status["status"] == "unknown":
         raise ApiError(404, "not-found", f"There is no request {id}, or its history has expired.")
     this: list[Filter] = [("id", "=", id)]
-    details = standing["details"]
-    counted = 0 < (standing["position"] or 0) <= _COUNTED_POSITIONS
+    details = status["details"]
+    counted = 0 < (status["position"] or 0) <= _COUNTED_POSITIONS
     steps = Read("steps", this, ["-recorded_at"], _STEPS + 1, 0, ["name", "attempt", "recorded_at"])
     return page(
         "job",
         id=id,
-        state={"queued": "waiting", "admitted": "running"}.get(standing["status"])
+        state={"queued": "waiting", "admitted": "running"}.get(status["status"])
         or details["state"],
         details=details,
-        position=standing["position"],
+        position=status["position"],
         counted=counted,
         estimate=(await db.row("why", id=id))["estimated_start"] if counted else None,
         request=await _request(db, this),
@@ -52,7 +52,7 @@ async def job(
     )
 
 
-async def _request(db: Backend, this: list[Filter]) -> Row:
+async def _request(db: Queries, this: list[Filter]) -> Row:
     """Its row, wherever that is by now. A retry can take it back to a view already read."""
     places = [Read("waiting", this), Read("leases", this), Read("history", this, ["-attempt"], 1)]
     for place in places * 3:
@@ -61,7 +61,7 @@ async def _request(db: Backend, this: list[Filter]) -> Row:
     raise ApiError(404, "not-found", "Its history has just expired.")
 
 
-async def _tree(db: Backend, id: int) -> list[Row]:
+async def _tree(db: Queries, id: int) -> list[Row]:
     """The deeper a tree is, the fewer children of each job are shown."""
     depth = len(await db.run(Call("tree", {"id": id, "max_children": 1}))) - 1
     if not depth:

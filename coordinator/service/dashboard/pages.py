@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Literal, get_args
 
 from fastapi import APIRouter, Response
 
 from coordinator.db.operations import Call, Filter, Read, Row
 from coordinator.db.pages import PAGE_BYTES
-from coordinator.db.views import view_columns
-from coordinator.service.backend import Backend, Db
+from coordinator.db.schema.views import view_columns
+from coordinator.durations import parse_seconds
+from coordinator.service.backend import Queries, Reports
 from coordinator.service.dashboard import timeline
 from coordinator.service.dashboard.charts import load_charts
-from coordinator.service.dashboard.history import horizon
+from coordinator.service.dashboard.history import nth_latest_end
 from coordinator.service.dashboard.rendering import Page
-from coordinator.service.overseers import (
+from coordinator.service.monitoring import (
     LIVE_RUNNERS,
-    NOT_OF_A_TREE,
+    NOT_TREE_BUDGET,
     find_resource,
     resources_with_vitals,
 )
@@ -25,15 +26,9 @@ router = APIRouter(prefix="/dashboard/pages")
 
 Window = Literal["1m", "5m", "1h", "6h", "24h"]
 
-_SPANS = {
-    "1m": timedelta(minutes=1),
-    "5m": timedelta(minutes=5),
-    "1h": timedelta(hours=1),
-    "6h": timedelta(hours=6),
-    "24h": timedelta(hours=24),
-}
+_SPANS = {name: timedelta(seconds=parse_seconds(name)) for name in get_args(Window)}
 _ROWS = 200  # parts.html's `more` knows it too
-_TIMELINE_REACH = 10_000  # attempts of all resources, among which a timeline's are looked for
+_TIMELINE_SCAN = 10_000  # attempts of all resources, among which a timeline's are looked for
 _OVERVIEW_TIMELINES = 3
 _QUEUE_RESOURCES = 10
 _SCHEDULE_COLUMNS = [
@@ -43,7 +38,7 @@ _LEASE_COLUMNS = ("id", "task", "tenant", "host", "slots", "admitted_at", "cance
 
 
 @router.get("/overview")
-async def overview(page: Page, db: Db, window: Window = "5m") -> Response:
+async def overview(page: Page, db: Reports, window: Window = "5m") -> Response:
     span = _SPANS[window]
     resources = await _busiest_first(db)
     used = [row for row in resources if row["admitted"]][:_OVERVIEW_TIMELINES]
@@ -59,10 +54,10 @@ async def overview(page: Page, db: Db, window: Window = "5m") -> Response:
 
 
 @router.get("/resource")
-async def resource(page: Page, db: Db, name: str, window: Window = "5m") -> Response:
+async def resource(page: Page, db: Reports, name: str, window: Window = "5m") -> Response:
     span = _SPANS[window]
     row = await find_resource(db, name)
-    this: list[Filter] = [("resource", "=", name)]
+    where: list[Filter] = [("resource", "=", name)]
     return page(
         "resource",
         window=window,
@@ -70,15 +65,15 @@ async def resource(page: Page, db: Db, name: str, window: Window = "5m") -> Resp
         resource=row,
         timelines=await _timelines(db, [row], page.now, span, attempts=400, rows=64),
         charts=await load_charts(db, name, page.now, span),
-        leases=await db.run(Read("leases", this, ["slot", "id"], _ROWS + 1, 0, _LEASE_COLUMNS)),
-        hosts=await _some(db, "hosts", this, "host"),
+        leases=await db.run(Read("leases", where, ["slot", "id"], _ROWS + 1, 0, _LEASE_COLUMNS)),
+        hosts=await _list(db, "hosts", where, "host"),
     )
 
 
 @router.get("/queue")
 async def queue(
     page: Page,
-    db: Db,
+    db: Reports,
     resource: str | None = None,
     task: str | None = None,
     tenant: str | None = None,
@@ -106,37 +101,37 @@ async def queue(
         resources=[row for row in shown if row["queued_rows"] or row["delayed_rows"]],
         left_out=len(waited_for) - len(shown),
         limit=limit,
-        schedules=await _some(db, "schedules", where, "name", columns=_SCHEDULE_COLUMNS),
+        schedules=await _list(db, "schedules", where, "name", columns=_SCHEDULE_COLUMNS),
     )
 
 
 @router.get("/tenants")
-async def tenants(page: Page, db: Db) -> Response:
+async def tenants(page: Page, db: Reports) -> Response:
     return page(
         "tenants",
-        tenants=await _some(db, "tenants", [], "-busy", "-queued", "tenant", "resource"),
-        holds=await _some(db, "holds", [], "resource", "budget", "tenant", "kind"),
-        rates=await _some(db, "rates", [], "per_tenant", "resource", "tenant", "rule"),
-        budgets=await _some(
-            db, "budgets", [NOT_OF_A_TREE], "per_tenant", "budget", "tenant", "kind"
+        tenants=await _list(db, "tenants", [], "-busy", "-queued", "tenant", "resource"),
+        holds=await _list(db, "holds", [], "resource", "budget", "tenant", "kind"),
+        rates=await _list(db, "rates", [], "per_tenant", "resource", "tenant", "rule"),
+        budgets=await _list(
+            db, "budgets", [NOT_TREE_BUDGET], "per_tenant", "budget", "tenant", "kind"
         ),
     )
 
 
 @router.get("/runners")
-async def runners(page: Page, db: Db) -> Response:
+async def runners(page: Page, db: Reports) -> Response:
     return page(
         "runners",
-        demand=await _some(db, "demand", [], "-queued", "workspace", "labels"),
-        runners=await _some(db, "runners", [("state", "in", LIVE_RUNNERS)], "-created_at"),
-        reservations=await _some(db, "runner_reservations", [("state", "=", "live")], "created_at"),
-        workers=await _some(db, "workers", [], "host", "started_at"),
+        demand=await _list(db, "demand", [], "-queued", "workspace", "labels"),
+        runners=await _list(db, "runners", [("state", "in", LIVE_RUNNERS)], "-created_at"),
+        reservations=await _list(db, "runner_reservations", [("state", "=", "live")], "created_at"),
+        workers=await _list(db, "workers", [], "host", "started_at"),
     )
 
 
 @router.get("/models")
-async def models(page: Page, db: Db) -> Response:
-    hosts = await _some(db, "model_hosts", [], "host")
+async def models(page: Page, db: Reports) -> Response:
+    hosts = await _list(db, "model_hosts", [], "host")
     on_them: list[Filter] = [("host", "in", [host["host"] for host in hosts])]
     by_host: dict[str, list[Row]] = {host["host"]: [] for host in hosts}
     for model in await db.run(Read("models", on_them, ["model"])):
@@ -145,13 +140,13 @@ async def models(page: Page, db: Db) -> Response:
     return page("models", hosts=hosts, models=by_host, events=events)
 
 
-async def _some(
-    db: Backend, view: str, where: Sequence[Filter], *order_by: str, columns: Sequence[str] = ()
+async def _list(
+    db: Queries, view: str, where: Sequence[Filter], *order_by: str, columns: Sequence[str] = ()
 ) -> list[Row]:
     return await db.run(Read(view, where, order_by, _ROWS + 1, 0, columns, (), PAGE_BYTES))
 
 
-async def _busiest_first(db: Backend) -> list[Row]:
+async def _busiest_first(db: Queries) -> list[Row]:
     """In an order that does not change with each job, so that the page holds still."""
     return sorted(
         await resources_with_vitals(db),
@@ -164,9 +159,9 @@ async def _busiest_first(db: Backend) -> list[Row]:
 
 
 async def _timelines(
-    db: Backend, resources: list[Row], now: datetime, span: timedelta, attempts: int, rows: int
+    db: Queries, resources: list[Row], now: datetime, span: timedelta, attempts: int, rows: int
 ) -> list[timeline.Timeline]:
-    since = await horizon(db, _TIMELINE_REACH, now - span) or now - span
+    since = await nth_latest_end(db, _TIMELINE_SCAN, now - span) or now - span
     holders = await timeline.read_holders(db, resources, since, attempts)
     colours = timeline.palette([each for held, _ in holders.values() for each in held])
     return [

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from coordinator.durations import duration
-from coordinator.service.overseers import Observer
+from coordinator.service.auth import InstallationOperator
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self';"
@@ -93,7 +93,7 @@ _templates.filters |= {
 class _Page:
     """Renders a template for the operator who asked."""
 
-    def __init__(self, principal: Observer) -> None:
+    def __init__(self, principal: InstallationOperator) -> None:
         self.now = datetime.now(UTC)
         self._may_act = principal.settings.get("role") != "admin-observer"
 
@@ -102,7 +102,7 @@ class _Page:
         return HTMLResponse(page.render(values, now=self.now, may_act=self._may_act), 200, HEADERS)
 
 
-async def _page(principal: Observer) -> _Page:
+async def _page(principal: InstallationOperator) -> _Page:
     return _Page(principal)
 
 

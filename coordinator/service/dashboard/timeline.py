@@ -12,12 +12,12 @@ from markupsafe import Markup, escape
 
 from coordinator.db.operations import Filter, Read, Row
 from coordinator.durations import duration
-from coordinator.service.backend import Backend
+from coordinator.service.backend import Queries
 
 _COLOURS = 8
 _MAX_LEASES = 1000
 _LABELLED_FROM = 4.0  # percent of the width
-_HELD = (
+_COLUMNS = (
     "id",
     "attempt",
     "resource",
@@ -49,20 +49,20 @@ class Timeline:
 
 
 async def read_holders(
-    db: Backend, resources: Sequence[Row], since: datetime, limit: int
+    db: Queries, resources: Sequence[Row], since: datetime, limit: int
 ) -> dict[str, tuple[list[Row], datetime]]:
     """For each resource, its attempts, and the time from which none of them is missing."""
     found = {}
     for name in (resource["name"] for resource in resources):
         attempts, complete_from = {}, since
         own: Filter = ("resource", "=", name)
-        borrowed: Filter = ("also", "contains", {name: []})
-        for which in (own, borrowed):
+        via_also: Filter = ("also", "contains", {name: []})
+        for which in (own, via_also):
             # Leases first: one that ends in between is then seen twice, and not missed.
-            for lease in await db.run(Read("leases", [which], (), _MAX_LEASES, columns=_HELD)):
+            for lease in await db.run(Read("leases", [which], (), _MAX_LEASES, columns=_COLUMNS)):
                 attempts[lease["id"], lease["attempt"]] = lease | {"state": "running"}
             where: list[Filter] = [which, ("finished_at", ">=", since), ("token", ">", 0)]
-            columns = (*_HELD, "finished_at", "state")
+            columns = (*_COLUMNS, "finished_at", "state")
             ended = await db.run(Read("history", where, ["-finished_at"], limit, columns=columns))
             attempts |= {(row["id"], row["attempt"]): row for row in ended}
             if len(ended) == limit:
@@ -74,7 +74,7 @@ async def read_holders(
 def palette(attempts: Sequence[Row]) -> dict[str, str]:
     """Colours for the commonest holders, which mostly stay the same from one look to the next."""
     colours: dict[str, str] = {}
-    for who in sorted(who for who, _ in Counter(map(_who, attempts)).most_common(_COLOURS)):
+    for who in sorted(who for who, _ in Counter(map(_holder, attempts)).most_common(_COLOURS)):
         choices = (f"c{n % _COLOURS}" for n in itertools.count(zlib.crc32(who.encode())))
         colours[who] = next(colour for colour in choices if colour not in colours.values())
     return colours
@@ -98,7 +98,7 @@ def lay_out(
         numbered = resource["capacity"] is not None or resource["per_host"] is not None
         label = f"{slot.host or 'slot'} {slot.number}" if numbered else ""
         rows.append((label, Markup(bars)))
-    present = set(map(_who, attempts))
+    present = set(map(_holder, attempts))
     legend = {who: colour for who, colour in colours.items() if who in present}
     slots = max(len(by_slot), 0 if resource["per_host"] else resource["capacity"] or 0)
     return Timeline(resource["name"], span, span < asked, rows, slots - len(rows), legend)
@@ -127,7 +127,7 @@ def _is_free(row: list[Row], attempt: Row, now: datetime) -> bool:
     return not row or bool(row[-1].get("finished_at", now) <= attempt["admitted_at"])
 
 
-def _who(attempt: Row) -> str:
+def _holder(attempt: Row) -> str:
     return str(attempt["tenant"] or attempt["task"] or attempt["agent"] or "ticket")
 
 
@@ -150,6 +150,6 @@ def _bar(
         shapes += f'<svg {place}><text x="5" y="50%">{name}</text></svg>'
     return (
         f'<a href="#/jobs/{attempt["id"]}" data-key="{attempt["id"]}/{attempt["attempt"]}"'
-        f' class="{colours.get(_who(attempt), "other")} {state}" tabindex="-1">'
+        f' class="{colours.get(_holder(attempt), "other")} {state}" tabindex="-1">'
         f"<title>{title}</title>{shapes}</a>"
     )

@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 
-import aiohttp
+import aiohttp  # on httpx the gateway needs 1.2 times the CPU for a call, and 1.8 for a chunk
 from starlette.datastructures import Headers
 from starlette.types import Message, Send
 
@@ -13,25 +13,25 @@ from coordinator import AsyncCoordinator, AsyncLease, CoordinatorError
 from coordinator.db.operations import Call
 from coordinator.retry_after import retry_after_text
 from coordinator.service.errors import ApiError
-from coordinator.service.inference.dialects import dialect_of, error_event, error_response
-from coordinator.service.inference.meter import Meter
-from coordinator.service.inference.request import ModelCall
+from coordinator.service.inference.apis import api_of, error_event, error_response
+from coordinator.service.inference.model_call import ModelCall
+from coordinator.service.inference.scanner import AnswerScanner
 
 # A list of what may pass, so that no credential does, whatever header it came in.
-_REQUEST_HEADERS = ("accept", "user-agent", "traceparent", "tracestate", "x-request-id")
+_PASSED_ON = ("accept", "user-agent", "traceparent", "tracestate", "x-request-id")
 _NOT_PASSED_BACK = {
     *(b"connection", b"keep-alive", b"transfer-encoding", b"trailer", b"upgrade"),
     *(b"date", b"server", b"set-cookie", b"location"),
 }
-_STALLED_CALLER = 60.0
+_WRITE_TIMEOUT = 60.0
 
 
-def upstream_session() -> aiohttp.ClientSession:
+def runtime_session() -> aiohttp.ClientSession:
     """It reads no proxy from the environment and keeps no cookies, which callers would share."""
     return aiohttp.ClientSession(
         # Admission limits connections. llama-server closes an idle one after 5 s.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        # A whole answer that is not streamed comes after one long silence.
+        # An answer that is not streamed sends nothing until it is complete.
         timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=900),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
@@ -39,16 +39,16 @@ def upstream_session() -> aiohttp.ClientSession:
 
 
 class NeverDelivered(ApiError):
-    """The runtime did not get the call, so another copy or a new runner may."""
+    """The runtime did not get the call, so it is safe to send again."""
 
 
 class Reply:
     """The answer to the caller, who is told of an error in whatever way is still open."""
 
     def __init__(self, route: str, send: Send) -> None:
-        self.meter: Meter | None = None
+        self.scanner: AnswerScanner | None = None
         self.request_id: int | None = None
-        self._dialect = dialect_of(route)
+        self._api = api_of(route)
         self._send = send
 
     async def start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
@@ -58,16 +58,16 @@ class Reply:
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         message: Message = {"type": "http.response.body", "body": data, "more_body": not last}
-        async with asyncio.timeout(_STALLED_CALLER):
+        async with asyncio.timeout(_WRITE_TIMEOUT):
             await self._send(message)
 
     async def fail(self, error: ApiError) -> None:
-        if not self.meter:
-            response = error_response(self._dialect, error)
+        if not self.scanner:
+            response = error_response(self._api, error)
             await self.start(response.status_code, response.raw_headers)
             await self.write(bytes(response.body), last=True)
-        elif self.meter.streaming:
-            await self.write(error_event(self._dialect, error), last=True)
+        elif self.scanner.streaming:
+            await self.write(error_event(self._api, error), last=True)
         # Half a JSON document can only be cut off, which the server does when we return.
 
 
@@ -84,12 +84,12 @@ class Relay:
         self._call = call
         self._reply = reply
 
-    async def run(self, session: aiohttp.ClientSession, given: Headers) -> None:
-        """Passes all but the end of the answer. Raises ApiError if the runtime breaks off."""
+    async def run(self, session: aiohttp.ClientSession, from_caller: Headers) -> None:
+        """Passes on all but the end of the answer. Raises ApiError if the runtime breaks off."""
         placement = self._placement
         if not (url := placement.get("url")):
             raise ApiError(400, "model_not_served", f"model {placement.model!r} has no url")
-        headers = {name: given[name] for name in _REQUEST_HEADERS if name in given}
+        headers = {name: from_caller[name] for name in _PASSED_ON if name in from_caller}
         headers |= {"content-type": "application/json", "accept-encoding": "identity"}
         variable = "COORDINATOR_UPSTREAM_KEY_" + re.sub("[^A-Z0-9]", "_", placement.runtime.upper())
         if key := os.environ.get(variable):
@@ -101,61 +101,59 @@ class Relay:
                 headers=headers,
                 allow_redirects=False,
             ) as answer:
-                await self._pass(answer)
+                await self._pass_back(answer)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            message = await self._suspect("does not answer", error)
+            message = await self._report_failure("does not answer", error)
             raise NeverDelivered(503, "runtime_unavailable", message) from None
         except aiohttp.ClientError as error:
             if not self.is_answered:
-                raise await self._broke_off(error) from None
+                message = await self._report_failure("broke off", error)
+                raise ApiError(502, "runtime_failed", message) from None
 
     @property
     def is_answered(self) -> bool:
         """The caller has all that the runtime had to say, and may hang up."""
-        meter = self._reply.meter
-        return meter is not None and (meter.over or meter.error is not None)
+        scanner = self._reply.scanner
+        return scanner is not None and (scanner.saw_last_event or scanner.error is not None)
 
-    async def _pass(self, answer: aiohttp.ClientResponse) -> None:
+    async def _pass_back(self, answer: aiohttp.ClientResponse) -> None:
         if answer.status >= 300:
             self.failure = f"the runtime answered {answer.status}"
         if answer.status in (429, 503):
-            await self._slow_down(retry_after_text(answer.headers))
+            await self._report_backpressure(retry_after_text(answer.headers))
         elif answer.status == 500:
-            await self._suspect("failed", self.failure)
+            await self._report_failure("failed", self.failure)
 
-        meter = Meter(
+        scanner = AnswerScanner(
             answer.headers.get("content-type", ""),
             drop_usage=self._call.adds_usage(self._placement),
         )
-        dropped = _NOT_PASSED_BACK | {b"content-length"} if meter.streaming else _NOT_PASSED_BACK
+        dropped = _NOT_PASSED_BACK | {b"content-length"} if scanner.streaming else _NOT_PASSED_BACK
         headers = [(name.lower(), value) for name, value in answer.raw_headers]
-        self._reply.meter = meter
+        self._reply.scanner = scanner
         await self._reply.start(answer.status, [each for each in headers if each[0] not in dropped])
         async for chunk in answer.content.iter_any():
-            data = meter.feed(chunk)
-            await self._hear_error(meter)
+            data = scanner.feed(chunk)
+            await self._report_stream_error(scanner)
             if data:
                 await self._reply.write(data)
-        meter.look_at_rest()
-        await self._hear_error(meter)
-        if meter.streaming and not (meter.finished or self.failure):
-            raise await self._broke_off("the stream ended early")
+        scanner.end()
+        await self._report_stream_error(scanner)
+        if scanner.streaming and not (scanner.complete or self.failure):
+            raise aiohttp.ClientPayloadError("the stream ended early")
 
-    async def _slow_down(self, retry_after: str | None) -> None:
+    async def _report_backpressure(self, retry_after: str | None) -> None:
         arguments = {"id": self._lease.id, "token": self._lease.token, "retry_after": retry_after}
         with contextlib.suppress(CoordinatorError):
             await self._coordinator._core.arun(Call("report_inference_backpressure", arguments))
 
-    async def _hear_error(self, meter: Meter) -> None:
-        if meter.error and not self.failure:
-            self.failure = meter.error
-            await self._suspect("broke off", meter.error)
+    async def _report_stream_error(self, scanner: AnswerScanner) -> None:
+        if scanner.error and not self.failure:
+            self.failure = scanner.error
+            await self._report_failure("broke off", scanner.error)
 
-    async def _broke_off(self, error: object) -> ApiError:
-        return ApiError(502, "runtime_failed", await self._suspect("broke off", error))
-
-    async def _suspect(self, what: str, error: object) -> str:
-        """Keep further calls off the runtime until its agent has looked, and say what happened."""
+    async def _report_failure(self, what: str, error: object) -> str:
+        """Keep further calls off the runtime until its agent has checked it. Returns a message."""
         with contextlib.suppress(CoordinatorError):
             await self._coordinator.report_runtime_failure(self._lease, str(error)[:1000] or None)
         placement = self._placement

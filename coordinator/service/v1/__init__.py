@@ -1,12 +1,12 @@
 """The product over HTTP, for hosts that cannot reach the database.
 
-Each route turns its request into an operation, and `gateway.perform` alone decides whether the
+Each route turns its request into an operation, and `access.perform` alone decides whether the
 caller may have it done.
 """
 
 from fastapi import APIRouter, Depends
 
-from coordinator.service.bodies import MIB, BodyRule
+from coordinator.service.bodies import MIB
 from coordinator.service.v1 import (
     attempts,
     authority,
@@ -17,15 +17,11 @@ from coordinator.service.v1 import (
     tickets,
     workspaces,
 )
-from coordinator.service.v1.gateway import library_errors
+from coordinator.service.v1.access import translate_errors
 
-router = APIRouter(prefix="/v1", dependencies=[Depends(library_errors)])
+router = APIRouter(prefix="/v1", dependencies=[Depends(translate_errors)])
 for _part in (tickets, jobs, reports, attempts, limits, workspaces, authority, operations):
     router.include_router(_part.router)
 
 # A result of 1 MiB must fit with its envelope, and the library's pages with their JSON quoted.
-BODY_RULES = {
-    "/v1/": BodyRule(2 * MIB),
-    "/v1/jobs/batch": BodyRule(8 * MIB),
-    "/v1/sql/functions/": BodyRule(24 * MIB),
-}
+BODY_LIMITS = {"/v1/": 2 * MIB, "/v1/jobs/batch": 8 * MIB, "/v1/sql/functions/": 24 * MIB}

@@ -6,12 +6,12 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from coordinator.client.authority import digest, new_secret
+from coordinator.client.features.attempt_tokens import digest, new_secret
 from coordinator.db.operations import Row
 from coordinator.service.errors import ApiError
-from coordinator.service.v1.caller import Attempt, Caller, Holder
-from coordinator.service.v1.gateway import call
-from coordinator.service.v1.shapes import Body, Id
+from coordinator.service.v1.access import call
+from coordinator.service.v1.caller import Attempt, Caller, LeaseHolder
+from coordinator.service.v1.common import Body, Id
 
 router = APIRouter(tags=["authority"])
 
@@ -22,14 +22,12 @@ class Fenced(Body):
     id: Id | None = None
     token: Id | None = None
 
-    def under_lease(self, caller: Caller, *durations: str) -> dict[str, Any]:
-        return self.for_sql(*durations) | self._lease(caller)
-
-    def _lease(self, caller: Caller) -> dict[str, int]:
+    def under_lease(self, caller: Caller) -> dict[str, Any]:
+        """The fields as a SQL function's arguments."""
         if self.id is not None and self.token is not None:
-            return {"id": self.id, "token": self.token}
+            return self.model_dump()
         if caller.attempt and self.id is None and self.token is None:
-            return {"id": caller.attempt["id"], "token": caller.attempt["token"]}
+            return self.model_dump() | {key: caller.attempt[key] for key in ("id", "token")}
         raise ApiError(400, "validation-error", "[body] give the lease's id and token")
 
 
@@ -49,7 +47,7 @@ class Authority(BaseModel):
 
 
 @router.post("/attempt-tokens", status_code=201)
-async def issue_attempt_token(caller: Holder, body: Fenced) -> AttemptToken:
+async def issue_attempt_token(caller: LeaseHolder, body: Fenced) -> AttemptToken:
     """Make a token that acts for a running attempt. A runner calls this with its lease token."""
     secret = new_secret()
     await call(caller, "issue_attempt_token", **body.under_lease(caller), hash=digest(secret))

@@ -7,10 +7,10 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from coordinator.client.authority import ATTEMPT_PREFIX, digest
-from coordinator.db.hiding import hiding_payloads
+from coordinator.client.features.attempt_tokens import ATTEMPT_PREFIX, digest
 from coordinator.db.operations import Call, Row
-from coordinator.service.auth import Allow, Principal, anyone
+from coordinator.db.postgres.statements import hiding_payloads
+from coordinator.service.auth import Allow, Principal, anyone, bearer
 from coordinator.service.backend import Backend, backend_of
 from coordinator.service.errors import ApiError
 
@@ -20,14 +20,14 @@ _NAME_LENGTH = 255
 @dataclass(frozen=True, slots=True)
 class Caller:
     db: Backend
-    realm: str
+    namespace: str
     """Shared by a workspace's tokens, so that one can take over from another."""
     tenant: str | None
     attempt: Row | None = None
     """A row of `attempt_authority`."""
     read_only: bool = False
-    has_ceiling: bool = False
-    """Its token has a `max_priority`, which only the inference gateway applies."""
+    has_max_priority: bool = False
+    """Only the inference gateway applies that setting of a token."""
     suspended: bool = False
 
     @property
@@ -37,18 +37,18 @@ class Caller:
     @property
     def owner_prefix(self) -> str:
         """`http:` has its notifications sent to every server."""
-        return f"http:v1:{self.realm}:"
+        return f"http:v1:{self.namespace}:"
 
     def owner(self, name: str) -> str:
-        """The name under which the database knows one of this realm's processes."""
-        return _fitted(self.owner_prefix + name)
+        """The name under which the database knows one of this namespace's processes."""
+        return _shorten(self.owner_prefix + name)
 
     def reservation(self, name: str) -> str:
         """Tenants can share a budget, and must not meet each other's reservation ids in it."""
-        return _fitted(f"{json.dumps(self.tenant, ensure_ascii=False)}/{name}") if name else name
+        return _shorten(f"{json.dumps(self.tenant, ensure_ascii=False)}/{name}") if name else name
 
 
-def _fitted(name: str) -> str:
+def _shorten(name: str) -> str:
     if len(name) <= _NAME_LENGTH:
         return name
     return name[: _NAME_LENGTH - 64] + hashlib.sha256(name.encode()).hexdigest()
@@ -58,40 +58,39 @@ class AllowAttempts(Allow):
     """Also lets attempt tokens through, and gives a `Caller`."""
 
     async def __call__(self, request: Request) -> Caller:  # type: ignore[override]
-        db = await backend_of(request)
-        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secret.startswith(ATTEMPT_PREFIX):
+        db, secret = await backend_of(request), bearer(request)
+        if not secret.startswith(ATTEMPT_PREFIX):
             return await _caller_of(db, await super().__call__(request))
-        hiding_payloads.set(False)
-        found = await db.run(Call("attempt_authority", {"hash": digest(secret)}))
-        if not found or "attempt" not in self.kinds:
+        if "attempt" not in self.kinds:
             raise ApiError(401, "unauthorized")
-        await anyone(request)
-        [attempt] = found
+        hiding_payloads.set(False)
+        attempt = await _attempt_of(db, secret)
+        await anyone(request)  # a bad body is reported after a bad token
         return Caller(db, f"job-{attempt['id']}-{attempt['token']}", attempt["tenant"], attempt)
 
 
+async def _attempt_of(db: Backend, secret: str) -> Row:
+    if found := await db.run(Call("attempt_authority", {"hash": digest(secret)})):
+        return found[0]
+    raise ApiError(401, "unauthorized")
+
+
 async def _caller_of(db: Backend, who: Principal) -> Caller:
-    realm = who.workspace_id.hex if who.workspace_id else "installation"
+    namespace = who.workspace_id.hex if who.workspace_id else "installation"
     if who.kind == "lease":
-        leases = await db.run(Call("attempt_authority", {"hash": digest(who.secret)}))
-        if not leases:
-            raise ApiError(401, "unauthorized")
-        return Caller(db, realm, who.workspace, leases[0])
-    observer = who.settings.get("role") == "admin-observer"
-    has_ceiling = "max_priority" in who.settings
+        return Caller(db, namespace, who.workspace, await _attempt_of(db, who.secret))
     return Caller(
         db,
-        realm,
+        namespace,
         who.workspace,
-        read_only=observer,
-        has_ceiling=has_ceiling,
+        read_only=who.settings.get("role") == "admin-observer",
+        has_max_priority="max_priority" in who.settings,
         suspended=who.suspended,
     )
 
 
-Anybody = Annotated[Caller, Depends(AllowAttempts("client", "operator", "attempt"))]
-Person = Annotated[Caller, Depends(AllowAttempts("client", "operator"))]
-Operator = Annotated[Caller, Depends(AllowAttempts("operator"))]
+AnyCaller = Annotated[Caller, Depends(AllowAttempts("client", "operator", "attempt"))]
+ClientCaller = Annotated[Caller, Depends(AllowAttempts("client", "operator"))]
+OperatorCaller = Annotated[Caller, Depends(AllowAttempts("operator"))]
 Attempt = Annotated[Caller, Depends(AllowAttempts("attempt"))]
-Holder = Annotated[Caller, Depends(AllowAttempts("client", "operator", "attempt", "lease"))]
+LeaseHolder = Annotated[Caller, Depends(AllowAttempts("client", "operator", "attempt", "lease"))]

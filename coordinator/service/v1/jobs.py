@@ -9,20 +9,20 @@ from pydantic import BaseModel, Field
 from coordinator.db.jsontext import Json
 from coordinator.db.operations import Call, Row
 from coordinator.db.payloads import encode_arguments
-from coordinator.service.v1.caller import Anybody, Person
-from coordinator.service.v1.gateway import call, perform
-from coordinator.service.v1.shapes import (
+from coordinator.service.v1.access import call, perform
+from coordinator.service.v1.caller import AnyCaller, ClientCaller
+from coordinator.service.v1.common import (
     Admission,
     CallId,
     Id,
     Name,
     Outcome,
-    PathId,
     RequestBody,
+    RequestId,
     Seconds,
     WaitSeconds,
 )
-from coordinator.service.v1.tickets import known
+from coordinator.service.v1.tickets import admission_or_404
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
@@ -67,7 +67,7 @@ class Explanation(Outcome):
 
 
 @router.post("", status_code=201)
-async def enqueue(caller: Anybody, body: JobBody, call_id: CallId) -> Enqueued:
+async def enqueue(caller: AnyCaller, body: JobBody, call_id: CallId) -> Enqueued:
     """Add a job."""
     row = await call(
         caller,
@@ -83,7 +83,7 @@ async def enqueue(caller: Anybody, body: JobBody, call_id: CallId) -> Enqueued:
 
 
 @router.post("/batch", status_code=201)
-async def enqueue_many(caller: Anybody, body: JobsBody, call_id: CallId) -> ManyEnqueued:
+async def enqueue_many(caller: AnyCaller, body: JobsBody, call_id: CallId) -> ManyEnqueued:
     """Add jobs of one task: all, or none."""
     stored = [
         encode_arguments(args, f"the arguments of job {number}").stored
@@ -104,33 +104,35 @@ async def enqueue_many(caller: Anybody, body: JobsBody, call_id: CallId) -> Many
 
 @router.get("/{id}", response_model=Admission)
 async def job_status(
-    caller: Anybody, id: PathId, request: Request, wait_seconds: WaitSeconds = 0
+    caller: AnyCaller, id: RequestId, request: Request, wait_seconds: WaitSeconds = 0
 ) -> Row:
     """Where a job stands, or its result. With `wait_seconds`, waits for it to end for good."""
     if wait_seconds:
         owner = f"job-{id}"
         watch = Call("watch", {"owner": owner, "ids": [id]})
-        with caller.db.hints.waiting(request, caller.owner(owner), seconds=wait_seconds) as waiter:
-            while not (ended := await perform(caller, watch)) and await waiter.again():
+        with caller.db.long_polls.waiting(
+            request, caller.owner(owner), seconds=wait_seconds
+        ) as waiter:
+            while not (ended := await perform(caller, watch)) and await waiter.wait():
                 pass
         if ended:
-            return known(ended[0])
-    return known(await call(caller, "inspect", id=id))
+            return admission_or_404(ended[0])
+    return admission_or_404(await call(caller, "inspect", id=id))
 
 
 @router.get("/{id}/why", response_model=Explanation)
-async def why(caller: Anybody, id: PathId) -> Row:
+async def why(caller: AnyCaller, id: RequestId) -> Row:
     """What holds a job or a ticket back, and when it may start."""
     return await call(caller, "why", id=id)
 
 
 @router.post("/{id}/cancel", response_model=Outcome)
-async def cancel_job(caller: Anybody, id: PathId) -> Row:
+async def cancel_job(caller: AnyCaller, id: RequestId) -> Row:
     """`cancelled`; `running`, if it has been asked to stop; or `not_found`."""
     return await call(caller, "cancel", id=id)
 
 
 @router.post("/{id}/retry", response_model=Outcome)
-async def retry(caller: Person, id: PathId) -> Row:
+async def retry(caller: ClientCaller, id: RequestId) -> Row:
     """Run an ended job again: `queued`, `not_ended`, `not_retryable` or `not_found`."""
     return await call(caller, "retry", id=id)

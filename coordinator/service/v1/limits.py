@@ -7,11 +7,19 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
 from coordinator.db.operations import Filter, Row
+from coordinator.service.v1.access import call
 from coordinator.service.v1.authority import Fenced
-from coordinator.service.v1.caller import Anybody, Operator, Person
-from coordinator.service.v1.gateway import call
-from coordinator.service.v1.reports import NameFilter, Page, ViewRow, rows_of
-from coordinator.service.v1.shapes import Amounts, Body, CallId, Name, Outcome, Seconds, WaitSeconds
+from coordinator.service.v1.caller import AnyCaller, ClientCaller, OperatorCaller
+from coordinator.service.v1.common import (
+    Amounts,
+    Body,
+    CallId,
+    Interval,
+    Name,
+    Outcome,
+    WaitSeconds,
+)
+from coordinator.service.v1.reports import NameFilter, Page, ViewRow
 
 router = APIRouter(tags=["rates and budgets"])
 
@@ -34,11 +42,11 @@ class Rate(ViewRow):
     tenant: str | None
 
 
-class Paced(Fenced):
+class RateCall(Fenced):
     resource: Name | None = Field(None, description="Only this one of those that the lease holds.")
 
 
-class PermitBody(Paced):
+class PermitBody(RateCall):
     cost: Amounts | None = None
 
 
@@ -48,11 +56,11 @@ class Permit(Outcome):
     permitted_at: datetime | None
 
 
-class SuccessBody(Paced):
-    latency: Seconds | None = None
+class SuccessBody(RateCall):
+    latency: Interval | None = None
 
 
-class BackpressureBody(Paced):
+class BackpressureBody(RateCall):
     retry_after: str | float | None = Field(None, description="The provider's header, or seconds.")
     permitted_at: str | None = Field(None, max_length=100, description="From the refused permit.")
 
@@ -101,72 +109,72 @@ class Settled(BaseModel):
 
 
 @router.get("/rates", response_model=list[Rate])
-async def rates(caller: Person, page: Page, resource: NameFilter = None) -> list[Row]:
+async def rates(caller: ClientCaller, page: Page, resource: NameFilter = None) -> list[Row]:
     """Each rule of each rate, with what it has available."""
     where: list[Filter] = [("resource", "=", resource)]
-    return await rows_of(caller, "rates", where, ["resource", "tenant", "rule"], page)
+    return await page(caller, "rates", where, ["resource", "tenant", "rule"])
 
 
 @router.post("/rates", status_code=204)
-async def set_rate(caller: Operator, body: RateBody) -> None:
+async def set_rate(caller: OperatorCaller, body: RateBody) -> None:
     """Set the rate of a resource, or of its tenants."""
-    await call(caller, "set_rate", **body.for_sql())
+    await call(caller, "set_rate", **body.model_dump())
 
 
 @router.post("/rates/permit", response_model=Permit)
 async def take_permit(
-    caller: Anybody,
+    caller: AnyCaller,
     body: PermitBody,
     call_id: CallId,
     request: Request,
     wait_seconds: WaitSeconds = 0,
 ) -> Row:
-    """Ask to make one more call under a lease. With `wait_seconds`, waits for its turn."""
-    with caller.db.hints.waiting(request, seconds=wait_seconds) as waiter:
+    """Ask to make one more call under a lease. With `wait_seconds`, waits until it may."""
+    with caller.db.long_polls.waiting(request, seconds=wait_seconds) as waiter:
         while True:
             permit = await call(caller, "take_permit", **body.under_lease(caller), call_id=call_id)
-            if permit["status"] != "wait" or not await waiter.again(permit["wait"]):
+            if permit["status"] != "wait" or not await waiter.wait(permit["wait"]):
                 return permit
 
 
 @router.post("/rates/success", response_model=Outcome)
-async def report_success(caller: Anybody, body: SuccessBody) -> Row:
+async def report_success(caller: AnyCaller, body: SuccessBody) -> Row:
     """Tell an adaptive rate that the provider took a call."""
-    return await call(caller, "report_success", **body.under_lease(caller, "latency"))
+    return await call(caller, "report_success", **body.under_lease(caller))
 
 
 @router.post("/rates/backpressure", response_model=Outcome)
-async def report_backpressure(caller: Anybody, body: BackpressureBody) -> Row:
+async def report_backpressure(caller: AnyCaller, body: BackpressureBody) -> Row:
     """Tell the rate that the provider refused a call."""
     return await call(caller, "report_backpressure", **body.under_lease(caller))
 
 
 @router.get("/budgets", response_model=list[Budget])
-async def budgets(caller: Person, page: Page, name: NameFilter = None) -> list[Row]:
+async def budgets(caller: ClientCaller, page: Page, name: NameFilter = None) -> list[Row]:
     """Limits and use, by kind. A workspace's token sees its own tenant's accounts."""
     where: list[Filter] = [("budget", "=", name)]
-    return await rows_of(caller, "budgets", where, ["budget", "tenant", "kind"], page)
+    return await page(caller, "budgets", where, ["budget", "tenant", "kind"])
 
 
 @router.post("/budgets", status_code=204)
-async def set_budget(caller: Operator, body: BudgetBody) -> None:
+async def set_budget(caller: OperatorCaller, body: BudgetBody) -> None:
     """Create a budget, or change its limits."""
-    await call(caller, "set_budget", **body.for_sql())
+    await call(caller, "set_budget", **body.model_dump())
 
 
 @router.post("/budgets/drop", status_code=204)
-async def drop_budget(caller: Operator, body: BudgetName) -> None:
+async def drop_budget(caller: OperatorCaller, body: BudgetName) -> None:
     """Remove a budget."""
     await call(caller, "drop_budget", name=body.name)
 
 
 @router.post("/budgets/reserve", response_model=Reserved)
-async def reserve(caller: Anybody, body: ReserveBody) -> Row:
+async def reserve(caller: AnyCaller, body: ReserveBody) -> Row:
     """Charge a budget: all of the amounts, or none and 409 `budget-exhausted`."""
-    return await call(caller, "reserve", **body.for_sql())
+    return await call(caller, "reserve", **body.model_dump())
 
 
 @router.post("/budgets/settle", response_model=Settled)
-async def settle(caller: Anybody, body: SettleBody) -> Row:
+async def settle(caller: AnyCaller, body: SettleBody) -> Row:
     """Replace a reservation's estimate by what was really used."""
-    return await call(caller, "settle", **body.for_sql())
+    return await call(caller, "settle", **body.model_dump())

@@ -10,19 +10,21 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from coordinator.db import sharing
+from coordinator.db import coalescing
 from coordinator.db.http import wire
 from coordinator.db.operations import Call, Read, Row
+from coordinator.db.transport import READ_TIMEOUT, RESYNC
 from coordinator.errors import InvalidArgument
 from coordinator.service.errors import ApiError
-from coordinator.service.v1.caller import Anybody, Caller
-from coordinator.service.v1.gateway import MAX_BYTES, perform
-from coordinator.service.v1.shapes import Body, WaitSeconds
+from coordinator.service.v1.access import MAX_BYTES, perform
+from coordinator.service.v1.caller import AnyCaller, Caller
+from coordinator.service.v1.common import Body, WaitSeconds
+from coordinator.service.v1.rules import FUNCTIONS
 
 router = APIRouter(tags=["sql"])
 
-_BEAT_SECONDS = 5.0
-_SILENCE = 600.0  # the caller keeps its own time limit
+_KEEPALIVE_SECONDS = 5.0
+_SHAREABLE = sorted(coalescing.ARGUMENTS.keys() & FUNCTIONS.keys())
 
 Identifier = Annotated[str, Field(pattern=r"^-?[a-z][a-z0-9_]{0,62}$")]
 Value = int | bool | str | list[int | str | None] | None
@@ -35,11 +37,11 @@ class FunctionCall(Body):
 
 
 class SharedCall(FunctionCall):
-    function: Literal["acquire", "release", "admission_status"]
+    function: Annotated[str, Field(pattern=f"^({'|'.join(_SHAREABLE)})$")]
 
 
 _SHARED_CALLS: TypeAdapter[list[SharedCall]] = TypeAdapter(
-    Annotated[list[SharedCall], Field(min_length=1, max_length=sharing.MOST_CALLS)]
+    Annotated[list[SharedCall], Field(min_length=1, max_length=coalescing.MAX_CALLS)]
 )
 
 
@@ -70,16 +72,17 @@ class Rows(BaseModel):
 
 
 @router.post("/sql/functions/{function}", response_model=Rows)
-async def call_function(caller: Anybody, function: str, body: FunctionCall) -> Response:
+async def call_function(caller: AnyCaller, function: str, body: FunctionCall) -> Response:
     """Call a public SQL function, within the token's reach."""
-    if function == sharing.FUNCTION:
+    if function == coalescing.FUNCTION:
         return _answer(await _perform_each(caller, body.arguments.get("calls")))
     return _answer(await _perform(caller, function, body))
 
 
 async def _perform(caller: Caller, function: str, body: FunctionCall) -> list[Row]:
-    # The caller knows whether it is safe to repeat, and does that itself.
-    return await perform(caller, Call(function, body.arguments, repeatable=False, silence=_SILENCE))
+    # The caller keeps its own time limit, and repeats the call itself if that is safe.
+    call = Call(function, body.arguments, repeatable=False, timeout=READ_TIMEOUT)
+    return await perform(caller, call)
 
 
 async def _perform_each(caller: Caller, text: Value) -> list[Row]:
@@ -107,12 +110,10 @@ async def _perform_each(caller: Caller, text: Value) -> list[Row]:
 
 
 @router.post("/sql/views/{view}", response_model=Rows)
-async def read_view(caller: Anybody, view: str, body: ViewQuery) -> Response:
+async def read_view(caller: AnyCaller, view: str, body: ViewQuery) -> Response:
     """Read a public view, within the token's reach."""
     where = [(each.column, each.comparison, each.value) for each in body.where]
-    read = Read(view, where, body.order_by, body.limit, body.offset, body.columns, body.start)
-    read.max_bytes = body.max_bytes
-    return _answer(await perform(caller, read))
+    return _answer(await perform(caller, Read(view, where, **body.model_dump(exclude={"where"}))))
 
 
 def _answer(rows: list[Row]) -> Response:
@@ -125,11 +126,11 @@ def _answer(rows: list[Row]) -> Response:
     responses={200: {"content": {"text/event-stream": {}}}},
 )
 async def notifications(
-    caller: Anybody,
+    caller: AnyCaller,
     owner: Annotated[str, Query(min_length=1, max_length=255)],
     wait_seconds: WaitSeconds = 0,
 ) -> StreamingResponse:
-    """Server-sent hints for one owner's tickets, watches and worker, for `wait_seconds`.
+    """Server-sent events for one owner's tickets, watches and worker, for `wait_seconds`.
 
     One with `resync` says that others may have been missed. The first always does.
     """
@@ -139,15 +140,15 @@ async def notifications(
 
 
 async def _events(caller: Caller, topic: str, seconds: float) -> AsyncIterator[str]:
-    resync = _event({"work": True, "resync": True})
-    with caller.db.hints.waiting(None, topic, seconds=seconds) as waiter:
+    resync = _event(RESYNC)
+    with caller.db.long_polls.waiting(None, topic, seconds=seconds) as waiter:
         yield resync
         said_at = time.monotonic()
-        while await waiter.again(_BEAT_SECONDS):
+        while await waiter.wait(_KEEPALIVE_SECONDS):
             messages = [waiter.messages.popleft() for _ in range(len(waiter.messages))]
-            if len(messages) == waiter.messages.maxlen or not caller.db.hints.listening():
+            if len(messages) == waiter.messages.maxlen or not caller.db.long_polls.listening():
                 yield resync
-            elif messages or time.monotonic() - said_at > _BEAT_SECONDS / 2:
+            elif messages or time.monotonic() - said_at > _KEEPALIVE_SECONDS / 2:
                 yield "".join(map(_event, messages)) or ":\n\n"
                 said_at = time.monotonic()
 

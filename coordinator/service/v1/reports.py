@@ -1,6 +1,6 @@
 """Resources, and what waits, runs and has ended. Rows have the columns of the SQL views."""
 
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Literal
@@ -9,10 +9,10 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from coordinator.db.operations import Filter, Read, Row
-from coordinator.db.pages import PAGE_BYTES, is_cut
-from coordinator.service.v1.caller import Anybody, Caller, Operator, Person
-from coordinator.service.v1.gateway import call, perform
-from coordinator.service.v1.shapes import Body, Name, QueryTime, Seconds
+from coordinator.db.pages import PAGE_BYTES, pop_has_more
+from coordinator.service.v1.access import call, perform
+from coordinator.service.v1.caller import AnyCaller, Caller, ClientCaller, OperatorCaller
+from coordinator.service.v1.common import Body, Interval, Name, QueryTime
 
 router = APIRouter(tags=["reports"])
 
@@ -41,9 +41,9 @@ class ResourceBody(Body):
     tenant_limit: int | None = None
     fair_share: bool | None = None
     max_depth: int | None = None
-    lease_ttl: Seconds | None = None
-    aging: Seconds | None = None
-    queue_timeout: Seconds | None = None
+    lease_ttl: Interval | None = None
+    aging: Interval | None = None
+    queue_timeout: Interval | None = None
     state: Literal["available", "paused", "draining"] | None = None
     reset: list[Name] | None = Field(None, description="Settings to return to their defaults.")
 
@@ -74,12 +74,7 @@ class Ended(Entry):
     finished_at: datetime
 
 
-@dataclass(frozen=True, slots=True)
-class _Page:
-    request: Request
-    response: Response
-    limit: int
-    offset: int
+_ReadPage = Callable[[Caller, str, list[Filter], list[str]], Awaitable[list[Row]]]
 
 
 async def _page(
@@ -87,8 +82,15 @@ async def _page(
     response: Response,
     limit: Annotated[int, Query(ge=1, le=1000, description="Fewer come if they are large.")] = 100,
     offset: Annotated[int, Query(ge=0, le=1_000_000)] = 0,
-) -> _Page:
-    return _Page(request, response, limit, offset)
+) -> _ReadPage:
+    async def read(caller: Caller, view: str, where: list[Filter], order: list[str]) -> list[Row]:
+        rows = await perform(caller, Read(view, where, order, limit, offset, max_bytes=PAGE_BYTES))
+        if pop_has_more(rows) or len(rows) == limit:
+            following = request.url.include_query_params(offset=offset + len(rows))
+            response.headers["Link"] = f'<{following.path}?{following.query}>; rel="next"'
+        return [{column: _plain(value) for column, value in row.items()} for row in rows]
+
+    return read
 
 
 async def _filters(
@@ -97,19 +99,8 @@ async def _filters(
     return [("resource", "=", resource), ("task", "=", task), ("tenant", "=", tenant)]
 
 
-Page = Annotated[_Page, Depends(_page)]
+Page = Annotated[_ReadPage, Depends(_page)]
 Filters = Annotated[list[Filter], Depends(_filters)]
-
-
-async def rows_of(
-    caller: Caller, view: str, where: list[Filter], order_by: list[str], page: _Page
-) -> list[Row]:
-    read = Read(view, where, order_by, page.limit, page.offset, max_bytes=PAGE_BYTES)
-    rows = await perform(caller, read)
-    if is_cut(rows) or len(rows) == page.limit:
-        following = page.request.url.include_query_params(offset=page.offset + len(rows))
-        page.response.headers["Link"] = f'<{following.path}?{following.query}>; rel="next"'
-    return [{column: _plain(value) for column, value in row.items()} for row in rows]
 
 
 def _plain(value: Any) -> Any:
@@ -119,32 +110,32 @@ def _plain(value: Any) -> Any:
 
 
 @router.get("/resources", response_model=list[Resource])
-async def resources(caller: Anybody, page: Page, name: NameFilter = None) -> list[Row]:
+async def resources(caller: AnyCaller, page: Page, name: NameFilter = None) -> list[Row]:
     """Settings and present use. For a workspace's token, the totals over all tenants are null."""
-    return await rows_of(caller, "resources", [("name", "=", name)], ["name"], page)
+    return await page(caller, "resources", [("name", "=", name)], ["name"])
 
 
 @router.post("/resources", status_code=204)
-async def register_resource(caller: Operator, body: ResourceBody) -> None:
+async def register_resource(caller: OperatorCaller, body: ResourceBody) -> None:
     """Create a resource, or change the settings that are given."""
-    await call(caller, "register_resource", **body.for_sql("lease_ttl", "aging", "queue_timeout"))
+    await call(caller, "register_resource", **body.model_dump())
 
 
 @router.get("/queue", response_model=list[Waiting])
-async def queue(caller: Person, where: Filters, page: Page) -> list[Row]:
+async def queue(caller: ClientCaller, where: Filters, page: Page) -> list[Row]:
     """What waits, by resource and in order of admission."""
-    return await rows_of(caller, "queue", where, ["resource", "position", "id"], page)
+    return await page(caller, "queue", where, ["resource", "position", "id"])
 
 
 @router.get("/leases", response_model=list[Running])
-async def leases(caller: Person, where: Filters, page: Page) -> list[Row]:
+async def leases(caller: ClientCaller, where: Filters, page: Page) -> list[Row]:
     """What holds slots now."""
-    return await rows_of(caller, "leases", where, ["resource", "slot", "id"], page)
+    return await page(caller, "leases", where, ["resource", "slot", "id"])
 
 
 @router.get("/history", response_model=list[Ended])
 async def history(
-    caller: Person,
+    caller: ClientCaller,
     where: Filters,
     page: Page,
     state: NameFilter = None,
@@ -153,4 +144,4 @@ async def history(
 ) -> list[Row]:
     """Ended attempts, newest first."""
     where += [("state", "=", state), ("finished_at", ">=", since), ("finished_at", "<", until)]
-    return await rows_of(caller, "history", where, ["-finished_at", "-id", "-attempt"], page)
+    return await page(caller, "history", where, ["-finished_at", "-id", "-attempt"])

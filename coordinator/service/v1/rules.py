@@ -1,7 +1,9 @@
 """Which SQL functions and views /v1 offers, and to whom. What is not listed here is refused."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,34 +22,40 @@ class Rule:
     retries: bool = False
     capability: str | None = None
     """What an attempt needs, where the function has no lease at which to check that itself."""
+    slow: bool = False
+    """It changes nothing and may take long, so it runs on the connections for reports."""
+    unbounded: bool = False
+    """Its answer grows with what is asked, and does not keep to a size by itself."""
 
 
-def _each(names: str, rule: Rule) -> dict[str, Rule]:
-    return dict.fromkeys(names.split(), rule)
+def _each(names: str, value: T) -> dict[str, T]:
+    return dict.fromkeys(names.split(), value)
 
 
 FUNCTIONS: dict[str, Rule] = {
     "acquire": Rule(tenant_in="options", capability="rate.acquire"),
-    **_each("admission_status poll_tickets", Rule(ids="visible")),
+    **_each("admission_status cancel", Rule(ids="visible")),
+    "poll_tickets": Rule(ids="visible", unbounded=True),
     **_each("renew renew_many release", Rule(ids="held")),
     **_each("enqueue enqueue_many", Rule(tenant_in="options", makes_jobs=True)),
-    **_each("inspect why watch tree tree_totals", Rule(reads=True, ids="visible")),
-    "cancel": Rule(ids="visible"),
+    **_each("inspect watch", Rule(reads=True, ids="visible")),
+    **_each("why tree_totals", Rule(reads=True, ids="visible", slow=True)),
+    "tree": Rule(reads=True, ids="visible", slow=True, unbounded=True),
     "cancel_where": Rule("workspace", tenant_in="filter"),
     "retry_where": Rule("workspace", tenant_in="filter", retries=True),
     "retry": Rule("workspace", ids="visible", retries=True),
     **_each("channel resource_for attempt_authority schema_version", Rule(reads=True)),
-    **_each("cron_times plan_residency explain_residency", Rule(reads=True)),
+    **_each("plan_residency explain_residency", Rule(reads=True)),
+    "cron_times": Rule(reads=True, unbounded=True),
     "suggested_parallelism": Rule(reads=True, tenant_in="argument"),
     # Inside a job.
     **_each(
         "record_step recorded_steps report_progress claim_receipt heartbeat_receipt"
         " complete_receipt fail_receipt skip_receipt await_children child_outcomes sleep"
         " charge_tree take_permit report_success report_backpressure job_authority"
-        " issue_attempt_token spawned report_runtime_failure",
+        " issue_attempt_token spawned report_runtime_failure write_batch_output",
         Rule(ids="own"),
     ),
-    "write_batch_output": Rule(ids="own"),
     "record_steps": Rule(ids="own", listed_in="steps"),
     **_each("spawn spawn_many", Rule(ids="own", tenant_in="options")),
     **_each("reserve settle", Rule(tenant_in="argument", capability="budget.charge")),
@@ -55,43 +63,47 @@ FUNCTIONS: dict[str, Rule] = {
     "register_worker": Rule("workspace", tenant_in="options"),
     "exchange": Rule("workspace", ids="held", listed_in="finished"),
     **_each("unregister_worker unfinished", Rule("workspace")),
-    # The installation's own affairs.
+    # For operators of the whole installation.
     **_each(
         "register_resource pause resume drain drop_resource set_host set_tenant recover set_rate"
         " set_tree_budget set_budget drop_budget drain_release set_schedule drop_schedule"
-        " pause_schedule resume_schedule run_schedule open_batch"
-        " batch_outcomes batch_progress batch_summary change_batch"
-        " read_batch_output is_batch_line prune_batches apply set_retention"
+        " pause_schedule resume_schedule run_schedule open_batch batch_progress batch_summary"
+        " change_batch read_batch_output is_batch_line prune_batches apply set_retention"
         " unload_model pin_model extend_model register_model_host"
         " sync_model_host drop_model_host set_workspace clear_hold clear_debt",
         Rule("operator"),
     ),
-    **_each("plan_model vitals queue_head load_over_time", Rule("operator", reads=True)),
+    "batch_outcomes": Rule("operator", unbounded=True),
+    "plan_model": Rule("operator", reads=True),
+    **_each("vitals queue_head", Rule("operator", reads=True, slow=True)),
+    "load_over_time": Rule("operator", reads=True, slow=True, unbounded=True),
 }
-
-# Those whose answers grow with what is asked, and that do not keep to a size by themselves.
-LISTS = frozenset({"poll_tickets", "tree", "batch_outcomes", "cron_times", "load_over_time"})
 
 View = Literal["tenant", "tenant_or_all", "itself", "by_id", "shared", "none"]
 """What a workspace sees: its tenant's rows; those, and the rows that apply to everyone; the row
 with its name; the rows of one of its jobs; the columns below; or no rows."""
 
 VIEWS: dict[str, View] = {
-    **dict.fromkeys(("queue", "leases", "history", "model_calls"), "tenant"),
-    **dict.fromkeys(("tenants", "receipts", "progress", "budgets", "charges"), "tenant"),
-    **dict.fromkeys(("hourly_use", "daily_use", "hourly_failures"), "tenant"),
-    **dict.fromkeys(
-        ("hourly_idle", "hourly_percentiles", "changes", "diagnoses", "retention"), "none"
+    **_each(
+        "queue waiting backlog leases history model_calls tenants receipts progress budgets"
+        " charges holds hourly_use daily_use hourly_failures",
+        "tenant",
     ),
-    **dict.fromkeys(("waiting", "backlog", "holds"), "tenant"),
     "rates": "tenant_or_all",
     "workspaces": "itself",
     "steps": "by_id",
-    **dict.fromkeys(("resources", "totals"), "shared"),
-    **dict.fromkeys(
-        ("agents", "hosts", "workers", "runner_events", "batches", "schedules", "releases"), "none"
+    **_each("resources totals", "shared"),
+    **_each(
+        "hourly_idle hourly_percentiles changes diagnoses retention agents hosts workers"
+        " runner_events batches schedules releases models model_hosts model_events",
+        "none",
     ),
-    **dict.fromkeys(("models", "model_hosts", "model_events"), "none"),
+}
+
+# A read by this column is quick, and so waits behind no report.
+LOOKUP_COLUMN = {
+    **_each("history leases waiting steps progress", "id"),
+    **_each("resources schedules batches workspaces", "name"),
 }
 
 # How a resource is set up and how busy it is now, which anyone who waits for it can tell anyway.

@@ -8,11 +8,11 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 
 from coordinator.db.operations import Row
-from coordinator.db.payloads import restore, stored_result
+from coordinator.db.payloads import restore_payload, stored_result
 from coordinator.service.errors import ApiError
-from coordinator.service.v1.caller import Anybody, Caller
-from coordinator.service.v1.gateway import call
-from coordinator.service.v1.shapes import (
+from coordinator.service.v1.access import call
+from coordinator.service.v1.caller import AnyCaller, Caller
+from coordinator.service.v1.common import (
     Admission,
     Amounts,
     Body,
@@ -20,8 +20,8 @@ from coordinator.service.v1.shapes import (
     Id,
     Name,
     Outcome,
-    PathId,
     RequestBody,
+    RequestId,
     WaitSeconds,
 )
 
@@ -61,7 +61,7 @@ class Release(Outcome):
 
 @router.post("", response_model=Admission)
 async def acquire(
-    caller: Anybody,
+    caller: AnyCaller,
     body: TicketBody,
     call_id: CallId,
     request: Request,
@@ -90,53 +90,54 @@ async def acquire(
 
 @router.get("/{id}", response_model=Admission)
 async def ticket_status(
-    caller: Anybody, id: PathId, request: Request, wait_seconds: WaitSeconds = 0
+    caller: AnyCaller, id: RequestId, request: Request, wait_seconds: WaitSeconds = 0
 ) -> Row:
     """Where a ticket stands. Asking keeps it in the queue."""
     return (await _await_grant(caller, request, id, wait_seconds))[0]
 
 
 @router.post("/{id}/renew", response_model=Renewal)
-async def renew(caller: Anybody, id: PathId, body: Fence) -> Row:
+async def renew(caller: AnyCaller, id: RequestId, body: Fence) -> Row:
     """Extend a lease. Do so about three times in each `lease_ttl`."""
     return await call(caller, "renew", id=id, token=body.token)
 
 
 @router.post("/{id}/release", response_model=Release)
-async def release(caller: Anybody, id: PathId, body: ReleaseBody) -> Row:
+async def release(caller: AnyCaller, id: RequestId, body: ReleaseBody) -> Row:
     """Give the slots back. Safe to repeat."""
     fields = body.model_dump() | {"result": stored_result(body.result)}
     return await call(caller, "release", id=id, **fields)
 
 
 @router.post("/{id}/cancel", response_model=Outcome)
-async def cancel_ticket(caller: Anybody, id: PathId) -> Row:
+async def cancel_ticket(caller: AnyCaller, id: RequestId) -> Row:
     """`cancelled`; `running`, if it holds slots and has been asked to stop; or `not_found`."""
     return await call(caller, "cancel", id=id)
 
 
-def known(admission: Row) -> Row:
+def admission_or_404(admission: Row) -> Row:
     if admission["status"] == "unknown":
         raise ApiError(404, "unknown-request", f"unknown request {admission['id']}")
-    restore(admission["details"], "result")
+    restore_payload(admission["details"], "result")
     return admission
 
 
 async def _await_grant(
     caller: Caller, request: Request, id: int, seconds: float
 ) -> tuple[Row, bool]:
-    def concerns_it(hint: Row) -> bool:
-        ended = hint.get("ended") or [id]
-        return bool(hint.get("granted", id) == id and id in ended and "cancel" not in hint)
+    def concerns_it(message: Row) -> bool:
+        ended = message.get("ended") or [id]
+        return bool(message.get("granted", id) == id and id in ended and "cancel" not in message)
 
-    topic = caller.owner("tickets")
-    with caller.db.hints.waiting(request, topic, seconds=seconds, wanted=concerns_it) as waiter:
-        while (ticket := known(await call(caller, "admission_status", id=id)))[
-            "status"
-        ] == "queued":
+    long_polls, topic = caller.db.long_polls, caller.owner("tickets")
+    with long_polls.waiting(request, topic, seconds=seconds, wanted=concerns_it) as waiter:
+        while True:
+            ticket = admission_or_404(await call(caller, "admission_status", id=id))
+            if ticket["status"] != "queued":
+                break
             details = ticket["details"]
             soon = min(details.get("lease_ttl", math.inf) / 4, details.get("wake_in", math.inf))
-            if not await waiter.again(soon):
+            if not await waiter.wait(soon):
                 break
         return ticket, waiter.client_left
 

@@ -7,10 +7,10 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from coordinator.db.operations import Filter, Row
-from coordinator.service.v1.caller import Operator, Person
-from coordinator.service.v1.gateway import call
-from coordinator.service.v1.reports import NameFilter, Page, ViewRow, rows_of
-from coordinator.service.v1.shapes import Amounts, Body, Name, Seconds
+from coordinator.service.v1.access import call
+from coordinator.service.v1.caller import ClientCaller, OperatorCaller
+from coordinator.service.v1.common import Amounts, Body, Interval, Name
+from coordinator.service.v1.reports import NameFilter, Page, ViewRow
 
 router = APIRouter(tags=["workspaces"])
 
@@ -20,7 +20,7 @@ class WorkspaceBody(Body):
     state: Literal["active", "suspended", "deleted"] | None = None
     id: UUID | None = Field(None, strict=False, description="For a new one. Default: random.")
     max_priority: int | None = None
-    max_lease_ttl: Seconds | None = None
+    max_lease_ttl: Interval | None = None
     budgets: list[Name] | None = Field(None, description="Replaces those that it was given.")
 
 
@@ -56,20 +56,20 @@ class Cleared(BaseModel):
 
 
 @router.get("/workspaces", response_model=list[WorkspaceSettings])
-async def workspace_settings(caller: Person, page: Page) -> list[Row]:
+async def workspace_settings(caller: ClientCaller, page: Page) -> list[Row]:
     """Workspaces and their settings. A workspace's token sees its own."""
-    return await rows_of(caller, "workspaces", [], ["name"], page)
+    return await page(caller, "workspaces", [], ["name"])
 
 
 @router.post("/workspaces", response_model=WorkspaceId)
-async def set_workspace(caller: Operator, body: WorkspaceBody) -> Row:
+async def set_workspace(caller: OperatorCaller, body: WorkspaceBody) -> Row:
     """Create a workspace, or change the settings that are given."""
-    return await call(caller, "set_workspace", **body.for_sql("max_lease_ttl"))
+    return await call(caller, "set_workspace", **body.model_dump())
 
 
 @router.get("/holds", response_model=list[Hold])
 async def holds(
-    caller: Person,
+    caller: ClientCaller,
     page: Page,
     resource: NameFilter = None,
     budget: NameFilter = None,
@@ -78,16 +78,16 @@ async def holds(
     """What reports of backpressure and use have left in the way of admission."""
     named = {"resource": resource, "budget": budget, "tenant": tenant}
     where: list[Filter] = [(column, "=", value) for column, value in named.items()]
-    return await rows_of(caller, "holds", where, [*named, "kind", "unit"], page)
+    return await page(caller, "holds", where, [*named, "kind", "unit"])
 
 
 @router.post("/rates/clear", response_model=Cleared)
-async def clear_hold(caller: Operator, body: HoldBody) -> Row:
+async def clear_hold(caller: OperatorCaller, body: HoldBody) -> Row:
     """Lift the Retry-After and the debts on a resource's rates."""
-    return await call(caller, "clear_hold", **body.for_sql())
+    return await call(caller, "clear_hold", **body.model_dump())
 
 
 @router.post("/budgets/clear", response_model=Cleared)
-async def clear_debt(caller: Operator, body: DebtBody) -> Row:
+async def clear_debt(caller: OperatorCaller, body: DebtBody) -> Row:
     """Forgive use above a budget's limits."""
-    return await call(caller, "clear_debt", **body.for_sql())
+    return await call(caller, "clear_debt", **body.model_dump())

@@ -14,24 +14,24 @@ language sql immutable as $$ select '{
 
 create or replace view batches as
 select name, resource, directory, created_at,
-    (select count(*) from _batch_line where batch_id = b.id) as lines,
+    (select count(*) from _batch_line where batch_id = _batch.id) as lines,
     (select count(*) from _batch_line
-     where batch_id = b.id
+     where batch_id = _batch.id
          and (exists (select from _waiting w where w.id = job_id)
-             or exists (select from _lease l where l.id = job_id))) as unfinished
-from _batch b;
+             or exists (select from _lease s where s.id = job_id))) as unfinished
+from _batch;
 
 create or replace function _find_batch(p_name text) returns _batch
 language plpgsql stable as $$
 declare
-    b _batch;
+    v_batch _batch;
 begin
-    select * into b from _batch where name = p_name;
+    select * into v_batch from _batch where name = p_name;
     if not found then
         perform _refuse(
             format('unknown batch %s: `coordinator batch --list` shows them', _quoted(p_name)));
     end if;
-    return b;
+    return v_batch;
 end $$;
 
 -- Stable, so that both tables are read in the caller's snapshot and no move between them is missed.
@@ -72,22 +72,22 @@ create or replace function add_batch_lines(
 ) returns void
 language plpgsql security definer set search_path from current as $$
 declare
-    b _batch := _find_batch(batch);
-    r _resource := _find_resource(b.resource);
+    v_batch _batch := _find_batch(batch);
+    r _resource := _find_resource(v_batch.resource);
     v_args jsonb := (
         select jsonb_agg(settings || value order by ordinality) from jsonb_array_elements(lines) with ordinality);
     v_ids bigint[];
     w _waiting;
 begin
-    if b.closed is not false then
-        perform _refuse(format('batch %s has been opened, and takes no more lines', b.name));
+    if v_batch.closed is not false then
+        perform _refuse(format('batch %s has been opened, and takes no more lines', v_batch.name));
     end if;
     perform _check_args(v_args);
-    w := _new_request(r, 'shell:' || b.name, options);
-    w.options := w.options || jsonb_build_object('batch', b.name);
+    w := _new_request(r, 'shell:' || v_batch.name, options);
+    w.options := w.options || jsonb_build_object('batch', v_batch.name);
     v_ids := _submit(r, w, v_args, null, null);
     insert into _batch_line (batch_id, line, job_id)
-    select b.id, (args -> 'line')::bigint, id
+    select v_batch.id, (args -> 'line')::bigint, id
     from rows from (jsonb_array_elements(lines), unnest(v_ids)) as added (args, id);
 end $$;
 
@@ -95,16 +95,17 @@ end $$;
 create or replace function _with_batch(p_worker_options jsonb, p_tasks jsonb) returns jsonb
 language sql stable as $$
     select p_worker_options || coalesce((
-        select jsonb_build_object('batch', b.name)
-        from jsonb_object_keys(p_tasks) task join _batch b on b.name = substr(task, 7)
-        where starts_with(task, 'shell:') and p_tasks - task = '{}' and b.closed is not null), '{}')
+        select jsonb_build_object('batch', _batch.name)
+        from jsonb_object_keys(p_tasks) task join _batch on _batch.name = substr(task, 7)
+        where starts_with(task, 'shell:') and p_tasks - task = '{}' and _batch.closed is not null), '{}')
 $$;
 
 -- The lines of a batch made by format 1 lack the option, so its workers ask before they run a job.
 create or replace function is_batch_line(batch text, id bigint) returns boolean
 language sql stable security definer set search_path from current as $$
     select exists (
-        select from _batch_line l join _batch b on b.id = l.batch_id where b.name = $1 and l.job_id = $2)
+        select from _batch_line join _batch on _batch.id = _batch_line.batch_id
+        where _batch.name = $1 and _batch_line.job_id = $2)
 $$;
 
 -- Lines that were retried after their outcome was printed are to be printed again; with `replay`,
@@ -115,19 +116,19 @@ returns table (
     opened_at timestamptz, details jsonb)
 language plpgsql security definer set search_path from current as $$
 declare
-    b _batch := _find_batch(batch);
+    v_batch _batch := _find_batch(batch);
 begin
-    update _batch set closed = true where id = b.id and not closed;
+    update _batch set closed = true where id = v_batch.id and not closed;
     update _batch_line set reported = null
-    where batch_id = b.id and reported is not null
+    where batch_id = v_batch.id and reported is not null
         and (replay or _is_live(job_id)
             or exists (select from _attempts_of(job_id) where finished_at > reported));
     return query
-    select b.resource, b.directory, count(*), count(reported),
+    select v_batch.resource, v_batch.directory, count(*), count(reported),
         count(*) filter (where reported is not null and exists (
             select from _batch_attempt(job_id) where state <> 'completed')),
         _now(), '{}'::jsonb
-    from _batch_line where batch_id = b.id;
+    from _batch_line where batch_id = v_batch.id;
 end $$;
 
 -- The next lines that have ended and are still to be printed. Jobs start in line order, so it is
@@ -139,25 +140,25 @@ returns table (
 language plpgsql stable security definer set search_path from current
 set plan_cache_mode = force_generic_plan as $$
 declare
-    b _batch := _find_batch(batch);
+    v_batch _batch := _find_batch(batch);
     v_line _batch_line;
     v_returned integer := 0;
 begin
     for v_line in
-        select * from _batch_line l where l.batch_id = b.id and l.reported is null
-        order by l.line
-        limit 200 + (select count(*) from _lease where task = 'shell:' || b.name)
-            + (select count(*) from _waiting where parked is not null and task = 'shell:' || b.name
-               and resource_id = (select r.id from _resource r where r.name = b.resource))
+        select * from _batch_line where _batch_line.batch_id = v_batch.id and _batch_line.reported is null
+        order by _batch_line.line
+        limit 200 + (select count(*) from _lease where task = 'shell:' || v_batch.name)
+            + (select count(*) from _waiting where parked is not null and task = 'shell:' || v_batch.name
+               and resource_id = (select r.id from _resource r where r.name = v_batch.resource))
     loop
         if _is_live(v_line.job_id) then
             exit when in_order;
             continue;
         end if;
         return query
-        select v_line.line, v_line.job_id, h.args ->> 'command', coalesce(h.state, 'forgotten'),
-            coalesce(h.error, h.cause), h.token, _payload(h.result), '{}'::jsonb
-        from (select) as one left join _batch_attempt(v_line.job_id) h on true;
+        select v_line.line, v_line.job_id, latest.args ->> 'command', coalesce(latest.state, 'forgotten'),
+            coalesce(latest.error, latest.cause), latest.token, _payload(latest.result), '{}'::jsonb
+        from (select) as one left join _batch_attempt(v_line.job_id) latest on true;
         v_returned := v_returned + 1;
         exit when v_returned = 200;
     end loop;
@@ -170,14 +171,14 @@ returns table (running bigint, next_id bigint, details jsonb)
 language plpgsql security definer set search_path from current
 set plan_cache_mode = force_generic_plan as $$
 declare
-    b _batch := _find_batch(batch);
+    v_batch _batch := _find_batch(batch);
 begin
     update _batch_line
     set reported = coalesce((select finished_at from _batch_attempt(job_id)), _now())
-    where batch_id = b.id and line = any(printed) and not _is_live(job_id);
+    where batch_id = v_batch.id and line = any(printed) and not _is_live(job_id);
     return query
-    select (select count(*) from _lease where task = 'shell:' || b.name),
-        (select job_id from _batch_line where batch_id = b.id and reported is null
+    select (select count(*) from _lease where task = 'shell:' || v_batch.name),
+        (select job_id from _batch_line where batch_id = v_batch.id and reported is null
          order by line limit 1),
         '{}'::jsonb;
 end $$;
@@ -187,31 +188,31 @@ create or replace function batch_summary(batch text, since timestamptz default '
 returns jsonb
 language plpgsql stable security definer set search_path from current as $$
 declare
-    b _batch := _find_batch(batch);
+    v_batch _batch := _find_batch(batch);
 begin
     return (
         with attempts as materialized (
-            select l.line, h.state, h.weight, h.ready_at, h.admitted_at, h.finished_at, h.attempt
-            from _batch_line l, _attempts_of(l.job_id) h
-            where l.batch_id = b.id
+            select _batch_line.line, h.state, h.weight, h.ready_at, h.admitted_at, h.finished_at, h.attempt
+            from _batch_line, _attempts_of(_batch_line.job_id) h
+            where _batch_line.batch_id = v_batch.id
         ), outcomes as materialized (
-            select l.line, l.job_id,
-                case when _is_live(l.job_id) then 'unfinished'
+            select _batch_line.line, _batch_line.job_id,
+                case when _is_live(_batch_line.job_id) then 'unfinished'
                     when last.state = 'interrupted' then 'failed'
                     else coalesce(last.state, 'forgotten') end as state
-            from _batch_line l left join (
+            from _batch_line left join (
                 select distinct on (line) line, state from attempts
                 order by line, attempt desc, finished_at desc) last using (line)
-            where l.batch_id = b.id
+            where _batch_line.batch_id = v_batch.id
         ), runs as (
             select *, _seconds(admitted_at - ready_at) as waited,
                 _seconds(finished_at - admitted_at) as ran
             from attempts where admitted_at >= since
         )
         select jsonb_build_object(
-            'batch', b.name,
-            'resource', b.resource,
-            'capacity', (select capacity from _resource where name = b.resource),
+            'batch', v_batch.name,
+            'resource', v_batch.resource,
+            'capacity', (select capacity from _resource where name = v_batch.resource),
             'interrupted_attempts', (select count(*) from attempts where state = 'interrupted'),
             'elapsed', _seconds(max(finished_at) - min(admitted_at)),
             'slot_seconds', sum(ran * weight),
@@ -227,10 +228,10 @@ begin
             'run_max', max(ran),
             'failures', (
                 select coalesce(jsonb_agg(jsonb_build_object(
-                    'line', line, 'id', h.id, 'command', h.args ->> 'command',
-                    'error', coalesce(h.error, h.cause)) order by line), '[]')
+                    'line', line, 'id', latest.id, 'command', latest.args ->> 'command',
+                    'error', coalesce(latest.error, latest.cause)) order by line), '[]')
                 from (select * from outcomes where state = 'failed' order by line limit 10) failed,
-                    _batch_attempt(failed.job_id) h))
+                    _batch_attempt(failed.job_id) latest))
             || (select jsonb_build_object(
                     'lines', count(*),
                     'completed', count(*) filter (where state = 'completed'),
@@ -249,7 +250,7 @@ create or replace function change_batch(batch text, action text, from_line bigin
 returns table (changed bigint, next_line bigint, details jsonb)
 language plpgsql security definer set search_path from current as $$
 declare
-    b _batch := _find_batch(batch);
+    v_batch _batch := _find_batch(batch);
     v_line _batch_line;
 begin
     changed := 0;
@@ -257,7 +258,7 @@ begin
     if action = 'cancel' then
         for v_line in
             select * from _batch_line
-            where batch_id = b.id and line <= coalesce(from_line, 9223372036854775807)
+            where batch_id = v_batch.id and line <= coalesce(from_line, 9223372036854775807)
             order by line desc limit 200
         loop
             next_line := v_line.line - 1;
@@ -266,7 +267,7 @@ begin
         end loop;
     elsif action = 'retry' then
         for v_line in
-            select * from _batch_line where batch_id = b.id and line >= coalesce(from_line, 0)
+            select * from _batch_line where batch_id = v_batch.id and line >= coalesce(from_line, 0)
             order by line limit 200
         loop
             next_line := v_line.line + 1;
@@ -293,18 +294,19 @@ $$;
 create or replace function read_batch_output(id bigint, token bigint, stream text, part integer)
 returns bytea
 language sql stable security definer set search_path from current as $$
-    select o.bytes from _batch_output o where (o.job_id, o.token, o.stream, o.part) = ($1, $2, $3, $4)
+    select _batch_output.bytes from _batch_output
+    where (_batch_output.job_id, _batch_output.token, _batch_output.stream, _batch_output.part) = ($1, $2, $3, $4)
 $$;
 
 -- A batch is forgotten once history has forgotten all of its lines. Each new batch prunes a few.
 create or replace function prune_batches() returns void
 language sql security definer set search_path from current as $$
     delete from _batch where id in (
-        select id from _batch b
+        select id from _batch
         where created_at < _now() - (select retention from _housekeeping)
             and not exists (
                 select from _batch_line
-                where batch_id = b.id and _is_known(job_id))
+                where batch_id = _batch.id and _is_known(job_id))
         limit 4 for update skip locked)
 $$;
 

@@ -3,11 +3,11 @@
 
 -- A unit stops counting once its runner has claimed: a busy runner must not hide a new job.
 create or replace view _reserved as
-select v.workspace_id, v.labels, v.expires_at, greatest(v.units - (
-    select count(*) from _instance i join _session s on s.id = i.session_id
-    where i.reservation_id = v.id and i.released_at is null and s.claims > 0), 0) as units
-from _runner_reservation v
-where v.ended_at is null and v.expires_at > (select _now());
+select reservation.workspace_id, reservation.labels, reservation.expires_at, greatest(reservation.units - (
+    select count(*) from _instance join _session on _session.id = _instance.session_id
+    where _instance.reservation_id = reservation.id and _instance.released_at is null and _session.claims > 0), 0) as units
+from _runner_reservation reservation
+where reservation.ended_at is null and reservation.expires_at > (select _now());
 
 create or replace view _labelled_lanes as
 select workspace, lane, resource_id, shape, sum(queued)::bigint as queued, min(first_at) as oldest_at
@@ -32,13 +32,14 @@ language sql immutable set search_path from current return _estimate(p_options, 
 -- of waiting, so that small sets cannot starve. Costs differ within a lane: its head's stand for all.
 create or replace view _demand_lanes as
 select n.workspace, labels, n.queued,
-    (select coalesce(sum(v.units), 0)::bigint from _reserved v
-     where v.workspace_id = (select id from _workspace where name = n.workspace) and v.labels = named.labels) as reserved,
+    (select coalesce(sum(_reserved.units), 0)::bigint from _reserved
+     where _reserved.workspace_id = (
+         select id from _workspace where name = n.workspace) and _reserved.labels = named.labels) as reserved,
     n.oldest_at, _urgency(r, n.shape, n.oldest_at) - 300 * cardinality(labels) as urgency,
     case when r.capacity is not null or r.state = 'paused' or r.gates <> '{}' or n.shape ?| '{also,budget}'
     then (
         with needs as (
-            select r as u, _weight(n.shape) as weight
+            select r as resource, _weight(n.shape) as weight
             union all
             select other, weight::integer from jsonb_each(n.shape -> 'also') also (name, weight)
             join _resource other on other.name = also.name),
@@ -47,30 +48,33 @@ select n.workspace, labels, n.queued,
             where w.lane = n.lane and w.parked is null and w.queued_at >= n.oldest_at
             order by w.queued_at, w.id limit 1)
         select jsonb_agg(jsonb_build_object('pool', pool, 'cost', greatest(cost, 1e-9), 'room', room)) from (
-            select format('slots/%s', (u).id) as pool, weight::numeric as cost,
-                case when (u).state = 'paused' then 0 else (u).capacity - l.busy end::numeric as room
-            from needs join _ledger l on l.resource_id = (u).id
+            select format('slots/%s', (resource).id) as pool, weight::numeric as cost,
+                case when (resource).state = 'paused' then 0 else (resource).capacity - l.busy end::numeric as room
+            from needs join _ledger l on l.resource_id = (resource).id
             union all
-            select format('tenant/%s/%s', (u).id, n.workspace), weight,
-                coalesce(t.slot_limit, (u).tenant_limit) - coalesce(t.running, 0)
-            from needs left join _tenant t on t.resource_id = (u).id and t.tenant = n.workspace
+            select format('tenant/%s/%s', (resource).id, n.workspace), weight,
+                coalesce(_tenant.slot_limit, (resource).tenant_limit) - coalesce(_tenant.running, 0)
+            from needs left join _tenant on _tenant.resource_id = (resource).id and _tenant.tenant = n.workspace
             union all
-            select format('rate/%s/%s/%s/%s', (u).id, rule.key, own, bucket),
+            select format('rate/%s/%s/%s/%s', (resource).id, rule.key, own, bucket),
                 least(_lane_cost((select options from head), rule.unit), rule.burst::numeric),
-                case when b.blocked_until > (select _now()) then -1
-                    else _level(rule, b, (select _now()))::numeric end
+                case when _bucket.blocked_until > (select _now()) then -1
+                    else _level(rule, _bucket, (select _now()))::numeric end
             from needs
             cross join lateral (
-                select name, name <> '' from unnest(_bucket_names(u, n.shape)) name
+                select name, name <> '' from unnest(_bucket_names(resource, n.shape)) name
                 union all
-                select c.tenant, false from _bucket c
-                where c.resource_id = (u).id and c.tenant = n.workspace and not c.per_tenant) drawn (bucket, own)
+                select _bucket.tenant, false from _bucket
+                where _bucket.resource_id = (resource).id and _bucket.tenant = n.workspace
+                    and not _bucket.per_tenant) drawn (bucket, own)
             cross join lateral (
-                select d from _rate d
-                where d.resource_id = (u).id and d.per_tenant = own and d.tenant in (bucket, '')
-                order by d.tenant desc limit 1) declared
-            left join _bucket b on b.resource_id = (u).id and b.tenant = bucket and b.per_tenant = own
-            cross join unnest(_rules(declared.d, b)) rule
+                select declaration from _rate declaration
+                where declaration.resource_id = (resource).id and declaration.per_tenant = own
+                    and declaration.tenant in (bucket, '')
+                order by declaration.tenant desc limit 1) declared
+            left join _bucket on _bucket.resource_id = (resource).id and _bucket.tenant = bucket
+                and _bucket.per_tenant = own
+            cross join unnest(_rules(declared.declaration, _bucket)) rule
             union all
             select format('budget/%s/%s/%s', to_json(name), to_json(kind), case when per_tenant then n.workspace end),
                 _lane_cost((select options from head), kind), "limit" - used
@@ -112,7 +116,7 @@ begin
             if n.limits is not null and v_count > 0 then
                 select greatest(least(v_count, min(floor(
                     (room - coalesce((v_used -> pool)::numeric, 0)) / cost))), 0)
-                into v_count from jsonb_to_recordset(n.limits) l (pool text, room numeric, cost numeric);
+                into v_count from jsonb_to_recordset(n.limits) pools (pool text, room numeric, cost numeric);
                 continue when v_count = 0;
                 for v_limit in select jsonb_array_elements(n.limits) loop
                     v_used := v_used || jsonb_build_object(v_limit ->> 'pool',
@@ -125,13 +129,14 @@ begin
         end loop;
     end loop;
     return query
-    select l.workspace, l.labels, sum(l.queued)::bigint, sum(v_given[l.ordinality])::bigint, max(l.reserved),
-        min(l.oldest_at), min(l.urgency), count(l.wanted) > 0
-    from unnest(p_lanes) with ordinality l group by l.workspace, l.labels;
+    select each_lane.workspace, each_lane.labels, sum(each_lane.queued)::bigint,
+        sum(v_given[each_lane.ordinality])::bigint, max(each_lane.reserved),
+        min(each_lane.oldest_at), min(each_lane.urgency), count(each_lane.wanted) > 0
+    from unnest(p_lanes) with ordinality each_lane group by each_lane.workspace, each_lane.labels;
 end $$;
 
 create or replace view demand as
-select workspace, (select id from _workspace k where k.name = workspace) as workspace_id, labels,
+select workspace, (select id from _workspace where _workspace.name = workspace) as workspace_id, labels,
     sum(queued)::bigint as queued, sum(admissible)::bigint as admissible, sum(reserved)::bigint as reserved,
     sum(running)::bigint as running, min(oldest_at) as oldest_queued_at
 from (
@@ -140,8 +145,8 @@ from (
         select row(workspace, labels, queued, reserved, oldest_at, urgency, true, limits)::_demand_lane
         from _demand_lanes order by urgency))
     union all
-    select k.name, v.labels, 0, 0, v.units, 0, null
-    from _reserved v join _workspace k on k.id = v.workspace_id where v.units > 0
+    select _workspace.name, _reserved.labels, 0, 0, _reserved.units, 0, null
+    from _reserved join _workspace on _workspace.id = _reserved.workspace_id where _reserved.units > 0
     union all
     select options ->> 'tenant', _label_set(options -> 'labels'), 0, 0, 0, 1, null
     from _lease where options ? 'labels') parts

@@ -33,9 +33,9 @@ begin
         perform _place_events();
     end if;
     v_events := case when workspace is null
-        then array(select e from _event e where position > after order by position limit max_events)
+        then array(select _event from _event where position > after order by position limit max_events)
         else array(
-            select e from _event e where workspace_id = workspace and position > after
+            select _event from _event where workspace_id = workspace and position > after
             order by position limit max_events) end;
     select position into v_horizon from _event_horizon
     where workspace_id = coalesce(workspace, '00000000-0000-0000-0000-000000000000');
@@ -59,7 +59,7 @@ language sql immutable as $$
     from unnest('{workflowRunId,workflowRunAttemptId,jobId,jobExecutionId}'::text[]) key
 $$;
 
--- Has the two events of one execution take turns, and returns its id.
+-- Lets only one event of an execution through at a time, and returns its id.
 create or replace function _lock_execution_id(p_event jsonb) returns uuid
 language plpgsql as $$
 declare
@@ -77,28 +77,28 @@ declare
     v_id uuid := _lock_execution_id(event);
     v_named text := event ->> 'workspaceId';
     v_uuid uuid := case when _is_uuid(v_named) then v_named::uuid end;
-    k _workspace := coalesce(
-        (select y from _workspace y where id = v_uuid), (select y from _workspace y where name = v_named));
+    v_workspace _workspace := coalesce(
+        (select _workspace from _workspace where id = v_uuid), (select _workspace from _workspace where name = v_named));
     r _resource;
     w _waiting;
     e _execution;
 begin
-    if workspace is not null and workspace is distinct from k.id then
+    if workspace is not null and workspace is distinct from v_workspace.id then
         return _refused('forbidden');
-    elsif k.id is null then
-        k := _ensure_workspace(v_named, v_uuid);
+    elsif v_workspace.id is null then
+        v_workspace := _ensure_workspace(v_named, v_uuid);
     end if;
-    select * into e from _execution where execution_id = v_id and coalesce(workspace_id, k.id) = k.id;
+    select * into e from _execution where execution_id = v_id and coalesce(workspace_id, v_workspace.id) = v_workspace.id;
     if found then
         return jsonb_build_object('applied', false, 'id', e.request_id);
-    elsif k.state = 'deleted' then
+    elsif v_workspace.state = 'deleted' then
         return _refused('workspace-inactive');
-    elsif k.state = 'suspended' and workspace is not null then
+    elsif v_workspace.state = 'suspended' and workspace is not null then
         return _refused('workspace-suspended');
     end if;
     r := _find_resource(coalesce(event ->> 'resource', 'default'));
     w := _new_request(r, 'runner:execution', jsonb_build_object(
-        'labels', event -> 'requiredLabels', 'tenant', k.name, 'priority', event -> 'priority',
+        'labels', event -> 'requiredLabels', 'tenant', v_workspace.name, 'priority', event -> 'priority',
         'max_attempts', 1, 'execution', event -> 'jobExecutionId'));
     w.queued_at := coalesce((event ->> 'queuedAt')::timestamptz, w.queued_at);
     if workspace is not null then
@@ -109,7 +109,7 @@ begin
         _event_ids(event) || jsonb_build_object('projectId', event -> 'projectId')), null, null))[1];
     insert into _execution (id, execution_id, ids, project_id, workspace_id, request_id, attempt, created_at)
     values (
-        gen_random_uuid(), v_id, _event_ids(event), _as_uuid(event ->> 'projectId'), k.id, w.id, 1,
+        gen_random_uuid(), v_id, _event_ids(event), _as_uuid(event ->> 'projectId'), v_workspace.id, w.id, 1,
         w.enqueued_at);
     return jsonb_build_object('applied', true, 'id', w.id);
 end $$;
@@ -230,8 +230,8 @@ comment on function runner_capabilities is
     'The tools that a runner session last said it has. They are stale after 60 seconds.';
 
 create or replace view runner_events as
-select e.id, e.created_at as at, e.type, k.name as workspace, e.payload
-from _event e left join _workspace k on k.id = e.workspace_id;
+select _event.id, _event.created_at as at, _event.type, _workspace.name as workspace, _event.payload
+from _event left join _workspace on _workspace.id = _event.workspace_id;
 comment on view runner_events is 'The outbox, for reports. To follow it without missing an event, use read_events.';
 select _describe_columns('runner_events', '{
     "id": "Its number.", "at": "When it happened.", "type": "The protocol''s name for it.",

@@ -15,10 +15,10 @@ begin
 end $$;
 
 -- Offers to run one job, for as long as one turn on each resource takes. Nobody else sees the offer.
-create or replace function _offer_once(x _session, p_workspace text, p_resource_ids bigint[]) returns _lease
+create or replace function _offer_once(p_session _session, p_workspace text, p_resource_ids bigint[]) returns _lease
 language plpgsql as $$
 declare
-    v_owner text := _runner_owner(x.id);
+    v_owner text := _runner_owner(p_session.id);
     v_now timestamptz := _now();
     s _lease;
 begin
@@ -26,10 +26,10 @@ begin
         owner, granted, delivered, allowance, expires_at, started_at, lease_ttl, host, resources,
         task_names, tasks, options)
     values (
-        v_owner, x.claims, x.claims, x.claims + 1, v_now + interval '1 hour', v_now,
+        v_owner, p_session.claims, p_session.claims, p_session.claims + 1, v_now + interval '1 hour', v_now,
         '60 seconds',  -- until the first heartbeat
-        coalesce((select provider_runner_id from _instance where id = x.instance_id), x.id::text),
-        p_resource_ids, '{}', '{}', jsonb_build_object('labels', x.labels, 'tenant', p_workspace));
+        coalesce((select provider_runner_id from _instance where id = p_session.instance_id), p_session.id::text),
+        p_resource_ids, '{}', '{}', jsonb_build_object('labels', p_session.labels, 'tenant', p_workspace));
     perform _end_and_advance('{}', p_resource_ids, row(v_owner, null, null)::_caller);
     delete from _worker where owner = v_owner;
     -- It will not be back for an alarm, nor for slots that were held back for it.
@@ -38,12 +38,12 @@ begin
 
     update _lease set ttl = (
         select _lease_ttl(r, options, '180 seconds') from _resource r where r.id = resource_id)
-    where owner = v_owner and delivery = x.claims + 1 returning * into s;
+    where owner = v_owner and delivery = p_session.claims + 1 returning * into s;
     return s;
 end $$;
 
 -- The first attempt at a job that came as an event has its row already. Any other gets new ids.
-create or replace function _start_execution(x _session, s _lease, p_key text) returns _execution
+create or replace function _start_execution(p_session _session, s _lease, p_key text) returns _execution
 language plpgsql as $$
 declare
     v_id uuid := gen_random_uuid();
@@ -56,11 +56,11 @@ begin
             v_id, v_id, coalesce(e.ids, jsonb_build_object(
                 'workflowRunId', gen_random_uuid(), 'workflowRunAttemptId', gen_random_uuid(),
                 'jobId', gen_random_uuid())) || jsonb_build_object('jobExecutionId', v_id),
-            e.project_id, x.workspace_id, s.id, s.attempt, s.admitted_at)
+            e.project_id, p_session.workspace_id, s.id, s.attempt, s.admitted_at)
         returning * into e;
     end if;
     update _execution set
-        token = s.token, session_id = x.id, claim_key = p_key, claimed_at = s.admitted_at,
+        token = s.token, session_id = p_session.id, claim_key = p_key, claimed_at = s.admitted_at,
         heartbeat_at = s.admitted_at
     where id = e.id returning * into e;
     perform _emit(
@@ -91,45 +91,47 @@ declare
     v_now timestamptz;
     v_revoked boolean;
     v_resource_ids bigint[] := '{}';
-    x _session;
-    k _workspace;
+    v_session _session;
+    v_workspace _workspace;
     s _lease;
     e _execution;
 begin
-    select * into x from _session y where y.id = session for no key update;
+    select * into v_session from _session where _session.id = session for no key update;
     v_now := _now();
-    select * into e from _execution y where y.session_id = x.id and y.claim_key = key and y.ended_at is null;
+    select * into e from _execution
+    where _execution.session_id = v_session.id and _execution.claim_key = key and _execution.ended_at is null;
     if found then
         return _claim_answer(e);
     end if;
-    v_revoked := (select t.revoked_at is not null from _token t where t.id = x.token_id);
-    if x.id is null or (x.instance_id is not null and (x.claims > 0 or v_revoked or not exists (
-        select from _instance i where i.id = x.instance_id and i.closed_at is null)))
+    v_revoked := (select t.revoked_at is not null from _token t where t.id = v_session.token_id);
+    if v_session.id is null or (v_session.instance_id is not null and (v_session.claims > 0 or v_revoked or not exists (
+        select from _instance where _instance.id = v_session.instance_id and _instance.closed_at is null)))
     then
         return _refused('runner-session-exhausted');
     elsif v_revoked then
         return _refused('unauthorized');
     end if;
 
-    select * into k from _workspace w where w.id = x.workspace_id;
-    if k.state = 'active' then
-        v_resource_ids := _claimable_resources(k.name, x.labels);
+    select * into v_workspace from _workspace where _workspace.id = v_session.workspace_id;
+    if v_workspace.state = 'active' then
+        v_resource_ids := _claimable_resources(v_workspace.name, v_session.labels);
     end if;
     if v_resource_ids <> '{}' then
-        s := _offer_once(x, k.name, v_resource_ids);
+        s := _offer_once(v_session, v_workspace.name, v_resource_ids);
     end if;
     if s.id is null then
-        update _session y set seen_at = v_now where y.id = x.id and y.seen_at <= v_now - interval '10 seconds';
-        return jsonb_build_object('labels', x.labels, 'held_back', v_resource_ids <> '{}');
+        update _session set seen_at = v_now
+        where _session.id = v_session.id and _session.seen_at <= v_now - interval '10 seconds';
+        return jsonb_build_object('labels', v_session.labels, 'held_back', v_resource_ids <> '{}');
     end if;
-    update _session y set
-        claims = y.claims + 1, seen_at = v_now, first_claimed_at = coalesce(y.first_claimed_at, s.admitted_at)
-    where y.id = x.id;
+    update _session set
+        claims = _session.claims + 1, seen_at = v_now, first_claimed_at = coalesce(_session.first_claimed_at, s.admitted_at)
+    where _session.id = v_session.id;
     -- Started for other labels, it leaves their job without a runner.
-    perform _signal_demand(k.name, to_jsonb(v.labels))
-    from _instance i join _runner_reservation v on v.id = i.reservation_id
-    where i.id = x.instance_id and to_jsonb(v.labels) <> s.options -> 'labels';
-    return _claim_answer(_start_execution(x, s, key));
+    perform _signal_demand(v_workspace.name, to_jsonb(reservation.labels))
+    from _instance join _runner_reservation reservation on reservation.id = _instance.reservation_id
+    where _instance.id = v_session.instance_id and to_jsonb(reservation.labels) <> s.options -> 'labels';
+    return _claim_answer(_start_execution(v_session, s, key));
 end $$;
 comment on function claim_job is
     'Leases the next job that the session can run. Without one, the answer has no `lease_token`, and '
@@ -140,15 +142,15 @@ returns jsonb language plpgsql security definer set search_path from current set
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
-    e _execution := (select y from _execution y where y.id = execution);
+    e _execution := (select _execution from _execution where _execution.id = execution);
     v_held boolean;
     v_now timestamptz := _now();
 begin
-    update _session x set seen_at = v_now, capabilities = capabilities, capabilities_at = v_now
-    where x.id = e.session_id;
+    update _session set seen_at = v_now, capabilities = capabilities, capabilities_at = v_now
+    where _session.id = e.session_id;
     v_held := (renew(e.request_id, e.token)).status = 'renewed';
-    update _execution y set heartbeat_at = v_now
-    where y.id = e.id and (v_held or _awaits_notice(y, v_now)) returning * into e;
+    update _execution set heartbeat_at = v_now
+    where _execution.id = e.id and (v_held or _awaits_notice(_execution, v_now)) returning * into e;
     if not found then
         return _refused('running-job-execution-not-found');
     end if;
@@ -197,16 +199,16 @@ declare
     v_size bigint := octet_length(text) + 64;  -- so that empty chunks are limited too
     e _execution;
 begin
-    select * into e from _execution y where y.id = execution and y.ended_at is null for no key update;
+    select * into e from _execution where _execution.id = execution and _execution.ended_at is null for no key update;
     if not found then
         return _refused('running-job-execution-not-found');
     elsif not e.output_truncated
-        and not exists (select from _output o where o.execution = execution and o.sequence = sequence)
+        and not exists (select from _output where _output.execution = execution and _output.sequence = sequence)
     then
         e.output_truncated := e.output_bytes + v_size > 16 * 1024 * 1024;
         insert into _output select execution, sequence, stream, text, _now() where not e.output_truncated;
-        update _execution y set output_bytes = y.output_bytes + v_size, output_truncated = e.output_truncated
-        where y.id = execution;
+        update _execution set output_bytes = _execution.output_bytes + v_size, output_truncated = e.output_truncated
+        where _execution.id = execution;
     end if;
     return jsonb_build_object('truncated', e.output_truncated);
 end $$;
@@ -223,8 +225,8 @@ begin
         select jsonb_build_object(
             'attempt', e.attempt, 'truncated', e.output_truncated, 'ended', e.ended_at is not null,
             'chunks', array(
-                select jsonb_build_object('sequence', o.sequence, 'stream', o.stream, 'text', o.text)
-                from _output o where o.execution = e.id and o.sequence >= start order by o.sequence))
+                select jsonb_build_object('sequence', _output.sequence, 'stream', _output.stream, 'text', _output.text)
+                from _output where _output.execution = e.id and _output.sequence >= start order by _output.sequence))
         from _execution e
         where e.request_id = id and e.token is not null and e.attempt = coalesce(attempt, e.attempt)
             and e.workspace_id = coalesce(workspace, e.workspace_id)
@@ -237,7 +239,7 @@ create or replace function finish_job(execution uuid, outcome jsonb)
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 declare
-    e _execution := (select y from _execution y where y.id = execution);
+    e _execution := (select _execution from _execution where _execution.id = execution);
     v_ending _ending := jsonb_populate_record(
         null::_ending, outcome || jsonb_build_object('id', e.request_id, 'token', e.token));
     v_locked _ending[];
@@ -262,13 +264,13 @@ comment on function finish_job is
 create or replace function _review_runner(p_session_id uuid, p_now timestamptz) returns void
 language plpgsql as $$
 declare
-    i _instance;
+    v_instance _instance;
 begin
-    for i in select * from _instance where session_id = p_session_id loop
-        if i.closed_at is null then
-            perform _signal_provisioner(i.provisioner_id);
-        elsif _try_provisioner(i.provisioner_id) then
-            perform _release_unit(i.id, p_now);
+    for v_instance in select * from _instance where session_id = p_session_id loop
+        if v_instance.closed_at is null then
+            perform _signal_provisioner(v_instance.provisioner_id);
+        elsif _try_provisioner(v_instance.provisioner_id) then
+            perform _release_unit(v_instance.id, p_now);
         end if;
     end loop;
 end $$;

@@ -67,11 +67,11 @@ begin
     perform _check_name('workspace', name) from unnest(installation_workspaces) name;
     perform _checked_labels(jsonb_build_array(label)) from unnest(reserved_labels) label;
     perform _notify('http:demand', '{}') where num_nonnulls(installation_workspaces, reserved_labels) > 0;
-    update _runner_settings s set
-        installation_workspaces = coalesce(installation_workspaces, s.installation_workspaces),
-        reserved_labels = _label_set(to_jsonb(coalesce(reserved_labels, s.reserved_labels)))
-    where s.only_row
-    returning s.installation_workspaces, s.reserved_labels into installation_workspaces, reserved_labels;
+    update _runner_settings settings set
+        installation_workspaces = coalesce(installation_workspaces, settings.installation_workspaces),
+        reserved_labels = _label_set(to_jsonb(coalesce(reserved_labels, settings.reserved_labels)))
+    where settings.only_row
+    returning settings.installation_workspaces, settings.reserved_labels into installation_workspaces, reserved_labels;
     details := '{}';
 end $$;
 comment on function configure_runners is
@@ -129,7 +129,7 @@ create or replace function _lock_instance(p_id uuid) returns _instance
 language plpgsql as $$
 begin
     perform _lock_provisioner(provisioner_id) from _instance where id = p_id;
-    return (select i from _instance i where id = p_id);
+    return (select _instance from _instance where id = p_id);
 end $$;
 
 create or replace function _revoke_issued(p_subject uuid, variadic p_kinds text[]) returns void
@@ -187,27 +187,27 @@ end $$;
 create or replace function _release_unit(p_instance_id uuid, p_now timestamptz) returns integer
 language plpgsql as $$
 declare
-    i _instance;
-    v _runner_reservation;
+    v_instance _instance;
+    v_reservation _runner_reservation;
 begin
-    select * into i from _instance where id = p_instance_id;
-    if i.released_at is not null or exists (
+    select * into v_instance from _instance where id = p_instance_id;
+    if v_instance.released_at is not null or exists (
         select from _execution
-        where session_id = i.session_id and ended_at is null and cancel_requested_at is null)
+        where session_id = v_instance.session_id and ended_at is null and cancel_requested_at is null)
     then
         return 0;
     end if;
-    update _instance set released_at = p_now, intended_reservation_id = null where id = i.id;
+    update _instance set released_at = p_now, intended_reservation_id = null where id = v_instance.id;
     update _runner_reservation set units = units - 1
-    where id = coalesce(i.intended_reservation_id, i.reservation_id) and ended_at is null
+    where id = coalesce(v_instance.intended_reservation_id, v_instance.reservation_id) and ended_at is null
         and expires_at > p_now
-    returning * into v;
+    returning * into v_reservation;
     if not found then
         return 0;
-    elsif v.units = 0 then
-        perform _end_reservation(v.id, 'released', p_now);
+    elsif v_reservation.units = 0 then
+        perform _end_reservation(v_reservation.id, 'released', p_now);
     end if;
-    perform _signal_demand(name, to_jsonb(v.labels)) from _workspace where id = v.workspace_id;
+    perform _signal_demand(name, to_jsonb(v_reservation.labels)) from _workspace where id = v_reservation.workspace_id;
     return 1;
 end $$;
 
@@ -260,28 +260,30 @@ return e.announced_status is not null and e.cause is distinct from 'lease_expire
     and e.heartbeat_at > p_now - interval '180 seconds';
 
 -- Why a machine that is still up should be stopped, or null.
-create or replace function _reason_to_terminate(i _instance, p_now timestamptz) returns text
+create or replace function _reason_to_terminate(p_instance _instance, p_now timestamptz) returns text
 language plpgsql stable as $$
 declare
     e _execution;
 begin
-    if i.session_id is not null then
-        e := _bound_execution(i.session_id, p_now);
+    if p_instance.session_id is not null then
+        e := _bound_execution(p_instance.session_id, p_now);
         if e.cancel_requested_at is not null then
-            -- A provider's own patience covers the default grace, but not a longer one.
+            -- A provider's own timeout covers the default grace, but not a longer one.
             return case when not exists (
                 select from _lease s where s.id = e.request_id and s.token = e.token
                     and e.cancel_requested_at + _span((coalesce(s.declared, '{}') || s.options) -> 'stop_grace') > p_now
             ) then 'cancelled' end;
         end if;
         return (
-            select 'spent' from _session s
-            where s.id = i.session_id and s.instance_id is not null
-                and (s.claims > 0 or s.created_at < p_now - interval '1 hour')
-                and not exists (select from _execution where session_id = s.id and ended_at is null));
+            select 'spent' from _session
+            where _session.id = p_instance.session_id and _session.instance_id is not null
+                and (_session.claims > 0 or _session.created_at < p_now - interval '1 hour')
+                and not exists (select from _execution where session_id = _session.id and ended_at is null));
     end if;
-    return case when i.created_at < p_now - interval '300 seconds'
-        and (i.launch_kind = 'demand' or (i.launch_kind = 'warm' and (i.control_until > p_now) is not true))
-        and not _is_in_force(i.reservation_id, p_now) and not _is_in_force(i.intended_reservation_id, p_now)
+    return case when p_instance.created_at < p_now - interval '300 seconds'
+        and (p_instance.launch_kind = 'demand'
+            or (p_instance.launch_kind = 'warm' and (p_instance.control_until > p_now) is not true))
+        and not _is_in_force(p_instance.reservation_id, p_now)
+        and not _is_in_force(p_instance.intended_reservation_id, p_now)
         then 'never_activated' end;
 end $$;

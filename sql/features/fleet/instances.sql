@@ -12,33 +12,33 @@ returns jsonb language plpgsql security definer set search_path from current set
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
-    p _token := _lock_provisioner(provisioner);
+    v_token _token := _lock_provisioner(provisioner);
     v_now timestamptz := _now();
     v_made jsonb[] := '{}';
     v_id uuid;
     v record;
 begin
-    if p.revoked_at is not null then
+    if v_token.revoked_at is not null then
         return _refused('provisioner-token-revoked');
     end if;
     for v in
         with asked as (
-            select n, item ->> 'template_key' as template_key, (item ->> 'reservation_id')::uuid as reservation_id
-            from jsonb_array_elements(instances) with ordinality items (item, n))
-        select * from asked where reservation_id is null or n = any(array(
-            select unnest((array_agg(n order by n))[:_vacancies(reservation_id, p.id, v_now)])
+            select nth, item ->> 'template_key' as template_key, (item ->> 'reservation_id')::uuid as reservation_id
+            from jsonb_array_elements(instances) with ordinality items (item, nth))
+        select * from asked where reservation_id is null or nth = any(array(
+            select unnest((array_agg(nth order by nth))[:_vacancies(reservation_id, v_token.id, v_now)])
             from asked group by reservation_id))
-        order by n
+        order by nth
     loop
         insert into _instance (
             provisioner_id, intended_reservation_id, launch_kind, template_key, provider_kind, created_at,
             updated_at, reported_at)
         values (
-            p.id, v.reservation_id, case when v.reservation_id is null then 'warm' else 'demand' end,
+            v_token.id, v.reservation_id, case when v.reservation_id is null then 'warm' else 'demand' end,
             v.template_key, provider_kind, v_now, v_now, v_now)
         returning id into v_id;
         v_made := v_made || jsonb_build_object(
-            'runner_instance_id', v_id, 'request_index', v.n - 1,
+            'runner_instance_id', v_id, 'request_index', v.nth - 1,
             'bootstrap_token', _issue('bootstrap', v_id, null, '300 seconds'));
     end loop;
     return jsonb_strip_nulls(jsonb_build_object(
@@ -54,22 +54,22 @@ returns jsonb language plpgsql security definer set search_path from current set
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
-    i _instance := _lock_instance(instance);
+    v_instance _instance := _lock_instance(instance);
 begin
-    if i.id is null or i.provisioner_id <> provisioner or i.closed_at is not null then
+    if v_instance.id is null or v_instance.provisioner_id <> provisioner or v_instance.closed_at is not null then
         return '{"attached": false}';
-    elsif i.provider_runner_id is not null then
-        return jsonb_build_object('attached', i.provider_runner_id = provider_runner_id);
+    elsif v_instance.provider_runner_id is not null then
+        return jsonb_build_object('attached', v_instance.provider_runner_id = provider_runner_id);
     end if;
-    update _instance x set provider_runner_id = provider_runner_id, updated_at = _now()
-    where x.id = i.id and not exists (
-        select from _instance y
-        where y.provisioner_id = i.provisioner_id and y.provider_runner_id = provider_runner_id);
+    update _instance set provider_runner_id = provider_runner_id, updated_at = _now()
+    where _instance.id = v_instance.id and not exists (
+        select from _instance
+        where _instance.provisioner_id = v_instance.provisioner_id and _instance.provider_runner_id = provider_runner_id);
     if not found then
         return '{"attached": false}';
-    elsif i.state = 'running' then  -- it enrolled first, and lacked only this
-        perform _assign(i.provisioner_id, i.intended_reservation_id, array[i.id], _now()),
-            _signal_provisioner(i.provisioner_id);
+    elsif v_instance.state = 'running' then  -- it enrolled first, and lacked only this
+        perform _assign(v_instance.provisioner_id, v_instance.intended_reservation_id, array[v_instance.id], _now()),
+            _signal_provisioner(v_instance.provisioner_id);
     end if;
     return '{"attached": true}';
 end $$;
@@ -86,27 +86,27 @@ declare
             select from _instance
             where id = asked and provisioner_id = p_provisioner_id and reservation_id = p_reservation_id
                 and assigned_at is not null));
-    v _runner_reservation;
+    v_reservation _runner_reservation;
 begin
     if v_open = '{}' then
         return null;
     end if;
-    select * into v from _runner_reservation
+    select * into v_reservation from _runner_reservation
     where id = p_reservation_id and provisioner_id = p_provisioner_id and kind = 'launch';
     if not found then
         return 'reservation-not-found';
-    elsif not _is_in_force(v.id, p_now) then
+    elsif not _is_in_force(v_reservation.id, p_now) then
         return 'reservation-expired';
-    elsif v.units < (select count(distinct id) from unnest(_occupants(v.id) || v_open) id)
+    elsif v_reservation.units < (select count(distinct id) from unnest(_occupants(v_reservation.id) || v_open) id)
         or cardinality(v_open) > (
             select count(*) from _instance
             where id = any(v_open) and provisioner_id = p_provisioner_id and state = 'running'
-                and coalesce(reservation_id, v.id) = v.id and provider_runner_id is not null
-                and control_until > p_now and labels @> v.labels and released_at is null)
+                and coalesce(reservation_id, v_reservation.id) = v_reservation.id and provider_runner_id is not null
+                and control_until > p_now and labels @> v_reservation.labels and released_at is null)
     then
         return 'runner-instance-not-assignable';
     end if;
-    perform _bind(v_open, v.id, p_now);
+    perform _bind(v_open, v_reservation.id, p_now);
     return null;
 end $$;
 
@@ -126,14 +126,14 @@ create or replace function _collapse(p_events jsonb[], p_now timestamptz) return
 language plpgsql stable as $$
 declare
     v_kept jsonb;
-    e jsonb;
+    v_event jsonb;
 begin
-    foreach e in array p_events loop
-        e := e || jsonb_build_object('reported_at', least((e ->> 'reported_at')::timestamptz, p_now));
-        if v_kept is null or (_state_rank(e ->> 'state'), (e ->> 'reported_at')::timestamptz)
+    foreach v_event in array p_events loop
+        v_event := v_event || jsonb_build_object('reported_at', least((v_event ->> 'reported_at')::timestamptz, p_now));
+        if v_kept is null or (_state_rank(v_event ->> 'state'), (v_event ->> 'reported_at')::timestamptz)
             >= (_state_rank(v_kept ->> 'state'), (v_kept ->> 'reported_at')::timestamptz)
         then
-            v_kept := coalesce(v_kept - 'reason', '{}') || e;
+            v_kept := coalesce(v_kept - 'reason', '{}') || v_event;
         end if;
     end loop;
     return v_kept;
@@ -144,77 +144,80 @@ language plpgsql stable as $$
 begin
     return p_known || coalesce((
         select jsonb_object_agg(state, least(seen_at, p_now, (p_known ->> state)::timestamptz)) from (
-            select e ->> 'state' as state, min((e ->> 'reported_at')::timestamptz) as seen_at
-            from unnest(p_events) e where e ->> 'state' <> 'starting' group by 1) earliest), '{}');
+            select each_event ->> 'state' as state, min((each_event ->> 'reported_at')::timestamptz) as seen_at
+            from unnest(p_events) each_event where each_event ->> 'state' <> 'starting' group by 1) earliest), '{}');
 end $$;
 
 -- Returns how many units it took off live reservations.
-create or replace function _report(p _token, p_barred text[], p_events jsonb[], p_now timestamptz)
+create or replace function _report(p_token _token, p_barred text[], p_events jsonb[], p_now timestamptz)
 returns integer language plpgsql as $$
 declare
-    e jsonb := _collapse(p_events, p_now);
-    v_state text := e ->> 'state';
-    v_at timestamptz := e ->> 'reported_at';
-    v_reservation_id uuid := e ->> 'reservation_id';
-    v_session_id uuid := e ->> 'runner_session_id';
-    i _instance;
+    v_event jsonb := _collapse(p_events, p_now);
+    v_state text := v_event ->> 'state';
+    v_at timestamptz := v_event ->> 'reported_at';
+    v_reservation_id uuid := v_event ->> 'reservation_id';
+    v_session_id uuid := v_event ->> 'runner_session_id';
+    v_instance _instance;
 begin
-    select * into i from _instance where provisioner_id = p.id and provider_runner_id = e ->> 'provider_runner_id';
+    select * into v_instance from _instance
+    where provisioner_id = p_token.id and provider_runner_id = v_event ->> 'provider_runner_id';
     if not found then
         insert into _instance (
             provisioner_id, provider_runner_id, workspace_id, launch_kind, created_at, updated_at, reported_at)
-        values (p.id, e ->> 'provider_runner_id', p.workspace_id, 'manual', p_now, p_now, v_at)
-        returning * into i;
+        values (p_token.id, v_event ->> 'provider_runner_id', p_token.workspace_id, 'manual', p_now, p_now, v_at)
+        returning * into v_instance;
     end if;
-    i.first_seen := _first_seen(i.first_seen, p_events, p_now);
-    if (_state_rank(v_state), v_at) < (_state_rank(i.state), i.reported_at) then
-        update _instance set first_seen = i.first_seen, updated_at = p_now where id = i.id;
+    v_instance.first_seen := _first_seen(v_instance.first_seen, p_events, p_now);
+    if (_state_rank(v_state), v_at) < (_state_rank(v_instance.state), v_instance.reported_at) then
+        update _instance set first_seen = v_instance.first_seen, updated_at = p_now where id = v_instance.id;
     else
-        if i.reservation_id is null and (v_reservation_id = i.intended_reservation_id or (
-            not _is_terminal(v_state) and i.intended_reservation_id is null and i.released_at is null
-            and _vacancies(v_reservation_id, p.id, p_now) > 0))
+        if v_instance.reservation_id is null and (v_reservation_id = v_instance.intended_reservation_id or (
+            not _is_terminal(v_state) and v_instance.intended_reservation_id is null and v_instance.released_at is null
+            and _vacancies(v_reservation_id, p_token.id, p_now) > 0))
         then
-            i.reservation_id := v_reservation_id;
+            v_instance.reservation_id := v_reservation_id;
         end if;
         -- Naming another workspace's session would show this provisioner that session's job.
-        if i.session_id is null and v_session_id is not null and not exists (
+        if v_instance.session_id is null and v_session_id is not null and not exists (
             select from _session
-            where id = v_session_id and workspace_id is distinct from coalesce(i.workspace_id, p.workspace_id))
+            where id = v_session_id and workspace_id is distinct from coalesce(v_instance.workspace_id,
+                p_token.workspace_id))
         then
-            i.session_id := v_session_id;
+            v_instance.session_id := v_session_id;
         end if;
         update _instance set
-            state = v_state, labels = _label_set(e -> 'labels', p_barred), reason = e ->> 'reason',
-            template_key = coalesce(e ->> 'template_key', template_key),
-            provider_kind = coalesce(e ->> 'provider_kind', provider_kind),
-            reservation_id = i.reservation_id, session_id = i.session_id, first_seen = i.first_seen,
-            closed_at = case when _is_terminal(v_state) then (i.first_seen ->> v_state)::timestamptz end,
+            state = v_state, labels = _label_set(v_event -> 'labels', p_barred), reason = v_event ->> 'reason',
+            template_key = coalesce(v_event ->> 'template_key', template_key),
+            provider_kind = coalesce(v_event ->> 'provider_kind', provider_kind),
+            reservation_id = v_instance.reservation_id, session_id = v_instance.session_id,
+            first_seen = v_instance.first_seen,
+            closed_at = case when _is_terminal(v_state) then (v_instance.first_seen ->> v_state)::timestamptz end,
             reported_at = v_at, updated_at = p_now
-        where id = i.id;
+        where id = v_instance.id;
     end if;
-    return case when _is_terminal(v_state) then _release_unit(i.id, p_now) else 0 end;
+    return case when _is_terminal(v_state) then _release_unit(v_instance.id, p_now) else 0 end;
 end $$;
 
 create or replace function report_instances(provisioner uuid, events jsonb)
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 declare
-    p _token := _lock_provisioner(provisioner);
+    v_token _token := _lock_provisioner(provisioner);
     v_now timestamptz := _now();
-    v_barred text[] := _barred_labels(p);
+    v_barred text[] := _barred_labels(v_token);
     v_accepted integer := 0;
     v_released integer := 0;
     v_events jsonb[];
 begin
-    if p.revoked_at is not null then
+    if v_token.revoked_at is not null then
         return _refused('provisioner-token-revoked');
     end if;
     for v_events in
-        select array_agg(e order by n) from jsonb_array_elements(events) with ordinality given (e, n)
-        group by e ->> 'provider_runner_id' order by min(n)
+        select array_agg(event order by nth) from jsonb_array_elements(events) with ordinality given (event, nth)
+        group by event ->> 'provider_runner_id' order by min(nth)
     loop
         v_accepted := v_accepted + 1;
-        v_released := v_released + _report(p, v_barred, v_events, v_now);
+        v_released := v_released + _report(v_token, v_barred, v_events, v_now);
     end loop;
     return jsonb_build_object('accepted', v_accepted, 'reservations_released', v_released);
 end $$;
@@ -225,40 +228,40 @@ create or replace function reconcile_instances(provisioner uuid, observed text[]
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 declare
-    p _token := _lock_provisioner(provisioner);
+    v_token _token := _lock_provisioner(provisioner);
     v_now timestamptz := _now();
     v_absent text[] := '{}';
     v_runners jsonb[] := '{}';
     v_name text;
-    i _instance;
+    v_instance _instance;
     e _execution;
 begin
     -- An empty list more likely comes from a provider that cannot see than from an empty fleet.
     for v_name in
         select provider_runner_id collate "C" from _instance
-        where provisioner_id = p.id and closed_at is null and provider_runner_id is not null
+        where provisioner_id = v_token.id and closed_at is null and provider_runner_id is not null
             and reported_at < v_now - interval '120 seconds' and observed <> '{}'
         except select unnest(observed) order by 1
     loop
         perform _close_instance(id, 'terminated', 'absent', v_now) from _instance
-        where provisioner_id = p.id and provider_runner_id = v_name;
+        where provisioner_id = v_token.id and provider_runner_id = v_name;
         v_absent := v_absent || v_name;
     end loop;
     foreach v_name in array observed loop
-        select * into i from _instance where provisioner_id = p.id and provider_runner_id = v_name;
-        e := case when i.session_id is not null and p.workspace_id is not null
-            then _bound_execution(i.session_id, v_now) end;
+        select * into v_instance from _instance where provisioner_id = v_token.id and provider_runner_id = v_name;
+        e := case when v_instance.session_id is not null and v_token.workspace_id is not null
+            then _bound_execution(v_instance.session_id, v_now) end;
         v_runners := v_runners || (jsonb_build_object(
-            'provider_runner_id', v_name, 'state', i.state, 'reservation_id', i.reservation_id,
-            'intended_reservation_id', i.intended_reservation_id, 'runner_session_id', i.session_id,
+            'provider_runner_id', v_name, 'state', v_instance.state, 'reservation_id', v_instance.reservation_id,
+            'intended_reservation_id', v_instance.intended_reservation_id, 'runner_session_id', v_instance.session_id,
             'bound_job', case when e.id is not null then jsonb_build_object(
                 'job_id', _as_uuid(e.ids ->> 'jobId'),
                 'workflow_run_attempt_id', _as_uuid(e.ids ->> 'workflowRunAttemptId'),
                 'last_heartbeat_at', _wire_time(e.heartbeat_at),
                 'cancellation_requested_at', _wire_time(e.cancel_requested_at)) end,
             'desired_intent', case
-                when i.closed_at is not null or i.released_at is not null
-                    or _reason_to_terminate(i, v_now) in ('cancelled', 'spent') then 'terminate'
+                when v_instance.closed_at is not null or v_instance.released_at is not null
+                    or _reason_to_terminate(v_instance, v_now) in ('cancelled', 'spent') then 'terminate'
                 else 'keep' end)
             - case when with_intents then '' else 'intended_reservation_id' end);
     end loop;

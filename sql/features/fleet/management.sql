@@ -31,7 +31,8 @@ declare
     v record;
 begin
     select made.* into strict v
-    from _workspace k, create_token(kind, k.name, name, ttl, created_by => actor) made where k.id = workspace;
+    from _workspace, create_token(kind, _workspace.name, name, ttl, created_by => actor) made
+    where _workspace.id = workspace;
     return (select _token_json(t) from _token t where t.id = v.id) || jsonb_build_object('raw_token', v.secret);
 end $$;
 comment on function create_workspace_token is 'create_token, with the runner protocol''s answer.';
@@ -65,42 +66,43 @@ declare
 begin
     return jsonb_build_object('runners', array(
         select jsonb_build_object(
-            'state', case when e.id is null then i.state else 'busy' end,
-            'labels', coalesce(i.labels, (select labels from _session where id = e.session_id), '{}'),
-            'runner_session_id', coalesce(e.session_id, i.session_id),
-            'provider_runner_id', i.provider_runner_id, 'provisioner_id', i.provisioner_id,
-            'template_key', i.template_key, 'provider_kind', i.provider_kind,
+            'state', case when e.id is null then instance.state else 'busy' end,
+            'labels', coalesce(instance.labels, (select labels from _session where id = e.session_id), '{}'),
+            'runner_session_id', coalesce(e.session_id, instance.session_id),
+            'provider_runner_id', instance.provider_runner_id, 'provisioner_id', instance.provisioner_id,
+            'template_key', instance.template_key, 'provider_kind', instance.provider_kind,
             'job_id', _as_uuid(e.ids ->> 'jobId'),
             'workflow_run_attempt_id', _as_uuid(e.ids ->> 'workflowRunAttemptId'), 'project_id', e.project_id,
-            'reported_at', _wire_time(i.reported_at), 'last_heartbeat_at', _wire_time(e.heartbeat_at))
+            'reported_at', _wire_time(instance.reported_at), 'last_heartbeat_at', _wire_time(e.heartbeat_at))
         from (
             select * from _instance where workspace_id = workspace and closed_at is null and updated_at > v_since
-            order by updated_at desc limit 1000) i
+            order by updated_at desc limit 1000) instance
         full join (
             select * from _execution
             where workspace_id = workspace and ended_at is null and token is not null and heartbeat_at > v_since
-            order by heartbeat_at desc limit 1000) e on e.session_id = i.session_id
-        order by greatest(i.updated_at, e.heartbeat_at) desc, i.number desc, e.token desc));
+            order by heartbeat_at desc limit 1000) e on e.session_id = instance.session_id
+        order by greatest(instance.updated_at, e.heartbeat_at) desc, instance.number desc, e.token desc));
 end $$;
 comment on function active_runners is 'A workspace''s machines and leases that were heard of within 60 seconds.';
 
 -- The first call under a key, or a refusal. Its token_id is null if this call is the first.
-create or replace function _administer(p_actor uuid, p_key text, p_request jsonb, out c _admin_call, out refusal jsonb)
-language plpgsql as $$
+create or replace function _administer(
+    p_actor uuid, p_key text, p_request jsonb, out admin_call _admin_call, out refusal jsonb
+) language plpgsql as $$
 begin
     insert into _admin_call (actor, key, request, correlation_id, made_at)
     values (p_actor, p_key, p_request, gen_random_uuid(), _now()) on conflict do nothing;
-    select * into c from _admin_call where actor = p_actor and key = p_key;
-    refusal := case when c.request <> p_request then _refused('idempotency-key-reused') end;
+    select * into admin_call from _admin_call where actor = p_actor and key = p_key;
+    refusal := case when admin_call.request <> p_request then _refused('idempotency-key-reused') end;
 end $$;
 
-create or replace function _record_action(c _admin_call, p_token_id uuid) returns void
+create or replace function _record_action(p_call _admin_call, p_token_id uuid) returns void
 language plpgsql as $$
 begin
     perform _emit('administration.action.performed', null, jsonb_build_object(
-        'actorId', c.actor, 'command', 'runners.provisioner_token.' || (c.request ->> 'action'),
-        'targetType', 'provisioner-token', 'targetId', p_token_id, 'reason', c.request -> 'reason',
-        'correlationId', c.correlation_id, 'occurredAt', _wire_time(c.made_at)));
+        'actorId', p_call.actor, 'command', 'runners.provisioner_token.' || (p_call.request ->> 'action'),
+        'targetType', 'provisioner-token', 'targetId', p_token_id, 'reason', p_call.request -> 'reason',
+        'correlationId', p_call.correlation_id, 'occurredAt', _wire_time(p_call.made_at)));
 end $$;
 
 -- The secret must be shown again on a replay and must not be stored. So the caller derives it from
@@ -113,21 +115,22 @@ create or replace function create_installation_token(
 declare
     v record := _administer(actor, key, jsonb_build_object(
         'action', 'create', 'name', name, 'ttl', _seconds(ttl), 'reason', reason));
-    c _admin_call := v.c;
+    v_call _admin_call := v.admin_call;
 begin
     if v.refusal is not null then
         return v.refusal;
-    elsif c.made_at < _now() - interval '1 day' then
+    elsif v_call.made_at < _now() - interval '1 day' then
         return _refused('idempotency-replay-unavailable');
-    elsif c.token_id is null then
-        c.token_id := (create_token('provisioner', null, name, ttl, created_by => actor)).id;
-        c.salt := salt;
-        update _token t set hash = decode(hash, 'hex'), prefix = prefix where t.id = c.token_id;
-        update _admin_call a set token_id = c.token_id, salt = salt where a.actor = actor and a.key = key;
-        perform _record_action(c, c.token_id);
+    elsif v_call.token_id is null then
+        v_call.token_id := (create_token('provisioner', null, name, ttl, created_by => actor)).id;
+        v_call.salt := salt;
+        update _token t set hash = decode(hash, 'hex'), prefix = prefix where t.id = v_call.token_id;
+        update _admin_call set token_id = v_call.token_id, salt = salt
+        where _admin_call.actor = actor and _admin_call.key = key;
+        perform _record_action(v_call, v_call.token_id);
     end if;
-    return (select _token_json(t) from _token t where t.id = c.token_id)
-        || jsonb_build_object('correlation_id', c.correlation_id, 'salt', c.salt);
+    return (select _token_json(t) from _token t where t.id = v_call.token_id)
+        || jsonb_build_object('correlation_id', v_call.correlation_id, 'salt', v_call.salt);
 end $$;
 comment on function create_installation_token is
     'Makes an installation provisioner''s token from its hash, once for each key, and writes an audit event.';
@@ -145,10 +148,10 @@ begin
     if v.refusal is not null then
         return v.refusal;
     elsif (revoke_token(id, actor)).status = 'revoked' then
-        perform _record_action(v.c, id);
+        perform _record_action(v.admin_call, id);
     end if;
     return (select _token_json(t) from _token t where t.id = id)
-        || jsonb_build_object('correlation_id', (v.c).correlation_id);
+        || jsonb_build_object('correlation_id', (v.admin_call).correlation_id);
 end $$;
 comment on function revoke_installation_token is
     'Revokes an installation provisioner''s token. The first revocation writes an audit event.';
@@ -171,31 +174,33 @@ begin
         return _refused('invalid-cursor');
     end if;
     return jsonb_build_object(
-        'tokens', array(select _token_json(t) from unnest(v_rows[:max_rows]) t),
+        'tokens', array(select _token_json(listed) from unnest(v_rows[:max_rows]) listed),
         'next_cursor', case when cardinality(v_rows) > max_rows then (v_rows[max_rows]).id end);
 end $$;
 comment on function installation_tokens is 'A page of installation provisioners'' tokens, newest first.';
 
-create or replace function _instance_json(i _instance, p_now timestamptz) returns jsonb
+create or replace function _instance_json(p_instance _instance, p_now timestamptz) returns jsonb
 language sql stable as $$
     select jsonb_build_object(
-        'id', i.id, 'labels', i.labels, 'created_at', _wire_time(i.created_at), 'compute_state', i.state,
-        'lifecycle_state', case when i.workspace_id is null then 'unassigned'
-            when i.closed_at is not null then 'completed' when i.session_id is null then 'assigned'
-            when exists (select from _session where id = i.session_id and claims > 0) then 'claimed'
+        'id', p_instance.id, 'labels', p_instance.labels, 'created_at', _wire_time(p_instance.created_at),
+        'compute_state', p_instance.state,
+        'lifecycle_state', case when p_instance.workspace_id is null then 'unassigned'
+            when p_instance.closed_at is not null then 'completed' when p_instance.session_id is null then 'assigned'
+            when exists (select from _session where id = p_instance.session_id and claims > 0) then 'claimed'
             else 'activated' end,
-        'enrollment_state', case when i.session_id is not null then 'activated'
-            when i.control_until > p_now then 'enrolled' else 'pending' end,
-        'assignment_presence', case when i.workspace_id is null then 'unassigned' else 'assigned' end,
-        'assigned_workspace', case when i.workspace_id is not null then jsonb_build_object('id', i.workspace_id) end,
-        'last_heartbeat_at', _wire_time(i.reported_at), 'closure_reason', i.reason,
-        'closed_at', _wire_time(i.closed_at),
-        'provisioner', jsonb_build_object('id', p.id, 'scope', 'installation', 'name', p.name),
-        'reconciliation_status', case when i.closed_at is not null then 'terminal'
-            when p.last_seen_at is null then 'unknown'
-            when least(p.last_seen_at, i.reported_at) <= p_now - interval '300 seconds' then 'stale'
+        'enrollment_state', case when p_instance.session_id is not null then 'activated'
+            when p_instance.control_until > p_now then 'enrolled' else 'pending' end,
+        'assignment_presence', case when p_instance.workspace_id is null then 'unassigned' else 'assigned' end,
+        'assigned_workspace', case
+            when p_instance.workspace_id is not null then jsonb_build_object('id', p_instance.workspace_id) end,
+        'last_heartbeat_at', _wire_time(p_instance.reported_at), 'closure_reason', p_instance.reason,
+        'closed_at', _wire_time(p_instance.closed_at),
+        'provisioner', jsonb_build_object('id', t.id, 'scope', 'installation', 'name', t.name),
+        'reconciliation_status', case when p_instance.closed_at is not null then 'terminal'
+            when t.last_seen_at is null then 'unknown'
+            when least(t.last_seen_at, p_instance.reported_at) <= p_now - interval '300 seconds' then 'stale'
             else 'current' end)
-    from _token p where p.id = i.provisioner_id
+    from _token t where t.id = p_instance.provisioner_id
 $$;
 
 create or replace function installation_instances(
@@ -211,26 +216,28 @@ begin
         return _refused('invalid-cursor');
     end if;
     v_rows := array(
-        select i from _instance i join _token p on p.id = i.provisioner_id
-        where p.workspace_id is null and i.number < coalesce(cursor::bigint, 9223372036854775807)
-            and (state is null or i.state = state)
-            and (assignment is null or (i.workspace_id is not null) = (assignment = 'assigned'))
-            and (label is null or lower(label collate "C") = any(i.labels))
-        order by i.number desc limit max_rows + 1);
+        select _instance from _instance join _token t on t.id = _instance.provisioner_id
+        where t.workspace_id is null and _instance.number < coalesce(cursor::bigint, 9223372036854775807)
+            and (state is null or _instance.state = state)
+            and (assignment is null or (_instance.workspace_id is not null) = (assignment = 'assigned'))
+            and (label is null or lower(label collate "C") = any(_instance.labels))
+        order by _instance.number desc limit max_rows + 1);
     return jsonb_build_object(
-        'runners', array(select _instance_json(i, v_now) from unnest(v_rows[:max_rows]) i),
+        'runners', array(select _instance_json(instance, v_now) from unnest(v_rows[:max_rows]) instance),
         'next_cursor', case when cardinality(v_rows) > max_rows then (v_rows[max_rows]).number::text end);
 end $$;
 comment on function installation_instances is 'A page of installation provisioners'' machines, newest first.';
 
 create or replace view runners as
-select i.id, i.provisioner_id, i.provider_runner_id, k.name as workspace, i.state, i.labels, i.template_key,
-    i.provider_kind, i.launch_kind, coalesce(i.reservation_id, i.intended_reservation_id) as reservation_id,
-    i.session_id,
-    (select request_id from _execution where session_id = i.session_id order by token desc limit 1) as job,
-    i.created_at, i.enrolled_at, i.assigned_at, i.reported_at, i.closed_at,
-    case when (table _payloads_shown) or i.reason ~ '^[a-z]+([-_][a-z]+)*$' then i.reason end as reason
-from _instance i left join _workspace k on k.id = i.workspace_id;
+select _instance.id, _instance.provisioner_id, _instance.provider_runner_id, _workspace.name as workspace,
+    _instance.state, _instance.labels, _instance.template_key,
+    _instance.provider_kind, _instance.launch_kind,
+    coalesce(_instance.reservation_id, _instance.intended_reservation_id) as reservation_id,
+    _instance.session_id,
+    (select request_id from _execution where session_id = _instance.session_id order by token desc limit 1) as job,
+    _instance.created_at, _instance.enrolled_at, _instance.assigned_at, _instance.reported_at, _instance.closed_at,
+    case when (table _payloads_shown) or _instance.reason ~ '^[a-z]+([-_][a-z]+)*$' then _instance.reason end as reason
+from _instance left join _workspace on _workspace.id = _instance.workspace_id;
 comment on view runners is 'Machines that provisioners have started or reported.';
 comment on column runners.id is 'The runner instance''s id.';
 comment on column runners.provisioner_id is 'The id of its provisioner''s token.';
@@ -252,10 +259,12 @@ comment on column runners.closed_at is 'When it stopped, failed or was terminate
 comment on column runners.reason is 'The last reason that was reported, or the server''s own. Free text is null without the right to read payloads.';
 
 create or replace view runner_reservations as
-select v.id, v.provisioner_id, k.name as workspace, v.labels, v.kind, v.granted, v.units,
-    coalesce(v.ended_as, case when v.expires_at > (select _now()) then 'live' else 'expired' end) as state,
-    v.created_at, v.expires_at
-from _runner_reservation v join _workspace k on k.id = v.workspace_id;
+select reservation.id, reservation.provisioner_id, _workspace.name as workspace, reservation.labels, reservation.kind,
+    reservation.granted, reservation.units,
+    coalesce(reservation.ended_as,
+        case when reservation.expires_at > (select _now()) then 'live' else 'expired' end) as state,
+    reservation.created_at, reservation.expires_at
+from _runner_reservation reservation join _workspace on _workspace.id = reservation.workspace_id;
 comment on view runner_reservations is 'Provisioners'' promises to supply runners.';
 comment on column runner_reservations.id is 'Its id.';
 comment on column runner_reservations.provisioner_id is 'The id of its provisioner''s token.';

@@ -14,20 +14,22 @@ returns jsonb language plpgsql security definer set search_path from current set
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
-    t _token := (select x from _token x where x.hash = decode(hash, 'hex') and x.kind = 'bootstrap');
-    i _instance := _lock_instance(t.subject);
+    t _token := (select _token from _token where _token.hash = decode(hash, 'hex') and _token.kind = 'bootstrap');
+    v_instance _instance := _lock_instance(t.subject);
     v_now timestamptz := _now();
 begin
-    if i.id is null or (i.booted_at is not null and i.control_until is null) or not _spend(t.id, key) then
+    if v_instance.id is null or (v_instance.booted_at is not null and v_instance.control_until is null)
+        or not _spend(t.id, key)
+    then
         return _refused('runner-bootstrap-token-invalid');
     end if;
     update _instance set
         booted_at = coalesce(booted_at, v_now), updated_at = v_now,
         control_until = coalesce(control_until, v_now + interval '1 hour')
-    where id = i.id returning * into i;
+    where id = v_instance.id returning * into v_instance;
     return jsonb_build_object(
-        'runner_instance_id', i.id, 'expires_at', _wire_time(i.control_until),
-        'control_session_token', _issue('control', i.id, null, i.control_until - v_now));
+        'runner_instance_id', v_instance.id, 'expires_at', _wire_time(v_instance.control_until),
+        'control_session_token', _issue('control', v_instance.id, null, v_instance.control_until - v_now));
 end $$;
 comment on function exchange_bootstrap is
     'Spends a bootstrap token, given by its SHA-256 in hex, and opens the instance''s control session.';
@@ -54,27 +56,29 @@ create or replace function enroll_instance(
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
-    i _instance := _lock_instance(instance);
+    v_instance _instance := _lock_instance(instance);
     v_now timestamptz := _now();
-    v_labels text[] := _label_set(labels, (select _barred_labels(t) from _token t where t.id = i.provisioner_id));
+    v_labels text[] := _label_set(labels, (select _barred_labels(t) from _token t where t.id = v_instance.provisioner_id));
 begin
-    if (i.control_until > v_now) is not true then
+    if (v_instance.control_until > v_now) is not true then
         return _refused('unauthorized');
-    elsif i.closed_at is not null then
+    elsif v_instance.closed_at is not null then
         return _refused('runner-control-session-invalid');
     end if;
-    update _instance x set
-        state = 'running', reported_at = v_now, updated_at = v_now, enrolled_at = coalesce(x.enrolled_at, v_now),
-        first_seen = jsonb_build_object('running', v_now) || x.first_seen
-    where x.id = i.id;
-    update _instance x set
+    update _instance set
+        state = 'running', reported_at = v_now, updated_at = v_now, enrolled_at = coalesce(_instance.enrolled_at, v_now),
+        first_seen = jsonb_build_object('running', v_now) || _instance.first_seen
+    where _instance.id = v_instance.id;
+    update _instance set
         labels = v_labels, enrolled_labels = v_labels, provider_kind = provider_kind,
         protocol_version = protocol_version, capabilities = capabilities
-    where x.id = i.id and x.assigned_at is null;
-    if _assign(i.provisioner_id, coalesce(i.intended_reservation_id, i.reservation_id), array[i.id], v_now) is null then
-        return _activation(i.id);
+    where _instance.id = v_instance.id and _instance.assigned_at is null;
+    if _assign(v_instance.provisioner_id, coalesce(v_instance.intended_reservation_id, v_instance.reservation_id),
+        array[v_instance.id], v_now) is null
+    then
+        return _activation(v_instance.id);
     end if;
-    perform _signal_provisioner(i.provisioner_id);  -- it can be adopted now
+    perform _signal_provisioner(v_instance.provisioner_id);  -- it can be adopted now
     return '{"activation_token": null}';
 end $$;
 comment on function enroll_instance is
@@ -109,37 +113,38 @@ create or replace function register_runner(
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
-    t _token := (select x from _token x where x.id = token and x.kind in ('runner', 'activation'));
-    i _instance := _lock_instance(t.subject);
-    v_owner _token := coalesce((select x from _token x where x.id = i.provisioner_id), t);
+    t _token := (select _token from _token where _token.id = token and _token.kind in ('runner', 'activation'));
+    v_instance _instance := _lock_instance(t.subject);
+    v_owner _token := coalesce((select _token from _token where _token.id = v_instance.provisioner_id), t);
     v_labels text[] := _label_set(labels, _barred_labels(v_owner));
     v_now timestamptz := _now();
     v_id uuid := case when key is null then gen_random_uuid() else _as_uuid(format('%s/%s', token, key)) end;
 begin
     if t.id is null or _token_status(t, v_now) <> 'active' or (t.kind = 'activation' and (
-        i.workspace_id is null or i.session_id <> v_id or i.closed_at is not null))
+        v_instance.workspace_id is null or v_instance.session_id <> v_id or v_instance.closed_at is not null))
     then
         return _refused('unauthorized');
     elsif v_labels = '{}' then
         return _refused('runner-labels-reserved', jsonb_build_object('labels', _label_set(labels)));
     elsif t.kind = 'activation' then
-        v_labels := array(select label from unnest(v_labels) label where label = any(i.labels || i.enrolled_labels));
+        v_labels := array(select label from unnest(v_labels) label
+            where label = any(v_instance.labels || v_instance.enrolled_labels));
         if v_labels = '{}' then
             return _refused('empty-runner-labels');
         elsif not _spend(t.id, key) then
             return _refused('unauthorized');
         end if;
-        update _instance set session_id = v_id, control_until = null, updated_at = v_now where id = i.id;
-        perform _revoke_issued(i.id, 'control');
+        update _instance set session_id = v_id, control_until = null, updated_at = v_now where id = v_instance.id;
+        perform _revoke_issued(v_instance.id, 'control');
     end if;
     insert into _session (
         id, workspace_id, token_id, instance_id, labels, capabilities, capabilities_at, created_at, seen_at)
-    values (v_id, t.workspace_id, v_owner.id, i.id, v_labels, capabilities, v_now, v_now, v_now)
+    values (v_id, t.workspace_id, v_owner.id, v_instance.id, v_labels, capabilities, v_now, v_now, v_now)
     on conflict do nothing;
     return jsonb_build_object(
         'session_id', v_id, 'session_token', _issue('session', v_id, t.workspace_id, '1 hour'),
-        'mode', case when i.id is null then 'manual' else 'activation' end,
-        'max_claims', case when i.id is not null then 1 end);
+        'mode', case when v_instance.id is null then 'manual' else 'activation' end,
+        'max_claims', case when v_instance.id is not null then 1 end);
 end $$;
 comment on function register_runner is
     'Opens a session with the id of a runner or activation token. The latter allows one claim.';

@@ -53,11 +53,11 @@ end $$;
 -- Machines of which nobody has spoken since then, and that hold no lease.
 create or replace function _stale_instances(p_since timestamptz) returns setof _instance
 language sql stable as $$
-    select * from _instance i
+    select * from _instance
     where closed_at is null and greatest(updated_at, reported_at) < p_since
-        and not exists (select from _token where id = i.provisioner_id and last_seen_at >= p_since)
-        and not exists (select from _session where id = i.session_id and seen_at >= p_since)
-        and not exists (select from _execution where session_id = i.session_id and ended_at is null)
+        and not exists (select from _token where id = _instance.provisioner_id and last_seen_at >= p_since)
+        and not exists (select from _session where id = _instance.session_id and seen_at >= p_since)
+        and not exists (select from _execution where session_id = _instance.session_id and ended_at is null)
 $$;
 
 create or replace function _fail_stale_instances(p_now timestamptz) returns boolean
@@ -132,8 +132,8 @@ begin
             order by expires_at limit 1000 for update skip locked)) returning 1),
     sessions as (
         delete from _session where id = any(array(
-            select id from _session x where created_at < v_before
-                and not exists (select from _execution where session_id = x.id and ended_at is null)
+            select id from _session where created_at < v_before
+                and not exists (select from _execution where session_id = _session.id and ended_at is null)
             order by created_at limit 1000 for update skip locked)) returning 1),
     executions as (
         delete from _execution where id = any(array(

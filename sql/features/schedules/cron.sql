@@ -8,10 +8,10 @@ create or replace function _cron_value(p_line text, p_field text, p_text text, p
 returns integer language plpgsql as $$
 declare
     v_value integer := case when p_text ~ '^\d{1,4}$' then p_text::integer else (
-        select n - 1 + p_min from unnest(case p_field
+        select nth - 1 + p_min from unnest(case p_field
             when 'month' then '{january,february,march,april,may,june,july,august,september,october,november,december}'
             when 'weekday' then '{sunday,monday,tuesday,wednesday,thursday,friday,saturday}'
-            end::text[]) with ordinality names (name, n)
+            end::text[]) with ordinality names (name, nth)
         where p_text in (name, left(name, 3))) end;
 begin
     if (v_value between p_min and p_max) is not true then
@@ -57,10 +57,10 @@ begin
             perform _refuse_cron(p_line, format('the %s range %s runs backwards', p_field, _quoted(v_term)));
         end if;
         v_values := v_values || array(
-            select case when p_field = 'weekday' then n % 7 else n end
-            from generate_series(v_first, v_last, coalesce(v_parts[3]::integer, 1)) n);
+            select case when p_field = 'weekday' then each_value % 7 else each_value end
+            from generate_series(v_first, v_last, coalesce(v_parts[3]::integer, 1)) each_value);
     end loop;
-    return array(select distinct n from unnest(v_values) n order by n);
+    return array(select distinct each_value from unnest(v_values) each_value order by each_value);
 end $$;
 
 create or replace function _cron_words(p_line text) returns text[]
@@ -72,52 +72,58 @@ return string_to_array(btrim(regexp_replace(lower(p_line collate "C"), '[\s\u00a
 create or replace function _cron_doubt(p_line text) returns text
 language sql immutable return (
     select case
-        when n not in (5, 6, 7) then null
-        when n = 7 or (n = 6 and (f[6] ~ '^[12]\d{3}\M' or f[5] ~ 'sun|mon|tue|wed|thu|fri|sat'))
+        when field_count not in (5, 6, 7) then null
+        when field_count = 7 or (field_count = 6
+            and (fields[6] ~ '^[12]\d{3}\M' or fields[5] ~ 'sun|mon|tue|wed|thu|fri|sat'))
             then 'there is no field for the year: write five fields (minute, hour, day, month, weekday), '
                 'or six with seconds first'
         when exists (
-            select from generate_series(1, n) i where strpos(f[i], '?') > 0 and (f[i] <> '?' or i not in (n - 2, n)))
+            select from generate_series(1, field_count) i
+            where strpos(fields[i], '?') > 0 and (fields[i] <> '?' or i not in (field_count - 2, field_count)))
             then 'a ? can only stand for the whole of the day or the weekday' || case
-                when n = 6 and '?' in (f[3], f[5])
+                when field_count = 6 and '?' in (fields[3], fields[5])
                 then '. Six fields are read with seconds first; if the last is a year, as in EventBridge, '
                     'leave it out and name the weekdays'
                 else '' end
         -- Those with a weekday 0 cannot be Quartz's.
-        when f[n - 2] = '?' and f[n] ~ '(^|[,-])0*[1-7]' and f[n] !~ '(^|,)0+($|\D)'
+        when fields[field_count - 2] = '?' and fields[field_count] ~ '(^|[,-])0*[1-7]'
+            and fields[field_count] !~ '(^|,)0+($|\D)'
             then 'with a ?, weekday 1 is Sunday to Quartz and EventBridge, and Monday to others: '
                 'name the weekdays, as in mon-fri, fri#2 or friL'
         when exists (
-            select from regexp_matches(f[n], '(?:^|,)([1-6]|mon|tue|wed|thu|fri|sat)[a-z]*/([1-6])\M', 'g') m
-            where (7 - strpos('123456', m[1]) - (strpos('montuewedthufrisat', m[1]) + 2) / 3) % m[2]::integer = 0)
+            select from regexp_matches(fields[field_count],
+                '(?:^|,)([1-6]|mon|tue|wed|thu|fri|sat)[a-z]*/([1-6])\M', 'g') weekday
+            where (7 - strpos('123456', weekday[1]) - (strpos('montuewedthufrisat', weekday[1]) + 2) / 3)
+                % weekday[2]::integer = 0)
             then 'schedulers differ on whether a step from a weekday goes on to Sunday: give its end, as in mon-sat/2'
         end
-    from _cron_words(p_line) f, cardinality(f) n);
+    from _cron_words(p_line) fields, cardinality(fields) field_count);
 
 create or replace function _parse_cron(p_line text) returns _cron
 language plpgsql as $$
 declare
     v_text text := replace(array_to_string(_cron_words(p_line), ' '), '?', '*');
-    f text[];
+    v_fields text[];
 begin
     if length(p_line) > 1000 then
         perform _refuse('the cron line is over the limit of 1000 characters', 'CO009');
     end if;
-    f := string_to_array(coalesce('{
+    v_fields := string_to_array(coalesce('{
         "@hourly": "0 * * * *", "@daily": "0 0 * * *", "@midnight": "0 0 * * *", "@weekly": "0 0 * * 0",
         "@monthly": "0 0 1 * *", "@yearly": "0 0 1 1 *", "@annually": "0 0 1 1 *"
     }'::jsonb ->> v_text, v_text, ''), ' ');
-    if cardinality(f) = 5 then
-        f := array_prepend('0', f);
-    elsif cardinality(f) <> 6 then
+    if cardinality(v_fields) = 5 then
+        v_fields := array_prepend('0', v_fields);
+    elsif cardinality(v_fields) <> 6 then
         perform _refuse_cron(p_line, 'write five fields (minute, hour, day, month, weekday), six with '
             'seconds first, or one of @hourly, @daily, @weekly, @monthly and @yearly');
     end if;
     return row(
-        _cron_field(p_line, 'hour', f[3], 0, 23), _cron_field(p_line, 'minute', f[2], 0, 59),
-        _cron_field(p_line, 'second', f[1], 0, 59), _cron_field(p_line, 'day', f[4], 1, 31),
-        _cron_field(p_line, 'month', f[5], 1, 12), _cron_field(p_line, 'weekday', f[6], 0, 7),
-        f[4] not like '*%' and f[6] not like '*%', f[2] not like '*%' and f[3] not like '*%')::_cron;
+        _cron_field(p_line, 'hour', v_fields[3], 0, 23), _cron_field(p_line, 'minute', v_fields[2], 0, 59),
+        _cron_field(p_line, 'second', v_fields[1], 0, 59), _cron_field(p_line, 'day', v_fields[4], 1, 31),
+        _cron_field(p_line, 'month', v_fields[5], 1, 12), _cron_field(p_line, 'weekday', v_fields[6], 0, 7),
+        v_fields[4] not like '*%' and v_fields[6] not like '*%', v_fields[2] not like '*%'
+            and v_fields[3] not like '*%')::_cron;
 end $$;
 
 create or replace function _checked_cron(p_line text) returns _cron
@@ -129,18 +135,18 @@ begin
     return _parse_cron(p_line);
 end $$;
 
-create or replace function _cron_has_day(c _cron, p_day date) returns boolean
+create or replace function _cron_has_day(p_cron _cron, p_day date) returns boolean
 language sql immutable as $$
-    select case when c.either_day then by_day or by_weekday else by_day and by_weekday end
-    from (select date_part('day', p_day)::integer as day, date_part('dow', p_day)::integer as weekday) d,
+    select case when p_cron.either_day then by_day or by_weekday else by_day and by_weekday end
+    from (select date_part('day', p_day)::integer as day, date_part('dow', p_day)::integer as weekday) parts,
         lateral (select
-            day = any(c.days) or (-1 = any(c.days) and date_part('day', p_day + 1) = 1) as by_day,
-            c.weekdays && array[weekday, weekday + 10 * ((day + 6) / 7),
-                case when date_part('day', p_day + 7) < day then weekday + 60 else weekday end] as by_weekday) m
+            day = any(p_cron.days) or (-1 = any(p_cron.days) and date_part('day', p_day + 1) = 1) as by_day,
+            p_cron.weekdays && array[weekday, weekday + 10 * ((day + 6) / 7),
+                case when date_part('day', p_day + 7) < day then weekday + 60 else weekday end] as by_weekday) matches
 $$;
 
 -- The first match at or after a time on the wall clock. Null if there is none in 50 years.
-create or replace function _cron_on_wall(c _cron, p_from timestamp) returns timestamp
+create or replace function _cron_on_wall(p_cron _cron, p_from timestamp) returns timestamp
 language plpgsql immutable as $$
 declare
     v_day date := p_from::date;
@@ -150,14 +156,14 @@ declare
     v_second integer;
 begin
     while v_day < p_from::date + 50 * 366 loop
-        if date_part('month', v_day)::integer <> all(c.months) then
+        if date_part('month', v_day)::integer <> all(p_cron.months) then
             v_day := date_trunc('month', v_day::timestamp) + interval '1 month - 1 day';
-        elsif _cron_has_day(c, v_day) then
-            foreach v_hour in array c.hours loop
+        elsif _cron_has_day(p_cron, v_day) then
+            foreach v_hour in array p_cron.hours loop
                 continue when v_hour < v_from / 3600;
-                foreach v_minute in array c.minutes loop
+                foreach v_minute in array p_cron.minutes loop
                     continue when v_hour * 60 + v_minute < v_from / 60;
-                    foreach v_second in array c.seconds loop
+                    foreach v_second in array p_cron.seconds loop
                         continue when v_hour * 3600 + v_minute * 60 + v_second < v_from;
                         return v_day + make_time(v_hour, v_minute, v_second);
                     end loop;
@@ -175,7 +181,7 @@ language sql immutable as $$ select (p_time at time zone p_zone) - (p_time at ti
 
 -- The first time after p_after. A fixed time that the clocks jump over runs as they jump, and one
 -- that comes twice runs the first time. Other lines follow real time, and so keep their pace.
-create or replace function _cron_next(c _cron, p_zone text, p_after timestamptz) returns timestamptz
+create or replace function _cron_next(p_cron _cron, p_zone text, p_after timestamptz) returns timestamptz
 language plpgsql immutable as $$
 declare
     v_second constant interval := '1 second';
@@ -188,7 +194,7 @@ declare
     v_shift interval;
 begin
     loop
-        v_match := (_cron_on_wall(c, (v_after at time zone 'UTC') + v_offset + v_second) - v_offset)
+        v_match := (_cron_on_wall(p_cron, (v_after at time zone 'UTC') + v_offset + v_second) - v_offset)
             at time zone 'UTC';
         if v_match is null then
             return null;
@@ -205,7 +211,7 @@ begin
                 end if;
             end loop;
             v_shift := _utc_offset(p_zone, v_probe) - v_offset;
-            if c.fixed and v_match - v_probe < v_shift then
+            if p_cron.fixed and v_match - v_probe < v_shift then
                 return v_probe;
             end if;
             v_offset := v_offset + v_shift;
@@ -214,7 +220,7 @@ begin
             v_offset := _utc_offset(p_zone, v_after);
         else
             v_shift := _utc_offset(p_zone, v_match - v_day) - v_offset;
-            if not (c.fixed and v_shift > '0' and _utc_offset(p_zone, v_match - v_shift) <> v_offset) then
+            if not (p_cron.fixed and v_shift > '0' and _utc_offset(p_zone, v_match - v_shift) <> v_offset) then
                 return v_match;
             end if;
             v_after := v_match;
@@ -223,20 +229,20 @@ begin
 end $$;
 
 -- The last time from p_first, which is one, up to p_until. Halving finds it however many there are.
-create or replace function _cron_latest(c _cron, p_zone text, p_first timestamptz, p_until timestamptz)
+create or replace function _cron_latest(p_cron _cron, p_zone text, p_first timestamptz, p_until timestamptz)
 returns timestamptz language plpgsql immutable as $$
 declare
     v_next timestamptz;
     v_middle timestamptz;
 begin
     loop
-        v_next := _cron_next(c, p_zone, p_first);
+        v_next := _cron_next(p_cron, p_zone, p_first);
         if (v_next <= p_until) is not true then
             return p_first;
         end if;
         p_first := v_next;
         v_middle := p_first + interval '1 second' * (_seconds(p_until - p_first) / 2);
-        v_next := _cron_next(c, p_zone, v_middle);
+        v_next := _cron_next(p_cron, p_zone, v_middle);
         if v_next <= p_until then
             p_first := v_next;
         else
@@ -265,7 +271,7 @@ create or replace function cron_times(
 ) returns table (at timestamptz, details jsonb)
 language plpgsql security definer set search_path from current as $$
 declare
-    c _cron := _checked_cron(cron);
+    v_cron _cron := _checked_cron(cron);
     v_zone text := _checked_zone(timezone);
 begin
     if (count between 1 and 1000) is not true or not isfinite(after) then
@@ -273,7 +279,7 @@ begin
     end if;
     at := coalesce(after, _now());
     for i in 1 .. count loop
-        at := _cron_next(c, v_zone, at);
+        at := _cron_next(v_cron, v_zone, at);
         if at is null then
             perform _refuse_cron(cron, 'no such day ever comes');
         end if;

@@ -4,13 +4,13 @@
 create or replace function _lock_schedule(p_name text) returns _schedule
 language plpgsql as $$
 declare
-    s _schedule;
+    v_schedule _schedule;
 begin
-    select * into s from _schedule where name = p_name for no key update;
+    select * into v_schedule from _schedule where name = p_name for no key update;
     if not found then
         perform _refuse(format('unknown schedule %s', _quoted(p_name)), 'CO032');
     end if;
-    return s;
+    return v_schedule;
 end $$;
 
 -- Clients sleep until the first time that they know of, and this may be an earlier one.
@@ -27,50 +27,53 @@ create or replace function set_schedule(
 #variable_conflict use_variable
 declare
     v_old _schedule;
-    s _schedule;
+    v_schedule _schedule;
 begin
     perform _check_name('a schedule''s name', name), _check_name('task', task);
-    s.args := coalesce(args, '{}');
-    perform _check_args(jsonb_build_array(s.args));
-    s.options := _checked_options('job', options);
-    s.overlap := coalesce(lower(overlap), case when lower(missed) = 'all' then 'wait' else 'skip' end);
-    s.missed := lower(missed);
-    if (s.missed in ('once', 'skip', 'all')) is not true then
+    v_schedule.args := coalesce(args, '{}');
+    perform _check_args(jsonb_build_array(v_schedule.args));
+    v_schedule.options := _checked_options('job', options);
+    v_schedule.overlap := coalesce(lower(overlap), case when lower(missed) = 'all' then 'wait' else 'skip' end);
+    v_schedule.missed := lower(missed);
+    if (v_schedule.missed in ('once', 'skip', 'all')) is not true then
         perform _refuse(format('missed must be once, skip or all, not %s', _quoted(missed)));
-    elsif s.overlap not in ('skip', 'wait', 'allow') then
+    elsif v_schedule.overlap not in ('skip', 'wait', 'allow') then
         perform _refuse(format('overlap must be skip, wait or allow, not %s', _quoted(overlap)));
-    elsif (s.missed, s.overlap) = ('all', 'skip') then
+    elsif (v_schedule.missed, v_schedule.overlap) = ('all', 'skip') then
         perform _refuse('missed "all" runs every time, so its overlap must be wait or allow');
-    elsif s.options ? 'run_at' then
+    elsif v_schedule.options ? 'run_at' then
         perform _refuse('a schedule''s jobs cannot have run_at: the cron line says when they run');
     end if;
-    perform _new_request(_find_resource(resource), task, s.options);
+    perform _new_request(_find_resource(resource), task, v_schedule.options);
 
     perform pg_advisory_xact_lock(_lock_key('schedule/' || name));  -- workers declare it all at once
-    select * into v_old from _schedule t where t.name = name for no key update;
-    s.cron := btrim(regexp_replace(cron, '\s+', ' ', 'g'));
-    s.timezone := case when timezone = v_old.timezone then timezone else _checked_zone(timezone) end;
+    select * into v_old from _schedule where _schedule.name = name for no key update;
+    v_schedule.cron := btrim(regexp_replace(cron, '\s+', ' ', 'g'));
+    v_schedule.timezone := case when timezone = v_old.timezone then timezone else _checked_zone(timezone) end;
     -- An unchanged timetable keeps its place, or a restart would forget the run that it missed.
-    next_at := case when (s.cron, s.timezone) = (v_old.cron, v_old.timezone) then v_old.next_at
-        else _cron_next(_checked_cron(cron), s.timezone, _now()) end;
+    next_at := case when (v_schedule.cron, v_schedule.timezone) = (v_old.cron, v_old.timezone) then v_old.next_at
+        else _cron_next(_checked_cron(cron), v_schedule.timezone, _now()) end;
     if next_at is null then
         perform _refuse_cron(cron, 'no such day ever comes');
     end if;
     details := jsonb_build_object('paused', v_old.paused is true);
     status := case
         when v_old.name is null then 'created'
-        when (s.cron, s.timezone, s.missed, s.overlap, task, resource, s.args, s.options)
+        when (v_schedule.cron, v_schedule.timezone, v_schedule.missed, v_schedule.overlap, task, resource,
+            v_schedule.args, v_schedule.options)
             = (v_old.cron, v_old.timezone, v_old.missed, v_old.overlap, v_old.task, v_old.resource,
                 v_old.args, v_old.options) then 'unchanged'
         else 'changed' end;
     if status <> 'unchanged' then
-        insert into _schedule as t (
+        insert into _schedule (
             name, cron, timezone, missed, overlap, task, resource, args, options, next_at, due_at)
-        values (name, s.cron, s.timezone, s.missed, s.overlap, task, resource, s.args, s.options, next_at, next_at)
+        values (name, v_schedule.cron, v_schedule.timezone, v_schedule.missed, v_schedule.overlap, task, resource,
+            v_schedule.args, v_schedule.options, next_at, next_at)
         on conflict on constraint _schedule_pkey do update set
-            cron = s.cron, timezone = s.timezone, missed = s.missed, overlap = s.overlap, task = task,
-            resource = resource, args = s.args, options = s.options, next_at = next_at,
-            due_at = case when not t.paused then next_at end;
+            cron = v_schedule.cron, timezone = v_schedule.timezone, missed = v_schedule.missed,
+            overlap = v_schedule.overlap, task = task,
+            resource = resource, args = v_schedule.args, options = v_schedule.options, next_at = next_at,
+            due_at = case when not _schedule.paused then next_at end;
         perform _announce_schedule(next_at);
     end if;
 end $$;
@@ -82,7 +85,7 @@ comment on function set_schedule is
 create or replace function drop_schedule(name text, out status text, out details jsonb)
 language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
 begin
-    delete from _schedule t where t.name = drop_schedule.name;
+    delete from _schedule where _schedule.name = drop_schedule.name;
     status := case when found then 'dropped' else 'not_found' end;
     details := '{}';
 end $$;
@@ -92,84 +95,88 @@ comment on function drop_schedule is
 create or replace function pause_schedule(name text) returns void
 language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
 declare
-    s _schedule := _lock_schedule(name);
+    v_schedule _schedule := _lock_schedule(name);
 begin
-    update _schedule t set paused = true, due_at = null where t.name = s.name;
+    update _schedule set paused = true, due_at = null where _schedule.name = v_schedule.name;
 end $$;
 comment on function pause_schedule is 'Stops a schedule from firing until it is resumed.';
 
 create or replace function resume_schedule(name text) returns void
 language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
 declare
-    s _schedule := _lock_schedule(name);
+    v_schedule _schedule := _lock_schedule(name);
 begin
-    if s.paused then
-        s.next_at := _cron_next(_parse_cron(s.cron), s.timezone, greatest(_now(), s.last_at));
-        update _schedule t set paused = false, next_at = s.next_at, due_at = s.next_at where t.name = s.name;
-        perform _announce_schedule(s.next_at);
+    if v_schedule.paused then
+        v_schedule.next_at := _cron_next(_parse_cron(v_schedule.cron), v_schedule.timezone,
+            greatest(_now(), v_schedule.last_at));
+        update _schedule set paused = false, next_at = v_schedule.next_at, due_at = v_schedule.next_at
+        where _schedule.name = v_schedule.name;
+        perform _announce_schedule(v_schedule.next_at);
     end if;
 end $$;
 comment on function resume_schedule is
     'Lets a paused schedule fire again. The times that passed meanwhile are not made up for.';
 
-create or replace function _enqueue_scheduled(s _schedule, p_for timestamptz, p_call_id uuid)
+create or replace function _enqueue_scheduled(p_schedule _schedule, p_for timestamptz, p_call_id uuid)
 returns bigint language plpgsql as $$
 begin
-    perform _check_active(s.options ->> 'tenant');
-    return enqueue(s.task, s.args, s.resource, call_id => p_call_id, options => s.options || jsonb_build_object(
-        'metadata', coalesce(s.options -> 'metadata', '{}') || jsonb_build_object(
-            'schedule', s.name,
+    perform _check_active(p_schedule.options ->> 'tenant');
+    return enqueue(p_schedule.task, p_schedule.args, p_schedule.resource, call_id => p_call_id,
+        options => p_schedule.options || jsonb_build_object(
+        'metadata', coalesce(p_schedule.options -> 'metadata', '{}') || jsonb_build_object(
+            'schedule', p_schedule.name,
             'scheduled_for', to_char(p_for at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"'))));
 end $$;
 
 create or replace function run_schedule(name text, call_id uuid default null) returns bigint
 language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
 declare
-    s _schedule := _lock_schedule(name);
-    v_id bigint := _enqueue_scheduled(s, _now(), call_id);
+    v_schedule _schedule := _lock_schedule(name);
+    v_id bigint := _enqueue_scheduled(v_schedule, _now(), call_id);
 begin
-    update _schedule t set last_id = v_id, runs = runs + 1 where t.name = s.name and t.last_id is distinct from v_id;
+    update _schedule set last_id = v_id, runs = runs + 1
+    where _schedule.name = v_schedule.name and _schedule.last_id is distinct from v_id;
     return v_id;
 end $$;
 comment on function run_schedule is
     'Enqueues a schedule''s job now, outside its timetable and even if it is paused. Returns the id.';
 
 -- Deals with the first due time of a locked schedule, and returns the row as it is to be saved.
-create or replace function _fire_once(inout s _schedule, c _cron, p_now timestamptz)
+create or replace function _fire_once(inout schedule _schedule, p_cron _cron, p_now timestamptz)
 language plpgsql as $$
 declare
-    v_overlaps boolean := s.overlap <> 'allow' and _live_resource(s.last_id) is not null;
-    v_held boolean := s.due_at > s.next_at;  -- it is late because it waited for the run before
-    v_for timestamptz := s.next_at;
+    v_overlaps boolean := schedule.overlap <> 'allow' and _live_resource(schedule.last_id) is not null;
+    v_held boolean := schedule.due_at > schedule.next_at;  -- it is late because it waited for the run before
+    v_for timestamptz := schedule.next_at;
     v_skip text;
 begin
-    if v_overlaps and s.overlap = 'wait' then
-        s.due_at := p_now + interval '2 seconds';
+    if v_overlaps and schedule.overlap = 'wait' then
+        schedule.due_at := p_now + interval '2 seconds';
         return;
     end if;
-    if s.missed <> 'all' then
-        v_for := _cron_latest(c, s.timezone, s.next_at, p_now);
+    if schedule.missed <> 'all' then
+        v_for := _cron_latest(p_cron, schedule.timezone, schedule.next_at, p_now);
     end if;
     if v_overlaps then
-        v_skip := format('job %s, the run before, had not ended', s.last_id);
-    elsif s.missed = 'skip' and p_now - (case when v_held then s.due_at else v_for end) > '1 minute' then
+        v_skip := format('job %s, the run before, had not ended', schedule.last_id);
+    elsif schedule.missed = 'skip' and p_now - (case when v_held then schedule.due_at else v_for end) > '1 minute' then
         v_skip := 'no client was running at the time';
     else
         begin
-            s.last_id := _enqueue_scheduled(s, v_for, null);
-            s.last_at := v_for;
-            s.runs := s.runs + 1;
+            schedule.last_id := _enqueue_scheduled(schedule, v_for, null);
+            schedule.last_at := v_for;
+            schedule.runs := schedule.runs + 1;
         exception when sqlstate 'CO000' or data_exception then  -- such as a full or dropped resource
             v_skip := sqlerrm;
         end;
     end if;
     if v_skip is not null then
-        s.skips := s.skips + 1;
-        s.skipped_at := v_for;
-        s.skip_reason := v_skip;
+        schedule.skips := schedule.skips + 1;
+        schedule.skipped_at := v_for;
+        schedule.skip_reason := v_skip;
     end if;
-    s.next_at := _cron_next(c, s.timezone, v_for);
-    s.due_at := s.next_at;
+    schedule.next_at := _cron_next(p_cron, schedule.timezone, v_for);
+    schedule.due_at := schedule.next_at;
 end $$;
 
 -- Fires up to 200 due times, and returns the seconds until it should be called again.
@@ -178,25 +185,26 @@ language plpgsql set plan_cache_mode = force_generic_plan as $$
 declare
     v_due_at timestamptz := (select min(due_at) from _schedule);
     v_fired integer := 0;
-    s _schedule;
-    c _cron;
+    v_schedule _schedule;
+    v_cron _cron;
 begin
     if (v_due_at <= p_now) is not true then
         return _seconds_until(v_due_at);
     end if;
-    for s in
+    for v_schedule in
         select * from _schedule where due_at <= p_now order by due_at limit 200 for no key update skip locked
     loop
-        c := _parse_cron(s.cron);
+        v_cron := _parse_cron(v_schedule.cron);
         loop
-            s := _fire_once(s, c, p_now);
+            v_schedule := _fire_once(v_schedule, v_cron, p_now);
             v_fired := v_fired + 1;
-            exit when (s.due_at <= p_now) is not true or v_fired >= 200;
+            exit when (v_schedule.due_at <= p_now) is not true or v_fired >= 200;
         end loop;
         update _schedule set
-            next_at = s.next_at, due_at = s.due_at, last_at = s.last_at, last_id = s.last_id, runs = s.runs,
-            skips = s.skips, skipped_at = s.skipped_at, skip_reason = s.skip_reason
-        where name = s.name;
+            next_at = v_schedule.next_at, due_at = v_schedule.due_at, last_at = v_schedule.last_at,
+            last_id = v_schedule.last_id, runs = v_schedule.runs,
+            skips = v_schedule.skips, skipped_at = v_schedule.skipped_at, skip_reason = v_schedule.skip_reason
+        where name = v_schedule.name;
         exit when v_fired >= 200;
     end loop;
     v_due_at := (select min(due_at) from _schedule);
@@ -205,16 +213,18 @@ begin
 end $$;
 
 create or replace view schedules as
-select s.name, s.cron, s.timezone, s.task, s.resource, s.options ->> 'tenant' as tenant, s.missed, s.overlap,
-    s.paused, case when not s.paused then s.next_at end as next_at, s.last_at, s.last_id,
+select _schedule.name, _schedule.cron, _schedule.timezone, _schedule.task, _schedule.resource,
+    _schedule.options ->> 'tenant' as tenant, _schedule.missed, _schedule.overlap,
+    _schedule.paused, case when not _schedule.paused then _schedule.next_at end as next_at,
+    _schedule.last_at, _schedule.last_id,
     coalesce(
-        (select 'running' from _lease where id = s.last_id),
-        (select 'waiting' from _waiting where id = s.last_id),
-        (select state from history_of(s.last_id) order by attempt desc limit 1)) as last_state,
-    s.runs, s.skips, s.skipped_at, s.skip_reason,
-    case when (table _payloads_shown) then _payload(s.args) end as args, s.options
-from _schedule s
-order by s.name;
+        (select 'running' from _lease where id = _schedule.last_id),
+        (select 'waiting' from _waiting where id = _schedule.last_id),
+        (select state from history_of(_schedule.last_id) order by attempt desc limit 1)) as last_state,
+    _schedule.runs, _schedule.skips, _schedule.skipped_at, _schedule.skip_reason,
+    case when (table _payloads_shown) then _payload(_schedule.args) end as args, _schedule.options
+from _schedule
+order by _schedule.name;
 comment on view schedules is 'Each schedule, with its next time and its last run.';
 comment on column schedules.name is 'The schedule''s name.';
 comment on column schedules.cron is 'Its cron line.';

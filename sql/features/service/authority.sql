@@ -90,8 +90,8 @@ begin
     select s.id, s.token, s.attempt, s.task, s.options ->> 'tenant', _sorted_names(_capabilities(s.options)),
         _sorted_names(case when _capabilities(s.options) ? 'secret.resolve' then s.options -> 'secrets' end),
         s.expires_at, '{}'::jsonb
-    from _attempt_token a join _lease s on s.id = a.id and s.token = a.token
-    where a.hash = hash and (s.expires_at > _now() or _is_restarting());
+    from _attempt_token issued join _lease s on s.id = issued.id and s.token = issued.token
+    where issued.hash = hash and (s.expires_at > _now() or _is_restarting());
 end $$;
 comment on function attempt_authority is
     'The attempt that the secret with this SHA-256 hash acts for, and what it may do. No row once the lease has ended or expired.';
@@ -118,8 +118,8 @@ declare
         select ctid from _attempt_token where check_at <= p_now
         order by check_at limit 5000 for update skip locked);
 begin
-    delete from _attempt_token a where ctid = any(v_rows)
-        and not exists (select from _lease s where s.id = a.id and s.token = a.token);
+    delete from _attempt_token issued where ctid = any(v_rows)
+        and not exists (select from _lease s where s.id = issued.id and s.token = issued.token);
     update _attempt_token set check_at = p_now + interval '5 minutes' where ctid = any(v_rows);
     return cardinality(v_rows) = 5000;
 end $$;

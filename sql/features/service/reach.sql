@@ -19,11 +19,11 @@ begin
             where w.id = asked and not holding
             union all
             (select h.task, h.options, h.owner from _attempts_of(asked) h order by h.attempt desc limit 1)
-            limit 1) q
-        where q.options ->> 'tenant' is not distinct from tenant and case
-            when holding or (q.task is null and job is not null) then starts_with(q.owner, owner_prefix)
+            limit 1) request
+        where request.options ->> 'tenant' is not distinct from tenant and case
+            when holding or (request.task is null and job is not null) then starts_with(request.owner, owner_prefix)
             else job is null or job = asked or job::text in (
-                q.options ->> 'parent', q.options ->> 'root', q.options ->> 'enqueued_by') end);
+                request.options ->> 'parent', request.options ->> 'root', request.options ->> 'enqueued_by') end);
 end $$;
 comment on function reachable_requests is
     'For the HTTP service: those of the ids that a workspace''s or an attempt''s credential may act on.';
@@ -35,7 +35,7 @@ language plpgsql stable security definer set search_path from current as $$
 declare
     s _lease;
 begin
-    select * into s from _lease x where x.id = id and x.token = token;
+    select * into s from _lease where _lease.id = id and _lease.token = token;
     if not found then
         perform _refuse(format('lease lost: token %s does not hold job %s', token, id), 'CO002');
     end if;

@@ -96,12 +96,12 @@ declare
     t _token;
 begin
     details := '{}';
-    perform _lock_provisioner(k.id), _retire_provisioner(k.id) from _token k
-    where k.id = id and k.kind = 'provisioner' and k.revoked_at is null;
-    update _token k set revoked_at = _now(), revoked_by = revoked_by
-    where k.id = id and k.subject is null and k.revoked_at is null returning * into t;
+    perform _lock_provisioner(_token.id), _retire_provisioner(_token.id) from _token
+    where _token.id = id and _token.kind = 'provisioner' and _token.revoked_at is null;
+    update _token set revoked_at = _now(), revoked_by = revoked_by
+    where _token.id = id and _token.subject is null and _token.revoked_at is null returning * into t;
     status := case when found then 'revoked'
-        when exists (select from _token k where k.id = id and k.subject is null) then 'already_revoked'
+        when exists (select from _token where _token.id = id and _token.subject is null) then 'already_revoked'
         else 'not_found' end;
 end $$;
 comment on function revoke_token is
@@ -116,39 +116,39 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     v_now timestamptz := _now();
     t _token;
-    k _workspace;
+    v_workspace _workspace;
 begin
-    select * into t from _token x where x.hash = decode(hash, 'hex');
+    select * into t from _token where _token.hash = decode(hash, 'hex');
     if not found then
         status := 'unknown';
         details := '{}';
         return;
     end if;
-    select * into k from _workspace w where w.id = t.workspace_id;
+    select * into v_workspace from _workspace where _workspace.id = t.workspace_id;
     status := _token_status(t, v_now);
     if status = 'active' and t.subject is null
         and (t.last_seen_at > v_now - interval '10 seconds') is not true
     then
-        update _token x set last_seen_at = v_now where x.id = (
-            select y.id from _token y where y.id = t.id for no key update skip locked);
+        update _token set last_seen_at = v_now where _token.id = (
+            select _token.id from _token where _token.id = t.id for no key update skip locked);
     end if;
     id := t.id;
     kind := t.kind;
-    workspace := k.name;
-    workspace_id := k.id;
+    workspace := v_workspace.name;
+    workspace_id := v_workspace.id;
     subject := t.subject;
     settings := t.settings;
-    details := jsonb_build_object('name', t.name, 'workspace_state', k.state, 'expired', t.expires_at <= v_now)
-        || jsonb_strip_nulls(jsonb_build_object('workspace_max_priority', k.max_priority));
+    details := jsonb_build_object('name', t.name, 'workspace_state', v_workspace.state, 'expired', t.expires_at <= v_now)
+        || jsonb_strip_nulls(jsonb_build_object('workspace_max_priority', v_workspace.max_priority));
 end $$;
 comment on function authenticate is
     'Looks up a token by the SHA-256 of its secret, in hex. Status: active, expired, revoked or unknown.';
 
 create or replace view tokens as
-select t.id, t.kind, k.name as workspace, t.workspace_id, t.name, t.prefix,
+select t.id, t.kind, _workspace.name as workspace, t.workspace_id, t.name, t.prefix,
     _token_status(t, (select _now())) as status, t.settings, t.created_at, t.created_by, t.expires_at,
     t.revoked_at, t.revoked_by, t.last_seen_at
-from _token t left join _workspace k on k.id = t.workspace_id
+from _token t left join _workspace on _workspace.id = t.workspace_id
 where t.subject is null;
 comment on view tokens is 'Operator, client, provisioner and runner tokens, without their secrets.';
 comment on column tokens.id is 'Its id, which is also a provisioner''s identity.';

@@ -11,7 +11,7 @@ begin
     perform _check_name('workspace', p_name);
     insert into _workspace (id, name, created_at)
     values (coalesce(p_id, gen_random_uuid()), p_name, _now()) on conflict do nothing;
-    return (select k from _workspace k where name = p_name);
+    return (select _workspace from _workspace where name = p_name);
 end $$;
 
 -- Clients of the runner protocol refuse ids that have no UUID version or variant.
@@ -26,7 +26,7 @@ create or replace function set_workspace(
 ) language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 declare
-    k _workspace;
+    v_workspace _workspace;
 begin
     if state not in ('active', 'suspended', 'deleted') then
         perform _refuse(format('state must be active, suspended or deleted, not %s', _quoted(state)));
@@ -37,24 +37,24 @@ begin
     if max_priority < 0 then
         perform _refuse(format('max_priority must be at least 0, not %s', max_priority));
     end if;
-    k := _ensure_workspace(name, id);
-    perform _find_budget(given) from unnest(budgets) given where (given = any(k.budgets)) is not true;
-    if k.id is null then
+    v_workspace := _ensure_workspace(name, id);
+    perform _find_budget(given) from unnest(budgets) given where (given = any(v_workspace.budgets)) is not true;
+    if v_workspace.id is null then
         perform _refuse(format('another workspace has the id %s', id));
-    elsif k.id <> id then
-        perform _refuse(format('workspace %s exists with the id %s', _quoted(name), k.id));
+    elsif v_workspace.id <> id then
+        perform _refuse(format('workspace %s exists with the id %s', _quoted(name), v_workspace.id));
     end if;
-    id := k.id;
-    update _workspace w set state = state where w.id = id and w.state <> state;
+    id := v_workspace.id;
+    update _workspace set state = state where _workspace.id = id and _workspace.state <> state;
     if found then
         perform _signal_demand(name);
     end if;
-    update _workspace w set
-        max_priority = coalesce(max_priority, w.max_priority),
-        max_lease_ttl = coalesce(max_lease_ttl, w.max_lease_ttl),
-        budgets = array(select distinct given from unnest(coalesce(budgets, w.budgets)) given order by 1)
-    where w.id = id and num_nonnulls(max_priority, max_lease_ttl, budgets) > 0;
-    details := jsonb_build_object('state', coalesce(state, k.state));
+    update _workspace set
+        max_priority = coalesce(max_priority, _workspace.max_priority),
+        max_lease_ttl = coalesce(max_lease_ttl, _workspace.max_lease_ttl),
+        budgets = array(select distinct given from unnest(coalesce(budgets, _workspace.budgets)) given order by 1)
+    where _workspace.id = id and num_nonnulls(max_priority, max_lease_ttl, budgets) > 0;
+    details := jsonb_build_object('state', coalesce(state, v_workspace.state));
 end $$;
 comment on function set_workspace is
     'Creates a workspace, with the given id or a new one, or changes the settings that are given. The state '
@@ -73,12 +73,12 @@ begin
     from _workspace where name = p_tenant and state <> 'active';
 end $$;
 
-create or replace function _check_budget_given(k _workspace, p_budget text) returns void
+create or replace function _check_budget_given(p_workspace _workspace, p_budget text) returns void
 language plpgsql as $$
 begin
-    if not (_find_budget(p_budget)).per_tenant and p_budget <> all(k.budgets) then
+    if not (_find_budget(p_budget)).per_tenant and p_budget <> all(p_workspace.budgets) then
         perform _refuse(format('workspace %s has not been given the budget %s, which is not per tenant',
-            _quoted(k.name), _quoted(p_budget)), 'CO051');
+            _quoted(p_workspace.name), _quoted(p_budget)), 'CO051');
     end if;
 end $$;
 
@@ -86,8 +86,8 @@ create or replace function check_lease_ttl(workspace text, lease_ttl interval) r
 language plpgsql stable security definer set search_path from current as $$
 begin
     perform _refuse(format('a lease time of %s s is above the max_lease_ttl of workspace %s, which is %s s',
-        _seconds(lease_ttl), _quoted(k.name), _seconds(k.max_lease_ttl)), 'CO051')
-    from _workspace k where k.name = workspace and lease_ttl > k.max_lease_ttl;
+        _seconds(lease_ttl), _quoted(_workspace.name), _seconds(_workspace.max_lease_ttl)), 'CO051')
+    from _workspace where _workspace.name = workspace and lease_ttl > _workspace.max_lease_ttl;
 end $$;
 comment on function check_lease_ttl is
     'For the HTTP service: raises CO051 if a workspace''s worker may not have this lease time.';
@@ -97,26 +97,27 @@ comment on function check_lease_ttl is
 create or replace function _within_workspace(p_options jsonb) returns jsonb
 language plpgsql as $$
 declare
-    k _workspace;
+    v_workspace _workspace;
 begin
     p_options := p_options - 'by_workspace';
-    select * into k from _workspace where name = p_options ->> 'tenant';
+    select * into v_workspace from _workspace where name = p_options ->> 'tenant';
     if not found then
         return p_options;
     end if;
-    perform _check_active(k.name) where k.state <> 'active';
-    if (p_options -> 'priority')::integer > k.max_priority then
+    perform _check_active(v_workspace.name) where v_workspace.state <> 'active';
+    if (p_options -> 'priority')::integer > v_workspace.max_priority then
         perform _refuse(format('a priority of %s is above the max_priority of workspace %s, which is %s',
-            p_options -> 'priority', _quoted(k.name), k.max_priority), 'CO051');
+            p_options -> 'priority', _quoted(v_workspace.name), v_workspace.max_priority), 'CO051');
     end if;
     if p_options ?| array['lease_ttl', 'default_lease_ttl'] then
-        perform check_lease_ttl(k.name, _span(coalesce(p_options -> 'lease_ttl', p_options -> 'default_lease_ttl')));
+        perform check_lease_ttl(v_workspace.name,
+            _span(coalesce(p_options -> 'lease_ttl', p_options -> 'default_lease_ttl')));
     end if;
     if p_options ? 'budget' then
-        perform _check_budget_given(k, name) from unnest(_budget_names(p_options)) name;
+        perform _check_budget_given(v_workspace, name) from unnest(_budget_names(p_options)) name;
     end if;
     return p_options || jsonb_build_object(
-        'priority_ceiling', least((p_options -> 'priority_ceiling')::integer, k.max_priority));
+        'priority_ceiling', least((p_options -> 'priority_ceiling')::integer, v_workspace.max_priority));
 end $$;
 
 create or replace view workspaces as

@@ -2,25 +2,27 @@
 -- A claim is fenced three ways: by the job, by its attempt's token, and by a lease of its own.
 -- Receipt rows are locked after the caller's lease row, in order of their hash, and never by a turn.
 
-create or replace function _remember_receipt(s _lease, c _receipt) returns void
+create or replace function _remember_receipt(s _lease, p_receipt _receipt) returns void
 language plpgsql as $$
 begin
     insert into _step (id, attempt, token, recorded_at, checked_at, name, receipt, result)
-    values (s.id, s.attempt, s.token, _now(), _now(), c.operation, c.receipt, c.output)
+    values (s.id, s.attempt, s.token, _now(), _now(), p_receipt.operation, p_receipt.receipt, p_receipt.output)
     on conflict do nothing;
 end $$;
 
 -- What a claim is told about a receipt that exists: busy, completed or failed. Null: it may take over.
 create or replace function _receipt_verdict(
-    c _receipt, p_force boolean, p_stale_after interval, p_now timestamptz
+    p_receipt _receipt, p_force boolean, p_stale_after interval, p_now timestamptz
 ) returns text language plpgsql as $$
 begin
     return case
-        when c.state = 'running' then case
-            when c.expires_at > p_now and exists (select from _lease where id = c.id and token = c.token)
+        when p_receipt.state = 'running' then case
+            when p_receipt.expires_at > p_now and exists (
+                select from _lease where id = p_receipt.id and token = p_receipt.token)
             then 'busy' end
-        when p_force or p_now - c.finished_at >= p_stale_after or c.state = 'skipped' or c.retryable then null
-        else c.state end;
+        when p_force or p_now - p_receipt.finished_at >= p_stale_after or p_receipt.state = 'skipped'
+            or p_receipt.retryable then null
+        else p_receipt.state end;
 end $$;
 
 create or replace function claim_receipt(
@@ -35,7 +37,7 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     s _lease := _fenced_lease(id, token, 'receipt.read');
     v_now timestamptz;
-    c _receipt;
+    v_receipt _receipt;
 begin
     perform _check_name('operation', operation), _check_name('owner', coalesce(owner, 'none'));
     if key is null then
@@ -52,15 +54,15 @@ begin
         jsonb_build_array(s.options -> 'tenant', scope, operation, key)::text, 'UTF8')), 'hex');
     details := '{}';
     if remember then
-        select 'completed', t.result into status, output from _step t
-        where t.id = id and t.receipt = receipt and t.name = operation;
+        select 'completed', _step.result into status, output from _step
+        where _step.id = id and _step.receipt = receipt and _step.name = operation;
         if found then
             return;
         end if;
     end if;
 
     loop
-        select * into c from _receipt t where t.receipt = receipt for no key update;
+        select * into v_receipt from _receipt where _receipt.receipt = receipt for no key update;
         exit when found;
         insert into _receipt (
             receipt, tenant, operation, key, state, id, attempt, token, lease, remember, ttl, claimed_at,
@@ -71,30 +73,33 @@ begin
         on conflict do nothing;
     end loop;
     v_now := _now();
-    status := _receipt_verdict(c, force, stale_after, v_now);
+    status := _receipt_verdict(v_receipt, force, stale_after, v_now);
 
-    if status is null or (c.state = 'running' and (c.id, c.token, c.call_id) = (id, token, call_id)) then
+    if status is null or (v_receipt.state = 'running'
+        and (v_receipt.id, v_receipt.token, v_receipt.call_id) = (id, token, call_id))
+    then
         perform _require_capability(s.options, 'receipt.write');
         status := 'claimed';
-        update _receipt t set
+        update _receipt set
             state = 'running', id = id, attempt = s.attempt, token = token, call_id = call_id,
             lease = nextval('_receipt_lease'), remember = remember is true, ttl = lease_ttl,
             claimed_at = v_now, expires_at = v_now + lease_ttl, finished_at = null, output = null,
             error = null, kind = null, retryable = null
-        where t.receipt = receipt
-        returning t.lease, t.expires_at into lease, expires_at;
+        where _receipt.receipt = receipt
+        returning _receipt.lease, _receipt.expires_at into lease, expires_at;
     elsif status = 'busy' then
-        expires_at := c.expires_at;
-        details := jsonb_build_object('holder', c.id, 'wake_in', _seconds_until(least(
-            c.expires_at, (select h.expires_at from _lease h where h.id = c.id))));
-        update _receipt t set waiters = t.waiters || owner
-        where t.receipt = receipt and owner is not null and owner <> all(t.waiters);
+        expires_at := v_receipt.expires_at;
+        details := jsonb_build_object('holder', v_receipt.id, 'wake_in', _seconds_until(least(
+            v_receipt.expires_at, (select _lease.expires_at from _lease where _lease.id = v_receipt.id))));
+        update _receipt set waiters = _receipt.waiters || owner
+        where _receipt.receipt = receipt and owner is not null and owner <> all(_receipt.waiters);
     elsif status = 'failed' then
-        details := jsonb_build_object('error', c.error, 'kind', c.kind, 'finished_at', c.finished_at);
+        details := jsonb_build_object('error', v_receipt.error, 'kind', v_receipt.kind,
+            'finished_at', v_receipt.finished_at);
     else
-        output := c.output;
-        details := jsonb_build_object('finished_at', c.finished_at);
-        perform _remember_receipt(s, c) where remember;
+        output := v_receipt.output;
+        details := jsonb_build_object('finished_at', v_receipt.finished_at);
+        perform _remember_receipt(s, v_receipt) where remember;
     end if;
 end $$;
 comment on function claim_receipt is
@@ -110,10 +115,11 @@ create or replace function heartbeat_receipt(
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 begin
-    update _receipt c set expires_at = greatest(c.expires_at, _now() + c.ttl)
-    where c.receipt = receipt and (c.id, c.token, c.lease, c.state) = (id, token, lease, 'running')
+    update _receipt set expires_at = greatest(_receipt.expires_at, _now() + _receipt.ttl)
+    where _receipt.receipt = receipt
+        and (_receipt.id, _receipt.token, _receipt.lease, _receipt.state) = (id, token, lease, 'running')
         and exists (select from _lease s where s.id = id and s.token = token)
-    returning c.expires_at into expires_at;
+    returning _receipt.expires_at into expires_at;
     status := case when found then 'renewed' else 'lease_lost' end;
     details := '{}';
 end $$;
@@ -121,32 +127,34 @@ comment on function heartbeat_receipt is
     'Extends a receipt''s lease, even a lapsed one that nobody has taken over. The status is renewed, '
     'or lease_lost: stop the work.';
 
--- `f` holds the fence and the outcome. Returns the new state, or lease_lost.
-create or replace function _finish_receipt(f _receipt) returns text
+-- p_ending holds the fence and the outcome. Returns the new state, or lease_lost.
+create or replace function _finish_receipt(p_ending _receipt) returns text
 language plpgsql as $$
 declare
     s _lease;
-    c _receipt;
+    v_receipt _receipt;
 begin
     select id, token, attempt into s.id, s.token, s.attempt from _lease
-    where id = f.id and token = f.token for key share;
-    select * into c from _receipt
-    where receipt = f.receipt and id = f.id and token = f.token
-        and (lease = f.lease or (f.lease is null and f.state = 'skipped'))
+    where id = p_ending.id and token = p_ending.token for key share;
+    select * into v_receipt from _receipt
+    where receipt = p_ending.receipt and id = p_ending.id and token = p_ending.token
+        and (lease = p_ending.lease or (p_ending.lease is null and p_ending.state = 'skipped'))
     for no key update;
-    if (c.state, c.output::text, c.error) is not distinct from (f.state, f.output::text, f.error) then
-        return f.state;  -- a repeat
-    elsif c.state is distinct from 'running' or s.id is null then
+    if (v_receipt.state, v_receipt.output::text, v_receipt.error)
+        is not distinct from (p_ending.state, p_ending.output::text, p_ending.error)
+    then
+        return p_ending.state;  -- a repeat
+    elsif v_receipt.state is distinct from 'running' or s.id is null then
         return 'lease_lost';
     end if;
     update _receipt set
-        state = f.state, output = f.output, error = f.error, kind = f.kind, retryable = f.retryable,
-        finished_at = _now(), waiters = '{}'
-    where receipt = f.receipt;
-    c.output := f.output;
-    perform _remember_receipt(s, c) where c.remember and f.state = 'completed';
-    perform _notify(waiter, jsonb_build_object('receipt', f.receipt)) from unnest(c.waiters) waiter;
-    return f.state;
+        state = p_ending.state, output = p_ending.output, error = p_ending.error, kind = p_ending.kind,
+        retryable = p_ending.retryable, finished_at = _now(), waiters = '{}'
+    where receipt = p_ending.receipt;
+    v_receipt.output := p_ending.output;
+    perform _remember_receipt(s, v_receipt) where v_receipt.remember and p_ending.state = 'completed';
+    perform _notify(waiter, jsonb_build_object('receipt', p_ending.receipt)) from unnest(v_receipt.waiters) waiter;
+    return p_ending.state;
 end $$;
 
 create or replace function _receipt_ending(
@@ -162,14 +170,14 @@ create or replace function complete_receipt(
 ) language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 declare
-    f _receipt := _receipt_ending(id, token, receipt, lease, 'completed');
+    v_ending _receipt := _receipt_ending(id, token, receipt, lease, 'completed');
     v_fault text := _size_fault(output::jsonb);
 begin
     if v_fault is not null then
         perform _refuse('the output is ' || v_fault, 'CO009');
     end if;
-    f.output := output;
-    status := _finish_receipt(f);
+    v_ending.output := output;
+    status := _finish_receipt(v_ending);
     details := '{}';
 end $$;
 comment on function complete_receipt is
@@ -181,12 +189,12 @@ create or replace function fail_receipt(
 ) language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 declare
-    f _receipt := _receipt_ending(id, token, receipt, lease, 'failed');
+    v_ending _receipt := _receipt_ending(id, token, receipt, lease, 'failed');
 begin
-    f.error := left(error, 16384);
-    f.kind := left(kind, 255);
-    f.retryable := retryable is not false;
-    status := _finish_receipt(f);
+    v_ending.error := left(error, 16384);
+    v_ending.kind := left(kind, 255);
+    v_ending.retryable := retryable is not false;
+    status := _finish_receipt(v_ending);
     details := '{}';
 end $$;
 comment on function fail_receipt is

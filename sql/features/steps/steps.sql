@@ -27,17 +27,17 @@ $$;
 create or replace function _step_refusal(p_id bigint, p_token bigint, p_name text, p_result json)
 returns jsonb language plpgsql as $$
 declare
-    t _step;
+    v_step _step;
 begin
     if _step_fault(p_name, p_result) is not null then
         return jsonb_build_object('status', 'invalid', 'error', _step_fault(p_name, p_result));
     end if;
-    select * into t from _step where id = p_id and receipt = '' and name = p_name;
-    if t.token = p_token and t.result::text is not distinct from p_result::text then
+    select * into v_step from _step where id = p_id and receipt = '' and name = p_name;
+    if v_step.token = p_token and v_step.result::text is not distinct from p_result::text then
         return null;
     elsif not (select _capabilities(options) ? 'receipt.write' from _lease where id = p_id and token = p_token) then
         return jsonb_build_object('status', 'invalid', 'error', 'this job lacks the capability "receipt.write"');
-    elsif t.id is not null and exists (select from _lease where id = p_id and token = p_token) then
+    elsif v_step.id is not null and exists (select from _lease where id = p_id and token = p_token) then
         return jsonb_build_object('status', 'duplicate', 'error', 'a step of that name is already recorded');
     end if;
     return jsonb_build_object('status', 'lease_lost');
@@ -61,10 +61,10 @@ begin
     end if;
     -- The lock orders this before the end of the attempt, and so before the next attempt's read.
     insert into _step (id, attempt, token, recorded_at, checked_at, name, receipt, result)
-    select e.id, s.attempt, e.token, v_now, v_now, e.name, '', e.result
-    from json_to_recordset(steps) e (id bigint, token bigint, name text, result json, receipt text),
-        lateral (select attempt, options from _lease where id = e.id and token = e.token for key share) s
-    where e.receipt is null and _step_fault(e.name, e.result) is null
+    select given.id, s.attempt, given.token, v_now, v_now, given.name, '', given.result
+    from json_to_recordset(steps) given (id bigint, token bigint, name text, result json, receipt text),
+        lateral (select attempt, options from _lease where id = given.id and token = given.token for key share) s
+    where given.receipt is null and _step_fault(given.name, given.result) is null
         and (not s.options ? 'capabilities' or _capabilities(s.options) ? 'receipt.write')
     on conflict do nothing;
     get diagnostics v_inserted = row_count;
@@ -130,17 +130,17 @@ set plan_cache_mode = force_generic_plan as $$
 begin
     perform _fenced_lease(id, token, 'receipt.read');
     if step is not null then
-        return query select t.name, t.result, '{}'::jsonb from _step t
-        where t.id = id and t.receipt = '' and t.name = step;
+        return query select _step.name, _step.result, '{}'::jsonb from _step
+        where _step.id = id and _step.receipt = '' and _step.name = step;
         return;
     end if;
     return query
-    select t.name, case when t.fits then t.result end,
-        case when t.fits then '{}' else '{"left_out": true}' end::jsonb
+    select recorded.name, case when recorded.fits then recorded.result end,
+        case when recorded.fits then '{}' else '{"left_out": true}' end::jsonb
     from (
-        select s.name, s.result,
-            sum(coalesce(octet_length(s.result::text), 0)) over (order by s.name) <= 8388608 as fits
-        from _step s where s.id = id and s.receipt = '') t;
+        select _step.name, _step.result,
+            sum(coalesce(octet_length(_step.result::text), 0)) over (order by _step.name) <= 8388608 as fits
+        from _step where _step.id = id and _step.receipt = '') recorded;
 end $$;
 comment on function recorded_steps is
     'The steps that a running job has recorded in any attempt. Results past the first 8 MiB are '
@@ -178,13 +178,13 @@ begin
     end if;
     perform _require_capability(s.options, 'run.progress') from _lease s where s.id = id and s.token = token;
     -- No lock on the lease, which would hold up the job's end. A late report yields to a later attempt's.
-    insert into _progress as p
+    insert into _progress
     select s.id, s.attempt, done, total, left(message, 1000), _now() from _lease s
     where s.id = id and s.token = token
     on conflict on constraint _progress_pkey do update set
         attempt = excluded.attempt, done = excluded.done, total = excluded.total,
         message = excluded.message, reported_at = excluded.reported_at
-    where p.attempt <= excluded.attempt;
+    where _progress.attempt <= excluded.attempt;
     status := case when found then 'recorded' else 'lease_lost' end;
     details := '{}';
 end $$;
@@ -200,7 +200,7 @@ end $$;
 create or replace function _progress_of(p_id bigint) returns jsonb
 language plpgsql stable as $$
 begin
-    return (select to_jsonb(p) - 'id' from _progress p where id = p_id);
+    return (select to_jsonb(_progress) - 'id' from _progress where id = p_id);
 end $$;
 
 -- Steps stay for as long as their job is live or in history, since a job in history can be retried.
@@ -214,7 +214,7 @@ begin
         select ctid from _progress where _live_resource(id) is null limit 5000 for update skip locked));
     with due as (
         select ctid as row, _is_known(id) as needed
-        from _step t where checked_at < v_before order by checked_at limit 20000 for update skip locked),
+        from _step where checked_at < v_before order by checked_at limit 20000 for update skip locked),
     kept as (
         update _step set checked_at = v_before + interval '1 day'
         where ctid = any(array(select row from due where needed))),
@@ -236,14 +236,16 @@ comment on column steps.recorded_at is 'When it was recorded.';
 comment on column steps.result is 'What the step returned.';
 
 create or replace view progress as
-select p.id, r.name as resource, j.task, j.options ->> 'tenant' as tenant, p.attempt, p.done, p.total,
-    case when p.total > 0 then least(p.done, p.total) / p.total end as fraction, p.message, p.reported_at
-from _progress p
+select _progress.id, r.name as resource, job.task, job.options ->> 'tenant' as tenant,
+    _progress.attempt, _progress.done, _progress.total,
+    case when _progress.total > 0 then least(_progress.done, _progress.total) / _progress.total end as fraction,
+    _progress.message, _progress.reported_at
+from _progress
 cross join lateral (
-    select resource_id, task, options from _lease where id = p.id
+    select resource_id, task, options from _lease where id = _progress.id
     union all
-    select resource_id, task, options from _waiting where id = p.id) j
-join _resource r on r.id = j.resource_id;
+    select resource_id, task, options from _waiting where id = _progress.id) job
+join _resource r on r.id = job.resource_id;
 comment on view progress is 'The last progress report of each job that has not ended.';
 comment on column progress.id is 'The job.';
 comment on column progress.resource is 'Its resource.';
@@ -258,14 +260,14 @@ comment on column progress.reported_at is 'When it said so.';
 
 -- Whether an attempt only replayed earlier ones, and was suspended again: it reported no usage,
 -- recorded no step and took no permit. Admission cannot know that, so the estimate is given back.
-create or replace function _only_replayed(e _ended) returns boolean
+create or replace function _only_replayed(p_ended _ended) returns boolean
 language plpgsql stable as $$
 begin
-    if e.state <> 'suspended' or e.attempt = 1 or e.usage <> '{}' then
+    if p_ended.state <> 'suspended' or p_ended.attempt = 1 or p_ended.usage <> '{}' then
         return false;
     end if;
-    return not exists (select from _step where id = e.id and attempt = e.attempt)
-        and not exists (select from _permit where id = e.id and further)
-        and (exists (select from _step where id = e.id) or exists (
-            select from _attempts_of(e.id) where attempt < e.attempt and state = 'suspended'));
+    return not exists (select from _step where id = p_ended.id and attempt = p_ended.attempt)
+        and not exists (select from _permit where id = p_ended.id and further)
+        and (exists (select from _step where id = p_ended.id) or exists (
+            select from _attempts_of(p_ended.id) where attempt < p_ended.attempt and state = 'suspended'));
 end $$;

@@ -93,16 +93,16 @@ create or replace function _prune_trees(p_now timestamptz) returns boolean
 language plpgsql as $$
 declare
     v_count integer := 0;
-    v _replay;
+    v_replay _replay;
 begin
-    for v in select * from _replay where check_at <= p_now order by check_at limit 500 for update skip locked loop
+    for v_replay in select * from _replay where check_at <= p_now order by check_at limit 500 for update skip locked loop
         v_count := v_count + 1;
-        if _is_known(v.id) or _has_live_descendants(v.path) then
-            update _replay set check_at = p_now + interval '1 day' where id = v.id;
-        elsif _retire_root_budget(v.id) then
-            delete from _spawn where path = v.path;
-            delete from _timer where id = v.id;
-            delete from _replay where id = v.id;
+        if _is_known(v_replay.id) or _has_live_descendants(v_replay.path) then
+            update _replay set check_at = p_now + interval '1 day' where id = v_replay.id;
+        elsif _retire_root_budget(v_replay.id) then
+            delete from _spawn where path = v_replay.path;
+            delete from _timer where id = v_replay.id;
+            delete from _replay where id = v_replay.id;
         end if;
     end loop;
     return v_count = 500;
@@ -124,7 +124,7 @@ begin
     end if;
     perform _check_tree_budget(limits), _remember_job(id, v_options);
     b := _lock_budget(_tree_budget(id, v_options));
-    update _budget t set limits = t.limits || limits where t.id = b.id;
+    update _budget set limits = _budget.limits || limits where _budget.id = b.id;
 end $$;
 comment on function set_tree_budget is
 'Changes the named limits of a root job''s budget, and keeps the others and what has been used. Jobs that

@@ -19,16 +19,16 @@ create or replace function _has_live_descendants(p_path text) returns boolean
 language plpgsql stable as $$
 begin
     return exists (
-        select from _descendants_resources(p_path) r (id)
+        select from _descendants_resources(p_path) homes (id)
         where exists (
-                select from _waiting where resource_id = r.id and options ? 'path'
+                select from _waiting where resource_id = homes.id and options ? 'path'
                     and (options ->> 'path') collate "C" >= p_path
                     and (options ->> 'path') collate "C" < _path_end(p_path) offset 0)
             or exists (
-                select from _lease where resource_id = r.id and options ? 'path'
+                select from _lease where resource_id = homes.id and options ? 'path'
                     and (options ->> 'path') collate "C" >= p_path
                     and (options ->> 'path') collate "C" < _path_end(p_path) offset 0)
-            or exists (select from _letters_over(r.id, p_path, 'retry')));
+            or exists (select from _letters_over(homes.id, p_path, 'retry')));
 end $$;
 
 -- The letters that cover the children of the job at p_path, oldest first.
@@ -36,20 +36,21 @@ create or replace function _letters_over(p_resource_id bigint, p_path text, p_ki
 language plpgsql stable rows 1 as $$
 begin
     return query
-    select m.* from generate_series(2, length(p_path)) n, lateral (
-        select * from _mail where resource_id = p_resource_id and path = left(p_path, n) and kind = p_kind offset 0) m
-    where substr(p_path, n, 1) = '/' order by m.number;
+    select letter.* from generate_series(2, length(p_path)) prefix_length, lateral (
+        select * from _mail where resource_id = p_resource_id and path = left(p_path, prefix_length)
+            and kind = p_kind offset 0) letter
+    where substr(p_path, prefix_length, 1) = '/' order by letter.number;
 end $$;
 
 create or replace function _last_in_path(p_path text) returns bigint
 language sql immutable return split_part(p_path, '/', -2)::bigint;
 
 -- A letter spares the jobs that were spawned, or retried by hand, after it was sent.
-create or replace function _is_doomed(p_id bigint, m _mail) returns boolean
+create or replace function _is_doomed(p_id bigint, p_mail _mail) returns boolean
 language plpgsql stable as $$
 begin
-    return (p_id <= m.about) is not false
-        and not exists (select from _mark where id = p_id and kind = 'spared' and data::bigint >= m.number);
+    return (p_id <= p_mail.about) is not false
+        and not exists (select from _mark where id = p_id and kind = 'spared' and data::bigint >= p_mail.number);
 end $$;
 
 -- The ancestor whose cancellation a job is part of, if any.
@@ -61,8 +62,8 @@ begin
     end if;
     return coalesce(
         (select data::bigint from _mark where id = p_id and kind = 'stop'),
-        (select coalesce(id, _last_in_path(path)) from _letters_over(p_resource_id, p_options ->> 'path', 'cancel') m
-         where _is_doomed(p_id, m) limit 1));
+        (select coalesce(id, _last_in_path(path)) from _letters_over(p_resource_id, p_options ->> 'path', 'cancel') letter
+         where _is_doomed(p_id, letter) limit 1));
 end $$;
 
 create or replace function _cancel_descendants(inout l _ledger, p_id bigint, p_options jsonb, p_by bigint)
@@ -91,9 +92,9 @@ begin
     return array(
         select distinct n.id from (
             select distinct tasks, tenant from _mail
-            where resource_id = r.id and path is not null and kind = 'cancel') m, _lane n
+            where resource_id = r.id and path is not null and kind = 'cancel') letter, _lane n
         where n.resource_id = r.id and n.generation = l.generation and n.task is not null
-            and (n.task = any(m.tasks)) is not false and (n.tenant = m.tenant) is not false);
+            and (n.task = any(letter.tasks)) is not false and (n.tenant = letter.tenant) is not false);
 end $$;
 
 create or replace function _cancellation_refusal(r _resource, w _waiting) returns _refusal
@@ -112,21 +113,21 @@ end $$;
 create or replace function _cancellation_reason(p_by bigint) returns text
 language sql immutable return 'job ' || p_by::text || ', which it descends from, was cancelled';
 
-create or replace function _running_below(m _mail) returns setof _lease
+create or replace function _running_below(p_mail _mail) returns setof _lease
 language sql stable as $$
-    select * from _lease where resource_id = m.resource_id and options ? 'path'
-        and (options ->> 'path') collate "C" >= m.path and (options ->> 'path') collate "C" < _path_end(m.path)
+    select * from _lease where resource_id = p_mail.resource_id and options ? 'path'
+        and (options ->> 'path') collate "C" >= p_mail.path and (options ->> 'path') collate "C" < _path_end(p_mail.path)
 $$;
 
 -- Tells a letter's running jobs to stop, and takes back those that their worker has not fetched.
-create or replace function _stop_running(r _resource, inout l _ledger, m _mail)
+create or replace function _stop_running(r _resource, inout l _ledger, p_mail _mail)
 language plpgsql as $$
 declare
-    v_by bigint := coalesce(m.id, _last_in_path(m.path));
+    v_by bigint := coalesce(p_mail.id, _last_in_path(p_mail.path));
     v_unfetched _ending[];
     s _lease;
 begin
-    for s in select * from _running_below(m) where _is_doomed(id, m) loop
+    for s in select * from _running_below(p_mail) where _is_doomed(id, p_mail) loop
         delete from _mark where id = s.id and kind = 'retry';
         insert into _mark (id, kind, data) values (s.id, 'stop', to_jsonb(v_by)) on conflict do nothing;
         continue when not found;
@@ -143,17 +144,18 @@ begin
     end if;
 end $$;
 
-create or replace function _sweep(r _resource, inout l _ledger, m _mail, p_limit integer, out jobs integer)
+create or replace function _sweep(r _resource, inout l _ledger, p_mail _mail, p_limit integer, out jobs integer)
 language plpgsql as $$
 declare
-    v_reason text := _cancellation_reason(coalesce(m.id, _last_in_path(m.path)));
+    v_reason text := _cancellation_reason(coalesce(p_mail.id, _last_in_path(p_mail.path)));
     w _waiting;
 begin
     jobs := 0;
-    l := _stop_running(r, l, m);
+    l := _stop_running(r, l, p_mail);
     for w in
-        select * from _waiting where resource_id = r.id and options ? 'path' and _is_doomed(id, m)
-            and (options ->> 'path') collate "C" >= m.path and (options ->> 'path') collate "C" < _path_end(m.path)
+        select * from _waiting where resource_id = r.id and options ? 'path' and _is_doomed(id, p_mail)
+            and (options ->> 'path') collate "C" >= p_mail.path
+            and (options ->> 'path') collate "C" < _path_end(p_mail.path)
         order by (options ->> 'path') collate "C" limit p_limit for update
     loop
         l := _withdraw(r, l, w, 'cancelled', v_reason);
@@ -161,7 +163,7 @@ begin
     end loop;
 end $$;
 
-create or replace function _revive(r _resource, inout l _ledger, m _mail, p_limit integer, out jobs integer)
+create or replace function _revive(r _resource, inout l _ledger, p_mail _mail, p_limit integer, out jobs integer)
 language plpgsql as $$
 declare
     v_id bigint;
@@ -170,12 +172,12 @@ begin
     jobs := 0;
     -- Those that have yet to stop come back once they have.
     insert into _mark (id, kind, data)
-    select s.id, 'retry', to_jsonb(m.about) from _running_below(m) s
-    where (select data::bigint from _mark where id = s.id and kind = 'stop') <= m.about
+    select below.id, 'retry', to_jsonb(p_mail.about) from _running_below(p_mail) below
+    where (select data::bigint from _mark where id = below.id and kind = 'stop') <= p_mail.about
     on conflict do nothing;
     for v_id in
         select id from _retryable
-        where resource_id = r.id and path >= m.path and path < _path_end(m.path) and cancelled_by <= m.about
+        where resource_id = r.id and path >= p_mail.path and path < _path_end(p_mail.path) and cancelled_by <= p_mail.about
         order by path, key, id limit p_limit
     loop
         jobs := jobs + 1;
@@ -199,19 +201,20 @@ create or replace function _read_tree_mail(r _resource, inout l _ledger, inout p
 language plpgsql as $$
 declare
     v record;
-    m _mail;
+    v_mail _mail;
 begin
     while p_limit > 0 loop
-        select * into m from _mail where resource_id = r.id and path is not null and number > coalesce(m.number, 0)
+        select * into v_mail from _mail
+        where resource_id = r.id and path is not null and number > coalesce(v_mail.number, 0)
         order by number limit 1;
         exit when not found;
-        if m.kind = 'cancel' then
-            v := _sweep(r, l, m, p_limit);
+        if v_mail.kind = 'cancel' then
+            v := _sweep(r, l, v_mail, p_limit);
         else
-            v := _revive(r, l, m, p_limit);
+            v := _revive(r, l, v_mail, p_limit);
         end if;
         l := v.l;
-        delete from _mail where resource_id = r.id and number = m.number and v.jobs < p_limit;
+        delete from _mail where resource_id = r.id and number = v_mail.number and v.jobs < p_limit;
         p_limit := p_limit - greatest(v.jobs, 1);
     end loop;
 end $$;
@@ -228,8 +231,8 @@ create or replace function _is_pending(p_id bigint) returns boolean
 language plpgsql stable as $$
 begin
     return _live_resource(p_id) is not null or exists (
-        select from _retryable t, _letters_over(t.resource_id, t.path, 'retry') m
-        where t.id = p_id and t.cancelled_by is not null and t.cancelled_by <= m.about);
+        select from _retryable, _letters_over(_retryable.resource_id, _retryable.path, 'retry') letter
+        where _retryable.id = p_id and _retryable.cancelled_by is not null and _retryable.cancelled_by <= letter.about);
 end $$;
 
 create or replace function _send_retry(inout l _ledger, p_resource_id bigint, p_path text, p_about bigint)
@@ -320,9 +323,9 @@ declare
     v_resource_ids bigint[];
     v_paths text[];
 begin
-    select array_agg(t.resource_id), array_agg(_path(id, t.options)) into v_resource_ids, v_paths
-    from unnest(p_ids) id, _whereabouts(id) t
-    where _is_pending(id) or exists (select from _replay r where r.id = id.id);
+    select array_agg(located.resource_id), array_agg(_path(id, located.options)) into v_resource_ids, v_paths
+    from unnest(p_ids) id, _whereabouts(id) located
+    where _is_pending(id) or exists (select from _replay where _replay.id = id.id);
     perform pg_advisory_xact_lock_shared(_tree_lock_key(path)) from unnest(v_paths) path;
     perform _lock_ledgers(v_resource_ids || array(select _descendants_resources(path) from unnest(v_paths) path));
 end $$;
@@ -332,14 +335,14 @@ create or replace function _stop_descendants(p_path text) returns void
 language plpgsql as $$
 declare
     v record;
-    m _mail;
+    v_mail _mail;
 begin
-    for m in
+    for v_mail in
         select letter.* from _descendants_resources(p_path) resource_id, _letters_over(resource_id, p_path, 'cancel') letter
-        where exists (select from _running_below(letter) s where not _stop_requested(s.id))
+        where exists (select from _running_below(letter) below where not _stop_requested(below.id))
     loop
-        v := _open(m.resource_id);
-        perform _advance(v.r, _stop_running(v.r, v.l, m));
+        v := _open(v_mail.resource_id);
+        perform _advance(v.r, _stop_running(v.r, v.l, v_mail));
     end loop;
 end $$;
 

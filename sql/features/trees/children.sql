@@ -34,7 +34,7 @@ begin
     return s;
 end $$;
 
--- Also makes the calls of one job take turns, until each commits.
+-- Also makes each call of one job wait until the one before it commits.
 create or replace function _remember_job(p_id bigint, p_options jsonb) returns void
 language plpgsql as $$
 begin
@@ -117,7 +117,7 @@ end $$;
 create or replace function _last_page(p_path text, p_key text) returns _spawn
 language plpgsql stable as $$
 begin
-    return (select p from _spawn p where path = p_path and key = p_key order by first_index desc limit 1);
+    return (select _spawn from _spawn where path = p_path and key = p_key order by first_index desc limit 1);
 end $$;
 
 create or replace function _refuse_other_spawn(p_id bigint, p_key text, p_what text) returns void
@@ -148,7 +148,7 @@ declare
     s _lease := _make_replayable(_running_job(id, token));
     v_path text := _path(id, s.options);
     v_digest bytea;
-    p _spawn;
+    v_spawn _spawn;
     r _resource;
     w _waiting;
 begin
@@ -158,25 +158,29 @@ begin
     if first_index is null or is_last is null or (args = '[]' and not is_last) then
         perform _refuse('first_index and is_last must be given, and only a last page may be empty');
     end if;
-    select * into p from _spawn t where t.path = v_path and t.key = key and t.first_index = first_index;
+    select * into v_spawn from _spawn where _spawn.path = v_path and _spawn.key = key and _spawn.first_index = first_index;
     details := jsonb_build_object('replayed', found);
     if found then
-        if p.task <> task then
-            perform _refuse_other_spawn(id, key, 'the task ' || _quoted(p.task));
-        elsif (p.digest = v_digest or p.fingerprint = fingerprint) is not true or p.is_last <> is_last then
+        if v_spawn.task <> task then
+            perform _refuse_other_spawn(id, key, 'the task ' || _quoted(v_spawn.task));
+        elsif (v_spawn.digest = v_digest or v_spawn.fingerprint = fingerprint) is not true
+            or v_spawn.is_last <> is_last
+        then
             perform _refuse_other_spawn(id, key, 'other arguments');
         end if;
-        children := p.ids;
+        children := v_spawn.ids;
         return;
     end if;
-    p := _last_page(v_path, key);
-    if p.is_last or p.task <> task or first_index <> coalesce(p.first_index + cardinality(p.ids), 0) then
+    v_spawn := _last_page(v_path, key);
+    if v_spawn.is_last or v_spawn.task <> task
+        or first_index <> coalesce(v_spawn.first_index + cardinality(v_spawn.ids), 0)
+    then
         perform _refuse_other_spawn(id, key, 'pages that this one does not continue');
     end if;
     perform _refuse_if_stopped(id);
 
     r := _find_resource(coalesce(resource, 'default'));
-    if p.resource_id <> r.id then
+    if v_spawn.resource_id <> r.id then
         perform _refuse_other_spawn(id, key, 'another resource');
     end if;
     w := _new_request(r, task, _inherit(s, options));
@@ -214,13 +218,13 @@ create or replace function spawned(
 ) language plpgsql security definer set search_path from current
 set plan_cache_mode = force_generic_plan as $$
 declare
-    p _spawn := _last_page(_path(id, (_running_job(id, token)).options), key);
+    v_spawn _spawn := _last_page(_path(id, (_running_job(id, token)).options), key);
 begin
-    if p.task <> task then
-        perform _refuse_other_spawn(id, key, 'the task ' || _quoted(p.task));
+    if v_spawn.task <> task then
+        perform _refuse_other_spawn(id, key, 'the task ' || _quoted(v_spawn.task));
     end if;
-    children := coalesce(p.first_index + cardinality(p.ids), 0);
-    is_whole := coalesce(p.is_last, false);
+    children := coalesce(v_spawn.first_index + cardinality(v_spawn.ids), 0);
+    is_whole := coalesce(v_spawn.is_last, false);
     details := '{}';
 end $$;
 comment on function spawned is

@@ -4,10 +4,10 @@
 create or replace function _whereabouts(p_id bigint, out resource_id bigint, out options jsonb)
 language plpgsql stable as $$
 begin
-    select t.resource_id, t.options into resource_id, options from (
+    select located.resource_id, located.options into resource_id, options from (
         select w.resource_id, w.options from _waiting w where w.id = p_id
         union all select s.resource_id, s.options from _lease s where s.id = p_id
-        union all select h.resource_id, h.options from _attempts_of(p_id) h) t
+        union all select h.resource_id, h.options from _attempts_of(p_id) h) located
     limit 1;
 end $$;
 
@@ -58,11 +58,11 @@ begin
     with linked as (
         insert into _dependency (id, target, target_resource_id, path, target_path)
         -- The job's own resource answers for a target whose history is gone.
-        select waiter, t.target, coalesce(t.resource_id, w.resource_id), _path(waiter, w.options),
-            _path(t.target, t.options)
+        select waiter, needed.target, coalesce(needed.resource_id, w.resource_id), _path(waiter, w.options),
+            _path(needed.target, needed.options)
         from (
             select * from (select distinct unnest(_dependencies(w.options)) as target) ids, _whereabouts(target)
-            offset 0) t, unnest(p_ids) waiter
+            offset 0) needed, unnest(p_ids) waiter
         returning *),
     sent as (
         insert into _mail (resource_id, kind, id, about, reply_to)
@@ -74,10 +74,10 @@ end $$;
 create or replace function _unlink_dependencies(inout l _ledger, p_id bigint)
 language plpgsql as $$
 declare
-    d _dependency;
+    v_dependency _dependency;
 begin
-    for d in delete from _dependency where id = p_id returning * loop
-        l := _send(l, d.target_resource_id, 'recount', d.target);
+    for v_dependency in delete from _dependency where id = p_id returning * loop
+        l := _send(l, v_dependency.target_resource_id, 'recount', v_dependency.target);
     end loop;
 end $$;
 
@@ -86,23 +86,23 @@ create or replace function _review_dependencies(r _resource, inout l _ledger, w 
 language plpgsql as $$
 declare
     v_policy text := coalesce(w.options ->> 'on_dependency_failure', 'cancel');
-    d _dependency;
+    v_dependency _dependency;
     h _history;
 begin
-    for d in
+    for v_dependency in
         select * from _dependency where id = w.id
             and target between coalesce(p_target, 0) and coalesce(p_target, 9223372036854775807)
     loop
-        h := _final_attempt(d.target);
+        h := _final_attempt(v_dependency.target);
         if h.id is null then
             -- Either its first letter is on the way, or somebody has retried it since it ended.
-            l := case when p_target is null then _owe_turn(l, d.target_resource_id)
-                else _send(l, d.target_resource_id, 'await', d.target, w.id) end;
+            l := case when p_target is null then _owe_turn(l, v_dependency.target_resource_id)
+                else _send(l, v_dependency.target_resource_id, 'await', v_dependency.target, w.id) end;
             continue;
         end if;
-        delete from _dependency where id = w.id and target = d.target;
+        delete from _dependency where id = w.id and target = v_dependency.target;
         if h.state is distinct from 'completed' and v_policy <> 'run' then
-            l := _withdraw(r, l, w, 'dependency', format('it depends on %s, %s', d.target,
+            l := _withdraw(r, l, w, 'dependency', format('it depends on %s, %s', v_dependency.target,
                     coalesce('which ended as ' || h.state, 'whose history is gone, so it may not have completed')),
                 case v_policy when 'fail' then 'failed' else 'cancelled' end);
             return;
@@ -164,12 +164,12 @@ begin
     perform pg_advisory_xact_lock(_lock_key('dependency cycles'));
     select target, first into v_ancestor, v_through from (
         with recursive reached (first, target, path) as (
-            select value::bigint, value::bigint, _path(value::bigint, t.options) collate "C"
-            from jsonb_array_elements(p_targets), _whereabouts(value::bigint) t
+            select value::bigint, value::bigint, _path(value::bigint, located.options) collate "C"
+            from jsonb_array_elements(p_targets), _whereabouts(value::bigint) located
             union
-            select reached.first, d.target, d.target_path from reached, lateral (
+            select reached.first, needed.target, needed.target_path from reached, lateral (
                 select * from _dependency
-                where path >= reached.path and path < _path_end(reached.path) offset 0) d
+                where path >= reached.path and path < _path_end(reached.path) offset 0) needed
             -- No route is worth following unless something depends on an ancestor.
             where exists (select from _dependency where target = any(v_ancestors)))
         select * from reached where target = any(v_ancestors) limit 1) closing;

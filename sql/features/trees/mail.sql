@@ -51,35 +51,35 @@ declare
     v_after bigint := 0;
     v_tree_jobs integer := _tree_jobs_per_turn();
     v record;
-    m _mail;
+    v_mail _mail;
     w _waiting;
 begin
     for i in 1 .. 1000 loop
-        select * into m from _mail
+        select * into v_mail from _mail
         where resource_id = r.id and number > v_after and (path is null or v_tree_jobs > 0) order by number limit 1;
         exit when not found;
-        v_after := m.number;
-        if m.path is not null then
+        v_after := v_mail.number;
+        if v_mail.path is not null then
             v := _read_tree_mail(r, l, v_tree_jobs);
             l := v.l;
             v_tree_jobs := v.p_limit;
             continue;
         end if;
-        delete from _mail where resource_id = r.id and number = m.number;
-        if m.kind = 'await' and not _is_pending(m.id) then
-            l := _send(l, m.reply_to, 'ended', m.about, m.id);
-        elsif m.kind = 'await' then
-            insert into _mark values (m.id, 'awaited', m.about::text, to_jsonb(m.reply_to))
+        delete from _mail where resource_id = r.id and number = v_mail.number;
+        if v_mail.kind = 'await' and not _is_pending(v_mail.id) then
+            l := _send(l, v_mail.reply_to, 'ended', v_mail.about, v_mail.id);
+        elsif v_mail.kind = 'await' then
+            insert into _mark values (v_mail.id, 'awaited', v_mail.about::text, to_jsonb(v_mail.reply_to))
             on conflict do nothing;
-            perform _count_unblocked(r, m.id);
-        elsif m.kind = 'recount' then
-            perform _count_unblocked(r, m.id);
+            perform _count_unblocked(r, v_mail.id);
+        elsif v_mail.kind = 'recount' then
+            perform _count_unblocked(r, v_mail.id);
         else
-            select * into w from _waiting where id = m.id for update;
+            select * into w from _waiting where id = v_mail.id for update;
             if w.parked = 'children' then
                 l := _review_children(l, w);
             elsif w.parked = 'dependencies' then
-                l := _review_dependencies(r, l, w, m.about);
+                l := _review_dependencies(r, l, w, v_mail.about);
             end if;
         end if;
     end loop;
@@ -101,20 +101,20 @@ create or replace function _answer_marks(inout l _ledger, p_ids bigint[], p_retr
 language plpgsql as $$
 declare
     v_recounted bigint[] := '{}';
-    m _mark;
+    v_mark _mark;
     h _history;
 begin
-    for m in select * from _mark where id = any(p_ids) and kind in ('awaited', 'stop') loop
-        if m.kind = 'stop' then
-            h := _last_attempt(m.id);
+    for v_mark in select * from _mark where id = any(p_ids) and kind in ('awaited', 'stop') loop
+        if v_mark.kind = 'stop' then
+            h := _last_attempt(v_mark.id);
             if h.state <> 'cancelled' then  -- which _after_unfinished has seen to
-                l := _after_stop(l, h, m.data::bigint);
+                l := _after_stop(l, h, v_mark.data::bigint);
             end if;
-        elsif m.id <> all(p_retried) then
-            l := _send(l, m.data::bigint, 'ended', m.owner::bigint, m.id);
-        elsif m.id <> all(v_recounted) then  -- jobs may have come to depend on it while it ran
-            v_recounted := array_append(v_recounted, m.id);
-            l := _send(l, l.resource_id, 'recount', m.id);
+        elsif v_mark.id <> all(p_retried) then
+            l := _send(l, v_mark.data::bigint, 'ended', v_mark.owner::bigint, v_mark.id);
+        elsif v_mark.id <> all(v_recounted) then  -- jobs may have come to depend on it while it ran
+            v_recounted := array_append(v_recounted, v_mark.id);
+            l := _send(l, l.resource_id, 'recount', v_mark.id);
         end if;
     end loop;
 end $$;

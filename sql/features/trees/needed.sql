@@ -20,11 +20,11 @@ create or replace function _note_retryable(
 ) returns void language plpgsql as $$
 begin
     if _is_tied(p_task, p_options) or exists (select from _replay where id = p_id) then
-        insert into _retryable as t values (
+        insert into _retryable values (
             p_id, p_resource_id, p_ended_at, p_cancelled_by, p_task, _ties(p_id, p_options), p_options ->> 'path',
             p_options ->> 'spawn_key')
         on conflict (id) do update set ended_at = excluded.ended_at, cancelled_by = excluded.cancelled_by
-        where t.ended_at <= excluded.ended_at;
+        where _retryable.ended_at <= excluded.ended_at;
     end if;
 end $$;
 
@@ -46,13 +46,13 @@ begin
     from _attempts h
     where finished_at >= coalesce(v_from, '-infinity') and finished_at < v_to
         and state <> 'completed' and retry_at is null and task is not null
-        and not exists (select from _retryable t where t.id = h.id offset 0);
+        and not exists (select from _retryable where _retryable.id = h.id offset 0);
     update _housekeeping set unsearched_to = v_from;
     return v_from is not null;
 end $$;
 
 -- The requests up to p_last_id whose history must stay when that before p_before goes. What stays
--- can be retried, and so keeps what it needs in turn.
+-- can be retried, and so keeps what it needs itself.
 create or replace function _needed_requests(p_before timestamptz, p_last_id bigint) returns bigint[]
 language plpgsql stable set enable_seqscan = off as $$
 begin
@@ -68,19 +68,19 @@ begin
         reached (id) as (
             select tie from needing, unnest(ties) tie where tie <= p_last_id
             union
-            select unnest(t.ties) from reached, lateral (
+            select unnest(tied.ties) from reached, lateral (
                 select ties from _retryable where id = reached.id
                 union all
-                select ties from _retryable where ties[1] = reached.id offset 0) t)
+                select ties from _retryable where ties[1] = reached.id offset 0) tied)
         select id from reached
         union
-        select unnest(p.ids) from reached, lateral (
+        select unnest(spawn.ids) from reached, lateral (
             select ids from _spawn
             where path >= _path(reached.id, '{}') and path < _path_end(_path(reached.id, '{}'))
-                and ids[1] <= p_last_id offset 0) p
+                and ids[1] <= p_last_id offset 0) spawn
         union
-        select job_id from _batch b join _batch_line on batch_id = b.id
-        where 'shell:' || b.name in (select task from needing) and job_id <= p_last_id);
+        select job_id from _batch join _batch_line on batch_id = _batch.id
+        where 'shell:' || _batch.name in (select task from needing) and job_id <= p_last_id);
 end $$;
 
 -- For whoever is about to come to need an ended request. If that may be about to go, this waits for

@@ -40,18 +40,19 @@ begin
             (v.options ->> 'spawn_key') collate "C", null::bigint, _path(tree.id, v.options) collate "C",
             array[tree.id]
         union all
-        select c.job, node.job, node.depth + 1, c.key, c.index, node.path || c.job || '/', node.trail || c.job
+        select child.job, node.job, node.depth + 1, child.key, child.index, node.path || child.job || '/',
+            node.trail || child.job
         from node, lateral (
-            select p.key, p.first_index + e.n - 1 as index, e.job
-            from (select * from _spawn where path = node.path order by ids[1] offset 0) p,
-                unnest(p.ids) with ordinality e (job, n)
-            limit max_children) c)
+            select spawn.key, spawn.first_index + numbered.nth - 1 as index, numbered.job
+            from (select * from _spawn where path = node.path order by ids[1] offset 0) spawn,
+                unnest(spawn.ids) with ordinality numbered (job, nth)
+            limit max_children) child)
     select node.job, node.parent, _root(tree.id, v.options), node.depth, node.key collate "default", node.index,
-        t.task, (select name from _resource r where r.id = t.resource_id), coalesce(t.state, 'unknown'),
-        t.attempt, t.error, t.options ->> 'release',
+        standing.task, (select name from _resource r where r.id = standing.resource_id),
+        coalesce(standing.state, 'unknown'), standing.attempt, standing.error, standing.options ->> 'release',
         (select coalesce(sum(cardinality(ids)), 0)::bigint from _spawn where path = node.path),
-        jsonb_strip_nulls(jsonb_build_object('depends_on', t.options -> 'depends_on'))
-    from node, _standing(node.job) t
+        jsonb_strip_nulls(jsonb_build_object('depends_on', standing.options -> 'depends_on'))
+    from node, _standing(node.job) standing
     order by node.trail;
 end $$;
 comment on function tree is
@@ -68,9 +69,9 @@ declare
     v_path text := _path(tree_totals.id, (_whereabouts(tree_totals.id)).options);
 begin
     return query
-    select p.task, coalesce(t.state, 'unknown'), count(*), jsonb '{}'
-    from _spawn p, unnest(p.ids) job, _standing(job) t
-    where p.path >= v_path and p.path < _path_end(v_path)
+    select _spawn.task, coalesce(standing.state, 'unknown'), count(*), jsonb '{}'
+    from _spawn, unnest(_spawn.ids) job, _standing(job) standing
+    where _spawn.path >= v_path and _spawn.path < _path_end(v_path)
     group by 1, 2 order by 1, 2;
 end $$;
 comment on function tree_totals is 'All of a job''s descendants, counted by task and state.';

@@ -17,8 +17,8 @@ create or replace function _last_live_child(
 #variable_conflict use_variable
 begin
     for i in reverse cardinality(p_keys) .. 1 loop
-        select p.resource_id into resource_id from _spawn p
-        where p.path = p_path and p.key = p_keys[i] and p.first_index = 0;
+        select _spawn.resource_id into resource_id from _spawn
+        where _spawn.path = p_path and _spawn.key = p_keys[i] and _spawn.first_index = 0;
         child := greatest(
             (select w.id from _waiting w
              where w.resource_id = resource_id and w.options ? 'path'
@@ -30,7 +30,8 @@ begin
                 and (s.options ->> 'path') collate "C" = p_path
                 and (s.options ->> 'spawn_key') collate "C" = p_keys[i]
              order by s.id desc limit 1),
-            (select t.id from _returning(resource_id, p_path) t where t.key = p_keys[i] order by t.id desc limit 1));
+            (select coming_back.id from _returning(resource_id, p_path) coming_back where coming_back.key = p_keys[i]
+                order by coming_back.id desc limit 1));
         if child is not null then
             place := i;
             return;
@@ -70,12 +71,13 @@ begin
         perform _refuse(format('%s keys in one wait; the limit is 100000', cardinality(keys)), 'CO009');
     end if;
     -- In the order of spawning, whatever order they were named in.
-    select coalesce(array_agg(asked order by p.first_id), '{}'), array_agg(asked) filter (where p.known is null)
+    select coalesce(array_agg(asked order by spawn.first_id), '{}'), array_agg(asked) filter (where spawn.known is null)
     into v_keys, v_unknown
-    from unnest(coalesce(keys, array(select t.key from _spawn t where t.path = v_path and t.first_index = 0))) asked
+    from unnest(coalesce(keys, array(
+        select _spawn.key from _spawn where _spawn.path = v_path and _spawn.first_index = 0))) asked
     left join lateral (
-        select true as known, t.ids[1] as first_id from _spawn t
-        where t.path = v_path and t.key = asked and t.first_index = 0 offset 0) p on true;
+        select true as known, _spawn.ids[1] as first_id from _spawn
+        where _spawn.path = v_path and _spawn.key = asked and _spawn.first_index = 0 offset 0) spawn on true;
     if v_unknown is not null then
         perform _refuse(format('job %s has spawned nothing under the key %s', id, _quoted(v_unknown[1])));
     end if;
@@ -104,7 +106,7 @@ begin
         perform _refuse('a sleep lasts from 0 seconds to 100 years');
     end if;
     insert into _timer values (id, key, coalesce(until, _now() + duration)) on conflict do nothing;
-    select t.wake_at into wake_at from _timer t where t.id = id and t.key = key;
+    select _timer.wake_at into wake_at from _timer where _timer.id = id and _timer.key = key;
     status := case when wake_at <= _now() then 'ready' else 'suspend' end;
     details := '{}';
     if status = 'suspend' then
@@ -121,14 +123,15 @@ returns table (index bigint, child bigint, state text, cause text, error text, r
 language plpgsql stable as $$
 declare
     v_bytes bigint := 0;
-    p _spawn;
+    v_spawn _spawn;
 begin
-    select * into p from _spawn where path = p_path and key = p_key and first_index <= p_first_index
+    select * into v_spawn from _spawn where path = p_path and key = p_key and first_index <= p_first_index
     order by first_index desc limit 1;
     index := p_first_index;
     for child, state, cause, error, result in
         select asked, coalesce(h.state, 'unknown'), h.cause, h.error, h.result
-        from unnest(p.ids[least(index - p.first_index, 10000) + 1 : least(index - p.first_index, 10000) + 1000]) asked
+        from unnest(v_spawn.ids[least(index - v_spawn.first_index, 10000) + 1
+            : least(index - v_spawn.first_index, 10000) + 1000]) asked
         left join lateral (select * from _attempts_of(asked) order by attempt desc limit 1) h on true
     loop
         if state <> 'completed' then  -- a completed job never runs again

@@ -46,23 +46,24 @@ return case when (a.period_start < _period_start(b, p_time)) is not true then a
 
 -- For an account that is rolled to the correction's time. A refund counts only in the period that was
 -- charged. Use above the estimate always counts.
-create or replace function _corrected(a _account, c _correction) returns _account
+create or replace function _corrected(a _account, p_correction _correction) returns _account
 language sql stable
 return row(a.budget_id, a.tenant, a.limits, a.period_start, a.used || coalesce((
     select jsonb_object_agg(key, greatest(coalesce((a.used -> key)::numeric, 0) + value::numeric, 0))
-    from jsonb_each(c.amounts)
-    where value::numeric > 0 or c.reserved_in is not distinct from a.period_start), '{}'))::_account;
+    from jsonb_each(p_correction.amounts)
+    where value::numeric > 0 or p_correction.reserved_in is not distinct from a.period_start), '{}'))::_account;
 
 -- For the view. _balance loops by itself, since this plans its calls again each time.
 create or replace function _account_at(b _budget, a _account, p_corrections _correction[], p_now timestamptz)
 returns _account language sql stable
 return (
-    with recursive applied (n, account) as (
+    with recursive applied (nth, account) as (
         select 0, a
         union all
-        select n + 1, _corrected(_rolled(b, account, (p_corrections[n + 1]).made_at), p_corrections[n + 1]) from applied
-        where n < cardinality(p_corrections))
-    select _rolled(b, account, p_now) from applied order by n desc limit 1);
+        select nth + 1, _corrected(_rolled(b, account, (p_corrections[nth + 1]).made_at), p_corrections[nth + 1])
+        from applied
+        where nth < cardinality(p_corrections))
+    select _rolled(b, account, p_now) from applied order by nth desc limit 1);
 
 create or replace function _account_name(b _budget, p_tenant text) returns text
 language sql immutable return case when b.per_tenant then coalesce(p_tenant, '') else '' end;
@@ -116,9 +117,9 @@ declare
     a _account;
 begin
     -- One statement, so that a correction being folded is seen exactly once.
-    select (select t from _account t where budget_id = b.id and tenant = p_account) as account,
-        array_agg(c order by made_at) as corrections, array_agg(c.ctid) as rows
-    into v from _correction c where budget_id = b.id and account = p_account;
+    select (select _account from _account where budget_id = b.id and tenant = p_account) as account,
+        array_agg(_correction order by made_at) as corrections, array_agg(_correction.ctid) as rows
+    into v from _correction where budget_id = b.id and account = p_account;
     a := v.account;
     if a.budget_id is null then
         a := row(b.id, p_account, null, _period_start(b, p_now), '{}');
@@ -226,20 +227,24 @@ end $$;
 
 -- Counts the difference between what a reservation used and what it was granted. Returns whether that
 -- gives anything back.
-create or replace function _correct(c _reservation, p_change jsonb, p_now timestamptz) returns boolean
+create or replace function _correct(p_reservation _reservation, p_change jsonb, p_now timestamptz) returns boolean
 language plpgsql as $$
 declare
     v_debt jsonb;
 begin
-    if c.account = '' and not c.of_tree and p_change @? '$.* ? (@ > 0)' and _is_workspace(c.tenant) then
-        v_debt := _past_limits(c.budget_id, p_change, p_now);
+    if p_reservation.account = '' and not p_reservation.of_tree and p_change @? '$.* ? (@ > 0)'
+        and _is_workspace(p_reservation.tenant)
+    then
+        v_debt := _past_limits(p_reservation.budget_id, p_change, p_now);
     end if;
     if v_debt is not null then
-        insert into _correction values (c.budget_id, c.tenant, c.period_start, p_now, v_debt);
+        insert into _correction values (p_reservation.budget_id, p_reservation.tenant, p_reservation.period_start,
+            p_now, v_debt);
         p_change := p_change - array(select jsonb_object_keys(v_debt));
     end if;
     if p_change <> '{}' then
-        insert into _correction values (c.budget_id, c.account, c.period_start, p_now, p_change);
+        insert into _correction values (p_reservation.budget_id, p_reservation.account, p_reservation.period_start,
+            p_now, p_change);
     end if;
     return coalesce(p_change @? '$.* ? (@ < 0)', false);
 end $$;

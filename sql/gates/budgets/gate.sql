@@ -85,14 +85,14 @@ begin
             end if;
         end if;
         v_limits := v_limits || array(
-            select row('budgets', 'lane', places, null, kind, cap - coalesce((a.used -> kind)::numeric, 0), null,
+            select row('budgets', 'lane', places, null, kind, cap - coalesce((balance.used -> kind)::numeric, 0), null,
                 _account_condition(b.id, account))::_limit
             from (
                 select _account_name(b, tenant) as account, array_agg(ordinality) as places
                 from unnest(p_lanes) with ordinality where shape -> 'budget' ? b.name group by 1) named,
-                _balance_now(b, account, _period_start(b, l.turn_at), l.turn_at, p_admitting) a,
+                _balance_now(b, account, _period_start(b, l.turn_at), l.turn_at, p_admitting) balance,
                 jsonb_object_keys(b.limits) kind,
-                lateral (select _amount(b.limits || coalesce(a.limits, '{}'), kind) offset 0) k (cap)
+                lateral (select _amount(b.limits || coalesce(balance.limits, '{}'), kind) offset 0) allowed (cap)
             where cap is not null);
         if not b.per_tenant then  -- a workspace's own debt comes on top of what all have used, and is not counted here
             v_limits := v_limits || array(
@@ -149,11 +149,11 @@ begin
             from unnest(choices) where options -> 'budget' ? b.name returning account, granted),
         spent as (select account collate "default", array_agg(granted) as amounts from (
             select account collate "C", granted from charged) each_one group by each_one.account)
-        select array_agg(row(a.budget_id, a.tenant, a.limits, a.period_start, a.used || (
-            select jsonb_object_agg(kind, trim_scale(coalesce((a.used -> kind)::numeric, 0)
+        select array_agg(row(balance.budget_id, balance.tenant, balance.limits, balance.period_start, balance.used || (
+            select jsonb_object_agg(kind, trim_scale(coalesce((balance.used -> kind)::numeric, 0)
                 + (select sum((granted -> kind)::numeric) from unnest(amounts) granted)))
             from unnest(v_kinds) kind))::_account)
-        into v_accounts from spent, _balance_now(b, account, v_period, v_now, true) a;
+        into v_accounts from spent, _balance_now(b, account, v_period, v_now, true) balance;
         -- A statement of its own: reading a balance also writes it, if a refund has just come.
         insert into _account select * from unnest(v_accounts)
         on conflict (budget_id, tenant) do update set period_start = excluded.period_start, used = excluded.used;
@@ -162,23 +162,23 @@ end $$;
 
 -- Returns the resources that need a turn. If the budget cannot be locked, another resource's turn may be
 -- refusing a lane just now, and neither sees what the other writes.
-create or replace function _after_refund(r _resource, l _ledger, c _reservation) returns bigint[]
+create or replace function _after_refund(r _resource, l _ledger, p_reservation _reservation) returns bigint[]
 language plpgsql as $$
 declare
     v_others bigint[];
     b _budget;
 begin
-    select * into b from _budget where id = c.budget_id for no key update skip locked;
+    select * into b from _budget where id = p_reservation.budget_id for no key update skip locked;
     if not found then
-        select * into b from _budget where id = c.budget_id;
+        select * into b from _budget where id = p_reservation.budget_id;
         v_others := array_remove(b.resources, r.id);
     elsif not exists (
-        select from unnest(array[_account_condition(b.id, c.account), _condition('debt', b.id::text)]) prefix
+        select from unnest(array[_account_condition(b.id, p_reservation.account), _condition('debt', b.id::text)]) prefix
         where exists (select from _wait where condition >= prefix and condition < _prefix_end(prefix) offset 0))
     then
         return '{}';
     end if;
-    return _wake_account(b, _balance(b, c.account, l.turn_at, false), v_others);
+    return _wake_account(b, _balance(b, p_reservation.account, l.turn_at, false), v_others);
 end $$;
 
 -- A provider does not bill a call that it refused, so such an attempt pays only for what it reported.
@@ -189,7 +189,7 @@ declare
     v_now timestamptz := l.turn_at;
     v_as_estimated bigint[] := array(select id from unnest(p_ended) where state = 'completed' and usage is null);
     v record;
-    c _reservation;
+    v_reservation _reservation;
 begin
     if v_as_estimated <> '{}' then  -- half the cost of what follows
         with ended as (delete from _running_charge where request_id = any(v_as_estimated) returning *)
@@ -204,14 +204,15 @@ begin
             return;
         end if;
     end if;
-    c.of_tree := false;
+    v_reservation.of_tree := false;
     for v in
         with ended as (
-            delete from _running_charge t using unnest(p_ended) e,
-                lateral (select ctid from _running_charge where request_id = e.id offset 0) running
-            where t.ctid = running.ctid
-            returning t.*, e.usage,
-                e.cause is not distinct from 'backpressure' or (e.state = 'suspended' and _only_replayed(e)) as is_free),
+            delete from _running_charge using unnest(p_ended) each_ended,
+                lateral (select ctid from _running_charge where request_id = each_ended.id offset 0) running
+            where _running_charge.ctid = running.ctid
+            returning _running_charge.*, each_ended.usage,
+                each_ended.cause is not distinct from 'backpressure'
+                    or (each_ended.state = 'suspended' and _only_replayed(each_ended)) as is_free),
         closed as (
             insert into _reservation (
                 id, budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, settled_at,
@@ -229,18 +230,18 @@ begin
             select budget_id, account, period_start, key, change > 0 as is_excess, sum(change) as change, single.*
             from (select * from closed where used is not null offset 0) changed
             cross join jsonb_each(used)
-            cross join lateral (select value::numeric - (granted -> key)::numeric) d (change)
+            cross join lateral (select value::numeric - (granted -> key)::numeric) difference (change)
             left join lateral (
                 select id, tenant where account = '' and change > 0 and _is_workspace(tenant)) single on true
             where change <> 0 group by 1, 2, 3, 4, 5, single.id, single.tenant) sums
         group by budget_id, account, period_start, is_excess, id, tenant order by is_excess, id nulls first
     loop
-        c.budget_id := v.budget_id;
-        c.account := v.account;
-        c.period_start := v.period_start;
-        c.tenant := v.tenant;
-        if _correct(c, v.change, l.turn_at) then
-            l.neighbours := l.neighbours || _after_refund(r, l, c);
+        v_reservation.budget_id := v.budget_id;
+        v_reservation.account := v.account;
+        v_reservation.period_start := v.period_start;
+        v_reservation.tenant := v.tenant;
+        if _correct(v_reservation, v.change, l.turn_at) then
+            l.neighbours := l.neighbours || _after_refund(r, l, v_reservation);
         end if;
     end loop;
 end $$;
@@ -261,9 +262,9 @@ begin
     delete from _reservation where ctid = any(v_rows);
     v_left := v_left - cardinality(v_rows);
     for b in  -- a dropped budget goes after admission's charges, which have no index by budget
-        select * from _budget t where retired_at < p_now - v_retention and (root_id is not null or (
+        select * from _budget where retired_at < p_now - v_retention and (root_id is not null or (
             v_left > 0 and retired_at < p_now - interval '62 days'
-            and not exists (select from _running_charge where budget_id = t.id)))
+            and not exists (select from _running_charge where budget_id = _budget.id)))
         order by retired_at limit 500 for update skip locked
     loop
         v_rows := array(

@@ -28,7 +28,8 @@ create or replace function _check_kinds(b _budget, p_what text, p_amounts jsonb)
 language plpgsql as $$
 begin
     perform _refuse(format('%s names the kind %s, and %s has only: %s', p_what, _quoted(kind),
-        _budget_title(b, ''), (select string_agg(k, ', ' order by k) from jsonb_object_keys(b.limits) k)))
+        _budget_title(b, ''), (select string_agg(cost_kind, ', ' order by cost_kind)
+            from jsonb_object_keys(b.limits) cost_kind)))
     from jsonb_object_keys(p_amounts) kind where not b.limits ? kind;
 end $$;
 
@@ -61,7 +62,7 @@ declare
     v_now timestamptz;
     v_refusal _refusal;
     a _account;
-    c _reservation;
+    v_reservation _reservation;
 begin
     perform _check_name('the reservation id', p_reservation);
     b := _lock_budget(b);
@@ -76,12 +77,13 @@ begin
     v_asked := case when p_up_to = p_charges then jsonb_build_array(p_charges)
         else jsonb_build_array(p_charges, p_up_to) end;
 
-    select * into c from _reservation where budget_id = b.id and account = v_account and reservation = p_reservation;
-    if found and c.asked <> v_asked then
+    select * into v_reservation from _reservation
+    where budget_id = b.id and account = v_account and reservation = p_reservation;
+    if found and v_reservation.asked <> v_asked then
         perform _refuse(format('reservation %s of %s was made with other charges: %s%s', _quoted(p_reservation),
-            _budget_title(b, v_account), c.asked -> 0, ' up to ' || (c.asked ->> 1)), 'CO012');
+            _budget_title(b, v_account), v_reservation.asked -> 0, ' up to ' || (v_reservation.asked ->> 1)), 'CO012');
     elsif found then
-        return c.granted;
+        return v_reservation.granted;
     end if;
 
     v_now := _now();
@@ -110,28 +112,29 @@ returns jsonb language plpgsql as $$
 declare
     v_account text;
     v_refunded boolean;
-    c _reservation;
+    v_reservation _reservation;
 begin
     b := _lock_budget(b);
     v_account := _checked_account(b, p_tenant);
-    select * into c from _reservation where budget_id = b.id and account = v_account and reservation = p_reservation;
+    select * into v_reservation from _reservation
+    where budget_id = b.id and account = v_account and reservation = p_reservation;
     if not found then
         perform _refuse(format(
             '%s has no reservation %s', _budget_title(b, v_account), _quoted(p_reservation)), 'CO013');
     end if;
-    b.limits := c.granted || b.limits;  -- a kind may have been removed since
-    p_used := c.granted || _checked_amounts(b, 'used', p_used);
-    if c.used <> p_used then
+    b.limits := v_reservation.granted || b.limits;  -- a kind may have been removed since
+    p_used := v_reservation.granted || _checked_amounts(b, 'used', p_used);
+    if v_reservation.used <> p_used then
         perform _refuse(format('reservation %s of %s was settled with other amounts: %s',
-            _quoted(p_reservation), _budget_title(b, v_account), c.used), 'CO012');
-    elsif c.used is null then
-        update _reservation set used = p_used, settled_at = _now() where id = c.id;
-        v_refunded := _correct(c, (
+            _quoted(p_reservation), _budget_title(b, v_account), v_reservation.used), 'CO012');
+    elsif v_reservation.used is null then
+        update _reservation set used = p_used, settled_at = _now() where id = v_reservation.id;
+        v_refunded := _correct(v_reservation, (
             select jsonb_object_agg(key, change)
             from jsonb_each(p_used),
-                lateral (select value::numeric - coalesce((c.granted -> key)::numeric, 0)) d (change)
+                lateral (select value::numeric - coalesce((v_reservation.granted -> key)::numeric, 0)) difference (change)
             where change <> 0), _now());
-        perform _balance(t, v_account, _now(), true) from _budget t where id = b.id;
+        perform _balance(_budget, v_account, _now(), true) from _budget where id = b.id;
         perform _reopen_budget(b.id, v_account) where v_refunded;
     end if;
     return p_used;
@@ -188,7 +191,7 @@ begin
     period := lower(btrim(period));
     if period not in ('day', 'month') then
         perform _refuse(format('period must be day or month, not %s', _quoted(period)));
-    elsif time_zone is not null and not exists (select from pg_timezone_names z where z.name = time_zone) then
+    elsif time_zone is not null and not exists (select from pg_timezone_names zones where zones.name = time_zone) then
         perform _refuse(format('unknown time zone %s: use a name such as Europe/Paris', _quoted(time_zone)));
     end if;
     if tenant is null then
@@ -212,7 +215,7 @@ begin
         -- Periods that have passed are paid off at the old limits.
         perform _save_account(_balance(b, a.tenant, _now(), true)) from _account a
         where a.budget_id = b.id and a.period_start < _period_start(b, _now());
-        update _budget t set limits = limits where t.id = b.id;
+        update _budget set limits = limits where _budget.id = b.id;
     end if;
     perform _reopen_budget(b.id, coalesce(tenant, ''));
 end $$;
@@ -232,7 +235,7 @@ create or replace function reserve(
 ) language plpgsql security definer set search_path from current
 set plan_cache_mode = force_generic_plan as $$
 begin
-    perform _check_budget_given(k, budget) from _workspace k where by_workspace and k.name = tenant;
+    perform _check_budget_given(_workspace, budget) from _workspace where by_workspace and _workspace.name = tenant;
     granted := _reserve(_find_budget(budget), tenant, reservation, charges, up_to);
     details := '{}';
 end $$;
@@ -247,45 +250,50 @@ begin
 end $$;
 
 create or replace view budgets as
-select b.name as budget, b.root_id, nullif(a.tenant, '') as tenant, k.kind, n."limit", n.used,
-    case when n."limit" is not null then greatest(n."limit" - n.used, 0) end as remaining,
-    greatest(n.used - n."limit", 0) as debt, b.per_tenant, b.period, b.time_zone, a.period_start,
+select b.name as budget, b.root_id, nullif(a.tenant, '') as tenant, kinds.kind, amounts."limit", amounts.used,
+    case when amounts."limit" is not null then greatest(amounts."limit" - amounts.used, 0) end as remaining,
+    greatest(amounts.used - amounts."limit", 0) as debt, b.per_tenant, b.period, b.time_zone, a.period_start,
     _period_end(b, a.period_start) as period_end
 from _budget b
 cross join lateral (
-    select x::_account as account, first_value(x.used) over (order by x.tenant) as common
+    select folded::_account as account, first_value(folded.used) over (order by folded.tenant) as common
     from (
-        select t from _account t where t.budget_id = b.id
+        select _account from _account where _account.budget_id = b.id
         union all
         select row(b.id, unsaved, null, _period_start(b, (select _now())), '{}')::_account
-        from (select '' union select c.account from _correction c where c.budget_id = b.id) named (unsaved)
-        where not exists (select from _account t where t.budget_id = b.id and t.tenant = unsaved)) stored (account)
+        from (select '' union select _correction.account from _correction
+            where _correction.budget_id = b.id) named (unsaved)
+        where not exists (select from _account
+            where _account.budget_id = b.id and _account.tenant = unsaved)) stored (account)
     cross join lateral _account_at(b, stored.account, array(
-        select c from _correction c where c.budget_id = b.id and c.account = (stored.account).tenant
-        order by c.made_at), (select _now())) x) present
-cross join lateral unnest(array[present.account]) a
-cross join lateral jsonb_object_keys(b.limits) k (kind)
-cross join lateral (select a.tenant <> '' and not b.per_tenant as is_own_debt) w
+        select _correction from _correction
+        where _correction.budget_id = b.id and _correction.account = (stored.account).tenant
+        order by _correction.made_at), (select _now())) folded) present
+cross join lateral unnest(array[present.account]::_account[]) a
+cross join lateral jsonb_object_keys(b.limits) kinds (kind)
+cross join lateral (select a.tenant <> '' and not b.per_tenant as is_own_debt) whose
 cross join lateral (
-    select _amount(_limits(b, a), k.kind) as "limit",
-        trim_scale(coalesce((a.used -> k.kind)::numeric, 0)
-            + coalesce(case when w.is_own_debt then (present.common -> k.kind)::numeric end, 0)) as used) n
-where (b.retired_at is null or b.root_id is not null) and (not w.is_own_debt or (a.used -> k.kind)::numeric > 0);
+    select _amount(_limits(b, a), kinds.kind) as "limit",
+        trim_scale(coalesce((a.used -> kinds.kind)::numeric, 0)
+            + coalesce(case when whose.is_own_debt then (present.common -> kinds.kind)::numeric end, 0)) as used) amounts
+where (b.retired_at is null or b.root_id is not null) and (not whose.is_own_debt or (a.used -> kinds.kind)::numeric > 0);
 
 create or replace view charges as
-select c.id, b.name as budget, b.root_id, c.tenant,
-    case when (table _payloads_shown) then c.reservation end as reservation, c.request_id, c.attempt, k.kind,
-    coalesce((c.granted -> k.kind)::numeric, 0) as reserved,
-    (coalesce(c.used, c.granted) -> k.kind)::numeric as used, c.period_start, c.made_at as reserved_at,
-    c.settled_at
+select charge.id, b.name as budget, b.root_id, charge.tenant,
+    case when (table _payloads_shown) then charge.reservation end as reservation, charge.request_id,
+        charge.attempt, kinds.kind,
+    coalesce((charge.granted -> kinds.kind)::numeric, 0) as reserved,
+    (coalesce(charge.used, charge.granted) -> kinds.kind)::numeric as used, charge.period_start,
+    charge.made_at as reserved_at,
+    charge.settled_at
 from (
     select id, budget_id, tenant, reservation, request_id, attempt, granted, used, period_start, made_at, settled_at
     from _reservation
     union all
     select id, budget_id, tenant, null, request_id, attempt, granted, null, period_start, made_at, null
-    from _running_charge) c
-join _budget b on b.id = c.budget_id
-cross join lateral jsonb_object_keys(coalesce(c.used, c.granted)) k (kind);
+    from _running_charge) charge
+join _budget b on b.id = charge.budget_id
+cross join lateral jsonb_object_keys(coalesce(charge.used, charge.granted)) kinds (kind);
 
 comment on function set_budget is
     'Creates a budget, or replaces its limits: a number for each kind of charge, or null to count it '

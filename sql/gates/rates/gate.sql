@@ -1,4 +1,4 @@
--- The gate of rates. Here `d` is a declaration and `b` its bucket (gates/rates/buckets.sql).
+-- The gate of rates. Their declarations and buckets are in gates/rates/buckets.sql.
 
 -- Beside 'rates', which kinds of rate there are, so that no turn looks for the others.
 create or replace function _rates_settings(r _resource) returns text[]
@@ -38,22 +38,23 @@ declare
     v_tenants text[] := array(select tenant from unnest(p_lanes));
     v_limits _limit[] := '{}';
     v_rule _rule;
-    d _rate;
-    b _bucket;
+    v_rate _rate;
+    v_bucket _bucket;
     x _limit;
 begin
     x.gate := 'rates';
-    foreach d in array _rates_for(r, v_tenants) loop
-        b := _bucket_now(d, d.tenant, l.turn_at);
-        x.scope := case when d.tenant = '' then 'resource' else 'group' end;
-        x.lanes := case when d.tenant <> '' then array_positions(v_tenants, d.tenant) end;
-        x.condition := _condition('rate', d.tenant);
-        foreach v_rule in array _rules(d, b) loop
+    foreach v_rate in array _rates_for(r, v_tenants) loop
+        v_bucket := _bucket_now(v_rate, v_rate.tenant, l.turn_at);
+        x.scope := case when v_rate.tenant = '' then 'resource' else 'group' end;
+        x.lanes := case when v_rate.tenant <> '' then array_positions(v_tenants, v_rate.tenant) end;
+        x.condition := _condition('rate', v_rate.tenant);
+        foreach v_rule in array _rules(v_rate, v_bucket) loop
             x.unit := v_rule.unit;
             x.size := v_rule.burst;
-            x.room := case when b.blocked_until > l.turn_at then -1 else (b.levels -> v_rule.key)::numeric + 1e-9 end;
-            if b.awaited_until > l.turn_at then
-                x.room := x.room - (_promised(b, x.unit, l.turn_at, null)).amount::numeric;
+            x.room := case when v_bucket.blocked_until > l.turn_at then -1
+                else (v_bucket.levels -> v_rule.key)::numeric + 1e-9 end;
+            if v_bucket.awaited_until > l.turn_at then
+                x.room := x.room - (_promised(v_bucket, x.unit, l.turn_at, null)).amount::numeric;
             end if;
             v_limits := array_append(v_limits, x);
         end loop;
@@ -65,11 +66,11 @@ create or replace function _rates_refuse(
     r _resource, inout l _ledger, w _waiting, p_host text, x _limit, p_admitting boolean, out refusal _refusal
 ) language plpgsql as $$
 declare
-    d _rate;
+    v_rate _rate;
 begin
-    foreach d in array _rates_of(r, w.options) loop
-        continue when _condition('rate', d.tenant) <> x.condition;
-        refusal := _bucket_refusal(r, d, w.options, l.turn_at);
+    foreach v_rate in array _rates_of(r, w.options) loop
+        continue when _condition('rate', v_rate.tenant) <> x.condition;
+        refusal := _bucket_refusal(r, v_rate, w.options, l.turn_at);
         exit when refusal.gate is not null;
     end loop;
 end $$;
@@ -89,15 +90,15 @@ create or replace function _refund_rates(r _resource, p_tenants text[], p_unused
 returns void language plpgsql as $$
 declare
     i integer;
-    d _rate;
-    b _bucket;
+    v_rate _rate;
+    v_bucket _bucket;
 begin
-    foreach d in array _rates_for(r, p_tenants) loop
-        b := _bucket_now(d, d.tenant, p_now);
-        foreach i in array _drawing_on(d, p_tenants) loop
-            b := _refunded(d, b, p_unused[i]);
+    foreach v_rate in array _rates_for(r, p_tenants) loop
+        v_bucket := _bucket_now(v_rate, v_rate.tenant, p_now);
+        foreach i in array _drawing_on(v_rate, p_tenants) loop
+            v_bucket := _refunded(v_rate, v_bucket, p_unused[i]);
         end loop;
-        perform _save_bucket(b);
+        perform _save_bucket(v_bucket);
     end loop;
 end $$;
 
@@ -114,20 +115,22 @@ declare
     v_permits bigint[] := '{}';
     v_waking text[] := '{}';
     v record;
-    d _rate;
+    v_rate _rate;
 begin
     for v in
-        select e.id, e.state, e.cause, e.options, e.result, e.options ->> 'tenant' as tenant, p.reported, p.further,
-            coalesce(p.permitted_at, e.admitted_at) as permitted_at,
-            case when e.state = 'suspended' and _only_replayed(e)
-                then coalesce(p.charged, '{}') || jsonb_build_object('requests', _estimate(e.options, 'requests'))
-                when e.usage is not null then (
-                    select jsonb_strip_nulls(jsonb_object_agg(key, value::numeric - _actual(e.usage, key)))
-                    from jsonb_each(p.charged))
+        select each_ended.id, each_ended.state, each_ended.cause, each_ended.options, each_ended.result,
+            each_ended.options ->> 'tenant' as tenant, permit.reported, permit.further,
+            coalesce(permit.permitted_at, each_ended.admitted_at) as permitted_at,
+            case when each_ended.state = 'suspended' and _only_replayed(each_ended)
+                then coalesce(permit.charged, '{}')
+                    || jsonb_build_object('requests', _estimate(each_ended.options, 'requests'))
+                when each_ended.usage is not null then (
+                    select jsonb_strip_nulls(jsonb_object_agg(key, value::numeric - _actual(each_ended.usage, key)))
+                    from jsonb_each(permit.charged))
             end as unused
-        from unnest(p_ended) e left join lateral (select * from _permit
-            where id = e.id and resource_id = r.id offset 0) p on true
-        where e.token is not null and (p.id is not null or v_adaptive or e.state <> 'completed')
+        from unnest(p_ended) each_ended left join lateral (select * from _permit
+            where id = each_ended.id and resource_id = r.id offset 0) permit on true
+        where each_ended.token is not null and (permit.id is not null or v_adaptive or each_ended.state <> 'completed')
     loop
         if v.further is not null then
             v_permits := array_append(v_permits, v.id);
@@ -135,11 +138,11 @@ begin
         end if;
         if v.unused @? '$.* ? (@ < 0)' and v.tenant is not null and _is_workspace(v.tenant) then
             v_waking := array_append(v_waking, v.tenant);
-            foreach d in array _rates_of(r, v.options) loop
-                if d.per_tenant then
-                    perform _save_bucket(_refunded(d, _bucket_now(d, d.tenant, v_now), v.unused));
-                elsif d.tenant = '' then
-                    perform _settle_for_workspace(d, v.tenant, v.unused, v_now);
+            foreach v_rate in array _rates_of(r, v.options) loop
+                if v_rate.per_tenant then
+                    perform _save_bucket(_refunded(v_rate, _bucket_now(v_rate, v_rate.tenant, v_now), v.unused));
+                elsif v_rate.tenant = '' then
+                    perform _settle_for_workspace(v_rate, v.tenant, v.unused, v_now);
                 end if;
             end loop;
         elsif v.unused <> '{}' then
@@ -175,22 +178,25 @@ create or replace function _rates_prune(p_now timestamptz) returns boolean
 language plpgsql as $$
 declare
     v_count integer := 0;
-    d _rate;
-    b _bucket;
+    v_rate _rate;
+    v_bucket _bucket;
 begin
-    for b in select * from _bucket where tenant <> '' and check_at <= p_now order by check_at limit 200 loop
-        continue when not _try_ledger(b.resource_id);
+    for v_bucket in select * from _bucket where tenant <> '' and check_at <= p_now order by check_at limit 200 loop
+        continue when not _try_ledger(v_bucket.resource_id);
         v_count := v_count + 1;
-        d := _rate_of(b);
-        delete from _bucket t
-        where t.resource_id = b.resource_id and t.tenant = b.tenant and t.per_tenant = b.per_tenant
-            and (greatest(t.blocked_until + _quiet_time(), t.minute_ends_at + _quiet_time(), t.awaited_until)
+        v_rate := _rate_of(v_bucket);
+        delete from _bucket
+        where _bucket.resource_id = v_bucket.resource_id and _bucket.tenant = v_bucket.tenant
+            and _bucket.per_tenant = v_bucket.per_tenant
+            and (greatest(_bucket.blocked_until + _quiet_time(), _bucket.minute_ends_at + _quiet_time(),
+                _bucket.awaited_until)
                 > p_now) is not true
-            and (d.adaptive is not true
-                or t.filled_at < p_now - case when t.per_tenant then interval '7 days' else _quiet_time() end)
-            and not exists (select from unnest(d.rules) u where _level(u, t, p_now) < u.burst);
+            and (v_rate.adaptive is not true
+                or _bucket.filled_at < p_now - case when _bucket.per_tenant then interval '7 days' else _quiet_time() end)
+            and not exists (select from unnest(v_rate.rules) each_rule
+                where _level(each_rule, _bucket, p_now) < each_rule.burst);
         update _bucket set check_at = p_now + interval '1 hour'
-        where resource_id = b.resource_id and tenant = b.tenant and per_tenant = b.per_tenant;
+        where resource_id = v_bucket.resource_id and tenant = v_bucket.tenant and per_tenant = v_bucket.per_tenant;
     end loop;
     return v_count = 200;
 end $$;

@@ -1,15 +1,16 @@
 -- What a holder tells and asks of its resources' rates: further permits, successes and backpressure.
 
 -- An attempt that ends in backpressure is not spent. Without a Retry-After it pauses briefly.
-create or replace function _backpressure_ending(e _ending) returns _ending
+create or replace function _backpressure_ending(p_ending _ending) returns _ending
 language plpgsql as $$
 declare
     v_now timestamptz := _now();
 begin
-    e.state := 'interrupted';
-    e.spend := false;
-    e.delay := coalesce(e.delay, _seconds(_retry_after(e.result ->> 'retry_after', v_now) - v_now), 0.5 + random() / 2);
-    return e;
+    p_ending.state := 'interrupted';
+    p_ending.spend := false;
+    p_ending.delay := coalesce(p_ending.delay, _seconds(_retry_after(p_ending.result ->> 'retry_after', v_now) - v_now),
+        0.5 + random() / 2);
+    return p_ending;
 end $$;
 
 -- The buckets that stand for the provider's key, and so take the feedback: the tenant's if that
@@ -24,35 +25,36 @@ begin
 end $$;
 
 create or replace function _after_success(
-    d _rate, inout b _bucket, p_latency double precision, p_now timestamptz
+    p_rate _rate, inout bucket _bucket, p_latency double precision, p_now timestamptz
 ) language plpgsql stable as $$
 begin
-    b.successes := b.successes + 1;
-    b.latency := round((0.8 * coalesce(b.latency, p_latency) + 0.2 * p_latency)::numeric, 9);
-    if p_now >= b.changed_at + interval '1 second' and (b.blocked_until > p_now) is not true
-        and b.successes - b.successes_at_change >= b.learned and b.learned < d.max_rate
+    bucket.successes := bucket.successes + 1;
+    bucket.latency := round((0.8 * coalesce(bucket.latency, p_latency) + 0.2 * p_latency)::numeric, 9);
+    if p_now >= bucket.changed_at + interval '1 second' and (bucket.blocked_until > p_now) is not true
+        and bucket.successes - bucket.successes_at_change >= bucket.learned and bucket.learned < p_rate.max_rate
     then
-        b.learned := least(d.max_rate, b.learned + case when b.decreased_at is null then b.learned else d.step end);
-        b.changed_at := p_now;
-        b.successes_at_change := b.successes;
+        bucket.learned := least(p_rate.max_rate,
+            bucket.learned + case when bucket.decreased_at is null then bucket.learned else p_rate.step end);
+        bucket.changed_at := p_now;
+        bucket.successes_at_change := bucket.successes;
     end if;
 end $$;
 
 -- Only a call permitted after the last decrease halves the rate again. The others belong to the
 -- burst that caused it, and with many hosts would drive the rate to its minimum.
 create or replace function _after_backpressure(
-    d _rate, inout b _bucket, p_permitted_at timestamptz, p_retry_at timestamptz, p_now timestamptz,
+    p_rate _rate, inout bucket _bucket, p_permitted_at timestamptz, p_retry_at timestamptz, p_now timestamptz,
     p_may_halve boolean default true
 ) language plpgsql stable as $$
 begin
-    b.backpressures := b.backpressures + 1;
-    b.blocked_until := greatest(b.blocked_until, p_retry_at);
-    if d.adaptive and p_may_halve and (p_permitted_at <= b.decreased_at) is not true then
-        b.learned := greatest(d.min_rate, b.learned / 2);
-        b.levels := b.levels || jsonb_build_object('adaptive', least((b.levels -> 'adaptive')::numeric, 0));
-        b.decreased_at := p_now;
-        b.changed_at := p_now;
-        b.successes_at_change := b.successes;
+    bucket.backpressures := bucket.backpressures + 1;
+    bucket.blocked_until := greatest(bucket.blocked_until, p_retry_at);
+    if p_rate.adaptive and p_may_halve and (p_permitted_at <= bucket.decreased_at) is not true then
+        bucket.learned := greatest(p_rate.min_rate, bucket.learned / 2);
+        bucket.levels := bucket.levels || jsonb_build_object('adaptive', least((bucket.levels -> 'adaptive')::numeric, 0));
+        bucket.decreased_at := p_now;
+        bucket.changed_at := p_now;
+        bucket.successes_at_change := bucket.successes;
     end if;
 end $$;
 
@@ -65,22 +67,22 @@ declare
     v_before double precision;
     v_latency double precision;
     v record;
-    d _rate;
-    b _bucket;
+    v_rate _rate;
+    v_bucket _bucket;
 begin
     for v in
         select tenant, array_agg(latency) as latencies from unnest(p_tenants, p_latencies) calls (tenant, latency)
         group by tenant
     loop
-        foreach d in array _learners(r, jsonb_build_object('tenant', v.tenant)) loop
-            exit when not d.adaptive;
-            b := _bucket_now(d, d.tenant, p_now);
-            v_before := b.learned;
+        foreach v_rate in array _learners(r, jsonb_build_object('tenant', v.tenant)) loop
+            exit when not v_rate.adaptive;
+            v_bucket := _bucket_now(v_rate, v_rate.tenant, p_now);
+            v_before := v_bucket.learned;
             foreach v_latency in array v.latencies loop
-                b := _after_success(d, b, v_latency, p_now);
+                v_bucket := _after_success(v_rate, v_bucket, v_latency, p_now);
             end loop;
-            v_rose := v_rose or b.learned > v_before;
-            perform _save_bucket(b);
+            v_rose := v_rose or v_bucket.learned > v_before;
+            perform _save_bucket(v_bucket);
         end loop;
     end loop;
     return v_rose;
@@ -91,12 +93,13 @@ create or replace function _learn_backpressure(
     p_seen boolean default false
 ) returns void language plpgsql as $$
 declare
-    d _rate := (_learners(r, p_options))[1];
+    v_rate _rate := (_learners(r, p_options))[1];
 begin
-    if not d.per_tenant and _is_workspace(p_options ->> 'tenant') then
-        perform _backpressure_for_workspace(d, p_options ->> 'tenant', p_permitted_at, p_retry_at, p_now, p_seen);
-    elsif d.resource_id is not null then
-        perform _save_bucket(_after_backpressure(d, _bucket_now(d, d.tenant, p_now), p_permitted_at, p_retry_at, p_now));
+    if not v_rate.per_tenant and _is_workspace(p_options ->> 'tenant') then
+        perform _backpressure_for_workspace(v_rate, p_options ->> 'tenant', p_permitted_at, p_retry_at, p_now, p_seen);
+    elsif v_rate.resource_id is not null then
+        perform _save_bucket(_after_backpressure(v_rate, _bucket_now(v_rate, v_rate.tenant, p_now), p_permitted_at,
+            p_retry_at, p_now));
     end if;
 end $$;
 
@@ -120,7 +123,8 @@ begin
     if v_held = '{}' then
         perform _refuse(format('request %s does not hold the resource %s', p_id, _quoted(p_resource)));
     end if;
-    perform _lock_ledgers(array(select u.id from unnest(v_held) u where _bucket_names(u, s.options) <> '{}'));
+    perform _lock_ledgers(array(
+        select held.id from unnest(v_held) held where _bucket_names(held, s.options) <> '{}'));
     paced := array(
         select r from _resource r
         where r.id = any(array(select id from unnest(v_held))) and _bucket_names(r, s.options) <> '{}'
@@ -134,11 +138,11 @@ create or replace function _note_permit(
     s _lease, r _resource, p_charged jsonb, p_permitted_at timestamptz, p_reported boolean
 ) returns timestamptz language plpgsql as $$
 begin
-    insert into _permit as p
+    insert into _permit
     values (s.id, r.id, p_charged, coalesce(p_permitted_at, s.admitted_at), coalesce(p_reported, false), true)
     on conflict (id, resource_id) do update set
-        charged = _add_amounts(p.charged, p_charged), permitted_at = coalesce(p_permitted_at, p.permitted_at),
-        reported = coalesce(p_reported, p.reported), further = true
+        charged = _add_amounts(_permit.charged, p_charged), permitted_at = coalesce(p_permitted_at, _permit.permitted_at),
+        reported = coalesce(p_reported, _permit.reported), further = true
     returning permitted_at into p_permitted_at;
     return p_permitted_at;
 end $$;
@@ -146,24 +150,24 @@ end $$;
 -- Keeps a refused holder's place until a second after its permit is due, so that neither admissions
 -- nor cheaper permits can starve it. A workspace keeps the others waiting only within its minute.
 create or replace function _await_permit(
-    s _lease, r _resource, d _rate, p_place bigint, p_call_id uuid, p_options jsonb,
+    s _lease, r _resource, p_rate _rate, p_place bigint, p_call_id uuid, p_options jsonb,
     p_due timestamptz, p_now timestamptz
 ) returns void language plpgsql as $$
 declare
     v_until timestamptz := p_due + interval '1 second';
-    b _bucket;
+    v_bucket _bucket;
 begin
-    if d.tenant = '' and _is_workspace(s.options ->> 'tenant') then
-        b := _with_minute(_workspace_copy(d, s.options ->> 'tenant', p_now), p_now);
-        perform _save_bucket(b);
-        v_until := least(v_until, b.minute_ends_at);
+    if p_rate.tenant = '' and _is_workspace(s.options ->> 'tenant') then
+        v_bucket := _with_minute(_workspace_copy(p_rate, s.options ->> 'tenant', p_now), p_now);
+        perform _save_bucket(v_bucket);
+        v_until := least(v_until, v_bucket.minute_ends_at);
     end if;
     delete from _permit_wait where id = s.id and lapses_at <= p_now;
     insert into _permit_wait values (
-        r.id, d.tenant, coalesce(p_place, nextval('_permit_place')), s.id, p_call_id, p_options, v_until);
-    b := _bucket_now(d, d.tenant, p_now);
-    b.awaited_until := greatest(b.awaited_until, v_until);
-    perform _save_bucket(b), _note_permit(s, r, '{}', null, null);
+        r.id, p_rate.tenant, coalesce(p_place, nextval('_permit_place')), s.id, p_call_id, p_options, v_until);
+    v_bucket := _bucket_now(p_rate, p_rate.tenant, p_now);
+    v_bucket.awaited_until := greatest(v_bucket.awaited_until, v_until);
+    perform _save_bucket(v_bucket), _note_permit(s, r, '{}', null, null);
 end $$;
 
 create or replace function take_permit(
@@ -180,7 +184,7 @@ declare
     v_now timestamptz;
     v_place bigint;
     v_refusal _refusal;
-    d _rate;
+    v_rate _rate;
 begin
     perform _check_amounts('cost', coalesce(cost, '{}'));
     v := _open_paced(id, token, resource);
@@ -188,10 +192,11 @@ begin
     details := '{}';
     if s.options ? 'tenant' then
         -- Once its workspace's minute is over, what waits for admission goes first.
-        perform _take_turn(b.resource_id) from unnest(v.paced) u
-        join _bucket b on b.resource_id = u.id and b.tenant = s.options ->> 'tenant' and b.minute_ends_at <= _now();
+        perform _take_turn(_bucket.resource_id) from unnest(v.paced) paced_resource
+        join _bucket on _bucket.resource_id = paced_resource.id and _bucket.tenant = s.options ->> 'tenant'
+            and _bucket.minute_ends_at <= _now();
         if found then
-            select * into s from _lease x where x.id = id and x.token = token;
+            select * into s from _lease where _lease.id = id and _lease.token = token;
         end if;
     end if;
     if s.id is null then
@@ -200,26 +205,28 @@ begin
     end if;
     v_now := _now();
     v_options := jsonb_strip_nulls(jsonb_build_object('cost', cost, 'tenant', s.options -> 'tenant'));
-    perform _rates_check(u, null, v_options) from unnest(v.paced) u;
+    perform _rates_check(paced_resource, null, v_options) from unnest(v.paced) paced_resource;
     with left_line as (
-        delete from _permit_wait p where p.id = id and p.call_id is not distinct from call_id returning p.*)
+        delete from _permit_wait where _permit_wait.id = id and _permit_wait.call_id is not distinct from call_id
+        returning _permit_wait.*)
     select min(place) into v_place from left_line where lapses_at > v_now;
 
     foreach r in array v.paced loop
-        foreach d in array _rates_of(r, v_options) loop
-            v_refusal := _bucket_refusal(r, d, v_options, v_now, v_place);
+        foreach v_rate in array _rates_of(r, v_options) loop
+            v_refusal := _bucket_refusal(r, v_rate, v_options, v_now, v_place);
             continue when v_refusal.gate is null;
-            perform _await_permit(s, r, d, v_place, call_id, v_options, v_refusal.retry_at, v_now);
+            perform _await_permit(s, r, v_rate, v_place, call_id, v_options, v_refusal.retry_at, v_now);
             status := 'wait';
             wait := _seconds(v_refusal.retry_at - v_now);
             details := jsonb_build_object('gate', v_refusal.gate, 'reason', v_refusal.reason);
             return;
         end loop;
     end loop;
-    perform _note_permit(s, u, _estimates(v_options, _draw(u, array[v_options], v_now, false)), v_now, false)
-    from unnest(v.paced) u;
+    perform _note_permit(s, paced_resource,
+        _estimates(v_options, _draw(paced_resource, array[v_options], v_now, false)), v_now, false)
+    from unnest(v.paced) paced_resource;
     if v_place is not null then  -- what was promised to it may have been more
-        perform _send_wake(_condition('rate', s.options ->> 'tenant'), u.id) from unnest(v.paced) u;
+        perform _send_wake(_condition('rate', s.options ->> 'tenant'), paced_resource.id) from unnest(v.paced) paced_resource;
     end if;
     status := 'granted';
     wait := 0;
@@ -265,8 +272,8 @@ declare
     v_asked timestamptz := _retry_after(retry_after, v_now);
     v_latest timestamptz;
     r _resource;
-    d _rate;
-    b _bucket;
+    v_rate _rate;
+    v_bucket _bucket;
 begin
     details := case when v_asked is null and retry_after ~ '\S' then jsonb_build_object('warning', format(
         'Retry-After %s is neither a duration nor a time, and was left out', _quoted(retry_after))) else '{}' end;
@@ -282,10 +289,10 @@ begin
         v_latest := _note_permit(s, r, '{}', null, true);
         perform _learn_backpressure(r, s.options, least(permitted_at, v_latest), v_asked, v_now, p_seen);
         status := 'recorded';
-        foreach d in array _learners(r, s.options) loop
-            b := _bucket_now(d, d.tenant, v_now);
-            rate := least(rate, b.learned);
-            retry_at := greatest(retry_at, case when b.blocked_until > v_now then b.blocked_until end);
+        foreach v_rate in array _learners(r, s.options) loop
+            v_bucket := _bucket_now(v_rate, v_rate.tenant, v_now);
+            rate := least(rate, v_bucket.learned);
+            retry_at := greatest(retry_at, case when v_bucket.blocked_until > v_now then v_bucket.blocked_until end);
         end loop;
     end loop;
 end $$;
@@ -310,30 +317,33 @@ begin
     -- A rule's burst is no pace, so it is the shortest rule and the learned rate that count.
     return greatest(1, least(64, _largest_weight(r, null, tenant), (
         select ceil(min(least(
-            (_bucket_now(d, d.tenant, v_now)).learned,
-            case when (d.rules[1]).unit = 'requests' then (d.rules[1]).amount / (d.rules[1]).seconds end)))
-        from unnest(_rates_of(r, jsonb_build_object('tenant', tenant))) d)));
+            (_bucket_now(each_rate, each_rate.tenant, v_now)).learned,
+            case when (each_rate.rules[1]).unit = 'requests'
+                then (each_rate.rules[1]).amount / (each_rate.rules[1]).seconds end)))
+        from unnest(_rates_of(r, jsonb_build_object('tenant', tenant))) each_rate)));
 end $$;
 
 create or replace view rates as
-select r.name as resource, nullif(k.tenant, '') as tenant, d.per_tenant, u.label as rule, u.unit, u.amount,
-    u.seconds * interval '1 second' as period, u.burst,
-    case when k.tenant <> '' or not d.per_tenant then _level(u, b, (select _now())) end as available,
-    case when b.blocked_until > (select _now()) then b.blocked_until end as retry_at,
-    b.latency * interval '1 second' as latency, coalesce(b.successes, 0) as successes,
-    coalesce(b.backpressures, 0) as backpressures,
-    case when u.key = 'adaptive' then d.min_rate end as min_rate,
-    case when u.key = 'adaptive' then d.max_rate end as max_rate
+select r.name as resource, nullif(named.tenant, '') as tenant, _rate.per_tenant, each_rule.label as rule,
+    each_rule.unit, each_rule.amount,
+    each_rule.seconds * interval '1 second' as period, each_rule.burst,
+    case when named.tenant <> '' or not _rate.per_tenant then _level(each_rule, _bucket, (select _now())) end as available,
+    case when _bucket.blocked_until > (select _now()) then _bucket.blocked_until end as retry_at,
+    _bucket.latency * interval '1 second' as latency, coalesce(_bucket.successes, 0) as successes,
+    coalesce(_bucket.backpressures, 0) as backpressures,
+    case when each_rule.key = 'adaptive' then _rate.min_rate end as min_rate,
+    case when each_rule.key = 'adaptive' then _rate.max_rate end as max_rate
 from (
     select resource_id, per_tenant, tenant from _rate
     union
-    select resource_id, per_tenant, tenant from _bucket where per_tenant) k
-join _resource r on r.id = k.resource_id
-join _rate d on (d.resource_id, d.per_tenant) = (k.resource_id, k.per_tenant) and d.tenant = coalesce((
-    select o.tenant from _rate o
-    where (o.resource_id, o.per_tenant, o.tenant) = (k.resource_id, k.per_tenant, k.tenant)), '')
-left join _bucket b on (b.resource_id, b.per_tenant, b.tenant) = (k.resource_id, k.per_tenant, k.tenant)
-cross join lateral unnest(_rules(d, b)) u;
+    select resource_id, per_tenant, tenant from _bucket where per_tenant) named
+join _resource r on r.id = named.resource_id
+join _rate on (_rate.resource_id, _rate.per_tenant) = (named.resource_id, named.per_tenant) and _rate.tenant = coalesce((
+    select _rate.tenant from _rate
+    where (_rate.resource_id, _rate.per_tenant, _rate.tenant) = (named.resource_id, named.per_tenant, named.tenant)), '')
+left join _bucket on (_bucket.resource_id, _bucket.per_tenant, _bucket.tenant)
+    = (named.resource_id, named.per_tenant, named.tenant)
+cross join lateral unnest(_rules(_rate, _bucket)) each_rule;
 
 comment on function take_permit is
     'Takes one more permit, with an optional cost, from the rates of the resources that a lease holds, '

@@ -56,8 +56,8 @@ begin
 end $$;
 
 -- Rules are separated by commas, semicolons or lines. They come back with requests before other
--- units and short periods first. p_burst goes to the first alone: on a daily rule it would turn
--- the day's allowance into an even trickle.
+-- units and short periods first. p_burst goes to the first alone: on a daily rule it would make
+-- the day's allowance an even trickle.
 create or replace function _parse_rate(p_rate text, p_burst numeric) returns _rule[]
 language plpgsql as $$
 declare
@@ -108,70 +108,72 @@ end $$;
 create or replace function _checked_rate(p_given jsonb) returns _rate
 language plpgsql as $$
 declare
-    d _rate;
+    v_rate _rate;
     v_declared double precision;
     v_name text;
 begin
-    d.given := p_given;
-    d.rules := _parse_rate(p_given ->> 'rate', (p_given ->> 'burst')::numeric);
-    d.adaptive := coalesce((p_given -> 'adaptive')::boolean, false);
+    v_rate.given := p_given;
+    v_rate.rules := _parse_rate(p_given ->> 'rate', (p_given ->> 'burst')::numeric);
+    v_rate.adaptive := coalesce((p_given -> 'adaptive')::boolean, false);
     foreach v_name in array array['initial_rate', 'min_rate', 'max_rate', 'step'] loop
-        if p_given ? v_name and not d.adaptive then
+        if p_given ? v_name and not v_rate.adaptive then
             perform _refuse(format('%s is only for an adaptive rate', v_name));
         elsif (p_given ->> v_name)::numeric not between 0.000001 and 1e9 then
             perform _refuse(format(
                 '%s must be from 0.000001 to 1e9 requests a second, not %s', v_name, p_given ->> v_name));
         end if;
     end loop;
-    if not d.adaptive then
-        return d;
+    if not v_rate.adaptive then
+        return v_rate;
     end if;
-    if (d.rules[1]).unit = 'requests' then
-        v_declared := (d.rules[1]).amount / (d.rules[1]).seconds;
+    if (v_rate.rules[1]).unit = 'requests' then
+        v_declared := (v_rate.rules[1]).amount / (v_rate.rules[1]).seconds;
     end if;
-    d.initial_rate := p_given -> 'initial_rate';
-    d.min_rate := p_given -> 'min_rate';
-    d.max_rate := coalesce(
-        least((p_given -> 'max_rate')::double precision, v_declared), greatest(100, d.initial_rate, d.min_rate));
-    d.min_rate := coalesce(d.min_rate, least(coalesce(v_declared / 1000, 0.1), d.max_rate, d.initial_rate));
-    d.initial_rate := coalesce(d.initial_rate, least(greatest(coalesce(v_declared / 2, 5), d.min_rate), d.max_rate));
-    d.step := coalesce((p_given -> 'step')::double precision, v_declared / 100, 1);
-    if d.initial_rate not between d.min_rate and d.max_rate then
+    v_rate.initial_rate := p_given -> 'initial_rate';
+    v_rate.min_rate := p_given -> 'min_rate';
+    v_rate.max_rate := coalesce(
+        least((p_given -> 'max_rate')::double precision, v_declared), greatest(100, v_rate.initial_rate, v_rate.min_rate));
+    v_rate.min_rate := coalesce(v_rate.min_rate,
+        least(coalesce(v_declared / 1000, 0.1), v_rate.max_rate, v_rate.initial_rate));
+    v_rate.initial_rate := coalesce(v_rate.initial_rate,
+        least(greatest(coalesce(v_declared / 2, 5), v_rate.min_rate), v_rate.max_rate));
+    v_rate.step := coalesce((p_given -> 'step')::double precision, v_declared / 100, 1);
+    if v_rate.initial_rate not between v_rate.min_rate and v_rate.max_rate then
         perform _refuse(format(
             'an adaptive rate needs min_rate <= initial_rate <= max_rate, and these are %s, %s and %s a second',
-            d.min_rate, d.initial_rate, d.max_rate));
+            v_rate.min_rate, v_rate.initial_rate, v_rate.max_rate));
     end if;
-    return d;
+    return v_rate;
 end $$;
 
 -- Replaces one declaration. The caller has opened the turn, and calls _configure afterwards.
 create or replace function _declare_rate(l _ledger, p_per_tenant boolean, p_tenant text, p_given jsonb)
 returns void language plpgsql as $$
 declare
-    d _rate;
-    b _bucket;
+    v_rate _rate;
+    v_bucket _bucket;
 begin
     -- Before it is checked: what is in force may be in a spelling that is now refused.
     if p_given = _given_rate(l.resource_id, p_per_tenant, p_tenant) then
         return;
     end if;
-    d := _checked_rate(p_given);
-    d.resource_id := l.resource_id;
-    d.per_tenant := p_per_tenant;
-    d.tenant := p_tenant;
+    v_rate := _checked_rate(p_given);
+    v_rate.resource_id := l.resource_id;
+    v_rate.per_tenant := p_per_tenant;
+    v_rate.tenant := p_tenant;
     -- Time that has passed refills at the old rate.
-    for b in
+    for v_bucket in
         select * from _bucket
         where resource_id = l.resource_id and per_tenant = p_per_tenant and p_tenant in ('', tenant)
     loop
-        perform _save_bucket(_bucket_now(_rate_of(b), b.tenant, l.turn_at));
+        perform _save_bucket(_bucket_now(_rate_of(v_bucket), v_bucket.tenant, l.turn_at));
     end loop;
     perform _send_wake('rate/', l.resource_id);
     delete from _rate where resource_id = l.resource_id and per_tenant = p_per_tenant and tenant = p_tenant;
-    if d.rules <> '{}' or d.adaptive then
-        insert into _rate select d.*;
+    if v_rate.rules <> '{}' or v_rate.adaptive then
+        insert into _rate select v_rate.*;
     else
-        delete from _bucket t where resource_id = l.resource_id and (_rate_of(t)).resource_id is null;
+        delete from _bucket where resource_id = l.resource_id and (_rate_of(_bucket)).resource_id is null;
         if not exists (select from _rate where resource_id = l.resource_id) then
             perform _drop_rates(l.resource_id);
         end if;

@@ -30,7 +30,7 @@ create or replace function register_model_host(
 declare
     v_budget bigint := _checked_size('memory', to_jsonb(memory));
     v_now timestamptz;
-    h _model_host;
+    v_model_host _model_host;
 begin
     perform _check_name('host', host), _check_name('owner', owner), _check_at_least('max_loaded', max_loaded, 1),
         _check_at_least('max_wait', max_wait, '0'), _check_at_least('min_dwell', min_dwell, '0'),
@@ -38,18 +38,18 @@ begin
     perform _inference_resource(null);  -- so that it can be tuned before the first call
     insert into _model_host (host, budget, max_wait, token, ttl, expires_at)
     values (host, v_budget, '0', 0, '0', '-infinity') on conflict do nothing;
-    h := _lock_model_host(host);
+    v_model_host := _lock_model_host(host);
     v_now := _now();
-    if h.expires_at > v_now and h.owner <> owner then
-        perform _refuse(format('host %s already has an agent, %s', _quoted(host), _quoted(h.owner)), 'CO065');
+    if v_model_host.expires_at > v_now and v_model_host.owner <> owner then
+        perform _refuse(format('host %s already has an agent, %s', _quoted(host), _quoted(v_model_host.owner)), 'CO065');
     end if;
-    token := greatest(h.token + 1, (extract(epoch from v_now) * 1000000)::bigint);
+    token := greatest(v_model_host.token + 1, (extract(epoch from v_now) * 1000000)::bigint);
     lease_ttl := coalesce(lease_ttl, '15 seconds');
-    update _model_host t set
+    update _model_host set
         budget = v_budget, max_loaded = max_loaded, max_wait = coalesce(max_wait, '30 seconds'),
         min_dwell = min_dwell, anti_thrash = anti_thrash, owner = owner, token = token, ttl = lease_ttl,
         expires_at = v_now + lease_ttl, closing = false
-    where t.host = host;
+    where _model_host.host = host;
     perform _log_host(host, v_now, 'host_started', jsonb_build_object('owner', owner, 'budget', v_budget));
     -- Nothing is known of what the last agent left, and its failures say nothing of this one's settings.
     perform _move_model(m.id, 'checking', v_now, 'check_started', 'new_agent', null)
@@ -73,7 +73,7 @@ begin
         _check_at_least('parallel', (p_model ->> 'parallel')::integer, 1);
     perform _check_name('a model''s name', key), _check_name('a model''s name', value) from jsonb_each_text(v_names);
     select * into v_old from _model where host = p_host and runtime = p_runtime ->> 'name' and model = v_name;
-    insert into _model as t (
+    insert into _model (
         host, runtime, model, kind, control, url, bytes, parallel, priority, reserved, default_keep_alive,
         declared_pinned, pinned, changed_at)
     values (
@@ -90,7 +90,7 @@ begin
         parallel = excluded.parallel, priority = excluded.priority, reserved = excluded.reserved,
         default_keep_alive = excluded.default_keep_alive, declared = true, declared_pinned = v_pinned,
         -- A pin set by hand stands until the declaration changes.
-        pinned = case when t.declared_pinned = v_pinned then t.pinned else v_pinned end
+        pinned = case when _model.declared_pinned = v_pinned then _model.pinned else v_pinned end
     returning * into m;
     m.request_id := null;
     perform _log_model(m, p_now, case when m.pinned then 'pinned' else 'unpinned' end, 'declared')
@@ -189,20 +189,20 @@ begin
 end $$;
 
 -- What time and settings ask of a host when no request does.
-create or replace function _tend_host(h _model_host, p_now timestamptz) returns void
+create or replace function _tend_host(p_model_host _model_host, p_now timestamptz) returns void
 language plpgsql as $$
 declare
     v_plan jsonb;
     m _model;
 begin
     perform _move_model(id, 'unloaded', p_now, 'unloaded', 'removed', null) from _model
-    where host = h.host and not declared and control = 'advisory' and state <> 'unloaded';
-    delete from _model where host = h.host and not declared and state = 'unloaded' and _calls_on(id) = 0;
-    for m in select * from _model where host = h.host and state not in ('unloaded', 'unloading') loop
+    where host = p_model_host.host and not declared and control = 'advisory' and state <> 'unloaded';
+    delete from _model where host = p_model_host.host and not declared and state = 'unloaded' and _calls_on(id) = 0;
+    for m in select * from _model where host = p_model_host.host and state not in ('unloaded', 'unloading') loop
         if m.state = 'draining' then
             perform _retire_model(m, p_now, m.reason);
-        elsif h.closing or not m.declared then
-            perform _retire_model(m, p_now, case when h.closing then 'shutdown' else 'removed' end);
+        elsif p_model_host.closing or not m.declared then
+            perform _retire_model(m, p_now, case when p_model_host.closing then 'shutdown' else 'removed' end);
         elsif m.state = 'ready' and m.expires_at <= p_now and not m.pinned and _calls_on(m.id) = 0
             and not exists (select from _waiting_for(m, p_now))
         then
@@ -211,23 +211,24 @@ begin
     end loop;
 
     -- Pinned models are loaded unasked. The last round, with no model, trims a host that is over its
-    -- limits because a model was loaded from outside or has turned out larger.
+    -- limits because a model was loaded from outside or has proved larger.
     for m in
         select * from _model
-        where host = h.host and pinned and state = 'unloaded' and down is null and not h.closing
+        where host = p_model_host.host and pinned and state = 'unloaded' and down is null and not p_model_host.closing
             and (retry_at > p_now) is not true
         union all
-        select (null::_model).* from _model where host = h.host and state <> 'unloaded'
-        having count(*) filter (where control <> 'advisory') > h.max_loaded or sum(bytes) + (
-            select coalesce(sum(bytes), 0) from _memory_use where host = h.host and ended_at is null) > h.budget
+        select (null::_model).* from _model where host = p_model_host.host and state <> 'unloaded'
+        having count(*) filter (where control <> 'advisory') > p_model_host.max_loaded or sum(bytes) + (
+            select coalesce(sum(bytes), 0) from _memory_use
+            where host = p_model_host.host and ended_at is null) > p_model_host.budget
     loop
         v_plan := _plan_for_host(
-            h, _pinned_unless(_residents(null, null, h, m, p_now), '{leaving,idle}'),
-            _plan_request(h, m, '{}', p_now));
+            p_model_host, _pinned_unless(_residents(null, null, p_model_host, m, p_now), '{leaving,idle}'),
+            _plan_request(p_model_host, m, '{}', p_now));
         continue when v_plan ->> 'status' = 'refuse';
-        perform _retire_model(v, p_now, case when m.id is null then 'over_budget' else 'evicted' end, null,
+        perform _retire_model(_model, p_now, case when m.id is null then 'over_budget' else 'evicted' end, null,
             jsonb_build_object('for', m.model))
-        from _model v where id = any(_victims(v_plan));
+        from _model where id = any(_victims(v_plan));
         if m.id is not null and v_plan -> 'evict' = '[]' then
             perform _move_model(m.id, 'loading', p_now, 'load_started', 'pinned', null);
         end if;
@@ -241,28 +242,28 @@ create or replace function sync_model_host(
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
-    h _model_host := _lock_model_host(host);
+    v_model_host _model_host := _lock_model_host(host);
     v_now timestamptz := _now();
     v_changed boolean := runtimes is not null or reports <> '[]' or state <> 'running';
 begin
-    if h.token is distinct from token or (h.owner is null and state <> 'stopped') then
+    if v_model_host.token is distinct from token or (v_model_host.owner is null and state <> 'stopped') then
         perform _refuse(format('lease lost: token %s does not hold host %s', token, _quoted(host)), 'CO002');
     elsif (state in ('running', 'closing', 'stopped')) is not true then
         perform _refuse(format('state must be running, closing or stopped, not %s', _quoted(state)));
     elsif jsonb_typeof(runtimes) <> 'array' or jsonb_typeof(reports) <> 'array' then
         perform _refuse('runtimes and reports must be JSON arrays');
     end if;
-    perform _log_host(host, v_now, 'host_closing', '{}') where state <> 'running' and not h.closing;
-    perform _log_host(host, v_now, 'host_stopped', '{}') where state = 'stopped' and h.owner is not null;
-    update _model_host t set
-        closing = state <> 'running', owner = case when state <> 'stopped' then t.owner end,
-        expires_at = v_now + case when state = 'stopped' then '0' else t.ttl end
-    where t.host = host returning * into h;
+    perform _log_host(host, v_now, 'host_closing', '{}') where state <> 'running' and not v_model_host.closing;
+    perform _log_host(host, v_now, 'host_stopped', '{}') where state = 'stopped' and v_model_host.owner is not null;
+    update _model_host set
+        closing = state <> 'running', owner = case when state <> 'stopped' then _model_host.owner end,
+        expires_at = v_now + case when state = 'stopped' then '0' else _model_host.ttl end
+    where _model_host.host = host returning * into v_model_host;
     if runtimes is not null then
         perform _declare_runtimes(host, runtimes, v_now);
     end if;
     perform _hear_report(host, report, v_now) from jsonb_array_elements(reports) report;
-    perform _tend_host(h, v_now);
+    perform _tend_host(v_model_host, v_now);
     if v_changed then
         perform _serve_waiting(host);
     end if;

@@ -8,7 +8,7 @@ declare
     v_host text;
 begin
     perform _check_name('model', p_model);
-    for v_host in select distinct (h).host from _sites(v_options, null) order by 1 loop
+    for v_host in select distinct (model_host).host from _sites(v_options, null) order by 1 loop
         perform _lock_model_host(v_host);
     end loop;
     if not found then
@@ -29,7 +29,7 @@ begin
         end if;
         on_host := m.host;
         status := case when m.control = 'advisory' then 'advisory' when m.pinned then 'pinned'
-            else (select t.state from _model t where t.id = m.id) end;
+            else (select _model.state from _model where _model.id = m.id) end;
         details := jsonb_build_object('runtime', m.runtime);
         return next;
     end loop;
@@ -48,11 +48,11 @@ begin
     for m in select * from _locked_copies(model, host) loop
         if pinned and not m.pinned then
             m.state := 'unloaded';  -- being loaded now does not show that it fits beside the other pins
-            v_fault := _site_fault((select h from _model_host h where h.host = m.host), m,
+            v_fault := _site_fault((select _model_host from _model_host where _model_host.host = m.host), m,
                 jsonb_build_object('model', model), null, _now());
             perform _refuse(v_fault.reason, 'CO061') where v_fault.gate = 'model_too_large';
         end if;
-        update _model t set pinned = pinned where t.id = m.id and t.pinned <> pinned;
+        update _model set pinned = pinned where _model.id = m.id and _model.pinned <> pinned;
         on_host := m.host;
         status := case when pinned then 'pinned' else 'unpinned' end;
         details := jsonb_build_object('runtime', m.runtime);
@@ -81,8 +81,8 @@ begin
         status := 'not_loaded';
         details := jsonb_build_object('runtime', m.runtime);
         if m.state in ('ready', 'checking') then
-            update _model t set keep_alive = v_seconds, extended_until = v_until, expires_at = v_until
-            where t.id = m.id;
+            update _model set keep_alive = v_seconds, extended_until = v_until, expires_at = v_until
+            where _model.id = m.id;
             status := 'extended';
             details := details || jsonb_build_object('expires_at', nullif(v_until, 'infinity'));
             m.request_id := null;
@@ -99,17 +99,18 @@ create or replace function report_runtime_failure(
 ) language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 declare
-    u _memory_use;
+    v_use _memory_use;
 begin
     details := '{}';
-    select t.* into u from _lease s join _memory_use t on t.id = s.id and t.attempt = s.attempt
-    where s.id = id and s.token = token and t.model_id is not null;
+    select _memory_use.* into v_use
+    from _lease s join _memory_use on _memory_use.id = s.id and _memory_use.attempt = s.attempt
+    where s.id = id and s.token = token and _memory_use.model_id is not null;
     status := case when found then 'checking' else 'lease_lost' end;
     if found then
-        perform _lock_model_host(u.host);
+        perform _lock_model_host(v_use.host);
         perform _move_model(m.id, 'checking', _now(), 'check_started', 'reported', id,
             jsonb_build_object('error', left(error, 4000)))
-        from _model m where m.id = u.model_id and m.state = 'ready';
+        from _model m where m.id = v_use.model_id and m.state = 'ready';
     end if;
 end $$;
 comment on function report_runtime_failure is
@@ -132,14 +133,14 @@ begin
     elsif v_fault.gate in ('unknown_model', 'unknown_host') then
         perform _refuse(v_fault.reason, case when model is null then 'CO064' else 'CO060' end);
     end if;
-    for v in select * from _sites(v_options, host) order by (h).host, (m).id loop
-        v_residents := _pinned_unless(_residents(null, null, v.h, v.m, _now()), '{leaving,idle}');
-        v_request := _plan_request(v.h, v.m, v_options, _now());
-        on_host := (v.h).host;
-        plan := _explained(_plan_for_host(v.h, v_residents, v_request), v_residents, v_request);
+    for v in select * from _sites(v_options, host) order by (model_host).host, (m).id loop
+        v_residents := _pinned_unless(_residents(null, null, v.model_host, v.m, _now()), '{leaving,idle}');
+        v_request := _plan_request(v.model_host, v.m, v_options, _now());
+        on_host := (v.model_host).host;
+        plan := _explained(_plan_for_host(v.model_host, v_residents, v_request), v_residents, v_request);
         details := jsonb_strip_nulls(jsonb_build_object(
             'runtime', (v.m).runtime, 'state', (v.m).state,
-            'fault', (_site_fault(v.h, v.m, v_options, null, _now())).reason));
+            'fault', (_site_fault(v.model_host, v.m, v_options, null, _now())).reason));
         return next;
     end loop;
 end $$;
@@ -150,16 +151,16 @@ create or replace function drop_model_host(host text) returns void
 language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 declare
-    h _model_host := _lock_model_host(host);
+    v_model_host _model_host := _lock_model_host(host);
 begin
-    if h.host is null then
+    if v_model_host.host is null then
         perform _refuse(format('unknown host %s', _quoted(host)), 'CO064');
-    elsif h.expires_at > _now() or exists (select from _memory_use u where u.host = host) then
+    elsif v_model_host.expires_at > _now() or exists (select from _memory_use where _memory_use.host = host) then
         perform _refuse(format('host %s has an agent or leases: stop them first', _quoted(host)), 'CO065');
     end if;
     delete from _model m where m.host = host;
-    delete from _memory_claim c where c.host = host;
-    delete from _model_host t where t.host = host;
+    delete from _memory_claim claim where claim.host = host;
+    delete from _model_host where _model_host.host = host;
     perform _log_host(host, _now(), 'host_dropped', '{}');
 end $$;
 comment on function drop_model_host is 'Forgets a host that is gone for good, and its models. Its events stay.';

@@ -38,7 +38,7 @@ end $$;
 create or replace function _try_model_hosts(p_options jsonb, p_host text) returns text[]
 language plpgsql as $$
 declare
-    v_hosts text[] := array(select distinct (h).host from _sites(p_options, p_host));
+    v_hosts text[] := array(select distinct (model_host).host from _sites(p_options, p_host));
     v_locked integer;
 begin
     perform from _model_host where host = any(v_hosts) for no key update skip locked;
@@ -46,42 +46,42 @@ begin
     return case when v_locked = cardinality(v_hosts) then v_hosts end;
 end $$;
 
-create or replace function _take_memory_step(r _resource, w _waiting, s _memory_step, p_now timestamptz)
+create or replace function _take_memory_step(r _resource, w _waiting, p_step _memory_step, p_now timestamptz)
 returns void language plpgsql as $$
 declare
     v_for jsonb := jsonb_build_object('for', coalesce(w.options ->> 'model', 'memory'));
     m _model;
 begin
-    if s.action = 'drain' then
-        for m in select * from _model where id = any(s.victims) and state = 'ready' and not exists (
-            select from _memory_claim where host = s.host and request_id = w.id and _model.id = any(draining))
+    if p_step.action = 'drain' then
+        for m in select * from _model where id = any(p_step.victims) and state = 'ready' and not exists (
+            select from _memory_claim where host = p_step.host and request_id = w.id and _model.id = any(draining))
         loop
             m.request_id := w.id;
             perform _log_model(m, p_now, 'drain_started', 'evicted', v_for);
         end loop;
     end if;
     delete from _memory_claim where request_id = w.id;
-    if s.action in ('evict', 'drain', 'queue') and not exists (
-        select from _claims_ahead(r, w, s.host, p_now) where s.action = 'queue')
+    if p_step.action in ('evict', 'drain', 'queue') and not exists (
+        select from _claims_ahead(r, w, p_step.host, p_now) where p_step.action = 'queue')
     then
         insert into _memory_claim values (
-            s.host, s.action <> 'queue', w.id, _static_priority(r, w.options), w.queued_at, s.victims,
+            p_step.host, p_step.action <> 'queue', w.id, _static_priority(r, w.options), w.queued_at, p_step.victims,
             p_now + interval '5 seconds')
         on conflict (host, firm) do update set
             request_id = excluded.request_id, static = excluded.static, queued_at = excluded.queued_at,
             draining = excluded.draining, expires_at = excluded.expires_at;
     end if;
 
-    if s.action = 'load' then
-        perform _move_model(s.model_id, 'loading', p_now, 'load_started', 'demand', w.id,
+    if p_step.action = 'load' then
+        perform _move_model(p_step.model_id, 'loading', p_now, 'load_started', 'demand', w.id,
             jsonb_build_object('reserve_models', w.options -> 'reserve_models'));
-    elsif s.action = 'evict' then
-        perform _retire_model(v, p_now, 'evicted', w.id, v_for) from _model v where id = any(s.victims);
-    elsif s.gate in ('dwell', 'anti_thrash') then
-        update _model set held_for = w.id where id = s.model_id and held_for is distinct from w.id
+    elsif p_step.action = 'evict' then
+        perform _retire_model(other, p_now, 'evicted', w.id, v_for) from _model other where id = any(p_step.victims);
+    elsif p_step.gate in ('dwell', 'anti_thrash') then
+        update _model set held_for = w.id where id = p_step.model_id and held_for is distinct from w.id
         returning * into m;
         m.request_id := w.id;
-        perform _log_model(m, p_now, 'held', s.gate) where m.id is not null;
+        perform _log_model(m, p_now, 'held', p_step.gate) where m.id is not null;
     end if;
 end $$;
 
@@ -94,7 +94,7 @@ declare
     v_soon timestamptz := l.turn_at + interval '1 second';
     v_hosts text[];
     v_fault _refusal;
-    s _memory_step;
+    v_step _memory_step;
 begin
     if w.options ? 'memory' and p_host is null then
         return row('unknown_host', 'lane', 'it needs memory, and its worker names no host', null)::_refusal;
@@ -113,24 +113,24 @@ begin
         update _model_host set waiting = array_append(array_remove(waiting, r.id), r.id) where host = any(v_hosts);
         perform _fold_uses(host) from unnest(v_hosts) host;
     end if;
-    s := _next_memory_step(r, w, p_host, l.turn_at);
-    if s.action = 'admit' then
+    v_step := _next_memory_step(r, w, p_host, l.turn_at);
+    if v_step.action = 'admit' then
         return null;
-    elsif s.action is null then
+    elsif v_step.action is null then
         v_fault := _residency_fault(
             w.options, p_host, case when w.task is null then w.queued_at end, l.turn_at);
-    elsif s.action = 'fail' then
+    elsif v_step.action = 'fail' then
         v_fault := row('runtime_unavailable', 'lane',
-            format('no agent runs on host %s to unload its models', _quoted(s.host)), null);
+            format('no agent runs on host %s to unload its models', _quoted(v_step.host)), null);
     elsif p_admitting then
-        perform _take_memory_step(r, w, s, l.turn_at);
+        perform _take_memory_step(r, w, v_step, l.turn_at);
     end if;
     if v_fault.gate is not null then
         return row(v_fault.gate, case when w.task is null then 'request' else 'group' end, v_fault.reason,
             least(v_fault.retry_at, v_soon))::_refusal;
     end if;
-    return row(s.gate, case when s.gate in ('model_busy', 'model_loading') then 'group' else 'lane' end, s.reason,
-        case when s.retry_at > l.turn_at then least(s.retry_at, v_soon) else v_soon end)::_refusal;
+    return row(v_step.gate, case when v_step.gate in ('model_busy', 'model_loading') then 'group' else 'lane' end,
+        v_step.reason, case when v_step.retry_at > l.turn_at then least(v_step.retry_at, v_soon) else v_soon end)::_refusal;
 end $$;
 
 -- It cannot count. Lanes that want the same share a condition, so a turn plans once for each model. A job
@@ -180,11 +180,11 @@ begin
     return (
         select jsonb_build_object('placement', jsonb_build_object(
             'host', m.host, 'runtime', m.runtime, 'kind', m.kind, 'url', m.url, 'model', m.model,
-            'runtime_model', n.runtime_model))
-        from _memory_use u
-        join _model m on m.id = u.model_id
-        join _model_name n on n.model_id = m.id and n.name = p_name
-        where u.id = p_id and u.attempt = p_attempt);
+            'runtime_model', _model_name.runtime_model))
+        from _memory_use
+        join _model m on m.id = _memory_use.model_id
+        join _model_name on _model_name.model_id = m.id and _model_name.name = p_name
+        where _memory_use.id = p_id and _memory_use.attempt = p_attempt);
 end $$;
 
 create or replace function _residency_charge(r _resource, inout l _ledger, inout choices _choice[])
@@ -214,15 +214,16 @@ language plpgsql as $$
 declare
     v_all bigint[] := '{}';
     v_waiting bigint[];
-    e _ended;
+    v_ended _ended;
 begin
-    foreach e in array p_ended loop
-        continue when not _needs_memory(e.options);
-        if e.token is not null then
-            update _memory_use u set ended_at = l.turn_at where id = e.id and attempt = e.attempt
-            returning (select waiting from _model_host where host = u.host) into v_waiting;
+    foreach v_ended in array p_ended loop
+        continue when not _needs_memory(v_ended.options);
+        if v_ended.token is not null then
+            update _memory_use set ended_at = l.turn_at where id = v_ended.id and attempt = v_ended.attempt
+            returning (select waiting from _model_host where host = _memory_use.host) into v_waiting;
         else  -- whoever waited behind its claim may go on
-            select waiting into v_waiting from _memory_claim c join _model_host using (host) where c.request_id = e.id;
+            select waiting into v_waiting from _memory_claim claim join _model_host using (host)
+            where claim.request_id = v_ended.id;
         end if;
         v_all := v_all || array_remove(v_waiting, r.id);
     end loop;

@@ -27,10 +27,10 @@ declare
 begin
     select * into r from _resource
     where not dropped and name = coalesce((
-        select min(own.name) from _model_name n
-        join _model m on m.id = n.model_id
+        select min(own.name) from _model_name
+        join _model m on m.id = _model_name.model_id
         join _resource own on own.name = 'inference:' || m.model and not own.dropped
-        where n.name = p_name), 'inference');
+        where _model_name.name = p_name), 'inference');
     if found then
         return r;
     end if;
@@ -58,10 +58,10 @@ begin
             return null;
         end if;
     end if;
-    select * into l from _ledger t
+    select * into l from _ledger
     where resource_id = r.id and depth = 0 and not linked
         and version >= (select max(version) from _ledger where resource_id = r.id)
-        and not exists (select from _unfolded(r.id, t.fold_from, t.fold_open))
+        and not exists (select from _unfolded(r.id, _ledger.fold_from, _ledger.fold_open))
     for no key update skip locked;
     select * into r from _resource where id = r.id;
     l.turn_at := _now();
@@ -76,8 +76,8 @@ begin
         and _has_room(r, l.busy) and (l.due_at <= l.turn_at) is not true
     then
         if (r.gates = '{}' or not exists (
-                select from unnest(_rates_of(r, p_options)) d
-                where (_bucket_refusal(r, d, p_options, l.turn_at)).gate is not null))
+                select from unnest(_rates_of(r, p_options)) each_rate
+                where (_bucket_refusal(r, each_rate, p_options, l.turn_at)).gate is not null))
             and _try_model_hosts(p_options, v_host) is not null
         then
             m := _ready_copy(r, w, v_host, l.turn_at);
@@ -108,27 +108,27 @@ create or replace function _call_request(
 ) language plpgsql as $$
 #variable_conflict use_variable
 declare
-    t record := authenticate(hash);
+    v_caller record := authenticate(hash);
     v_priority integer;
 begin
-    if t.status <> 'active' or t.kind not in ('client', 'operator')
-        or t.details ->> 'workspace_state' = 'deleted' or t.settings ->> 'role' = 'admin-observer'
+    if v_caller.status <> 'active' or v_caller.kind not in ('client', 'operator')
+        or v_caller.details ->> 'workspace_state' = 'deleted' or v_caller.settings ->> 'role' = 'admin-observer'
     then
         perform _refuse('this token may not call models', 'CO051');
-    elsif t.details ->> 'workspace_state' = 'suspended' then
-        perform _check_active(t.workspace);
+    elsif v_caller.details ->> 'workspace_state' = 'suspended' then
+        perform _check_active(v_caller.workspace);
     elsif api = 'ollama' then
         perform _refuse(format(
             'model %s runs on llama-server, which has no Ollama routes: call it under /v1', _quoted(model)))
-        from _model_name n join _model m on m.id = n.model_id
-        where n.name = model having bool_and(m.kind = 'llama-server');
+        from _model_name join _model m on m.id = _model_name.model_id
+        where _model_name.name = model having bool_and(m.kind = 'llama-server');
     end if;
     v_priority := least(
-        coalesce(_checked_call_priority('the priority', priority), _call_priority(t.settings ->> 'priority'), 0),
-        _call_priority(t.settings ->> 'max_priority'), (t.details -> 'workspace_max_priority')::integer);
+        coalesce(_checked_call_priority('the priority', priority), _call_priority(v_caller.settings ->> 'priority'), 0),
+        _call_priority(v_caller.settings ->> 'max_priority'), (v_caller.details -> 'workspace_max_priority')::integer);
     r := _inference_resource(model);
     options := coalesce(options, '{}') || jsonb_build_object(
-        'model', model, 'tenant', t.workspace, 'interactive', v_priority = 100,
+        'model', model, 'tenant', v_caller.workspace, 'interactive', v_priority = 100,
         'priority', nullif(v_priority, 100));
 end $$;
 
@@ -143,14 +143,15 @@ declare
     v record := _call_request(hash, model, api, priority,
         coalesce(options, '{}') || jsonb_build_object('owner', owner, 'host', host, 'attached', attached));
     v_checked jsonb := _checked_options('ticket', _without_brief(v.options));
-    a admission;
+    v_answer admission;
 begin
     if v_checked - '{model,tenant,interactive,priority,owner,host,attached}'::text[]
         - '{keep_alive,metadata,default_lease_ttl}'::text[] = '{}'
     then
-        a := _admit_call_at_once(v.r, v_checked, call_id);
+        v_answer := _admit_call_at_once(v.r, v_checked, call_id);
     end if;
-    return case when a.id is not null then a else acquire((v.r).name, options => v.options, call_id => call_id) end;
+    return case when v_answer.id is not null then v_answer
+        else acquire((v.r).name, options => v.options, call_id => call_id) end;
 end $$;
 comment on function acquire_inference is
     'acquire, for a call to a model by the token with this SHA-256. The tenant is the token''s workspace, '
@@ -166,8 +167,8 @@ begin
     from _lease s join _resource r on r.id = s.resource_id
     where s.id = id and s.token = token and not 'rate' = any(r.gates)
         and (r.name = 'inference' or starts_with(r.name, 'inference:'));
-    select b.status, b.details into status, details
-    from _report_backpressure(id, token, retry_after, null, null, true) b;
+    select reported.status, reported.details into status, details
+    from _report_backpressure(id, token, retry_after, null, null, true) reported;
 end $$;
 comment on function report_inference_backpressure is
     'report_backpressure, for a lease from acquire_inference. A queue without a rate gets an adaptive one.';

@@ -95,11 +95,11 @@ end $$;
 create or replace function _lock_model_host(p_host text) returns _model_host
 language plpgsql set lock_timeout = '5s' as $$
 declare
-    h _model_host;
+    v_model_host _model_host;
 begin
-    update _model_host set token = token where host = p_host returning * into h;
+    update _model_host set token = token where host = p_host returning * into v_model_host;
     perform _fold_uses(p_host);
-    return h;
+    return v_model_host;
 exception when lock_not_available then
     perform _refuse(format(
         'the memory of host %s has been locked for 5 s by an open transaction', _quoted(p_host)), 'CO005');
@@ -132,9 +132,9 @@ begin
     get diagnostics v_count = row_count;
     -- Plain bytes can be used on a host whose agent is away, and so folds nothing.
     perform _fold_uses(host) from (
-        select host from _model_host h
+        select host from _model_host
         where expires_at <= p_now
-            and exists (select from _memory_use where host = h.host and ended_at is not null)
+            and exists (select from _memory_use where host = _model_host.host and ended_at is not null)
         for no key update skip locked) unattended;
     return v_count = 5000;
 end $$;

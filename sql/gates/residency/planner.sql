@@ -16,20 +16,20 @@ $$;
 create or replace function _judged_residents(p_residents jsonb, p_request jsonb)
 returns table (place bigint, resident jsonb, bytes numeric, kept text) language sql immutable as $$
     with needs as materialized (select * from _residency_needs(p_request))
-    select row_number() over (order by t.priority, t.last_used_at_ms, n), resident, t.bytes,
+    select row_number() over (order by fields.priority, fields.last_used_at_ms, nth), resident, fields.bytes,
         case
             when exists (
                 select from needs
-                where needs.model = t.model and (needs.adapter_id is null or needs.adapter_id = t.adapter_id))
+                where needs.model = fields.model and (needs.adapter_id is null or needs.adapter_id = fields.adapter_id))
                 then 'needed'
-            when t.pinned or (t.model = p_request ->> 'pin_active_model'
-                and (t.adapter_id = p_request ->> 'pin_active_adapter_id') is not false) then 'pinned'
-            when t.residency_control = 'advisory' then 'advisory'
-            when (p_request ->> 'now_ms')::numeric - t.last_used_at_ms
+            when fields.pinned or (fields.model = p_request ->> 'pin_active_model'
+                and (fields.adapter_id = p_request ->> 'pin_active_adapter_id') is not false) then 'pinned'
+            when fields.residency_control = 'advisory' then 'advisory'
+            when (p_request ->> 'now_ms')::numeric - fields.last_used_at_ms
                 < (p_request ->> 'min_dwell_ms')::numeric then 'dwell'
         end
-    from jsonb_array_elements(p_residents) with ordinality given (resident, n),
-        jsonb_to_record(resident) t (
+    from jsonb_array_elements(p_residents) with ordinality given (resident, nth),
+        jsonb_to_record(resident) fields (
             adapter_id text, model text, bytes numeric, last_used_at_ms numeric, priority numeric,
             residency_control text, pinned boolean)
 $$;
@@ -44,21 +44,21 @@ declare
     v_reason text;
 begin
     with residents as materialized (
-        select * from jsonb_to_recordset(p_residents) t (adapter_id text, model text, bytes numeric))
+        select * from jsonb_to_recordset(p_residents) given (adapter_id text, model text, bytes numeric))
     select (select coalesce(sum(bytes), 0) from residents) + coalesce(sum(need.bytes), 0) into v_required
     from _residency_needs(p_request) need
     where not exists (
-        select from residents t
-        where t.model = need.model and (need.adapter_id is null or need.adapter_id = t.adapter_id));
+        select from residents
+        where residents.model = need.model and (need.adapter_id is null or need.adapter_id = residents.adapter_id));
 
     if v_required <= p_budget then
         null;
     elsif exists (
         select from jsonb_to_recordset(nullif(p_request -> 'recent_evictions', 'null'))
-            e (evicted text, evicted_adapter_id text, at_ms numeric)
-        where e.evicted = p_request ->> 'model'
-            and (e.evicted_adapter_id = p_request ->> 'adapter_id') is not false
-            and (p_request ->> 'now_ms')::numeric - e.at_ms
+            eviction (evicted text, evicted_adapter_id text, at_ms numeric)
+        where eviction.evicted = p_request ->> 'model'
+            and (eviction.evicted_adapter_id = p_request ->> 'adapter_id') is not false
+            and (p_request ->> 'now_ms')::numeric - eviction.at_ms
                 <= coalesce(p_request ->> 'anti_thrash_window_ms', p_request ->> 'min_dwell_ms', '0')::numeric)
     then
         v_reason := 'anti-thrash';
@@ -99,8 +99,8 @@ begin
     v_plan := _plan_residency((input -> 'budget_bytes')::numeric, v_residents, input -> 'request');
     return v_plan || jsonb_build_object('evict', (
         select coalesce(jsonb_agg(
-            jsonb_build_object('adapter_id', victim -> 'adapter_id', 'model', victim -> 'model') order by n), '[]')
-        from jsonb_array_elements(v_plan -> 'evict') with ordinality victims (victim, n)));
+            jsonb_build_object('adapter_id', victim -> 'adapter_id', 'model', victim -> 'model') order by nth), '[]')
+        from jsonb_array_elements(v_plan -> 'evict') with ordinality victims (victim, nth)));
 end $$;
 comment on function plan_residency is
     'Decides what a host must evict to fit a request. Takes budget_bytes, residents and request, and '

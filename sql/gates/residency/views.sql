@@ -2,11 +2,11 @@
 
 create or replace view models as
 select m.model, m.host, m.runtime, m.kind, m.state, m.bytes, uses.running, m.parallel,
-    (select coalesce(sum(q.depth), 0)::bigint from _model_name n join _lane q on q.shape ->> 'model' = n.name
-     where n.model_id = m.id) as queued,
+    (select coalesce(sum(_lane.depth), 0)::bigint from _model_name join _lane on _lane.shape ->> 'model' = _model_name.name
+     where _model_name.model_id = m.id) as queued,
     m.pinned, m.reserved, m.priority, m.control, m.url,
     array(select name from _model_name where model_id = m.id order by name) as names,
-    m.declared and m.down is null and not h.closing and h.expires_at > (select _now())
+    m.declared and m.down is null and not _model_host.closing and _model_host.expires_at > (select _now())
         and (m.retry_at > (select _now())) is not true as available,
     case when m.state in ('ready', 'checking', 'draining') then m.ready_at end as loaded_at,
     greatest(m.last_used_at, uses.ended_at) as last_used_at,
@@ -18,25 +18,26 @@ select m.model, m.host, m.runtime, m.kind, m.state, m.bytes, uses.running, m.par
     case when (table _payloads_shown) then coalesce(m.down, m.error) else _error_type(coalesce(m.down, m.error)) end
         as error
 from _model m
-join _model_host h on h.host = m.host
+join _model_host on _model_host.host = m.host
 cross join lateral (
     select count(*) filter (where ended_at is null) as running, max(ended_at) as ended_at
     from _memory_use where host = m.host and model_id = m.id) uses;
 
 create or replace view model_hosts as
-select h.host,
-    case when h.expires_at <= (select _now()) then 'down' when h.closing then 'closing' else 'up' end as state,
-    h.budget as budget_bytes, loaded.bytes as model_bytes, plain.bytes as plain_bytes,
-    h.budget - loaded.bytes - plain.bytes as free_bytes, loaded.count as loaded, h.max_loaded, h.max_wait,
-    h.min_dwell, h.anti_thrash, h.owner as agent,
-    h.expires_at - case when h.owner is null then '0' else h.ttl end as seen_at
-from _model_host h
+select _model_host.host,
+    case when _model_host.expires_at <= (select _now()) then 'down'
+        when _model_host.closing then 'closing' else 'up' end as state,
+    _model_host.budget as budget_bytes, loaded.bytes as model_bytes, plain.bytes as plain_bytes,
+    _model_host.budget - loaded.bytes - plain.bytes as free_bytes, loaded.count as loaded, _model_host.max_loaded,
+    _model_host.max_wait, _model_host.min_dwell, _model_host.anti_thrash, _model_host.owner as agent,
+    _model_host.expires_at - case when _model_host.owner is null then '0' else _model_host.ttl end as seen_at
+from _model_host
 cross join lateral (
     select coalesce(sum(bytes), 0)::bigint as bytes, count(*) filter (where control <> 'advisory') as count
-    from _model where host = h.host and state <> 'unloaded') loaded
+    from _model where host = _model_host.host and state <> 'unloaded') loaded
 cross join lateral (
     select coalesce(sum(bytes), 0)::bigint as bytes from _memory_use
-    where host = h.host and ended_at is null) plain;
+    where host = _model_host.host and ended_at is null) plain;
 
 create or replace view model_events as
 select id, at, host, runtime, model, event, reason, bytes, request_id,

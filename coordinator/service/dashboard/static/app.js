@@ -3,17 +3,17 @@
 import { patch } from "./patch.js";
 
 const REFRESH_MS = 2000;
-const PATIENCE_MS = 30000;
-const TOKEN = `coordinator-token:${location.pathname}`;
-const THEME = "coordinator-theme";
+const TIMEOUT_MS = 30000;
+const TOKEN_KEY = `coordinator-token:${location.pathname}`;
+const THEME_KEY = "coordinator-theme";
 
 const $ = (id) => document.getElementById(id);
 const main = $("page");
-const token = () => sessionStorage.getItem(TOKEN) ?? localStorage.getItem(TOKEN);
+const token = () => sessionStorage.getItem(TOKEN_KEY) ?? localStorage.getItem(TOKEN_KEY);
 const isLive = () => $("live").ariaPressed === "true";
 
 let shown = null; // the address of what is on the screen
-let turn = 0; // an answer to any but the latest request is dropped
+let latestRequest = 0; // an answer to any other is dropped
 let timer, toastTimer, lastKey;
 
 class Refusal extends Error {
@@ -32,12 +32,12 @@ class Refusal extends Error {
   }
 }
 
-async function ask(path, body) {
+async function request(path, body) {
   const response = await fetch(`dashboard/${path}`, {
     method: body ? "POST" : "GET",
     body: JSON.stringify(body),
     headers: { Authorization: `Bearer ${token()}`, "Content-Type": "application/json" },
-    signal: AbortSignal.timeout(PATIENCE_MS),
+    signal: AbortSignal.timeout(TIMEOUT_MS),
   }).catch(() => {
     throw new Error("The server does not answer.");
   });
@@ -47,7 +47,7 @@ async function ask(path, body) {
 
 async function refresh() {
   clearTimeout(timer);
-  const mine = ++turn;
+  const thisRequest = ++latestRequest;
   const signedIn = token() !== null;
   $("sign-in").hidden = signedIn;
   $("pages").hidden = $("tools").hidden = !signedIn;
@@ -60,19 +60,19 @@ async function refresh() {
   const started = performance.now();
   try {
     if (!/^[a-z]+(\/\d+)?(\?|$)/.test(address)) throw new Refusal(404, {});
-    const html = await (await ask(`pages/${address}`)).text();
-    if (mine !== turn) return;
+    const html = await (await request(`pages/${address}`)).text();
+    if (thisRequest !== latestRequest) return;
     show(address, html);
-    complain("");
+    showProblem("");
   } catch (error) {
-    if (mine !== turn) return;
+    if (thisRequest !== latestRequest) return;
     if (error.status === 401 || error.status === 403) return signOut(error.message);
     if (shown !== address || error.status === 404) clear();
-    complain(shown ? `${error.message} What is shown may be out of date.` : error.message);
+    showProblem(shown ? `${error.message} What is shown may be out of date.` : error.message);
   }
   // A page that is slow to make is asked for less often.
   const pause = Math.max(REFRESH_MS, 10 * (performance.now() - started));
-  timer = setTimeout(refreshIfWatched, Math.min(pause, PATIENCE_MS));
+  timer = setTimeout(refreshIfWatched, Math.min(pause, TIMEOUT_MS));
 }
 
 function refreshIfWatched() {
@@ -88,15 +88,15 @@ function show(address, html) {
     if (input.dataset.moment) input.setAttribute("value", localTime(input.dataset.moment));
   }
   const page = address.split("?")[0];
-  const arriving = page !== shown?.split("?")[0];
+  const isNewPage = page !== shown?.split("?")[0];
   const focused = document.activeElement;
   const focusedInside = main.contains(focused);
-  if (arriving) main.replaceChildren();
+  if (isNewPage) main.replaceChildren();
   patch(main, fresh);
   if (address !== shown) main.querySelectorAll("form").forEach((form) => form.reset());
-  if (arriving) scrollTo(0, 0);
-  if (arriving || focusedInside) {
-    (!arriving && focused.isConnected ? focused : main).focus({ preventScroll: true });
+  if (isNewPage) scrollTo(0, 0);
+  if (isNewPage || focusedInside) {
+    (!isNewPage && focused.isConnected ? focused : main).focus({ preventScroll: true });
   }
   shown = address;
   document.title = `${main.querySelector("h1").textContent} · coordinator`;
@@ -113,7 +113,7 @@ function clear() {
   shown = null;
 }
 
-function complain(text) {
+function showProblem(text) {
   if ($("problem").textContent !== text) $("problem").textContent = text;
   $("problem").hidden = !text;
 }
@@ -125,9 +125,9 @@ function toast(text, failed) {
 }
 
 function signOut(why) {
-  sessionStorage.removeItem(TOKEN);
-  localStorage.removeItem(TOKEN);
-  complain(why);
+  sessionStorage.removeItem(TOKEN_KEY);
+  localStorage.removeItem(TOKEN_KEY);
+  showProblem(why);
   refresh();
 }
 
@@ -144,7 +144,7 @@ async function act(element, fields = {}) {
   const { action, confirm, ...target } = element.dataset;
   if (confirm && !(await confirmed(confirm))) return;
   try {
-    toast((await (await ask(`actions/${action}`, { ...target, ...fields })).json()).message);
+    toast((await (await request(`actions/${action}`, { ...target, ...fields })).json()).message);
   } catch (error) {
     toast(error.message, true);
   }
@@ -208,7 +208,7 @@ main.addEventListener("submit", (event) => {
 $("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   const form = event.target;
-  (form.remember.checked ? localStorage : sessionStorage).setItem(TOKEN, form.token.value.trim());
+  (form.remember.checked ? localStorage : sessionStorage).setItem(TOKEN_KEY, form.token.value.trim());
   form.reset();
   refresh();
 });
@@ -226,7 +226,7 @@ $("live").onclick = () => {
 $("theme").onclick = () => {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   const theme = (document.documentElement.dataset.theme ?? system) === "dark" ? "light" : "dark";
-  localStorage.setItem(THEME, theme);
+  localStorage.setItem(THEME_KEY, theme);
   setTheme(theme);
 };
 $("keys").onclick = () => $("help").showModal();
@@ -235,5 +235,5 @@ $("sign-out").onclick = () => signOut("");
 addEventListener("hashchange", refresh);
 document.addEventListener("visibilitychange", refreshIfWatched);
 
-setTheme(localStorage.getItem(THEME));
+setTheme(localStorage.getItem(THEME_KEY));
 refresh();

@@ -22,7 +22,7 @@ export function patch(present, fresh) {
     keyed.delete(key);
     if (old?.nodeName !== node.nodeName) {
       old?.remove();
-      return node.nodeType === Node.TEXT_NODE ? node : tidied(node);
+      return node.nodeType === Node.TEXT_NODE ? node : withoutLineBreaks(node);
     }
     update(old, node);
     return old;
@@ -41,10 +41,10 @@ function isContent(node) {
   return node.nodeType !== Node.TEXT_NODE || !/^\s*\n\s*$/.test(node.data);
 }
 
-function tidied(element) {
+function withoutLineBreaks(element) {
   for (const node of [...element.childNodes]) {
     if (!isContent(node)) node.remove();
-    else if (node.nodeType === Node.ELEMENT_NODE) tidied(node);
+    else if (node.nodeType === Node.ELEMENT_NODE) withoutLineBreaks(node);
   }
   return element;
 }

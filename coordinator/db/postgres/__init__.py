@@ -1,0 +1,1 @@
+"""The transport that speaks to PostgreSQL itself."""

@@ -1,0 +1,1 @@
+"""Starting, supervising and ending processes, this one too. Nothing here imports `worker`."""

@@ -1,0 +1,109 @@
+"""OpenAI's and Ollama's APIs, as callers see them: routes, errors and lists of models."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from starlette.responses import JSONResponse, Response
+
+from coordinator import errors
+from coordinator.db.jsontext import clean_text
+from coordinator.db.operations import Row
+from coordinator.service.bodies import MIB
+from coordinator.service.errors import ApiError, as_api_error
+
+Api = Literal["openai", "ollama"]
+
+BODY_LIMIT = 32 * MIB
+COMPLETION_ROUTES = frozenset({"/v1/chat/completions", "/v1/completions"})
+# Nothing else reaches a runtime: its other routes pull, delete and load behind the planner's back.
+INFERENCE_ROUTES = COMPLETION_ROUTES | {
+    *("/v1/responses", "/v1/embeddings", "/v1/rerank"),
+    *("/api/chat", "/api/generate", "/api/embed", "/api/embeddings"),
+}
+LISTING_ROUTES = frozenset({"/v1/models", "/api/tags", "/api/ps"})
+
+_RETRY_SOON = {"Retry-After": "1"}
+# The first match wins.
+_STATUSES: list[tuple[type[Exception], int, str, dict[str, str] | None]] = [
+    (errors.UnknownModel, 404, "model_not_found", None),
+    (errors.ModelTooLarge, 400, "model_too_large", None),
+    (errors.InvalidArgument, 400, "invalid_request", None),
+    (errors.NotAuthorized, 403, "permission_denied", None),
+    (errors.QueueFull, 429, "queue_full", _RETRY_SOON),
+    (errors.QueueTimeout, 503, "queue_timeout", _RETRY_SOON),
+    (errors.ModelLoadFailed, 503, "model_load_failed", _RETRY_SOON),
+    (errors.RuntimeUnavailable, 503, "runtime_unavailable", _RETRY_SOON),
+    (errors.ResourceDraining, 503, "draining", _RETRY_SOON),
+    (errors.RequestCancelled, 409, "cancelled", None),
+    (errors.RequestEnded, 503, "interrupted", _RETRY_SOON),
+]
+# For the service's errors that have only a code.
+_MESSAGES = {
+    "unauthorized": "the API key is not a client or operator token of this coordinator",
+    "workspace-inactive": "the token's workspace has been deleted",
+    "body-too-large": f"the body is over the limit of {BODY_LIMIT // MIB} MiB",
+    "database-unavailable": "the gateway cannot reach its database",
+}
+
+
+def api_of(route: str) -> Api:
+    return "ollama" if route.startswith("/api") else "openai"
+
+
+def api_error_for(error: Exception) -> ApiError:
+    for kind, status, code, headers in _STATUSES:
+        if isinstance(error, kind):
+            return ApiError(status, code, str(error), headers=headers)
+    return as_api_error(error)
+
+
+def error_response(api: Api, error: ApiError) -> Response:
+    return JSONResponse(_error_body(api, error), error.status, error.headers)
+
+
+def error_event(api: Api, error: ApiError) -> bytes:
+    """An error for a stream that has begun."""
+    body = json.dumps(_error_body(api, error)).encode()
+    return body + b"\n" if api == "ollama" else b"data: " + body + b"\n\n"
+
+
+def _error_body(api: Api, error: ApiError) -> dict[str, Any]:
+    message = clean_text(error.message or _MESSAGES.get(error.code, error.code))
+    if api == "ollama":
+        return {"error": message}
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    kind = "server_error" if error.status >= 500 else kinds.get(error.status)
+    return {
+        "error": {
+            "message": message,
+            "type": kind or "invalid_request_error",
+            "param": None,
+            "code": error.code.replace("-", "_"),
+        }
+    }
+
+
+def list_models(route: str, rows: Sequence[Row]) -> Response:
+    """The models of all hosts, from rows of the view `models`. No runtime is asked."""
+    # Of "x" and "x:latest", OpenAI's list has the first and Ollama's the second.
+    if route == "/v1/models":
+        runtimes = {name: row["runtime"] for row in rows for name in row["names"]}
+        data = [
+            {"id": name, "object": "model", "created": 0, "owned_by": runtime}
+            for name, runtime in sorted(runtimes.items())
+            if not (name.endswith(":latest") and name.removesuffix(":latest") in runtimes)
+        ]
+        return JSONResponse({"object": "list", "data": data})
+    sizes = {
+        name: row["bytes"]
+        for row in rows
+        if row["kind"] != "llama-server" and (route != "/api/ps" or row["loaded_at"])
+        for name in row["names"]
+        if f"{name}:latest" not in row["names"]
+    }
+    models = [
+        {"name": name, "model": name, "size": size, "digest": "", "details": {}}
+        for name, size in sorted(sizes.items())
+    ]
+    return JSONResponse({"models": models})

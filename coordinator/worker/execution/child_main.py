@@ -1,0 +1,67 @@
+"""The program of a handler's own process: run the jobs that the worker sends, one at a time."""
+
+import asyncio
+import contextvars
+import gc
+from collections.abc import Coroutine
+from typing import Any
+
+from coordinator.process.handler_processes import serve
+from coordinator.worker.execution import django_connections, garbage
+from coordinator.worker.execution.current import Execution, current, track_thread_calls
+from coordinator.worker.execution.handlers import call_async, call_plain
+from coordinator.worker.execution.loading import Location, load
+from coordinator.worker.job.attempt import Attempt
+from coordinator.worker.job.outcomes import Outcome, describe
+from coordinator.worker.tasks.setup import await_fully
+from coordinator.worker.tasks.task import Task
+
+
+class _Server:
+    def __init__(self) -> None:
+        self._tasks: dict[Location, Task[..., Any]] = {}
+        self._asyncio = asyncio.Runner()  # one loop for all jobs, so that async clients can be kept
+
+    def load(self, location: Location) -> str | None:
+        """Import a task. Returns what went wrong, if anything."""
+        try:
+            task = load(location)
+            task._arguments  # noqa: B018 (built before the job's time starts to count)
+            if not self._tasks:
+                track_thread_calls(self._asyncio.get_loop())
+                for hook in task._setup.hooks.child_startup:
+                    # Called outside the loop, as a plain handler is: Django insists on that.
+                    self._asyncio.run(await_fully(hook()))
+        except BaseException as error:
+            return describe(error)
+        self._tasks[location] = task
+        return None
+
+    def run(self, location: Location, grant: dict[str, Any]) -> Outcome:
+        start = garbage.snapshot()
+        execution = Execution(Attempt(self._tasks[location], grant, None))
+        if url := grant.get("service"):  # the worker is a runner
+            self._tasks[location]._setup.use_service(url)
+        if django_connections.in_use():
+            django_connections.close_stale(before_job=True)
+        outcome = contextvars.copy_context().run(self._call, execution)
+        execution.end()
+        if django_connections.in_use():
+            django_connections.close_stale(before_job=False)
+        if outcome._failed:
+            gc.collect(garbage.generation_since(start))
+        return outcome
+
+    def _call(self, execution: Execution) -> Outcome:
+        current.set(execution)
+        if execution.attempt.task._is_async:
+            return self._finish(execution, call_async(execution))
+        return call_plain(execution, self._finish)
+
+    def _finish(self, _: Execution, coro: Coroutine[Any, Any, Outcome]) -> Outcome:
+        return self._asyncio.run(coro, context=contextvars.copy_context())
+
+
+def main() -> None:
+    server = _Server()
+    serve(server.load, server.run)

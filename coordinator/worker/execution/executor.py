@@ -1,0 +1,206 @@
+"""Running one job to its outcome. Nothing here knows where jobs come from or outcomes go."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Coroutine, Iterable
+from contextvars import Context
+from typing import Any
+
+from coordinator.errors import CoordinatorError
+from coordinator.process.handler_processes import HandlerProcesses
+from coordinator.worker.execution import child_main, django_connections, garbage
+from coordinator.worker.execution.current import Execution, current, track_thread_calls
+from coordinator.worker.execution.handlers import call_async, call_plain, conclude, failed
+from coordinator.worker.execution.loading import locate
+from coordinator.worker.execution.overruns import Overrun
+from coordinator.worker.execution.threads import HandlerThread, Threads
+from coordinator.worker.job.attempt import Attempt, log_fields
+from coordinator.worker.job.outcomes import Outcome, timed_out
+from coordinator.worker.job.running import RunningJob
+from coordinator.worker.tasks.setup import Hook, Hooks, await_fully
+from coordinator.worker.tasks.task import Task
+
+log = logging.getLogger("coordinator.worker")
+
+_WARN_SECONDS = 5  # after the grace, of a handler that still runs
+
+
+class Executor:
+    """Runs jobs of the given tasks. Make it, use it and close it on one event loop."""
+
+    def __init__(self, tasks: Iterable[Task[..., Any]], hooks: Hooks, processes: bool) -> None:
+        self.tasks = {task.name: task for task in tasks}
+        self.on_stuck: Callable[[], None] = lambda: None
+        """Called when a job's thread has outlasted both its interruption and the grace."""
+        self._hooks = hooks
+        self._loop = asyncio.get_running_loop()
+        self._threads = Threads()
+        self._processes = HandlerProcesses(child_main.__name__)
+        self._collector = garbage.Collector()
+        self._begun = self._ended = 0
+        track_thread_calls(self._loop)
+        self._locations = {  # of the tasks that run in processes of their own
+            task: locate(task)
+            for task in self.tasks.values()
+            if (processes if task._process is None else task._process)
+        }
+        for task in self.tasks.values():
+            task._arguments  # noqa: B018 (an unusable annotation stops the worker, not each job)
+
+    def task_for(self, name: str) -> Task[..., Any]:
+        """The task of that name, or else its family's, as "shell:*" is for "shell:nightly"."""
+        return self.tasks.get(name) or self.tasks[name[: name.find(":") + 1] + "*"]
+
+    async def run(self, attempt: Attempt) -> Outcome:
+        """Await this in an asyncio task that serves this attempt alone. Never raises.
+
+        `attempt.stop(reason)` asks the handler to end. This returns only once it has, however long
+        that takes, so that the job's slot can safely go to another.
+        """
+        current.set(execution := Execution(attempt))
+        ended_before = self._ended
+        self._begun += 1
+        start = garbage.snapshot()
+        location = self._locations.get(attempt.task)
+        thread = timer = None
+        attempt.on_stop = functools.partial(self._on_stop, execution)
+        try:
+            if location or attempt.task._is_async:
+                execution.async_task = asyncio.current_task(self._loop)
+            else:
+                thread = execution.thread = self._threads.borrow()
+                if django_connections.in_use():
+                    await _close_stale_connections(thread, before_job=True)
+            for hook in self._hooks.before_job:
+                await _call_hook(thread, hook, execution.job)
+            if attempt.stopped is not None:
+                outcome = attempt.stopped
+            elif location:
+                async with self._processes.lend(location) as process:
+                    timer = self._start_timeout(attempt)
+                    outcome = await process.run(location, attempt.grant)
+            elif thread:
+                timer = self._start_timeout(attempt)
+                outcome = await thread.call(call_plain, execution, self._finish_on_loop)
+            else:
+                timer = self._start_timeout(attempt)
+                outcome = await call_async(execution)
+        except BaseException as error:
+            outcome = conclude(execution, failed(execution, error))
+        attempt.on_stop = execution.async_task = execution.thread = None
+        if timer:
+            timer.cancel()
+        if overrun := execution.overrun:
+            execution.overrun = None
+            overrun.close()
+        if outcome.state != "completed" or log.isEnabledFor(logging.DEBUG):
+            _log(attempt, outcome)
+        if outcome._backpressure and outcome.cause != "backpressure":
+            await _report_backpressure(execution.job, *outcome._backpressure)
+        if self._hooks.after_job:
+            await self._run_after_hooks(execution, outcome, thread)
+        execution.end()
+        if thread:
+            if django_connections.in_use():
+                await _close_stale_connections(thread, before_job=False)
+            if overrun and overrun.interrupted:
+                thread.close()  # what libraries keep for each thread may be half made
+            else:
+                self._threads.put_back(thread)
+        if outcome._failed and not location:
+            ran_alone = self._begun == ended_before + 1
+            await self._collector.collect(start, fully=attempt.holds_slots or ran_alone)
+        self._ended += 1
+        return outcome
+
+    async def close(self) -> None:
+        self._threads.close()
+        await self._processes.close()
+
+    def _start_timeout(self, attempt: Attempt) -> asyncio.TimerHandle | None:
+        if limit := attempt.options.get("timeout"):
+            return self._loop.call_later(limit, attempt.stop, timed_out(limit))
+        return None
+
+    async def _run_after_hooks(
+        self, execution: Execution, outcome: Outcome, thread: HandlerThread | None
+    ) -> None:
+        job, fields = execution.job, log_fields(execution.attempt)
+        for hook in reversed(self._hooks.after_job):
+            try:
+                await _call_hook(thread, hook, job, outcome)
+            except BaseException as error:
+                log.exception("job %d: an after_job hook failed", job.id, extra=fields)
+                garbage.release_frames(error)
+
+    def _finish_on_loop(self, execution: Execution, coro: Coroutine[Any, Any, Outcome]) -> Outcome:
+        async def finish() -> Outcome:
+            execution.async_task = asyncio.current_task()
+            if execution.attempt.stopped:
+                execution.cancel_async_task()
+            try:
+                return await coro
+            finally:
+                execution.async_task = None
+
+        return asyncio.run_coroutine_threadsafe(finish(), self._loop).result()
+
+    def _on_stop(self, execution: Execution, reason: Outcome) -> None:
+        # A timer keeps its context alive, and the handler's may hold its objects.
+        self._loop.call_soon_threadsafe(self._stop, execution, reason, context=Context())
+
+    def _stop(self, execution: Execution, reason: Outcome) -> None:
+        if not (attempt := execution.attempt).on_stop:
+            return  # it has ended meanwhile
+        is_limit = reason.cause in ("timeout", "lease_expired")
+        if reason is attempt.stopped or is_limit:
+            execution.cancel_async_task()
+        if is_limit:
+            if not execution.overrun:
+                execution.overrun = Overrun(attempt, execution.threads, self.on_stuck)
+            execution.overrun.add(reason)
+        if reason is attempt.stopped:
+            seconds = attempt.stop_grace + _WARN_SECONDS
+            self._loop.call_later(seconds, _warn_if_running, weakref.ref(attempt), seconds)
+
+
+async def _call_hook(thread: HandlerThread | None, hook: Hook, *args: Any) -> None:
+    await (thread.call_hook(hook, *args) if thread else await_fully(hook(*args)))
+
+
+async def _close_stale_connections(thread: HandlerThread, *, before_job: bool) -> None:
+    await thread.call(functools.partial(django_connections.close_stale, before_job=before_job))
+
+
+async def _report_backpressure(job: RunningJob, wait: str | None, resource: str | None) -> None:
+    """The outcome says something else, and the rate must slow down all the same."""
+    with contextlib.suppress(CoordinatorError, asyncio.CancelledError):
+        await job.areport_backpressure(wait, resource=resource)
+
+
+def _warn_if_running(reference: weakref.ref[Attempt], seconds: float) -> None:
+    if (attempt := reference()) and attempt.on_stop and attempt.stopped and not attempt.stuck:
+        log.warning(
+            "job %d (%s) was told to stop %d s ago (%s) and keeps its slot until its handler ends",
+            *(attempt.id, attempt.grant["task"], seconds, attempt.stopped.error),
+            extra=log_fields(attempt),
+        )
+
+
+def _log(attempt: Attempt, outcome: Outcome) -> None:
+    if outcome.state == "completed":
+        level = logging.DEBUG
+    elif outcome.state == "failed" or outcome.cause == "lease_expired":
+        level = logging.WARNING
+    else:
+        level = logging.INFO
+    log.log(
+        level,
+        "job %d (%s), attempt %d, %s%s",
+        *(attempt.id, attempt.grant["task"], attempt.grant["attempt"], outcome.state),
+        f": {outcome.error}" if outcome.error else "",
+        extra=log_fields(attempt),
+    )

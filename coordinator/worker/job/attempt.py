@@ -1,0 +1,102 @@
+"""One attempt of a job: what was granted, and whether its handler should stop."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+from coordinator.client.renewal import HeldLease
+from coordinator.db.waiting import Flag
+from coordinator.errors import JobStopped
+from coordinator.logs import printable
+from coordinator.process.supervision import STOP_GRACE
+from coordinator.worker.job.outcomes import CANCELLED, LEASE_LOST, Outcome
+from coordinator.worker.tasks.task import Task
+
+
+class Attempt:
+    # Defaults live on the class, because a worker makes tens of thousands of these a second.
+    stopped: Outcome | None = None  # why the handler was told to stop; the first reason stays
+    saw_stop = False  # whether the handler has learnt of it
+    checked_stop = False  # whether it learnt by asking, and so may be saving its work
+    stuck = False  # its thread was interrupted, and outlasted the grace
+    cancel_requested = False
+    completes_itself = False  # in a transaction of the handler's own
+    usage: dict[str, float] | None = None
+    on_stop: Callable[[Outcome], None] | None = None  # set while the handler runs
+    raise_if_overdue: Callable[[], None] | None = None  # set once it is past a limit
+    _causes: tuple[str | None, ...] = ()
+
+    def __init__(
+        self, task: Task[..., Any], grant: dict[str, Any], lease: HeldLease | None
+    ) -> None:
+        self.task = task
+        self.core = task._setup.core
+        self.grant = grant  # an element of `exchange`'s jobs
+        self.id: int = grant["id"]
+        self.token: int = grant["token"]
+        self.waits: set[Flag] = set()  # each is set if the handler should stop
+        self._lease = lease  # None where someone else keeps it, as in a handler's own process
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.grant.get("options") or {}
+
+    @property
+    def lease_args(self) -> dict[str, Any]:
+        """The arguments by which a SQL function knows this attempt."""
+        return {"id": self.id, "token": self.token}
+
+    @property
+    def holds_slots(self) -> bool:
+        return bool(self.grant.get("slots") or self.grant.get("also"))
+
+    @property
+    def deadline(self) -> float:
+        """The `time.monotonic()` up to which the lease is surely held."""
+        return math.inf if self._lease is None else self._lease.deadline
+
+    @property
+    def stop_grace(self) -> float:
+        return float(self.options.get("stop_grace", STOP_GRACE))
+
+    def answer_check(self, must_stop: bool) -> bool:
+        """Answer a handler's question, and remember if it now knows that it must stop."""
+        if must_stop:
+            self.saw_stop = self.checked_stop = True
+        return must_stop
+
+    def lost(self) -> bool:
+        if lost := self._lease is not None and self._lease.lost:
+            self.stop(LEASE_LOST)
+        return self.answer_check(lost)
+
+    def stopping(self) -> bool:
+        return self.lost() or self.answer_check(self.stopped is not None)
+
+    def raise_if_stopping(self) -> None:
+        if self.stopping():
+            assert self.stopped
+            raise JobStopped(f"job {self.id} must stop: {self.stopped.error or 'it is suspended'}")
+
+    def cancel(self) -> None:
+        self.stop(CANCELLED)
+        self.cancel_requested = True
+
+    def stop(self, reason: Outcome) -> None:
+        """Tell the handler to stop. Safe from any thread."""
+        self.stopped = self.stopped or reason
+        for flag in self.waits.copy():
+            flag.set()
+        # A time limit or a lost lease binds a handler that has ignored an earlier reason, too.
+        if reason.cause not in self._causes and (on_stop := self.on_stop):
+            self._causes += (reason.cause,)
+            with contextlib.suppress(RuntimeError):  # the loop was closed under the worker
+                on_stop(reason)
+
+
+def log_fields(attempt: Attempt | None) -> dict[str, object]:
+    if attempt is None:
+        return {"job_id": None, "job_task": None, "job_attempt": None}
+    task, number = printable(attempt.grant["task"]), attempt.grant["attempt"]
+    return {"job_id": attempt.id, "job_task": task, "job_attempt": number}

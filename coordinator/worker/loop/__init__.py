@@ -1,0 +1,1 @@
+"""A worker: it registers, exchanges outcomes for jobs, and stops."""

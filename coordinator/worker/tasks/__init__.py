@@ -1,0 +1,1 @@
+"""What a program declares: tasks, their arguments, and hooks."""
