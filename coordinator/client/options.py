@@ -29,6 +29,8 @@ class RequestOptions(TypedDict, total=False):
     verification: bool | None
     unblocks: int | None
     tenant: str | None
+    serial_key: str | None
+    serial_limit: int | None
     weight: int | None
     also: Mapping[str, int] | None
     cost: Mapping[str, float] | None
@@ -70,6 +72,7 @@ class BulkOptions(RequestOptions, total=False):
     secrets: list[str] | tuple[str, ...] | None
     depends_on: int | Handle | Collection[int | Handle] | None
     on_dependency_failure: Literal["cancel", "fail", "run"] | None
+    on_failure: str | Mapping[str, Any] | None
     release: str | None
     recursive: bool | None
     max_tree_depth: int | None
@@ -78,6 +81,9 @@ class BulkOptions(RequestOptions, total=False):
 
 class JobOptions(BulkOptions, total=False):
     idempotency_key: str | None
+    unique_key: str | None
+    debounce: Duration | None
+    max_debounce: Duration | None
 
 
 class ResourceSettings(TypedDict, total=False):
