@@ -68,6 +68,14 @@ class TooLarge(InvalidArgument):
     sqlstate = "CO009"
 
 
+class InvalidResult(InvalidArgument):
+    """A result does not fit its annotation. `result` has it as JSON, as far as that can hold it."""
+
+    def __init__(self, message: str, *, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 class UnknownResource(CoordinatorError):
     """No resource has that name."""
 

@@ -21,6 +21,10 @@ class Handle(Protocol):
     def id(self) -> int: ...
 
 
+class DeclaredTask(Protocol):
+    def _as_on_failure(self) -> Mapping[str, Any]: ...
+
+
 class RequestOptions(TypedDict, total=False):
     """What tickets and jobs have in common. None is the same as leaving one out."""
 
@@ -72,7 +76,8 @@ class BulkOptions(RequestOptions, total=False):
     secrets: list[str] | tuple[str, ...] | None
     depends_on: int | Handle | Collection[int | Handle] | None
     on_dependency_failure: Literal["cancel", "fail", "run"] | None
-    on_failure: str | Mapping[str, Any] | None
+    on_failure: DeclaredTask | str | Mapping[str, Any] | None
+    deploy_wait: Duration | None
     release: str | None
     recursive: bool | None
     max_tree_depth: int | None
@@ -147,6 +152,8 @@ def _plain(name: str, value: Any) -> Any:
     if name == "depends_on":
         many = isinstance(value, Collection) and not isinstance(value, str | bytes)
         return [getattr(each, "id", each) for each in (value if many else [value])]
+    if name == "on_failure" and hasattr(value, "_as_on_failure"):
+        return value._as_on_failure()
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, datetime):
