@@ -6,9 +6,9 @@ a newer schema adds is there too.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 
 class Record(Mapping[str, Any]):
@@ -214,6 +214,25 @@ class HistoryEntry(_Request):
     ran: timedelta | None
     usage: Mapping[str, float] | None
     result: Any
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    """A job that has failed for good, as its `on_failure` task gets it."""
+
+    __pydantic_config__: ClassVar[Any] = {"extra": "ignore"}  # a newer schema may send more
+
+    id: int
+    task: str
+    resource: str = "default"
+    tenant: str | None = None
+    attempt: int = 1
+    state: str = "failed"
+    """`failed`, or `interrupted` if its last worker died."""
+    cause: str | None = None
+    error: str | None = None
+    args: Mapping[str, Any] | None = field(default_factory=dict)
+    """The job's arguments, as JSON."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,22 +1,24 @@
 """Handles on jobs. A handle is only an id: any process can make one, and dropping it is free."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar, overload
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, overload
 
 from coordinator.client import jobs, results
 from coordinator.client.core import Core
 from coordinator.client.options import Duration
-from coordinator.errors import InvalidArgument
+from coordinator.client.results import Reader
+from coordinator.errors import CoordinatorError, InvalidArgument
 from coordinator.records import Admission, CallOutcome, Explanation
 
 R = TypeVar("R")
 
 
 class BaseJob:
-    __slots__ = ("_core", "id")
+    __slots__ = ("_core", "_read", "id")
 
-    def __init__(self, core: Core, id: int) -> None:
+    def __init__(self, core: Core, id: int, read: Reader | None = None) -> None:
         self._core = core
+        self._read = read
         self.id = id
 
     def __repr__(self) -> str:
@@ -39,7 +41,7 @@ class Job(BaseJob, Generic[R]):
 
         Raises JobFailed if it ends otherwise, or TimeoutError, after which the job goes on.
         """
-        value: R = self._core.drive(results.result(self._core, self.id, timeout))
+        value: R = self._core.drive(results.result(self._core, self.id, timeout, self._read))
         return value
 
     def wait(self, timeout: Duration | None = None) -> Admission:
@@ -73,7 +75,7 @@ class AsyncJob(BaseJob, Generic[R]):
 
         Raises JobFailed if it ends otherwise, or TimeoutError, after which the job goes on.
         """
-        value: R = await self._core.adrive(results.result(self._core, self.id, timeout))
+        value: R = await self._core.adrive(results.result(self._core, self.id, timeout, self._read))
         return value
 
     async def wait(self, timeout: Duration | None = None) -> Admission:
@@ -105,8 +107,9 @@ class _BaseJobs(Sequence[J]):
 
     _handle: ClassVar[type[Any]]
 
-    def __init__(self, core: Core, ids: list[int]) -> None:
+    def __init__(self, core: Core, ids: list[int], read: Reader | None = None) -> None:
         self._core = core
+        self._read = ids.read if isinstance(ids, _Ids) else read
         self.ids = ids
 
     def __repr__(self) -> str:
@@ -121,8 +124,8 @@ class _BaseJobs(Sequence[J]):
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> J | Self:
         if isinstance(index, slice):
-            return type(self)(self._core, self.ids[index])
-        handle: J = self._handle(self._core, self.ids[index])
+            return type(self)(self._core, self.ids[index], self._read)
+        handle: J = self._handle(self._core, self.ids[index], self._read)
         return handle
 
 
@@ -131,14 +134,23 @@ class Jobs(_BaseJobs[Job[R]]):
 
     _handle = Job
 
+    @overload
+    def results(
+        self, timeout: Duration | None = None, *, return_exceptions: Literal[False] = False
+    ) -> list[R]: ...
+    @overload
+    def results(
+        self, timeout: Duration | None = None, *, return_exceptions: bool
+    ) -> list[R | CoordinatorError]: ...
     def results(
         self, timeout: Duration | None = None, *, return_exceptions: bool = False
-    ) -> list[R]:
+    ) -> list[Any]:
         """Wait for all, and return their results in order.
 
         The first failure is raised at once, or with `return_exceptions` takes its result's place.
         """
-        return self._core.drive(results.results(self._core, self.ids, timeout, return_exceptions))
+        plan = results.results(self._core, self.ids, timeout, return_exceptions, self._read)
+        return self._core.drive(plan)
 
     def as_completed(self, timeout: Duration | None = None) -> Iterator[Admission]:
         """Yield each job's outcome (`id`, `state`, `result`, `error`) as it ends for good."""
@@ -150,14 +162,22 @@ class AsyncJobs(_BaseJobs[AsyncJob[R]]):
 
     _handle = AsyncJob
 
+    @overload
+    async def results(
+        self, timeout: Duration | None = None, *, return_exceptions: Literal[False] = False
+    ) -> list[R]: ...
+    @overload
+    async def results(
+        self, timeout: Duration | None = None, *, return_exceptions: bool
+    ) -> list[R | CoordinatorError]: ...
     async def results(
         self, timeout: Duration | None = None, *, return_exceptions: bool = False
-    ) -> list[R]:
+    ) -> list[Any]:
         """Wait for all, and return their results in order.
 
         The first failure is raised at once, or with `return_exceptions` takes its result's place.
         """
-        plan = results.results(self._core, self.ids, timeout, return_exceptions)
+        plan = results.results(self._core, self.ids, timeout, return_exceptions, self._read)
         return await self._core.adrive(plan)
 
     def as_completed(self, timeout: Duration | None = None) -> AsyncIterator[Admission]:
@@ -174,4 +194,15 @@ def id_of(job: int | BaseJob) -> int:
 
 
 def ids_of(jobs: Iterable[int | BaseJob]) -> list[int]:
-    return [id_of(job) for job in jobs]
+    return _Ids(list(jobs))
+
+
+class _Ids(list[int]):
+    """Ids that keep the result types of the handles from which they came."""
+
+    def __init__(self, jobs: list[int | BaseJob]) -> None:
+        super().__init__(map(id_of, jobs))
+        self._readers = {job.id: job._read for job in jobs if isinstance(job, BaseJob)}
+
+    def read(self, id: int, stored: Any) -> Any:
+        return read(id, stored) if (read := self._readers.get(id)) else stored

@@ -1,6 +1,6 @@
 """Waiting for jobs to end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -13,8 +13,11 @@ from coordinator.db.operations import Call
 from coordinator.db.pages import PAGE_BYTES
 from coordinator.db.payloads import restore_payload
 from coordinator.db.waiting import Wait
-from coordinator.errors import ClientClosed, ResultTimeout
+from coordinator.errors import ClientClosed, InvalidResult, ResultTimeout
 from coordinator.records import Admission
+
+Reader = Callable[[int, Any], Any]
+"""From a job's id and its stored result, makes what its task's annotation says."""
 
 
 def as_ended(core: Core, ids: Sequence[int], timeout: Duration | None) -> Stream[Admission]:
@@ -65,23 +68,32 @@ def outcome(core: Core, id: int, timeout: Duration | None) -> Plan[Admission]:
     return emitted.item
 
 
-def result(core: Core, id: int, timeout: Duration | None) -> Plan[Any]:
-    return result_of((yield from outcome(core, id, timeout)))
+def result(core: Core, id: int, timeout: Duration | None, read: Reader | None) -> Plan[Any]:
+    return result_of((yield from outcome(core, id, timeout)), read)
 
 
 def results(
-    core: Core, ids: Sequence[int], timeout: Duration | None, return_exceptions: bool
+    core: Core,
+    ids: Sequence[int],
+    timeout: Duration | None,
+    return_exceptions: bool,
+    read: Reader | None,
 ) -> Plan[list[Any]]:
     found = {}
     with closing(as_ended(core, ids, timeout)) as stream:
         while emitted := (yield from until_emit(stream)):
-            ended = emitted.item
-            failed = return_exceptions and ended.state != "completed"
-            found[ended.id] = job_error(dict(ended)) if failed else result_of(ended)
+            found[emitted.item.id] = result_of(emitted.item, read, return_exceptions)
     return [found[id] for id in ids]
 
 
-def result_of(ended: Admission) -> Any:
+def result_of(ended: Admission, read: Reader | None, return_exceptions: bool = False) -> Any:
     if ended.state != "completed":
+        if return_exceptions:
+            return job_error(dict(ended))
         raise job_error(dict(ended))
-    return ended.result
+    try:
+        return read(ended.id, ended.result) if read else ended.result
+    except InvalidResult as error:
+        if return_exceptions:
+            return error
+        raise

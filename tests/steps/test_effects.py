@@ -20,7 +20,7 @@ def pay(conn):
 
 def test_writes_commit_once_whatever_befalls_the_attempts(co, dsn, sql, paid):
     @co.task(max_attempts=9, backoff=0)
-    def work() -> str:
+    def work():
         job = current_job()
         with psycopg.connect(dsn) as conn, conn.transaction():
             pay(conn)

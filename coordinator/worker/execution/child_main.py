@@ -26,7 +26,7 @@ class _Server:
         """Import a task. Returns what went wrong, if anything."""
         try:
             task = load(location)
-            task._arguments  # noqa: B018 (built before the job's time starts to count)
+            task._arguments, task._result  # noqa: B018 (built before the job's time starts to count)
             if not self._tasks:
                 track_thread_calls(self._asyncio.get_loop())
                 for hook in task._setup.hooks.child_startup:

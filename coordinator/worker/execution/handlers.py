@@ -14,7 +14,7 @@ from coordinator.process.output import flush_output
 from coordinator.worker.execution.current import Execution, current
 from coordinator.worker.execution.garbage import release_frames
 from coordinator.worker.job.attempt import Attempt
-from coordinator.worker.job.outcomes import Outcome, raised, returned
+from coordinator.worker.job.outcomes import COMPLETED, Outcome, raised, returned
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -49,7 +49,7 @@ def _call_plain(execution: Execution, finish: Finish) -> Outcome:
         value = _call(execution.attempt)
         if value is not None and isawaitable(value):  # as from an async function's decorator
             return finish(execution, _call_async(execution, value))
-        outcome = returned(value)
+        outcome = _returned(execution.attempt, value)
     except BaseException as error:
         outcome = failed(execution, error)
     return conclude(execution, outcome)
@@ -62,7 +62,7 @@ async def _call_async(execution: Execution, value: Any = None) -> Outcome:
         value = await (_call(attempt) if value is None else value)
         while value is not None and isawaitable(value):
             value = await value
-        outcome = returned(value)
+        outcome = _returned(execution.attempt, value)
     except BaseException as error:
         outcome = failed(execution, error)
     outcome = conclude(execution, outcome)
@@ -79,6 +79,12 @@ def _call(attempt: Attempt) -> Any:
     except InvalidArgument as error:
         raise PermanentFailure(str(error), cause="error") from None
     return task.function(**arguments)
+
+
+def _returned(attempt: Attempt, value: object) -> Outcome:
+    if attempt.completes_itself or (value is None and attempt.task._result.is_plain):
+        return COMPLETED
+    return returned(value, dump=attempt.task._result.dump)
 
 
 def failed(execution: Execution, error: BaseException) -> Outcome:

@@ -7,7 +7,7 @@ from psycopg.pq import TransactionStatus
 
 from coordinator.db.jsontext import clean_text
 from coordinator.db.operations import Call
-from coordinator.db.payloads import stored_result
+from coordinator.db.payloads import enclose
 from coordinator.errors import InvalidArgument
 from coordinator.worker.job.attempt import Attempt
 from coordinator.worker.job.recorder import recorder_of
@@ -38,7 +38,9 @@ def fence_call(attempt: Attempt, conn: Any) -> Call:
 def complete_call(attempt: Attempt, conn: Any, result: object) -> Call:
     require_transaction(conn, "complete")
     attempt.completes_itself = True
-    return Call("complete", attempt.lease_args | {"result": stored_result(result)}, conn=conn)
+    text = attempt.task._result.dump(result, "the result")
+    stored = None if text == "null" else enclose(text)
+    return Call("complete", attempt.lease_args | {"result": stored}, conn=conn)
 
 
 def require_transaction(conn: Any, what: str) -> None:

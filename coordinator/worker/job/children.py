@@ -2,22 +2,28 @@
 
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, Generic, Literal, overload
+
+from typing_extensions import TypeVar
 
 from coordinator.client.core import until_emit
 from coordinator.client.failures import job_error
 from coordinator.client.plans import Emit, Plan, Stream, one
+from coordinator.client.results import Reader
 from coordinator.db.operations import Row
 from coordinator.db.payloads import restore_payload
-from coordinator.errors import CoordinatorError, InvalidArgument, JobFailed
+from coordinator.errors import CoordinatorError, InvalidArgument, InvalidResult, JobFailed
 from coordinator.worker.job.outcomes import Outcome, describe, failed_for_good, outcome_of
 from coordinator.worker.job.tree import Tree
 
+R = TypeVar("R", default=Any)
+
 
 class _Spawned:
-    __slots__ = ("_count", "_parent", "key")
+    __slots__ = ("_count", "_parent", "_read", "key")
 
-    def __init__(self, parent: Tree, key: str, count: int) -> None:
+    def __init__(self, parent: Tree, key: str, count: int, read: Reader | None) -> None:
+        self._read = read
         self._parent = parent
         self._count = count
         self.key = key
@@ -31,28 +37,30 @@ class _Spawned:
         await self._parent.attempt.core.adrive(_wait(self._parent, [self]))
 
 
-class Child(_Spawned):
+class Child(_Spawned, Generic[R]):
     """A job that `spawn` made. It has an `id` and a `key`."""
 
     __slots__ = ("id",)
 
-    def __init__(self, parent: Tree, key: str, id: int) -> None:
-        super().__init__(parent, key, 1)
+    def __init__(self, parent: Tree, key: str, id: int, read: Reader | None) -> None:
+        super().__init__(parent, key, 1, read)
         self.id = id
 
     def __repr__(self) -> str:
         return f"<child {self.id} ({self.key!r})>"
 
-    def result(self) -> Any:
+    def result(self) -> R:
         """Suspend the parent until the child has ended. Raises JobFailed unless it completed."""
-        return self._parent.attempt.core.drive(gather(self._parent, [self], False))[0]
+        value: R = self._parent.attempt.core.drive(gather(self._parent, [self], False))[0]
+        return value
 
-    async def aresult(self) -> Any:
+    async def aresult(self) -> R:
         """`result` for async handlers."""
-        return (await self._parent.attempt.core.adrive(gather(self._parent, [self], False)))[0]
+        value: R = (await self._parent.attempt.core.adrive(gather(self._parent, [self], False)))[0]
+        return value
 
 
-class Children(_Spawned):
+class Children(_Spawned, Generic[R]):
     """The jobs that `fan_out` made. It holds their `key` and their number, and nothing of each."""
 
     __slots__ = ()
@@ -63,6 +71,10 @@ class Children(_Spawned):
     def __repr__(self) -> str:
         return f"<{self._count:,} children ({self.key!r})>"
 
+    @overload
+    def results(self, *, return_exceptions: Literal[False] = False) -> Iterator[R]: ...
+    @overload
+    def results(self, *, return_exceptions: bool) -> Iterator[R | CoordinatorError]: ...
     def results(self, *, return_exceptions: bool = False) -> Iterator[Any]:
         """Suspend the parent until all have ended, then read their results in order, in pages.
 
@@ -71,6 +83,10 @@ class Children(_Spawned):
         self.wait()
         return self._parent.attempt.core.iterate(_results(self, return_exceptions))
 
+    @overload
+    def aresults(self, *, return_exceptions: Literal[False] = False) -> AsyncIterator[R]: ...
+    @overload
+    def aresults(self, *, return_exceptions: bool) -> AsyncIterator[R | CoordinatorError]: ...
     async def aresults(self, *, return_exceptions: bool = False) -> AsyncIterator[Any]:
         """`results` for async handlers, to use with `async for`."""
         await self.await_end()
@@ -114,11 +130,20 @@ def _results(spawned: _Spawned, return_exceptions: bool) -> Stream[Any]:
             index += 1
             row.update(restore_payload(row["details"], "result"))
             if row["state"] == "completed":
-                yield Emit(row["result"])
+                yield Emit(_value(spawned._read, row, return_exceptions))
             elif return_exceptions:
                 yield Emit(_failure(row))
             else:
                 raise _failure(row)
+
+
+def _value(read: Reader | None, row: Row, return_exceptions: bool) -> Any:
+    try:
+        return read(row["child"], row["result"]) if read else row["result"]
+    except InvalidResult as error:
+        if return_exceptions:
+            return error
+        raise
 
 
 def _failure(row: Row) -> CoordinatorError:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from coordinator.client.plans import Emit, Plan, Stream, one
@@ -9,7 +10,14 @@ from coordinator.db.jsontext import Json, decode, encode
 from coordinator.db.operations import Call, Row
 from coordinator.db.payloads import enclose
 from coordinator.db.waiting import Flag, Wait
-from coordinator.errors import CoordinatorError, InvalidArgument, InvalidStep, JobError, LeaseLost
+from coordinator.errors import (
+    CoordinatorError,
+    InvalidArgument,
+    InvalidResult,
+    InvalidStep,
+    JobError,
+    LeaseLost,
+)
 from coordinator.worker.job.attempt import Attempt
 from coordinator.worker.job.attempt_calls import require_transaction
 from coordinator.worker.job.recorder import record
@@ -18,9 +26,10 @@ from coordinator.worker.job.recorder import record
 class Work:
     """The outcome of a step's function. A plan emits to have its caller run that and fill this."""
 
-    __slots__ = ("error", "value")
+    __slots__ = ("dump", "error", "value")
 
-    def __init__(self) -> None:
+    def __init__(self, dump: Callable[[object, str], Json]) -> None:
+        self.dump = dump
         self.value: Any = None
         self.error: BaseException | None = None
 
@@ -31,7 +40,7 @@ class Work:
                 raise self.error
             finally:
                 self.error = None  # its traceback holds this frame, and the cycle would hold both
-        return step_json(self.value, f"the result of step {name!r}")
+        return step_json(self.value, f"the result of step {name!r}", self.dump)
 
 
 class Journal:
@@ -114,8 +123,10 @@ class Journal:
 _choosing_reader = threading.Lock()
 
 
-def step_json(value: object, what: str) -> Json:
+def step_json(value: object, what: str, dump: Callable[[object, str], Json] = encode) -> Json:
     try:
-        return encode(value, what)
+        return dump(value, what)
+    except InvalidResult as error:
+        raise InvalidStep(str(error)) from error
     except InvalidArgument as error:
         raise InvalidStep(str(error)) from None

@@ -7,7 +7,7 @@ call as many others'. To give an exception an outcome of its own, use `@outcome_
 import functools
 import json
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from coordinator.errors import (
     Backpressure,
     BudgetExhausted,
     CoordinatorError,
+    InvalidResult,
     InvalidStep,
     JobError,
     JobStopped,
@@ -78,16 +79,20 @@ def _shortened(error: str) -> str:
     return clean_text(error[: _SUMMARY_LENGTH + _TRACEBACK_LENGTH])
 
 
-def returned(value: object, outcome: Outcome = COMPLETED) -> Outcome:
+def returned(
+    value: object, outcome: Outcome = COMPLETED, dump: Callable[[object, str], str] = encode
+) -> Outcome:
     """`outcome` with `value` as its result, or a failure if that cannot be stored."""
-    if value is None:
-        return outcome
     try:
-        result = encode(value, "the result")
+        result = dump(value, "the result")
+    except InvalidResult as error:
+        return _misfit(error)
     except CoordinatorError as error:
         return failed_for_good(str(error))
     except BaseException as error:  # encoding runs the value's own code
         return failed_for_good(f"the result cannot be stored: {describe(error)}")
+    if result == "null":
+        return outcome
     if outcome is COMPLETED:
         return Outcome("completed", None, None, None, result)
     return replace(outcome, _result=result)
@@ -121,7 +126,14 @@ def _reported(error: JobError) -> Outcome:
 
 @outcome_of.register
 def _misused(error: InvalidStep | TreeRefused) -> Outcome:
-    return failed_for_good(str(error))  # another attempt would pay for the work and fail alike
+    # Another attempt would pay for the work and fail alike.
+    refused = error.__cause__.result if isinstance(error.__cause__, InvalidResult) else None
+    return returned(refused, failed_for_good(str(error)))
+
+
+@outcome_of.register
+def _misfit(error: InvalidResult) -> Outcome:
+    return returned(error.result, failed_for_good(str(error)))
 
 
 @outcome_of.register

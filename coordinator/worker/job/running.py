@@ -1,6 +1,6 @@
 """The job as its handler sees it. The work is done by its attempt, its steps and its tree."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, TypeVar, Unpack, cast, overload
 
@@ -12,20 +12,19 @@ from coordinator.client.leases import add_usage
 from coordinator.client.options import BulkOptions, Duration
 from coordinator.client.plans import Plan
 from coordinator.db.waiting import Flag
-from coordinator.worker.job import attempt_calls, steps
+from coordinator.worker.job import attempt_calls
 from coordinator.worker.job.attempt import Attempt
 from coordinator.worker.job.children import Child, Children, gather
 from coordinator.worker.job.journal import Journal
-from coordinator.worker.job.spawning import Spawner
-from coordinator.worker.job.steps import StepOptions
+from coordinator.worker.job.spawning import Result, Returning, Spawner
+from coordinator.worker.job.steps import StepMethods
 from coordinator.worker.job.tree import Tree
-from coordinator.worker.tasks.task import Task
 
 T = TypeVar("T")
 Arguments = Mapping[str, Any]
 
 
-class RunningJob(BothPermitMethods):
+class RunningJob(BothPermitMethods, StepMethods):
     """One attempt of a job, while it runs."""
 
     def __init__(self, attempt: Attempt) -> None:
@@ -180,50 +179,33 @@ class RunningJob(BothPermitMethods):
     async def aattempt_token(self) -> str:
         return await self._attempt.core.adrive(attempt_tokens.issue(self.id, self.token))
 
-    def step(self, name: str, fn: Callable[[], T], **options: Unpack[StepOptions]) -> T:
-        """Call `fn()` and store its result durably, or return what an earlier attempt stored.
-
-        The result must be JSON, and comes back as JSON reads: a tuple as a list.
-        """
-        return cast(T, steps.run(self._journal, name, fn, options))
-
-    @overload
-    async def astep(
-        self, name: str, fn: Callable[[], Awaitable[T]], **options: Unpack[StepOptions]
-    ) -> T: ...
-    @overload
-    async def astep(self, name: str, fn: Callable[[], T], **options: Unpack[StepOptions]) -> T: ...
-    async def astep(self, name: str, fn: Callable[[], Any], **options: Unpack[StepOptions]) -> Any:
-        """`step` for async handlers. What `fn()` returns is awaited, if it can be."""
-        return await steps.arun(self._journal, name, fn, options)
-
     def spawn(
         self,
         key: str,
-        task: Task[..., Any] | str,
+        task: Returning[Result] | str,
         args: Arguments | None = None,
         **options: Unpack[BulkOptions],
-    ) -> Child:
+    ) -> Child[Result]:
         """Start a child job, or find the one that an earlier run started under `key`."""
         return self._attempt.core.drive(Spawner(self._tree, key, task, options).spawn(args))
 
     async def aspawn(
         self,
         key: str,
-        task: Task[..., Any] | str,
+        task: Returning[Result] | str,
         args: Arguments | None = None,
         **options: Unpack[BulkOptions],
-    ) -> Child:
+    ) -> Child[Result]:
         """`spawn` for async handlers."""
         return await self._attempt.core.adrive(Spawner(self._tree, key, task, options).spawn(args))
 
     def fan_out(
         self,
         key: str,
-        task: Task[..., Any] | str,
+        task: Returning[Result] | str,
         args: Iterable[Arguments],
         **options: Unpack[BulkOptions],
-    ) -> Children:
+    ) -> Children[Result]:
         """Start a child for each item of `args`, which is read a page at a time.
 
         Once all have been started, a replay finds them under `key` and leaves `args` unread.
@@ -233,16 +215,24 @@ class RunningJob(BothPermitMethods):
     async def afan_out(
         self,
         key: str,
-        task: Task[..., Any] | str,
+        task: Returning[Result] | str,
         args: Iterable[Arguments] | AsyncIterable[Arguments],
         **options: Unpack[BulkOptions],
-    ) -> Children:
+    ) -> Children[Result]:
         """`fan_out` for async handlers. `args` may be an async iterable."""
         spawner = Spawner(self._tree, key, task, options)
         if isinstance(args, AsyncIterable):
             return await spawner.afan_out(args)
         return await self._attempt.core.adrive(spawner.fan_out(args))
 
+    @overload
+    def gather(self, children: Iterable[Child[T]]) -> list[T]: ...
+    @overload
+    def gather(self, children: Iterable[Children[T]]) -> list[list[T]]: ...
+    @overload
+    def gather(
+        self, children: Iterable[Child | Children], *, return_exceptions: bool = False
+    ) -> list[Any]: ...
     def gather(
         self, children: Iterable[Child | Children], *, return_exceptions: bool = False
     ) -> list[Any]:
@@ -252,6 +242,14 @@ class RunningJob(BothPermitMethods):
         """
         return self._attempt.core.drive(gather(self._tree, children, return_exceptions))
 
+    @overload
+    async def agather(self, children: Iterable[Child[T]]) -> list[T]: ...
+    @overload
+    async def agather(self, children: Iterable[Children[T]]) -> list[list[T]]: ...
+    @overload
+    async def agather(
+        self, children: Iterable[Child | Children], *, return_exceptions: bool = False
+    ) -> list[Any]: ...
     async def agather(
         self, children: Iterable[Child | Children], *, return_exceptions: bool = False
     ) -> list[Any]:

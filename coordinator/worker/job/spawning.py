@@ -2,9 +2,12 @@
 
 import hashlib
 from collections.abc import AsyncIterable, Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
+
+from typing_extensions import TypeVar
 
 from coordinator.client.features import tracing
+from coordinator.client.handles import Job
 from coordinator.client.options import options_json
 from coordinator.client.plans import Plan, one
 from coordinator.db.jsontext import Json
@@ -18,6 +21,14 @@ from coordinator.worker.tasks.task import Task
 _PAGE_JOBS = 1_000
 _PAGE_BYTES = 4 << 20
 
+Result = TypeVar("Result", default=Any)
+
+
+class Returning(Protocol[Result]):
+    """A declared task, plain or async, by the type of its jobs' results."""
+
+    def job(self, id: int) -> Job[Result]: ...
+
 
 class Spawner:
     """Sends the children under one key."""
@@ -26,7 +37,7 @@ class Spawner:
         self,
         parent: Tree,
         key: str,
-        task: Task[..., Any] | str,
+        task: Returning[Any] | str,
         options: Mapping[str, Any],
     ) -> None:
         if not isinstance(task, Task | str):
@@ -39,6 +50,7 @@ class Spawner:
         self._key = key
         self._task = task
         self._name = task if isinstance(task, str) else task.name
+        self._read = task._read if isinstance(task, Task) else None
         self._resource = merged.pop("resource", None)
         if tracing.is_on():
             merged["trace"] = tracing.carrier()
@@ -52,7 +64,7 @@ class Spawner:
         args = {} if args is None else args
         self._append(args, self._encode(args))
         (child,) = yield from self._send(is_last=True)
-        return Child(self._parent, self._key, child)
+        return Child(self._parent, self._key, child, self._read)
 
     def fan_out(self, args: Iterable[Mapping[str, Any]]) -> Plan[Children]:
         if isinstance(args, Mapping | str | bytes) or not isinstance(args, Iterable):
@@ -73,7 +85,9 @@ class Spawner:
 
     def _find_all_sent(self) -> Plan[Children | None]:
         row = yield from one(self._parent.call("spawned", key=self._key, task=self._name))
-        return Children(self._parent, self._key, row["children"]) if row["is_whole"] else None
+        if not row["is_whole"]:
+            return None
+        return Children(self._parent, self._key, row["children"], self._read)
 
     def _add(self, item: Mapping[str, Any]) -> Plan[None]:
         try:
@@ -94,7 +108,7 @@ class Spawner:
 
     def _finish(self) -> Plan[Children]:
         yield from self._send(is_last=True)
-        return Children(self._parent, self._key, self._sent)
+        return Children(self._parent, self._key, self._sent, self._read)
 
     def _encode(self, args: Mapping[str, Any]) -> Encoded:
         if isinstance(self._task, Task):

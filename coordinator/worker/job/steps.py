@@ -1,15 +1,22 @@
 """A step: its options, and the calling of its function when the journal or a receipt asks."""
 
+import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, TypedDict
+from collections.abc import Awaitable, Callable
+from datetime import date
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypedDict, TypeVar, Unpack, overload
+from uuid import UUID
 
 from coordinator.client.core import until_emit
 from coordinator.client.options import Duration, seconds
 from coordinator.client.plans import Stream
-from coordinator.errors import InvalidStep
+from coordinator.errors import InvalidResult, InvalidStep
 from coordinator.worker.job.journal import Journal, Work, step_json
 from coordinator.worker.job.receipts import Scope, SharedStep
+
+if TYPE_CHECKING:
+    from coordinator.worker.tasks.result_types import ResultType
 
 
 class StepOptions(TypedDict, total=False):
@@ -27,31 +34,139 @@ class StepOptions(TypedDict, total=False):
     """Record the step in this connection's open transaction. Not with `key`."""
 
 
-def run(journal: Journal, name: str, fn: Callable[[], Any], options: StepOptions) -> Any:
-    stream = _plan(journal, name, fn, work := Work(), options)
-    while journal.attempt.core.drive(until_emit(stream)):
-        try:
-            work.value, work.error = fn(), None
-            if inspect.iscoroutine(work.value):
-                work.value.close()
-                raise InvalidStep(f"step {name!r} is async: use `await job.astep(...)`")
-        except BaseException as error:
-            work.error = error
-    return work.value
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
 
-async def arun(journal: Journal, name: str, fn: Callable[[], Any], options: StepOptions) -> Any:
-    stream = _plan(journal, name, fn, work := Work(), options)
-    while await journal.attempt.core.adrive(until_emit(stream)):
-        try:
-            value = fn()
-            work.value, work.error = await value if inspect.isawaitable(value) else value, None
-        except GeneratorExit:
-            stream.close()
-            raise
-        except BaseException as error:
-            work.error = error
-    return work.value
+class _Model(Protocol):
+    @property
+    def model_fields_set(self) -> set[str]: ...
+
+
+T = TypeVar("T")
+# What JSON gives back as it is. A subclass, such as a StrEnum, comes back as its base.
+Plain = TypeVar("Plain", bool, int, float, str, None, list[int], list[str], dict[str, str])
+# What needs an annotation, and so comes back as it is or is refused.
+Rich = TypeVar("Rich", bound=_Dataclass | _Model | date | Decimal | UUID)
+
+
+class StepMethods:
+    @property
+    def _journal(self) -> Journal:
+        raise NotImplementedError
+
+    @overload
+    def step(
+        self, name: str, fn: Callable[[], Any], *, returns: type[T], **options: Unpack[StepOptions]
+    ) -> T: ...
+    @overload
+    def step(self, name: str, fn: Callable[[], Plain], **options: Unpack[StepOptions]) -> Plain: ...
+    @overload
+    def step(self, name: str, fn: Callable[[], Rich], **options: Unpack[StepOptions]) -> Rich: ...
+    @overload
+    def step(
+        self,
+        name: str,
+        fn: Callable[[], Any],
+        *,
+        returns: Any = None,
+        **options: Unpack[StepOptions],
+    ) -> Any: ...
+    def step(
+        self,
+        name: str,
+        fn: Callable[[], Any],
+        *,
+        returns: Any = None,
+        **options: Unpack[StepOptions],
+    ) -> Any:
+        """Call `fn()` and store its result durably, or return what an earlier attempt stored.
+
+        The result has the type `returns`, or else that of `fn`'s annotation. With neither it must
+        be JSON, and comes back as JSON reads: a tuple as a list.
+        """
+        kind = _result_type(name, fn, returns)
+        stream = _plan(self._journal, name, fn, work := Work(kind.dump), options)
+        while self._journal.attempt.core.drive(until_emit(stream)):
+            try:
+                work.value, work.error = fn(), None
+                if inspect.iscoroutine(work.value):
+                    work.value.close()
+                    raise InvalidStep(f"step {name!r} is async: use `await job.astep(...)`")
+            except BaseException as error:
+                work.error = error
+        return _read(name, kind, work.value)
+
+    @overload
+    async def astep(
+        self, name: str, fn: Callable[[], Any], *, returns: type[T], **options: Unpack[StepOptions]
+    ) -> T: ...
+    @overload
+    async def astep(
+        self, name: str, fn: Callable[[], Awaitable[Plain] | Plain], **options: Unpack[StepOptions]
+    ) -> Plain: ...
+    @overload
+    async def astep(
+        self, name: str, fn: Callable[[], Awaitable[Rich] | Rich], **options: Unpack[StepOptions]
+    ) -> Rich: ...
+    @overload
+    async def astep(
+        self,
+        name: str,
+        fn: Callable[[], Any],
+        *,
+        returns: Any = None,
+        **options: Unpack[StepOptions],
+    ) -> Any: ...
+    async def astep(
+        self,
+        name: str,
+        fn: Callable[[], Any],
+        *,
+        returns: Any = None,
+        **options: Unpack[StepOptions],
+    ) -> Any:
+        """`step` for async handlers. What `fn()` returns is awaited, if it can be."""
+        kind = _result_type(name, fn, returns)
+        stream = _plan(self._journal, name, fn, work := Work(kind.dump), options)
+        while await self._journal.attempt.core.adrive(until_emit(stream)):
+            try:
+                value = fn()
+                work.value, work.error = await value if inspect.isawaitable(value) else value, None
+            except GeneratorExit:
+                stream.close()
+                raise
+            except BaseException as error:
+                work.error = error
+        return _read(name, kind, work.value)
+
+
+def _result_type(name: str, fn: Callable[[], Any], returns: Any) -> "ResultType":
+    from coordinator.worker.tasks import result_types  # pydantic is slow to import
+
+    if returns is None:
+        is_lambda = getattr(fn, "__name__", None) == "<lambda>"
+        return _of_lambdas() if is_lambda else result_types.returned_by(fn)
+    try:
+        return result_types.result_type(returns)
+    except Exception as error:
+        reason = str(error).partition(". ")[0]
+        raise InvalidStep(f"step {name!r}: returns cannot be checked: {reason}") from None
+
+
+@functools.cache
+def _of_lambdas() -> "ResultType":
+    from coordinator.worker.tasks.result_types import ResultType
+
+    return ResultType(hint="a lambda has no annotation, so name its type with returns=")
+
+
+def _read(name: str, kind: "ResultType", stored: Any) -> Any:
+    """From what was stored, the first time too, so that a replay can differ in nothing."""
+    try:
+        return kind.load(stored, f"the stored result of step {name!r}")
+    except InvalidResult as error:
+        raise InvalidStep(str(error)) from None
 
 
 def _plan(journal: Journal, name: str, fn: object, work: Work, given: StepOptions) -> Stream[None]:

@@ -1,29 +1,35 @@
 """A function declared as a task, and the typed ways to enqueue it."""
 
+import contextlib
 import copy
 import functools
 import inspect
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from coordinator.client import jobs
-from coordinator.client.handles import AsyncJob, AsyncJobs, Job, Jobs
-from coordinator.client.options import BulkOptions, JobOptions
-from coordinator.errors import InvalidArgument
+from coordinator.client.handles import AsyncJob, AsyncJobs, Job, Jobs, id_of
+from coordinator.client.options import BulkOptions, JobOptions, options_json
+from coordinator.db.jsontext import decode
+from coordinator.errors import ConfigurationError, InvalidArgument
+from coordinator.worker.tasks import on_failure
 from coordinator.worker.tasks.setup import Setup
+from coordinator.worker.tasks.signatures import signature_of
 
 if TYPE_CHECKING:
     from coordinator.worker.tasks.arguments import Arguments
+    from coordinator.worker.tasks.result_types import ResultType
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+Many = Iterable[Mapping[str, Any]]
+Keys = Iterable[str | None] | None
 
 # What a worker tells the kernel, for jobs that were enqueued by name without them.
 _DECLARED = (
     *("max_attempts", "timeout", "stop_grace", "backoff", "max_backoff"),
-    *("tree_budget", "max_tree_depth"),
+    *("tree_budget", "max_tree_depth", "on_failure", "deploy_wait"),
 )
 
 
@@ -44,7 +50,7 @@ class Task(Generic[P, R]):
         if not (name := name or getattr(function, "__name__", None)):
             raise InvalidArgument(f"{function!r} has no name of its own: give name=")
         _check_shape(name, function)
-        _check_names(options, BulkOptions.__optional_keys__)
+        _check_options(options, BulkOptions.__optional_keys__)
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.name: str = name
@@ -68,49 +74,83 @@ class Task(Generic[P, R]):
 
     def options(self, *, conn: Any = None, **options: Unpack[JobOptions]) -> Self:
         """A copy of this task that enqueues with these options over the declared ones."""
-        _check_names(options, JobOptions.__optional_keys__)
+        _check_options(options, JobOptions.__optional_keys__)
         changed = copy.copy(self)
         changed._options = {**self._options, **options}
         if conn is not None:
             changed._options["conn"] = conn
         return changed
 
-    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[Any]:
+    # The first of each pair is for an async function.
+    @overload
+    def enqueue(self: "Task[P, Awaitable[T]]", /, *args: P.args, **kwargs: P.kwargs) -> Job[T]: ...
+    @overload
+    def enqueue(self: "Task[P, T]", /, *args: P.args, **kwargs: P.kwargs) -> Job[T]: ...
+    def enqueue(self, /, *args: Any, **kwargs: Any) -> Job[Any]:
         """Check the arguments against the annotations, and enqueue one job."""
         core = self._setup.core
-        return Job(core, core.drive(self._one(args, kwargs)))
+        return Job(core, core.drive(self._one(args, kwargs)), self._read)
 
-    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncJob[Any]:
+    @overload
+    async def aenqueue(
+        self: "Task[P, Awaitable[T]]", /, *args: P.args, **kwargs: P.kwargs
+    ) -> AsyncJob[T]: ...
+    @overload
+    async def aenqueue(self: "Task[P, T]", /, *args: P.args, **kwargs: P.kwargs) -> AsyncJob[T]: ...
+    async def aenqueue(self, /, *args: Any, **kwargs: Any) -> AsyncJob[Any]:
         core = self._setup.core
-        return AsyncJob(core, await core.adrive(self._one(args, kwargs)))
+        return AsyncJob(core, await core.adrive(self._one(args, kwargs)), self._read)
 
+    @overload
     def enqueue_many(
-        self,
-        arguments: Iterable[Mapping[str, Any]],
-        *,
-        idempotency_keys: Iterable[str | None] | None = None,
-    ) -> Jobs[Any]:
+        self: "Task[P, Awaitable[T]]", arguments: Many, *, idempotency_keys: Keys = None
+    ) -> Jobs[T]: ...
+    @overload
+    def enqueue_many(
+        self: "Task[P, T]", arguments: Many, *, idempotency_keys: Keys = None
+    ) -> Jobs[T]: ...
+    def enqueue_many(self, arguments: Many, *, idempotency_keys: Keys = None) -> Jobs[Any]:
         """Enqueue a job for each mapping of parameter names to values."""
         core = self._setup.core
-        return Jobs(core, core.drive(self._many(arguments, idempotency_keys)))
+        return Jobs(core, core.drive(self._many(arguments, idempotency_keys)), self._read)
 
+    @overload
     async def aenqueue_many(
-        self,
-        arguments: Iterable[Mapping[str, Any]],
-        *,
-        idempotency_keys: Iterable[str | None] | None = None,
+        self: "Task[P, Awaitable[T]]", arguments: Many, *, idempotency_keys: Keys = None
+    ) -> AsyncJobs[T]: ...
+    @overload
+    async def aenqueue_many(
+        self: "Task[P, T]", arguments: Many, *, idempotency_keys: Keys = None
+    ) -> AsyncJobs[T]: ...
+    async def aenqueue_many(
+        self, arguments: Many, *, idempotency_keys: Keys = None
     ) -> AsyncJobs[Any]:
         core = self._setup.core
-        return AsyncJobs(core, await core.adrive(self._many(arguments, idempotency_keys)))
+        ids = await core.adrive(self._many(arguments, idempotency_keys))
+        return AsyncJobs(core, ids, self._read)
+
+    @overload
+    def job(self: "Task[P, Awaitable[T]]", id: int) -> Job[T]: ...
+    @overload
+    def job(self: "Task[P, T]", id: int) -> Job[T]: ...
+    def job(self, id: int) -> Job[Any]:
+        """A handle on a job of this task, whose result has the task's type."""
+        return Job(self._setup.core, id_of(id), self._read)
+
+    @overload
+    def ajob(self: "Task[P, Awaitable[T]]", id: int) -> AsyncJob[T]: ...
+    @overload
+    def ajob(self: "Task[P, T]", id: int) -> AsyncJob[T]: ...
+    def ajob(self, id: int) -> AsyncJob[Any]:
+        """`job` for async callers."""
+        return AsyncJob(self._setup.core, id_of(id), self._read)
 
     def _one(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         named = self._arguments.by_name(args, kwargs) if args else kwargs
         checked: Any = self._arguments.dump(named)
         return jobs.enqueue(self._setup.core, self.name, checked, **self._options)
 
-    def _many(
-        self, arguments: Iterable[Mapping[str, Any]], keys: Iterable[str | None] | None
-    ) -> Any:
+    def _many(self, arguments: Many, keys: Keys) -> Any:
         if "idempotency_key" in self._options:
             raise InvalidArgument("one idempotency_key cannot name many jobs: use idempotency_keys")
         checked: Iterable[Any] = map(self._arguments.dump, arguments)
@@ -129,29 +169,33 @@ class Task(Generic[P, R]):
 
         if self._original is not self:
             return self._original._arguments
-        return Arguments(self.name, self.function, _signature_of(self.function))
+        return Arguments(self.name, self.function, signature_of(self.function))
+
+    @functools.cached_property
+    def _result(self) -> "ResultType":
+        from coordinator.worker.tasks.result_types import returned_by
+
+        return returned_by(self.function) if self._original is self else self._original._result
+
+    def _read(self, id: int, stored: Any) -> Any:
+        return self._result.load(stored, f"the result of job {id}")
 
     @property
     def _declaration(self) -> dict[str, Any]:
-        return {
-            name: value.total_seconds() if isinstance(value, timedelta) else value
-            for name in _DECLARED
-            if (value := self._options.get(name)) is not None
-        }
+        declared = options_json({name: self._options.get(name) for name in _DECLARED})
+        return decode(declared) if declared else {}
 
-
-def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    if sys.version_info >= (3, 14):  # where an annotation may name what is not defined yet
-        import annotationlib
-
-        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
-    return inspect.signature(function)
+    def _as_on_failure(self) -> dict[str, Any]:
+        options = dict(self._options)
+        options.pop("resource", None)
+        text = options_json(options)
+        return {"task": self.name, "resource": self.resource, "options": decode(text or "{}")}
 
 
 def _check_shape(name: str, function: Callable[..., Any]) -> None:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidArgument(f"task {name!r} is a generator, whose body a call would not run")
-    for parameter in _signature_of(function).parameters.values():
+    for parameter in signature_of(function).parameters.values():
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
             raise InvalidArgument(
                 f"task {name!r} cannot take {parameter.name!r} by position only: "
@@ -159,7 +203,19 @@ def _check_shape(name: str, function: Callable[..., Any]) -> None:
             )
 
 
-def _check_names(options: Mapping[str, Any], known: frozenset[str]) -> None:
+def _check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
     """A misspelt option would otherwise pass unseen in a worker that never enqueues."""
     if unknown := options.keys() - known:
         raise InvalidArgument(f"unknown option {min(unknown)!r}")
+    if isinstance(handler := options.get("on_failure"), Task):
+        _check_on_failure(handler)
+    elif not isinstance(handler, str | Mapping | None):
+        raise InvalidArgument(f"on_failure takes a declared task or a task's name, not {handler!r}")
+
+
+def _check_on_failure(handler: Task[..., Any]) -> None:
+    if "conn" in handler._options:
+        raise InvalidArgument("an on_failure task takes no conn: the database enqueues it")
+    on_failure.check_parameters(handler.name, signature_of(handler.function))
+    with contextlib.suppress(ConfigurationError):  # a later class, which its worker will look up
+        on_failure.check_annotation(handler.name, handler._arguments)

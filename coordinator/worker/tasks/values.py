@@ -36,7 +36,7 @@ def compare(given: Any, arrived: Any) -> Notes | None:
     """The notes that would make `arrived` the same as `given`. Raises Changed if none can."""
     kind = type(given)
     if isinstance(given, _SECRETS):
-        raise Changed("arguments are stored in the clear, so pass the secret's name instead")
+        raise Changed("values are stored in the clear, so pass the secret's name instead")
     if kind is not type(arrived):
         raise Changed(
             f"a {kind.__name__} would arrive as a {type(arrived).__name__}: "
