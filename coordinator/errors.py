@@ -313,6 +313,19 @@ class AlreadyCompleted(CoordinatorError):
     sqlstate = "CO031"
 
 
+class AlreadyEnded(CoordinatorError):
+    """The job has ended for good, and so cannot get a signal."""
+
+    sqlstate = "CO033"
+
+
+class SignalTimeout(PermanentFailure):
+    """The signal did not come in time. Uncaught, it fails the job without retry."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, cause="signal_timeout")
+
+
 class ReceiptBusy(JobError):
     """Another job was still doing a shared step's work when the wait for it ran out."""
 

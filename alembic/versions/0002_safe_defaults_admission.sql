@@ -247,5 +247,6 @@ create type _ended as (
     host text,
     slots integer[],
     usage jsonb,
-    result jsonb   -- null if it completed
+    result jsonb,  -- null if it completed
+    is_final boolean  -- no further attempt follows by itself
 );

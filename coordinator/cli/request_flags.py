@@ -30,6 +30,11 @@ class RequestFlags(TypedDict):
     verification: Annotated[bool, typer.Option("--verification", help="It checks other work.")]
     unblocks: Annotated[int | None, o.number_option(help="How many other requests wait for it.")]
     tenant: Annotated[str | None, o.text_option(help="Whose limit and share it counts against.")]
+    serial_key: Annotated[
+        str | None,
+        o.text_option(metavar="KEY", help="Those with this key run one at a time, in order."),
+    ]
+    serial_limit: Annotated[int | None, o.number_option(help="Or this many at a time.")]
     weight: Annotated[int | None, o.number_option(help="Slots to take. Default: 1.")]
     also: Annotated[
         list[str] | None,
@@ -65,6 +70,18 @@ class JobFlags(RequestFlags):
     max_attempts: Annotated[int | None, o.number_option(help="Default: the task's, or 3.")]
     timeout: Annotated[float | None, o.duration_option(help="Each attempt's time limit.")]
     backoff: Annotated[float | None, o.duration_option(help="The first retry's delay.")]
+    unique_key: Annotated[
+        str | None,
+        o.text_option(metavar="KEY", help="While such a job of this task waits, add no other."),
+    ]
+    debounce: Annotated[
+        float | None,
+        o.duration_option(help="Run with the latest arguments, once that key is quiet this long."),
+    ]
+    max_debounce: Annotated[float | None, o.duration_option(help="But wait no longer than this.")]
+    on_failure: Annotated[
+        str | None, o.text_option(metavar="TASK", help="Enqueue this task if it fails for good.")
+    ]
 
 
 def request_options(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from coordinator.cli.request_flags import (
     request_options,
 )
 from coordinator.cli.signals import handling_signals
+from coordinator.client.features.locks import LOCKS
 from coordinator.client.leases import Lease
 from coordinator.client.tickets import Ticket
 from coordinator.durations import duration
@@ -67,6 +68,9 @@ class RunFlags(RequestFlags):
 @o.expand_flags
 def run(
     words: Annotated[list[str], typer.Argument(metavar="RESOURCE -- COMMAND...")],
+    lock: Annotated[
+        str | None, o.text_option(metavar="NAME", help="Hold this lock, in place of a RESOURCE.")
+    ] = None,
     capacity: o.Capacity = None,
     timeout: Annotated[
         float | None, o.duration_option(help="Give up waiting after this; 0 does not wait.")
@@ -84,7 +88,14 @@ def run(
     stopped the command or what it left running. With --memory or --model, RESOURCE may be left out.
     """
     resource_is_optional = (flags["memory"] or flags["model"]) and capacity is None
-    if resource_is_optional and sys.argv[-len(words) - 1 :] == ["--", *words]:
+    names_none = sys.argv[-len(words) - 1 :] == ["--", *words]
+    if lock is not None:
+        if not names_none or capacity is not None or flags["serial_key"] is not None:
+            raise typer.BadParameter(
+                "write `run --lock NAME -- COMMAND`; with a resource, use --serial-key NAME"
+            )
+        words, flags["serial_key"] = [LOCKS, *words], lock
+    elif resource_is_optional and names_none:
         words = ["default", *words]
     resource, *command = words
     if not command:
@@ -152,7 +163,8 @@ def _acquire(
             if "idempotency_key" in options:
                 raise
         if time.monotonic() >= deadline:
-            raise QueueTimeout(f"no slot of {resource} came within {duration(deadline - started)}")
+            what = "the lock was not free" if resource == LOCKS else f"no slot of {resource} came"
+            raise QueueTimeout(f"{what} within {duration(deadline - started)}")
 
 
 def _wait(coordinator: Coordinator, ticket: Ticket, deadline: float, quiet: bool) -> Lease | None:
@@ -164,7 +176,8 @@ def _wait(coordinator: Coordinator, ticket: Ticket, deadline: float, quiet: bool
         with contextlib.suppress(CoordinatorError):
             why = coordinator.why(ticket.id)
             if why.status == "queued":
-                say(f"request {ticket.id} waits at position {why.position}: {why.reason}")
+                place = f" at position {why.position}" if why.position else ""
+                say(f"request {ticket.id} waits{place}: {why.reason}")
     return ticket.wait(deadline - time.monotonic())
 
 

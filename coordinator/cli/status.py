@@ -117,10 +117,11 @@ def queue(
                 **row,
                 "weight": row["weight"] if row["weight"] > 1 else None,
                 "delayed_until": row["ready_at"] if row["waits_for"] == "time" else None,
+                "waits_for": row["waits_for"] if row["waits_for"] != "time" else None,
             }
             for row in shown
         ],
-        (*columns, "enqueued_at:enqueued", "delayed_until", "work"),
+        (*columns, "enqueued_at:enqueued", "delayed_until", "waits_for", "work"),
         empty="Nothing waits.",
     )
     if len(rows) > len(shown):

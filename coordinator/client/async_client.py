@@ -6,9 +6,19 @@ from typing import Any, Self, Unpack
 from coordinator.client import bulk, jobs, reports, resources, tickets
 from coordinator.client.base import BaseClient, withdraw_all
 from coordinator.client.core import Core
-from coordinator.client.features import budgets, rates, residency, schedules, trees, workspaces
+from coordinator.client.features import (
+    budgets,
+    locks,
+    rates,
+    residency,
+    schedules,
+    signals,
+    trees,
+    workspaces,
+)
 from coordinator.client.features.attempt_tokens import authority
 from coordinator.client.features.budgets import AsyncAllowance
+from coordinator.client.features.locks import LockOptions
 from coordinator.client.handles import AsyncJob, AsyncJobs, BaseJob, id_of, ids_of
 from coordinator.client.leases import AsyncLease
 from coordinator.client.methods import aiterating, awaitable, returning
@@ -55,6 +65,7 @@ class AsyncClient(BaseClient):
     why = awaitable(jobs.why)
     cancel = awaitable(jobs.cancel)
     retry = awaitable(jobs.retry)
+    signal = awaitable(signals.signal)
     cancel_where = awaitable(bulk.cancel_where)
     retry_where = awaitable(bulk.retry_where)
     tree = awaitable(trees.tree)
@@ -102,6 +113,16 @@ class AsyncClient(BaseClient):
     ) -> AwaitableContext[AsyncTicket]:
         """Join the queue without waiting, and return a ticket to poll."""
         plan = tickets.request(self._core, AsyncTicket, resource, options)
+        return AwaitableContext(self._core.adrive(plan))
+
+    def lock(
+        self, name: str, *, timeout: Duration | None = None, **options: Unpack[LockOptions]
+    ) -> AwaitableContext[AsyncLease]:
+        """Wait for the lock of this name, first come first served, and return its lease.
+
+        It is not re-entrant. Raises QueueTimeout after `timeout`.
+        """
+        plan = locks.lock(self._core, AsyncTicket, name, timeout, options)
         return AwaitableContext(self._core.adrive(plan))
 
     def allowance(

@@ -6,9 +6,19 @@ from typing import Any, Self, Unpack
 from coordinator.client import bulk, jobs, reports, resources, tickets
 from coordinator.client.base import BaseClient, withdraw_all
 from coordinator.client.core import Core
-from coordinator.client.features import budgets, rates, residency, schedules, trees, workspaces
+from coordinator.client.features import (
+    budgets,
+    locks,
+    rates,
+    residency,
+    schedules,
+    signals,
+    trees,
+    workspaces,
+)
 from coordinator.client.features.attempt_tokens import authority
 from coordinator.client.features.budgets import Allowance
+from coordinator.client.features.locks import LockOptions
 from coordinator.client.handles import BaseJob, Job, Jobs, id_of, ids_of
 from coordinator.client.leases import Lease
 from coordinator.client.methods import blocking, iterating, returning
@@ -54,6 +64,7 @@ class SyncClient(BaseClient):
     why = blocking(jobs.why)
     cancel = blocking(jobs.cancel)
     retry = blocking(jobs.retry)
+    signal = blocking(signals.signal)
     cancel_where = blocking(bulk.cancel_where)
     retry_where = blocking(bulk.retry_where)
     tree = blocking(trees.tree)
@@ -98,6 +109,15 @@ class SyncClient(BaseClient):
     def request(self, resource: str, **options: Unpack[TicketOptions]) -> Ticket:
         """Join the queue without waiting, and return a ticket to poll."""
         return self._core.drive(tickets.request(self._core, Ticket, resource, options))
+
+    def lock(
+        self, name: str, *, timeout: Duration | None = None, **options: Unpack[LockOptions]
+    ) -> Lease:
+        """Wait for the lock of this name, first come first served, and return its lease.
+
+        It is not re-entrant. Raises QueueTimeout after `timeout`.
+        """
+        return self._core.drive(locks.lock(self._core, Ticket, name, timeout, options))
 
     def allowance(
         self, budget: str, kind: str, *, block: int = 16, tenant: str | None = None

@@ -157,8 +157,9 @@ begin
     from unnest(v_endings) ended;
     for v_resource_id in select distinct home from unnest(v_homes) home where home is not null loop
         v := _open(v_resource_id);
-        if (v.l).depth > (v.r).max_depth and exists (
-            select from _waiting where id = any(v_new) and resource_id = v_resource_id)
+        if (v.l).depth + (v.l).parked > (v.r).max_depth and exists (
+            select from _waiting where id = any(v_new) and resource_id = v_resource_id
+                and ((v.l).depth > (v.r).max_depth or line is not null))
         then
             perform _refuse_full(v.r);
         end if;

@@ -4,13 +4,16 @@ create or replace function _feature_options() returns jsonb
 language plpgsql immutable as $$
 begin
     return _workspaces_options() || _authority_options() || _batches_options() || _releases_options()
-        || _trees_options();
+        || _trees_options() || _on_failure_options();
 end $$;
 
 -- Checked options that switch a gate on, in their final form.
 create or replace function _on_options(p_options jsonb) returns jsonb
 language plpgsql as $$
 begin
+    if p_options ? 'debounce' then
+        p_options := _debounced(p_options);
+    end if;
     if p_options ? 'labels' then  -- a runner job always belongs to a workspace
         return '{"tenant": "default"}' || p_options
             || jsonb_build_object('labels', _checked_labels(p_options -> 'labels'));
@@ -34,13 +37,36 @@ begin
     if w.options ?| '{depends_on,on_dependency_failure,tree_budget}' then
         w := _check_ties(w);
     end if;
+    if w.options ? 'serial_key' then
+        w := _in_line(w);
+    end if;
+end $$;
+
+-- The id of the request that stands for a new one with a gate of its own: w.id, unless an earlier one does.
+create or replace function _stand_in(r _resource, w _waiting) returns bigint
+language plpgsql as $$
+begin
+    return case when w.options ? 'unique_key' then _claim_unique(r, w) else w.id end;
+end $$;
+
+-- Such requests are about to be stored together, or as children.
+create or replace function _on_submitting_many(w _waiting) returns void
+language plpgsql as $$
+begin
+    if w.options ? 'unique_key' then
+        perform _refuse('a unique_key is for a job that is enqueued alone, and not for many at once or for a child');
+    elsif w.options ?& '{serial_key,path}' then
+        perform _check_ancestors_keys(w);
+    end if;
 end $$;
 
 -- Requests that _on_arriving parked have been stored.
 create or replace function _on_parked(w _waiting, p_ids bigint[]) returns void
 language plpgsql as $$
 begin
-    perform _link_dependencies(w, p_ids);
+    if w.options ? 'depends_on' then
+        perform _link_dependencies(w, p_ids);
+    end if;
 end $$;
 
 -- A request with a gate of its own has entered _waiting, or its lane.
@@ -91,12 +117,22 @@ begin
     return _recorded_work(p_id, p_attempt);
 end $$;
 
+-- The options in the history of an attempt that did not complete. p_declared is its worker's for the task.
+create or replace function _options_to_keep(p_options jsonb, p_declared jsonb) returns jsonb
+language plpgsql immutable as $$
+begin
+    return _with_declared_handler(p_options, p_declared);
+end $$;
+
 -- A job is back in _waiting after the attempt h. A feature may park it.
 create or replace function _on_requeued(inout w _waiting, h _history, p_now timestamptz)
 language plpgsql as $$
 begin
     if h.state = 'suspended' or h.options ?| array['depends_on', 'root', 'tree_budget'] then
         w := _park_again(w, h, p_now);
+    end if;
+    if h.retry_at is null and h.options ? 'serial_key' then
+        w := _back_in_line(w);
     end if;
 end $$;
 
@@ -105,6 +141,9 @@ create or replace function _on_ended(inout l _ledger, h _history)
 language plpgsql as $$
 begin
     l := _after_unfinished(l, h);
+    if h.options ? 'on_failure' then
+        l := _report_failure(l, h);
+    end if;
 end $$;
 
 -- Attempts have ended, and their marks are about to be cleared.
@@ -149,6 +188,7 @@ end $$;
 create or replace function _on_retried(inout l _ledger, h _history)
 language plpgsql as $$
 begin
+    perform _reopen_wait(h.id);
     l := _after_retry(l, h);
 end $$;
 
@@ -179,5 +219,5 @@ language plpgsql as $$
 begin
     return true = any(array[
         _prune_dead_tokens(p_now), _prune_steps(p_now), _prune_receipts(p_now), _prune_trees(p_now),
-        _prune_releases(p_now), _prune_attempt_tokens(p_now), _maintain_fleet(p_now)]);
+        _prune_signals(p_now), _prune_releases(p_now), _prune_attempt_tokens(p_now), _maintain_fleet(p_now)]);
 end $$;

@@ -5,7 +5,7 @@ create or replace function _option_specs() returns jsonb
 language plpgsql immutable as $$
 begin
     return _kernel_options() || _also_options() || _budgets_options() || _residency_options() || _runners_options()
-        || _feature_options();
+        || _serial_options() || _unique_options() || _feature_options();
 end $$;
 
 -- The gates that a resource's settings switch on for all of its requests.
@@ -36,6 +36,22 @@ begin
     if _is_on('also', r, p_options) then
         perform _also_check(r, p_kind, p_options);
     end if;
+    if _is_on('serial', r, p_options) then
+        perform _serial_check(r, p_kind, p_options);
+    end if;
+    if _is_on('unique', r, p_options) then
+        perform _unique_check(r, p_kind, p_options);
+    end if;
+end $$;
+
+-- Merges go first, since they may add to a line.
+create or replace function _release(r _resource, inout l _ledger, p_lines bigint[])
+language plpgsql as $$
+begin
+    if 0 = any(p_lines) then
+        l := _unique_release(r, l, p_lines);
+    end if;
+    l := _serial_release(r, l, array_remove(p_lines, 0));
 end $$;
 
 -- Narrow limits go first: a request that its own tenant's limit stops must not hold slots back from others.
@@ -148,18 +164,24 @@ begin
     if _is_on('runners', r, p_options) then
         l := _runners_settle(r, l, p_ended);
     end if;
+    if _is_on('serial', r, p_options) then
+        l := _serial_settle(r, l, p_ended);
+    end if;
+    if _is_on('unique', r, p_options) then
+        l := _unique_settle(r, l, p_ended);
+    end if;
 end $$;
 
 create or replace function _prune_gates(p_now timestamptz) returns boolean
 language plpgsql as $$
 begin
-    return true = any(array[_budgets_prune(p_now), _rates_prune(p_now), _residency_prune(p_now)]);
+    return true = any(array[_budgets_prune(p_now), _rates_prune(p_now), _residency_prune(p_now), _unique_prune(p_now)]);
 end $$;
 
 -- What is wrong with an option whose type the kernel does not know.
 create or replace function _other_option_fault(p_type text, p_value jsonb) returns text
-language plpgsql immutable as $$
+language plpgsql stable as $$
 begin
-    return case p_type when 'budgets' then _budgets_option_fault(p_value)
+    return case p_type when 'budgets' then _budgets_option_fault(p_value) when 'handler' then _handler_fault(p_value)
         else _residency_option_fault(p_type, p_value) end;
 end $$;

@@ -4,6 +4,12 @@
 create or replace function _is_plain(r _resource, l _ledger) returns boolean
 language sql immutable as $$ select r.gates = '{}' and not l.linked and l.claiming = '{}' $$;
 
+create or replace function _resource_to_acquire(p_name text) returns _resource
+language plpgsql as $$
+begin
+    return case when p_name = _locks_resource() then _open_locks() else _find_resource(p_name) end;
+end $$;
+
 -- The order.
 
 -- Whether tenants are served by their shares. Otherwise the order is by rank alone.

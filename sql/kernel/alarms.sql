@@ -107,7 +107,7 @@ declare
     v_full boolean;
     v_worker record;
 begin
-    if new.lane = 0 then  -- it stands for a letter, which its sender has mostly delivered by now
+    if new.lane = 0 and new.line is null then  -- it stands for a letter, which its sender has mostly delivered by now
         if not _has_letters(new.resource_id) then
             return null;
         end if;

@@ -166,7 +166,9 @@ begin
         returning s.id, attempt, spent - (spend is false)::integer as spent, s.token, enqueued_at, ready_at,
             admitted_at, case when state <> 'completed' then _retry_at(s, ending, v_now) end as retry_at, weight, state,
             coalesce(cause, case state when 'failed' then 'error' when 'cancelled' then 'cancelled' end) as cause,
-            task, owner, host, slots, s.also_slots, options, usage, error, args, result),
+            task, owner, host, slots, s.also_slots,
+            case when state = 'completed' then options else _options_to_keep(options, declared) end as options,
+            usage, error, args, result),
     stored as (
         insert into _history (
             resource_id, finished_at, id, attempt, spent, token, enqueued_at, ready_at, admitted_at, retry_at, weight,
@@ -180,7 +182,7 @@ begin
             filter (where slots[weight] - slots[1] <> weight - 1), '{}') as slots,
         array_agg(usage) filter (where usage is not null) as usages,
         array_agg(row(id, attempt, token, state, cause, admitted_at, options, weight, host, slots, usage,
-            case when state <> 'completed' then result end)::_ended)
+            case when state <> 'completed' then result end, retry_at is null)::_ended)
                 filter (where r.gates <> '{}' or _has_gates(options)) as gated,
         array(select unfinished from stored where (unfinished).id is not null) as unfinished
     into v from removed;
@@ -229,7 +231,7 @@ begin
     returning * into h;
     if _has_gates(w.options) then
         l := _settle(r, l, w.options, array[row(
-            w.id, w.attempt, null, p_state, p_cause, null, w.options, h.weight, h.host, null, null, null)::_ended]);
+            w.id, w.attempt, null, p_state, p_cause, null, w.options, h.weight, h.host, null, null, null, true)::_ended]);
     end if;
     l := _after_ending(l, h);
     l := _clear_marks(r, l, array[w.id], '{}');

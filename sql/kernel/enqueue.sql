@@ -169,22 +169,23 @@ language sql immutable as $$ select w.task is not null and r.notify and not w.op
 
 -- Whether the notes that no turn has folded add more than p_room requests. Counting them for each enqueue
 -- would be quadratic, so past 100 the session remembers its last count: the ids given out since then
--- bound what has been added.
-create or replace function _unfolded_exceed(l _ledger, p_room bigint, p_last_id bigint) returns boolean
+-- bound what has been added. p_parked is 1 if parked requests count, and otherwise 0.
+create or replace function _unfolded_exceed(l _ledger, p_room bigint, p_last_id bigint, p_parked integer) returns boolean
 language plpgsql as $$
 declare
-    v_setting text := 'coordinator.depth_' || to_hex(_lock_key(l.resource_id::text));
+    v_setting text := 'coordinator.depth_' || to_hex(_lock_key(l.resource_id::text)) || '_' || p_parked;
     v_counted bigint[];  -- the count, and the last id then
     v record;
 begin
-    select count(*), coalesce(sum((note).queued), 0) as queued into v
+    select count(*), coalesce(sum((note).queued + (note).parked * p_parked), 0) as queued into v
     from (select note from _unfolded(l.resource_id, l.fold_from, l.fold_open) limit 101) notes;
     if v.count > 100 then
         v_counted := nullif(current_setting(v_setting, true), '');
         if p_last_id > v_counted[2] and v_counted[1] + p_last_id - v_counted[2] <= p_room then
             return false;
         end if;
-        select coalesce(sum((note).queued), 0) as queued into v from _unfolded(l.resource_id, l.fold_from, l.fold_open);
+        select coalesce(sum((note).queued + (note).parked * p_parked), 0) as queued into v
+        from _unfolded(l.resource_id, l.fold_from, l.fold_open);
         perform set_config(v_setting, array[v.queued, p_last_id]::text, false);
     end if;
     return v.queued > p_room;
@@ -197,11 +198,14 @@ begin
     perform _check_accepts(r) where r.state = 'draining';
     if w.parked <> 'time' then
         perform _on_parked(w, p_ids);
-    elsif r.max_depth is not null and w.task is not null and w.parked is null then
-        -- Approximate: other open transactions' jobs are not seen, and free slots count as room.
-        perform _refuse_full(r) from _ledger_of(r.id) l where _unfolded_exceed(l,
-            r.max_depth - l.depth + case when r.state = 'paused' then 0 else greatest(r.capacity - l.busy, 0) end,
-            p_ids[cardinality(p_ids)]);
+    end if;
+    if r.max_depth is not null and w.task is not null and (w.parked is null or w.line is not null) then
+        -- Approximate: other open transactions' jobs are not seen, and free slots count as room. Lines are not
+        -- counted apart, so for a job that joins one, all that is parked counts.
+        perform _refuse_full(r) from _ledger_of(r.id) l, num_nonnulls(w.line) in_line where _unfolded_exceed(l,
+            r.max_depth - l.depth - l.parked * in_line
+                + case when r.state = 'paused' then 0 else greatest(r.capacity - l.busy, 0) end,
+            p_ids[cardinality(p_ids)], in_line);
     end if;
 end $$;
 
@@ -218,6 +222,7 @@ declare
     v_place integer;
     v_added bigint;
 begin
+    perform _on_submitting_many(w) where _has_gates(w.options);
     v_new_ids := array(select nextval('_request_id') from generate_series(1, v_count));
     v_ids := v_new_ids;
     if p_keys is not null then
@@ -237,9 +242,9 @@ begin
     w.lane := _lane_id(r.id, v_shape);
     insert into _waiting (
         id, resource_id, lane, enqueued_at, queued_at, ready_at, due_at, deadline, attempt, spent, parked,
-        task, options, args)
+        line, task, options, args)
     select id, r.id, w.lane, w.enqueued_at, w.queued_at, w.ready_at, w.due_at, w.deadline, 1, 0, w.parked,
-        w.task, case when key is null then w.options else w.options || jsonb_build_object('idempotency_key', key) end,
+        w.line, w.task, case when key is null then w.options else w.options || jsonb_build_object('idempotency_key', key) end,
         args
     from rows from (unnest(v_new_ids), unnest(v_ids), unnest(p_keys), jsonb_array_elements(p_args))
         each_job (id, holder, key, args)
@@ -250,6 +255,20 @@ begin
             then v_ids else array(select id from unnest(v_ids, v_new_ids) ids (id, new_id) where id = new_id) end);
     end if;
     return v_ids;
+end $$;
+
+-- Adds a request that has its id and lane.
+create or replace function _store(w _waiting, p_announce boolean, p_shape jsonb default null) returns void
+language plpgsql as $$
+begin
+    -- Not w.*: an upgrade may add a column while this waits for the table.
+    insert into _waiting (
+        id, resource_id, lane, enqueued_at, queued_at, ready_at, due_at, deadline, attempt, spent, parked,
+        line, task, options, args)
+    values (
+        w.id, w.resource_id, w.lane, w.enqueued_at, w.queued_at, w.ready_at, w.due_at, w.deadline, 1, 0, w.parked,
+        w.line, w.task, w.options, w.args);
+    perform _note(w, 1, p_announce, p_shape);
 end $$;
 
 -- _submit for one request, in a third of the time.
@@ -272,15 +291,15 @@ begin
             return v_first_ids[1];
         end if;
     end if;
+    if v_id = w.id and _has_gates(w.options) then
+        v_id := _stand_in(r, w);
+        if v_id <> w.id then  -- which a repeat must find too
+            update _key set id = v_id where resource_id = r.id and tenant = coalesce(w.options ->> 'tenant', '') and key = p_key;
+            update _call set ids = array[v_id] where id = p_call_id;
+        end if;
+    end if;
     if v_id = w.id then
-        -- Not w.*: an upgrade may add a column while this waits for the table.
-        insert into _waiting (
-            id, resource_id, lane, enqueued_at, queued_at, ready_at, due_at, deadline, attempt, spent, parked,
-            task, options, args)
-        values (
-            w.id, r.id, w.lane, w.enqueued_at, w.queued_at, w.ready_at, w.due_at, w.deadline, 1, 0, w.parked,
-            w.task, w.options, w.args);
-        perform _note(w, 1, _announces(r, w), v_shape);
+        perform _store(w, _announces(r, w), v_shape);
         if r.state = 'draining' or r.max_depth is not null or w.parked is not null then
             perform _accept(r, w, array[v_id]);
         end if;
@@ -316,7 +335,7 @@ create or replace function enqueue(
     run_at timestamptz default null, lease_ttl interval default null, agent text default null,
     mission text default null, assignment text default null, execution text default null,
     estimated_input_tokens integer default null, max_output_tokens integer default null,
-    options jsonb default null, call_id uuid default null
+    options jsonb default null, call_id uuid default null, serial_key text default null, unique_key text default null
 ) returns bigint language plpgsql security definer set search_path from current as $$
 declare
     r _resource := _find_resource(resource);
@@ -328,14 +347,15 @@ begin
     end if;
     if num_nonnulls(
         priority, interactive, verification, unblocks, tenant, weight, max_attempts, timeout, run_at, lease_ttl,
-        agent, mission, assignment, execution, estimated_input_tokens, max_output_tokens) > 0
+        agent, mission, assignment, execution, estimated_input_tokens, max_output_tokens, serial_key, unique_key) > 0
     then
         options := _with_named(options, jsonb_build_object(
             'priority', priority, 'interactive', interactive, 'verification', verification,
             'unblocks', unblocks, 'tenant', tenant, 'weight', weight, 'max_attempts', max_attempts,
             'timeout', _seconds(timeout), 'run_at', run_at, 'lease_ttl', _seconds(lease_ttl),
             'agent', agent, 'mission', mission, 'assignment', assignment, 'execution', execution,
-            'estimated_input_tokens', estimated_input_tokens, 'max_output_tokens', max_output_tokens));
+            'estimated_input_tokens', estimated_input_tokens, 'max_output_tokens', max_output_tokens,
+            'serial_key', serial_key, 'unique_key', unique_key));
     end if;
     w := _new_request(r, task, options);
     w.args := args;

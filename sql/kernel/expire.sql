@@ -91,10 +91,10 @@ begin
         end if;
         select * into w from _waiting where ctid = v.ctid;
         continue when not found;
-        if w.deadline <= (case when w.parked is null then w.due_at else l.turn_at end) then
+        if w.deadline <= (case when w.parked is null or w.task is null then w.due_at else l.turn_at end) then
             l := _withdraw(r, l, w, 'deadline', format(
                 'it was not admitted within its queue timeout of %s s', _seconds(w.deadline - w.ready_at)));
-        elsif w.parked is null then
+        elsif w.parked is null or w.task is null then
             l := _withdraw(r, l, w, 'waiter_lapsed', 'its owner stopped asking for it');
         else
             l := _on_parked_due(r, l, w);

@@ -6,17 +6,25 @@ create or replace function _note(
 ) returns void language plpgsql as $$
 begin
     insert into _arrival (
-        resource_id, lane, first_at, due_at, queued, parked, context, announce, shape)
+        resource_id, lane, first_at, due_at, queued, parked, context, announce, shape, line)
     values (
         w.resource_id, w.lane,
         case when w.parked is null and p_count > 0 then w.queued_at end,
         case when p_count > 0 then w.due_at end,
         case when w.parked is null then p_count else 0 end,
         case when w.parked is null then 0 else p_count end,
-        p_count * _context(w.options), p_announce, coalesce(p_shape, _shape(w.task, w.options)));
+        p_count * _context(w.options), p_announce, coalesce(p_shape, _shape(w.task, w.options)), w.line);
     if p_count > 0 and _has_gates(w.options) then
         perform _on_queued(w);
     end if;
+end $$;
+
+-- Has the resource's next turn ask the gates who may leave a line.
+create or replace function _note_line(p_resource_id bigint, p_line bigint, p_announce boolean) returns void
+language plpgsql as $$
+begin
+    insert into _arrival (resource_id, lane, queued, parked, context, announce, shape, line)
+    values (p_resource_id, 0, 0, 0, 0, p_announce, '{}', p_line);
 end $$;
 
 -- The ledger as it stands. The highest version is the present one.
@@ -92,9 +100,10 @@ begin
 end $$;
 
 -- Folds up to 20,000 notes, and sets an alarm if that leaves any. With p_may_admit, a lone arrival may
--- be admitted instead.
+-- be admitted instead. Those who leave a line leave notes too, so it then calls itself, a few times at most.
 create or replace function _fold(
-    r _resource, inout l _ledger, p_may_admit boolean default false, p_caller _caller default null
+    r _resource, inout l _ledger, p_may_admit boolean default false, p_caller _caller default null,
+    p_depth integer default 0
 ) language plpgsql as $$
 declare
     v_snapshot pg_snapshot := pg_current_snapshot();
@@ -102,6 +111,7 @@ declare
     v_busy bigint := l.busy;
     v_notes bigint := 0;
     v_tenants text[] := '{}';
+    v_lines bigint[];
     v record;
     n _lane;
 begin
@@ -130,7 +140,7 @@ begin
             returning *)
         select lane, shape, min(first_at) as first_at, min(due_at) as due_at, count(*) as notes,
             sum(queued)::bigint as queued, sum(parked)::bigint as parked,
-            sum(context)::bigint as context, min(queued) < 0 as some_left
+            sum(context)::bigint as context, min(queued) < 0 as some_left, array_agg(line) filter (where line is not null) as lines
         from notes group by lane, shape
     loop
         v_notes := v_notes + v.notes;
@@ -139,6 +149,7 @@ begin
         l.parked := l.parked + v.parked;
         l.queued_context := l.queued_context + v.context;
         l.due_at := least(l.due_at, v.due_at);
+        v_lines := v_lines || v.lines;
         if v.shape ? 'wake' then
             l := _wake(l, array[v.shape ->> 'wake'], v.shape ->> 'last');
         elsif _has_gates(v.shape) then
@@ -173,6 +184,14 @@ begin
         l.alarm_at := l.turn_at;
     else
         l := _mark_folded(l, v_snapshot);
+    end if;
+    if v_lines is not null then
+        l := _release(r, l, array(select distinct unnest(v_lines)));
+        if v_notes >= 20000 or p_depth >= 3 then
+            l.alarm_at := l.turn_at;
+        else
+            l := _fold(r, l, p_may_admit and l.depth = 0 and (l.due_at <= l.turn_at) is not true, p_caller, p_depth + 1);
+        end if;
     end if;
 end $$;
 

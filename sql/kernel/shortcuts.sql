@@ -260,6 +260,6 @@ begin
     end if;
     if r.gates <> '{}' or _has_gates(s.options) then
         l := _settle(r, l, s.options, array[row(s.id, s.attempt, s.token, 'completed', p_ending.cause, s.admitted_at,
-            s.options, s.weight, s.host, s.slots, null, null)::_ended]);
+            s.options, s.weight, s.host, s.slots, null, null, true)::_ended]);
     end if;
 end $$;

@@ -7,6 +7,7 @@ declare
     v_restarting boolean := _is_restarting();
     v_now timestamptz := _now();
     v_owners text[];
+    v_lines bigint[];
     r _resource;
 begin
     select * into r from _resource where id = p_resource_id;
@@ -17,8 +18,11 @@ begin
                 select ctid, resource_id, task, due_at from _waiting
                 where id = asked for no key update skip locked) w
             where w.resource_id = r.id and w.task is null and (w.due_at > p_asked_at or v_restarting)))
-        returning options ->> 'owner' as owner)
-    select array_agg(distinct owner) into v_owners from kept;
+        returning options ->> 'owner' as owner, line)
+    select array_agg(distinct owner), array_agg(line) filter (where line is not null) into v_owners, v_lines from kept;
+    if v_lines is not null then  -- they may have been passed over while their owner was gone
+        perform _note_line(r.id, line, false) from (select distinct unnest(v_lines) as line) lines;
+    end if;
     return row(null, p_ids, v_owners)::_caller;
 end $$;
 
@@ -93,7 +97,7 @@ create or replace function acquire(
 ) returns admission language plpgsql security definer set search_path from current
 set plan_cache_mode = force_generic_plan as $$
 declare
-    r _resource := _find_resource(resource);
+    r _resource := _resource_to_acquire(resource);
     w _waiting := _new_request(r, null, _with_named(_without_brief(options), jsonb_build_object(
         'priority', priority, 'interactive', interactive, 'verification', verification,
         'unblocks', unblocks, 'tenant', tenant, 'weight', weight, 'owner', owner, 'host', host,
@@ -114,7 +118,7 @@ begin
         then row(null, array[v_id], array[w.options ->> 'owner'])::_caller
         else _keep_waiting(r.id, array[v_id], w.enqueued_at) end);
     v_answer := _answer(v.r, l, v_id, true, options ? 'brief');
-    if v_answer.status = 'queued' and l.depth > r.max_depth then
+    if v_answer.status = 'queued' and l.depth + l.parked * num_nonnulls(w.line) > r.max_depth then
         perform _refuse_full(r);
     end if;
     return v_answer;

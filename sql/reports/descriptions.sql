@@ -30,6 +30,16 @@ select _describe_columns(relation, '{
     "release": "The release that it is pinned to."
 }') from unnest(array['queue', 'leases', 'history', 'payloads']) relation;
 
+create or replace function _describe_keys(p_view text) returns void
+language sql as $$ select _describe_columns(p_view, '{
+    "serial_key": "The key under which it takes turns, or a lock''s name. Null without the right to read payloads.",
+    "unique_key": "The key under which enqueues are merged into it. Null without the right to read payloads.",
+    "merged": "How many later enqueues were merged into it.",
+    "follows": "The job that its enqueue was merged into, if that started before the enqueue committed.",
+    "failure_of": "The job whose on_failure enqueued it."
+}') $$;
+select _describe_keys(relation) from unnest(array['queue', 'leases', 'history']) relation;
+
 comment on view queue is 'Each waiting request. Positions are computed over the whole of its resource''s queue.';
 select _describe_columns('queue', '{
     "position": "Its place in the order of admission; under fair share, within its tenant. Null while waits_for is set.",
@@ -39,7 +49,7 @@ select _describe_columns('queue', '{
     "verification": "Whether it checks other work.",
     "unblocks": "How many requests wait for it.",
     "deadline": "When it ends unless it has been admitted.",
-    "waits_for": "What keeps it outside the order: time, children, dependencies or tree_budget.",
+    "waits_for": "What keeps it outside the order: time, serial_key, signal, children, dependencies or tree_budget.",
     "depends_on": "The ids of the requests that must end before it runs."
 }');
 
@@ -53,7 +63,7 @@ select _describe_columns('leases', '{
 comment on view history is
     'Each ended attempt, and each request that left the queue without running. Filter on id or finished_at.';
 select _describe_columns('history', '{
-    "state": "completed, failed, cancelled, interrupted, or suspended while a job waits for children or sleeps.",
+    "state": "completed, failed, cancelled, interrupted, or suspended while a job waits for children or a signal, or sleeps.",
     "token": "The lease''s fencing token. Null if it never ran.",
     "admitted_at": "When it got its lease. Null if it never ran.",
     "finished_at": "When it ended.",
@@ -76,7 +86,7 @@ select _describe_columns(relation, '{
     "busy": "Slots in use.",
     "idle": "Free slots, where there is a capacity.",
     "queued": "Requests in the queue.",
-    "delayed": "Requests that wait outside the queue: for a time, children or dependencies.",
+    "delayed": "Requests that wait outside the queue: for a time, their serial key, a signal, children or dependencies.",
     "completed": "Attempts that ever completed.",
     "failed": "Attempts that ever failed.",
     "cancelled": "Requests that were ever cancelled.",

@@ -28,10 +28,15 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant, w.att
     w.enqueued_at, w.ready_at, w.deadline, w.parked as waits_for,
     (w.options -> 'parent')::bigint as parent, coalesce((w.options -> 'root')::bigint, w.id) as root,
     w.options ->> 'release' as release, w.options -> 'metadata' as metadata,
-    case when (table _payloads_shown) then _payload(w.args) end as args
+    case when (table _payloads_shown) then _payload(w.args) end as args,
+    case when (table _payloads_shown) then w.options ->> 'serial_key' end as serial_key,
+    case when (table _payloads_shown) then w.options ->> 'unique_key' end as unique_key,
+    coalesce((w.options -> 'merged')::bigint, 0) as merged, (w.options -> 'follows')::bigint as follows,
+    (w.options -> 'failure_of')::bigint as failure_of
 from _waiting w
 join _resource r on r.id = w.resource_id;
 comment on view waiting is 'The rows of queue without their order, so that finding one by id reads only it.';
+select _describe_keys('waiting');
 comment on column waiting.id is 'The request''s id.';
 comment on column waiting.resource is 'What it waits for.';
 comment on column waiting.task is 'Null for a ticket.';
@@ -42,7 +47,7 @@ comment on column waiting.priority is 'As it was given.';
 comment on column waiting.enqueued_at is 'When it was first asked for.';
 comment on column waiting.ready_at is 'When this attempt may start.';
 comment on column waiting.deadline is 'When it gives up waiting.';
-comment on column waiting.waits_for is 'time, children, dependencies or tree_budget. Null: only admission.';
+comment on column waiting.waits_for is 'time, serial_key, signal, children, dependencies or tree_budget. Null: only admission.';
 comment on column waiting.parent is 'The job that spawned it.';
 comment on column waiting.root is 'The job at the top of its tree, which may be itself.';
 comment on column waiting.release is 'The release that it is pinned to.';

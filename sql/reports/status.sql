@@ -34,13 +34,21 @@ return greatest(floor(extract(epoch from p_now - p_queued_at) / extract(epoch fr
 
 create or replace function _parked_reason(w _waiting) returns _refusal
 language plpgsql stable as $$
+declare
+    v_refusal _refusal := case when w.parked <> 'time' then _wait_reason(w) end;
 begin
-    if w.parked <> 'time' then
+    if v_refusal.gate is not null then
+        return v_refusal;
+    elsif w.line is not null and w.options ? 'depends_on' then  -- it is about to leave its line
+        w.parked := 'dependencies';
         return _wait_reason(w);
+    elsif w.line is not null and w.ready_at <= _now() then
+        return null;
     end if;
     return row('time', 'lane', format(
         case when (_last_attempt(w.id)).state = 'suspended' then 'it sleeps until %s'
-            when w.attempt > 1 then 'it will be tried again at %s' else 'it is to run at %s' end,
+            when w.attempt > 1 then 'it will be tried again at %s'
+            when w.options ? 'debounce' then 'it is debounced, and runs at %s unless it is enqueued again' else 'it is to run at %s' end,
         date_trunc('second', w.ready_at)), w.ready_at)::_refusal;
 end $$;
 
@@ -91,10 +99,11 @@ declare
     v_awaits text;
     l _ledger;
 begin
+    if v_refusal.gate is null and w.parked is not null then
+        v_refusal := _parked_reason(w);
+    end if;
     if v_refusal.gate is not null then
         return v_refusal;
-    elsif w.parked is not null then
-        return _parked_reason(w);
     elsif r.state = 'paused' then
         return row('paused', 'resource', format('%s is paused', _quoted(r.name)), null)::_refusal;
     elsif v_weight > v_largest then

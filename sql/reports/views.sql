@@ -52,7 +52,11 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant,
     w.options -> 'also' as also,
     w.options -> 'metadata' as metadata, case when (table _payloads_shown) then _payload(w.args) end as args,
     (w.options -> 'parent')::bigint as parent, coalesce((w.options -> 'root')::bigint, w.id) as root,
-    w.options ->> 'release' as release, w.options -> 'depends_on' as depends_on, w.options -> 'labels' as labels
+    w.options ->> 'release' as release, w.options -> 'depends_on' as depends_on, w.options -> 'labels' as labels,
+    case when (table _payloads_shown) then w.options ->> 'serial_key' end as serial_key,
+    case when (table _payloads_shown) then w.options ->> 'unique_key' end as unique_key,
+    coalesce((w.options -> 'merged')::bigint, 0) as merged, (w.options -> 'follows')::bigint as follows,
+    (w.options -> 'failure_of')::bigint as failure_of
 from _waiting w
 join _resource r on r.id = w.resource_id
 cross join lateral (select _static_priority(r, w.options) as static) ranked;
@@ -70,7 +74,11 @@ select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.att
     case when (table _payloads_shown) then s.options ->> 'idempotency_key' end as idempotency_key,
     s.also_slots as also, s.options -> 'metadata' as metadata, case when (table _payloads_shown) then _payload(s.args) end as args,
     (s.options -> 'parent')::bigint as parent, coalesce((s.options -> 'root')::bigint, s.id) as root,
-    s.options ->> 'release' as release, s.options -> 'labels' as labels
+    s.options ->> 'release' as release, s.options -> 'labels' as labels,
+    case when (table _payloads_shown) then s.options ->> 'serial_key' end as serial_key,
+    case when (table _payloads_shown) then s.options ->> 'unique_key' end as unique_key,
+    coalesce((s.options -> 'merged')::bigint, 0) as merged, (s.options -> 'follows')::bigint as follows,
+    (s.options -> 'failure_of')::bigint as failure_of
 from _lease s
 join _resource r on r.id = s.resource_id;
 comment on column leases.labels is 'What a runner must have to claim it. Null: not a runner job.';
@@ -93,7 +101,11 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     h.options -> 'metadata' as metadata, case when (table _payloads_shown) then _payload(h.args) end as args,
     case when (table _payloads_shown) then _payload(h.result) end as result,
     (h.options -> 'parent')::bigint as parent, coalesce((h.options -> 'root')::bigint, h.id) as root,
-    h.options ->> 'release' as release, h.options -> 'labels' as labels
+    h.options ->> 'release' as release, h.options -> 'labels' as labels,
+    case when (table _payloads_shown) then h.options ->> 'serial_key' end as serial_key,
+    case when (table _payloads_shown) then h.options ->> 'unique_key' end as unique_key,
+    coalesce((h.options -> 'merged')::bigint, 0) as merged, (h.options -> 'follows')::bigint as follows,
+    (h.options -> 'failure_of')::bigint as failure_of
 from _attempts h
 join _resource r on r.id = h.resource_id;
 comment on column history.labels is 'What a runner must have to claim it. Null: not a runner job.';

@@ -5,6 +5,9 @@ from typing import Annotated
 from fastapi import APIRouter, Depends
 from pydantic import BaseModel, Field
 
+from coordinator.db.payloads import stored_result
+from coordinator.errors import AlreadyEnded, UnknownRequest
+from coordinator.jsoninput import parse_json
 from coordinator.service.auth import InstallationOperator
 from coordinator.service.backend import Db
 from coordinator.service.errors import ApiError
@@ -22,6 +25,11 @@ Slots = Annotated[int | None, Field(ge=1, lt=2**31)]
 
 class OneRequest(BaseModel):
     id: int = Field(ge=0, lt=2**63)
+
+
+class Signal(OneRequest):
+    name: str
+    payload: str = "null"
 
 
 class OneResource(BaseModel):
@@ -61,6 +69,20 @@ async def retry(db: Db, body: OneRequest) -> Done:
         case "not_ended":
             raise ApiError(409, "conflict", f"{body.id} is already waiting or running.")
     raise ApiError(409, "conflict", f"{body.id} is not a failed, interrupted or cancelled job.")
+
+
+@router.post("/signal")
+async def signal(db: Db, body: Signal) -> Done:
+    try:
+        payload = stored_result(parse_json(body.payload), "the payload")
+        answer = await db.row("signal", id=body.id, name=body.name, payload=payload)
+    except (AlreadyEnded, UnknownRequest) as error:
+        raise ApiError(409, "conflict", str(error)) from None
+    except ValueError as error:
+        raise ApiError(400, "validation-error", str(error)) from None
+    if answer["status"] == "repeated":
+        return Done(message=f"{body.id} already had this signal.")
+    return Done(message=f"Sent {body.id} the signal.")
 
 
 @router.post("/pause")

@@ -13,6 +13,7 @@ router = APIRouter()
 
 _ATTEMPTS = 50
 _STEPS = 100
+_SIGNALS = 20
 _TREE_ROWS = 200
 _COUNTED_POSITIONS = 10_000  # `inspect` stops counting here, but `why` does not
 _ATTEMPT_COLUMNS = (
@@ -45,6 +46,7 @@ async def job(
         attempts=await db.run(Read("history", this, ["-attempt"], _ATTEMPTS, 0, _ATTEMPT_COLUMNS)),
         progress=await db.run(Read("progress", this)),
         steps=await db.run(steps),
+        signals=await db.run(Read("signals", this, ["-sent_at", "-awaited_at"], _SIGNALS)),
         max_steps=_STEPS,
         step=await db.run(Read("steps", [*this, ("name", "=", step)], limit=1)) if step else [],
         tree=await _tree(db, id) if "task" in details else [],

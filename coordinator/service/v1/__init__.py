@@ -14,14 +14,16 @@ from coordinator.service.v1 import (
     limits,
     operations,
     reports,
+    signals,
     tickets,
     workspaces,
 )
 from coordinator.service.v1.access import translate_errors
 
 router = APIRouter(prefix="/v1", dependencies=[Depends(translate_errors)])
-for _part in (tickets, jobs, reports, attempts, limits, workspaces, authority, operations):
+for _part in (tickets, jobs, signals, reports, attempts, limits, workspaces, authority, operations):
     router.include_router(_part.router)
+router.include_router(tickets.locks)
 
 # A result of 1 MiB must fit with its envelope, and the library's pages with their JSON quoted.
 BODY_LIMITS = {"/v1/": 2 * MIB, "/v1/jobs/batch": 8 * MIB, "/v1/sql/functions/": 24 * MIB}

@@ -91,6 +91,8 @@ async def _call(caller: Caller, asked: Call) -> list[Row]:
         _check_exponents(name, value)
         if name in BUNDLED.interval_arguments[asked.function]:
             _check_duration(name, value)
+    if asked.function == "signal" and caller.attempt and given.get("id") == caller.attempt["id"]:
+        raise errors.NotAuthorized("a job cannot signal itself, and so give its own approval")
     owner = given.get("owner")
     _apply_namespace(caller, asked.function, given)
     hidden: set[int] = set()

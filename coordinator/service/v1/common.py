@@ -43,6 +43,8 @@ class RequestBody(Body):
     priority: int | None = None
     interactive: bool | None = None
     tenant: Name | None = Field(None, description="A workspace's token can name only its own.")
+    serial_key: Name | None = Field(None, description="Those with one key take turns, in order.")
+    serial_limit: int | None = None
     weight: int | None = Field(None, description="Slots to take.")
     lease_ttl: Seconds | None = None
     queue_timeout: Seconds | None = None

@@ -36,6 +36,9 @@ class JobSettings(RequestBody):
     timeout: Seconds | None = None
     stop_grace: Seconds | None = None
     delay: Seconds | None = None
+    on_failure: Name | dict[str, Any] | None = Field(
+        None, description="A task to enqueue if it fails for good."
+    )
     capabilities: list[str] | None = None
     secrets: list[str] | None = None
 
@@ -43,6 +46,9 @@ class JobSettings(RequestBody):
 class JobBody(JobSettings):
     args: dict[str, Any] = Field({})
     idempotency_key: Name | None = None
+    unique_key: Name | None = Field(None, description="While such a job waits, this is that job.")
+    debounce: Seconds | None = None
+    max_debounce: Seconds | None = None
 
 
 class JobsBody(JobSettings):

@@ -35,6 +35,7 @@ def _each(names: str, value: T) -> dict[str, T]:
 FUNCTIONS: dict[str, Rule] = {
     "acquire": Rule(tenant_in="options", capability="rate.acquire"),
     **_each("admission_status cancel", Rule(ids="visible")),
+    "signal": Rule(ids="visible", capability="event.wait"),
     "poll_tickets": Rule(ids="visible", unbounded=True),
     **_each("renew renew_many release", Rule(ids="held")),
     **_each("enqueue enqueue_many", Rule(tenant_in="options", makes_jobs=True)),
@@ -53,7 +54,7 @@ FUNCTIONS: dict[str, Rule] = {
         "record_step recorded_steps report_progress claim_receipt heartbeat_receipt"
         " complete_receipt fail_receipt skip_receipt await_children child_outcomes sleep"
         " charge_tree take_permit report_success report_backpressure job_authority"
-        " issue_attempt_token spawned report_runtime_failure write_batch_output",
+        " issue_attempt_token spawned report_runtime_failure write_batch_output wait_for_signal",
         Rule(ids="own"),
     ),
     "record_steps": Rule(ids="own", listed_in="steps"),
@@ -91,7 +92,7 @@ VIEWS: dict[str, View] = {
     ),
     "rates": "tenant_or_all",
     "workspaces": "itself",
-    "steps": "by_id",
+    **_each("steps signals", "by_id"),
     **_each("resources totals", "shared"),
     **_each(
         "hourly_idle hourly_percentiles changes diagnoses retention agents hosts workers"
@@ -102,7 +103,7 @@ VIEWS: dict[str, View] = {
 
 # A read by this column is quick, and so waits behind no report.
 LOOKUP_COLUMN = {
-    **_each("history leases waiting steps progress", "id"),
+    **_each("history leases waiting steps signals progress", "id"),
     **_each("resources schedules batches workspaces", "name"),
 }
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request
 from pydantic import Field
 
+from coordinator.client.features.locks import LOCKS
 from coordinator.db.operations import Row
 from coordinator.db.payloads import restore_payload, stored_result
 from coordinator.service.errors import ApiError
@@ -22,10 +23,12 @@ from coordinator.service.v1.common import (
     Outcome,
     RequestBody,
     RequestId,
+    Seconds,
     WaitSeconds,
 )
 
 router = APIRouter(prefix="/tickets", tags=["tickets"])
+locks = APIRouter(prefix="/locks", tags=["tickets"])
 
 _LEASE_TTL = 30
 
@@ -34,6 +37,14 @@ class TicketBody(RequestBody):
     resource: Name
     host: Name | None = Field(None, description="Needed by a resource with slots per host.")
     idempotency_key: Name | None = None
+
+
+class LockBody(Body):
+    name: Name
+    tenant: Name | None = Field(None, description="Each tenant has its own locks.")
+    lease_ttl: Seconds | None = None
+    queue_timeout: Seconds | None = None
+    metadata: dict[str, Any] | None = None
 
 
 class Fence(Body):
@@ -86,6 +97,19 @@ async def acquire(
     if client_left and not (body.idempotency_key or "idempotency-key" in request.headers):
         await _withdraw(caller, ticket["id"])  # nobody will ever learn its id
     return ticket
+
+
+@locks.post("", response_model=Admission)
+async def lock(
+    caller: AnyCaller,
+    body: LockBody,
+    call_id: CallId,
+    request: Request,
+    wait_seconds: WaitSeconds = 0,
+) -> Row:
+    """Ask for the lock of a name. The answer is a ticket to poll, renew and release."""
+    ticket = TicketBody(resource=LOCKS, serial_key=body.name, **body.model_dump(exclude={"name"}))
+    return await acquire(caller, ticket, call_id, request, wait_seconds)
 
 
 @router.get("/{id}", response_model=Admission)

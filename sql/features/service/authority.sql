@@ -7,12 +7,12 @@ language sql immutable as $$ select '{
     "secrets": {"type": "names", "only": "job", "default": []}
 }'::jsonb $$;
 
--- What a job has unless it lists its own. The first six guard operations of ours; the others, like
+-- What a job has unless it lists its own. The first seven guard operations of ours; the others, like
 -- any name that a job lists, mean what the host application makes of them.
 create or replace function _default_capabilities() returns jsonb
 language sql immutable as $$ select '[
-    "budget.charge", "rate.acquire", "receipt.read", "receipt.write", "run.child", "run.progress",
-    "artifact.read", "billing.write", "db.session", "egress.fetch", "event.wait", "file.read",
+    "budget.charge", "event.wait", "rate.acquire", "receipt.read", "receipt.write", "run.child", "run.progress",
+    "artifact.read", "billing.write", "db.session", "egress.fetch", "file.read",
     "secret.resolve", "sheet.read", "sheet.write", "tool.execute", "tool.inspect"
 ]'::jsonb $$;
 

@@ -102,6 +102,7 @@ begin
         elsif _retire_root_budget(v_replay.id) then
             delete from _spawn where path = v_replay.path;
             delete from _timer where id = v_replay.id;
+            delete from _signal_wait where id = v_replay.id;
             delete from _replay where id = v_replay.id;
         end if;
     end loop;

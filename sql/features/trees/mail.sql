@@ -78,6 +78,8 @@ begin
             select * into w from _waiting where id = v_mail.id for update;
             if w.parked = 'children' then
                 l := _review_children(l, w);
+            elsif w.parked = 'signal' then
+                l := _review_signal(l, w);
             elsif w.parked = 'dependencies' then
                 l := _review_dependencies(r, l, w, v_mail.about);
             end if;
@@ -144,8 +146,14 @@ begin
     if h.retry_at is null then  -- retried by hand, with all its attempts
         w.options := w.options - 'retries_charged';
     end if;
-    if h.state = 'suspended' then
-        select data into v_pause from _mark where id = w.id and kind = 'pause';
+    select data into v_pause from _mark where id = w.id and kind = 'pause' and h.state = 'suspended';
+    if v_pause ? 'signal' then
+        w.queued_at := p_now;
+        if _kept_signal(w.id, v_pause ->> 'signal') is null then
+            w.parked := 'signal';
+            w.due_at := v_pause ->> 'until';
+        end if;
+    elsif h.state = 'suspended' then
         w.ready_at := greatest(p_now, (v_pause ->> 'until')::timestamptz);
         w.queued_at := w.ready_at;
         w.parked := case when v_pause ? 'keys' then 'children' when w.ready_at > p_now then 'time' end;
@@ -172,6 +180,7 @@ begin
     update _waiting set due_at = null where id = w.id;
     l := case w.parked
         when 'children' then _review_children(l, w)
+        when 'signal' then _review_signal(l, w)
         when 'dependencies' then _review_dependencies(r, l, w, null)
         else _charge_retry(r, l, w) end;
 end $$;
@@ -181,7 +190,12 @@ language plpgsql stable as $$
 declare
     v_targets bigint[];
 begin
-    if w.parked = 'dependencies' then
+    if w.parked = 'serial_key' then
+        return _serial_reason(w);
+    elsif w.parked = 'signal' then
+        return row(w.parked, 'lane', format('it is suspended until it gets the signal %s%s', _quoted(_awaited_signal(w.id)),
+            ', or until ' || date_trunc('second', w.due_at)), null)::_refusal;
+    elsif w.parked = 'dependencies' then
         v_targets := array(select target from _dependency where id = w.id order by target);
         return row(w.parked, 'lane', format('it depends on %s%s, which must end first',
             array_to_string(v_targets[:5], ', '),

@@ -8,8 +8,8 @@ create or replace function _standing(
 begin
     select * into task, resource_id, state, attempt, error, options from (
         select w.task, w.resource_id, case
-                when w.parked is null then 'queued' when w.parked = 'children' then 'suspended'
-                when w.parked = 'dependencies' then 'blocked' else 'delayed' end,
+                when w.parked is null then 'queued' when w.parked in ('children', 'signal') then 'suspended'
+                when w.parked in ('dependencies', 'serial_key') then 'blocked' else 'delayed' end,
             w.attempt, null::text, w.options
         from _waiting w where w.id = p_id
         union all

@@ -1,0 +1,80 @@
+-- on_failure: the turn that ends a job in failure enqueues another, which is told of it.
+
+create or replace function _on_failure_options() returns jsonb
+language sql immutable as $$ select '{"on_failure": {"type": "handler", "only": "job"}}'::jsonb $$;
+
+create or replace function _handler_of(p_value jsonb) returns jsonb
+language sql immutable as $$
+    select '{"resource": "default", "options": {}}'
+        || case when jsonb_typeof(p_value) = 'object' then jsonb_strip_nulls(p_value) else jsonb_build_object('task', p_value) end
+$$;
+
+-- What the handler takes from the failed job, so that failing is no way to more authority.
+create or replace function _handed_down() returns text[]
+language sql immutable return array['tenant', 'priority_ceiling', 'capabilities', 'secrets', 'enqueued_by'];
+
+create or replace function _handler_fault(p_value jsonb) returns text
+language plpgsql stable as $$
+declare
+    v_handler jsonb := _handler_of(p_value);
+    v_barred text;
+begin
+    if _option_fault('{"type": "name"}', coalesce(v_handler -> 'task', 'null')) is not null
+        or v_handler - '{task,resource,options}'::text[] <> '{}'
+    then
+        return 'must be a task''s name, or an object with its task and maybe its resource and options';
+    end if;
+    perform _find_resource(v_handler ->> 'resource'), _checked_options('job', v_handler -> 'options');
+    select name into v_barred from unnest(_handed_down() || '{budget,depends_on,run_at}') name
+    where v_handler -> 'options' ? name;
+    return 'must name a task without the option ' || v_barred;
+end $$;
+
+-- The options of an attempt that did not complete, with the handler that its worker declares.
+create or replace function _with_declared_handler(p_options jsonb, p_declared jsonb) returns jsonb
+language sql immutable as $$
+    select case when p_declared ? 'on_failure' then jsonb_build_object('on_failure', p_declared -> 'on_failure') || p_options
+        else p_options end
+$$;
+
+-- The turn must go on whatever has changed since the job was enqueued, and the failure must be told. So a
+-- full, draining or dropped resource takes the handler, and options that it now refuses are left out.
+create or replace function _report_failure(inout l _ledger, h _history)
+language plpgsql as $$
+declare
+    v_handler jsonb := _handler_of(h.options -> 'on_failure');
+    v_failed_tasks jsonb := coalesce(h.options -> 'failed_tasks', '[]') || to_jsonb(h.task);
+    v_inherited jsonb := (
+        select coalesce(jsonb_object_agg(key, value), '{}') from jsonb_each(h.options) where key = any(_handed_down()));
+    r _resource;
+    w _waiting;
+begin
+    if (h.state = 'cancelled' and h.cause is distinct from 'deadline') or _stop_requested(h.id)
+        or (h.options ? 'failed_tasks' and v_failed_tasks ? (v_handler ->> 'task'))  -- handlers in a circle
+    then
+        return;
+    end if;
+    select * into r from _resource where name = v_handler ->> 'resource';
+    begin
+        w := _new_request(r, v_handler ->> 'task', v_handler -> 'options' || v_inherited || '{"by_workspace": true}');
+    exception when sqlstate 'CO000' or data_exception then
+        r.gates := '{}';
+        w := _new_request(r, v_handler ->> 'task', v_inherited);
+    end;
+    w.id := nextval('_request_id');
+    w.lane := _lane_id(r.id, _shape(w.task, w.options));
+    w.options := w.options || jsonb_build_object('failure_of', h.id, 'failed_tasks', v_failed_tasks);
+    w.args := jsonb_build_object('failure', jsonb_build_object(
+        'id', h.id, 'task', h.task, 'resource', (select name from _resource where id = h.resource_id),
+        'tenant', h.options -> 'tenant', 'attempt', h.attempt, 'state', h.state, 'cause', h.cause, 'error', h.error,
+        'args', _payload(h.args)));
+    if _size_fault(w.args) is not null then
+        w.args := jsonb_set(w.args, '{failure,args}', 'null');
+    end if;
+    if w.options ? 'unique_key' then
+        perform _add_merge(w, null, r.id <> l.resource_id and r.notify);
+    else
+        perform _store(w, r.id <> l.resource_id and r.notify);
+    end if;
+    l := _owe_turn(l, r.id);
+end $$;

@@ -1,0 +1,164 @@
+-- The gate of serial keys, and the locks that are made of it.
+--
+-- A request with a key is parked in that key's line, and joins its lane only once it is a holder. It stays
+-- one until it has ended for good. So promotion never meets a key, and a long line costs it nothing.
+
+create or replace function _serial_options() returns jsonb
+language sql immutable as $$ select '{
+    "serial_key":   {"type": "name", "gate": "serial"},
+    "serial_limit": {"type": "integer", "gate": "serial", "min": 1, "max": 1000}
+}'::jsonb $$;
+
+create or replace function _serial_check(r _resource, p_kind text, p_options jsonb) returns void
+language plpgsql as $$
+begin
+    if not p_options ? 'serial_key' then
+        perform _refuse('serial_limit needs a serial_key');
+    end if;
+end $$;
+
+create or replace function _line_of(p_resource_id bigint, p_options jsonb) returns bigint
+language sql stable as $$
+    select _lane_id(p_resource_id, jsonb_build_array(p_options -> 'tenant', p_options -> 'serial_key'))
+$$;
+
+create or replace function _serial_limit(p_options jsonb) returns integer
+language sql immutable as $$ select coalesce((p_options -> 'serial_limit')::integer, 1) $$;
+
+-- It keeps its place while it waits for a time or for dependencies too, so those come after the line.
+create or replace function _in_line(inout w _waiting)
+language plpgsql as $$
+begin
+    w.parked := 'serial_key';
+    w.line := _line_of(w.resource_id, w.options);
+    w.due_at := case when w.task is null then w.due_at else w.deadline end;
+end $$;
+
+-- For a job that had ended for good, and is retried by hand. Its id puts it ahead of later ones.
+create or replace function _back_in_line(inout w _waiting)
+language plpgsql as $$
+begin
+    w := _in_line(w);
+    update _waiting set parked = w.parked, line = w.line, due_at = w.due_at where id = w.id;
+end $$;
+
+-- Makes holders of the first requests of these lines, as far as their limits and the holders' allow.
+-- p_since is when they join the queue, or null for when they came.
+create or replace function _pass_turns(r _resource, inout l _ledger, p_lines bigint[], p_since timestamptz)
+language plpgsql as $$
+declare
+    v_now timestamptz := l.turn_at;
+    v_lines bigint[];
+    v record;
+begin
+    while p_lines <> '{}' loop
+        v_lines := p_lines;
+        p_lines := '{}';
+        for v in
+            with passed as (
+                update _waiting w set line = null, queued_at = greatest(w.queued_at, p_since),
+                    parked = case when w.options ? 'depends_on' then 'dependencies' when w.ready_at > v_now then 'time' end,
+                    due_at = case when w.options ? 'depends_on' then v_now when w.ready_at > v_now then w.ready_at
+                        else w.due_at end
+                from unnest(v_lines) asked (line), lateral (
+                    -- A ticket whose owner has gone would keep the key until it lapsed.
+                    select ctid, _serial_limit(options) as most from _waiting
+                    where line = asked.line
+                        and (task is not null or not _is_gone(options ->> 'owner', options ? 'attached'))
+                    order by id limit 1) head
+                where w.ctid = head.ctid
+                    and (select count(*) < least(head.most, min(most)) from _serial_holder where line = asked.line)
+                returning asked.line as left_line, head.most, w.*),
+            held as (insert into _serial_holder select left_line, id, most from passed)
+            select lane, count(*) filter (where parked is null) as queued, min(due_at) as due_at,
+                min(queued_at) filter (where parked is null) as first_at, min(id) as id,
+                _shape(min(task), (array_agg(options))[1]) as shape, array_agg(left_line) filter (where most > 1) as roomy
+            from passed group by lane
+        loop
+            p_lines := p_lines || v.roomy;
+            l.parked := l.parked - v.queued;
+            insert into _arrival (resource_id, lane, first_at, due_at, queued, parked, context, announce, shape)
+            values (r.id, v.lane, v.first_at, v.due_at, v.queued, 0, 0, false, v.shape);
+            if _has_gates(v.shape) then
+                perform _on_queued(w) from _waiting w where id = v.id;
+            end if;
+        end loop;
+    end loop;
+end $$;
+
+create or replace function _serial_release(r _resource, inout l _ledger, p_lines bigint[])
+language plpgsql as $$
+begin
+    l := _pass_turns(r, l, p_lines, null);
+end $$;
+
+-- The next request joins the queue at the back, so that keys with long lines do not crowd out others.
+create or replace function _serial_settle(r _resource, inout l _ledger, p_ended _ended[])
+language plpgsql as $$
+declare
+    v_lines bigint[];
+begin
+    with freed as (
+        delete from _serial_holder holder using unnest(p_ended) ended
+        where ended.is_final and ended.options ? 'serial_key' and holder.ctid = (
+            select ctid from _serial_holder where line = _line_of(r.id, ended.options) and id = ended.id)
+        returning holder.line)
+    select array_agg(distinct line) into v_lines from freed
+    where exists (select from _waiting where line = freed.line offset 0);
+    if v_lines is not null then
+        l := _pass_turns(r, l, v_lines, l.turn_at);
+    end if;
+end $$;
+
+-- Null if nothing is in its way, and the next turn will make it a holder. The key itself is a payload.
+create or replace function _serial_reason(w _waiting) returns _refusal
+language plpgsql stable as $$
+declare
+    v_ahead bigint[] := array(select id from _waiting where line = w.line and id < w.id order by id limit 10000);
+    v record;
+begin
+    select count(*), least(min(most), _serial_limit(w.options)) as most, min(id) as id into v
+    from _serial_holder where line = w.line;
+    if v.count + cardinality(v_ahead) < v.most then
+        return null;
+    end if;
+    return row('serial_key', 'lane', format('it waits for its turn under its serial key, behind %s%s',
+        coalesce(v.id, v_ahead[1]), case when v.count + cardinality(v_ahead) > 1 then format(' and %s%s more',
+            case when cardinality(v_ahead) = 10000 then 'at least ' end, v.count + cardinality(v_ahead) - 1) end),
+        null)::_refusal;
+end $$;
+
+-- A job keeps its turn while it waits for its descendants, so none of them could ever get it.
+create or replace function _check_ancestors_keys(w _waiting) returns void
+language plpgsql as $$
+begin
+    perform _refuse(format('the child has the serial key of its ancestor %s, and would wait for that to end: '
+        'give it another key, or enqueue it as a job of its own', id), 'CO020')
+    from _serial_holder
+    where line = w.line and id = any(string_to_array(rtrim(w.options ->> 'path', '/'), '/')::bigint[]);
+end $$;
+
+create or replace function _locks_resource() returns text language sql immutable return 'coordinator:locks';
+
+-- It is made when it is first used, by any role that may ask for a ticket.
+create or replace function _open_locks() returns _resource
+language plpgsql as $$
+begin
+    if not exists (select from _resource where name = _locks_resource() and not dropped) then
+        perform register_resource(_locks_resource(), unlimited => true, create_only => true);
+    end if;
+    return _find_resource(_locks_resource());
+end $$;
+
+create or replace function lock(
+    name text, owner text default null, lease_ttl interval default null, tenant text default null,
+    options jsonb default null, call_id uuid default null
+) returns admission language plpgsql security definer set search_path from current as $$
+begin
+    perform _check_name('the lock''s name', name);
+    return acquire(_locks_resource(), owner => owner, lease_ttl => lease_ttl, tenant => tenant, call_id => call_id,
+        options => _with_named(options, jsonb_build_object('serial_key', name)));
+end $$;
+comment on function lock is
+'Asks for the lock of this name. It is a ticket with that serial key on the resource coordinator:locks, so go on as
+after acquire: admission_status while it is queued, then renew and release.';

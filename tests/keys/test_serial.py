@@ -1,0 +1,211 @@
+"""Serial keys and locks, in SQL."""
+
+import pytest
+from psycopg.types.json import Jsonb
+
+from tests.trees.kernel import Kernel, refused
+
+
+def ids(jobs):
+    return sorted(job.id for job in jobs)
+
+
+def all_clear(kernel):
+    return kernel.left_over() == {} and kernel.count("_serial_holder") == 0
+
+
+def test_a_key_keeps_its_order_over_tasks_and_priorities_and_holds_up_no_other(kernel):
+    first = kernel.enqueue("a", serial_key="k")
+    second = kernel.enqueue("b", serial_key="k", priority=100)
+    third = kernel.enqueue("a", serial_key="k", priority=200)
+    others = [
+        kernel.enqueue("a", serial_key="other"),
+        kernel.enqueue("a", serial_key="k", tenant="t"),
+        kernel.enqueue("a", "other", serial_key="k"),
+        kernel.enqueue("a"),
+    ]
+    running = kernel.take("a", "b", want=10)
+    assert ids(running) == [first, *others]
+    why = kernel.call("why", id=third)
+    assert (why.gate, why.reason) == (
+        "serial_key",
+        f"it waits for its turn under its serial key, behind {first} and 1 more",
+    )
+    for expected in ([second], [third], []):
+        for job in running:
+            kernel.end(job)
+        running = kernel.take("a", "b", want=10)
+        assert ids(running) == expected
+    assert all_clear(kernel)
+
+
+def test_the_first_of_a_key_is_explained_like_any_job_before_a_turn_has_seen_it(kernel):
+    first, second = (kernel.enqueue("a", serial_key="k") for _ in range(2))
+    assert [kernel.call("why", id=id).gate for id in (first, second)] == ["no_worker", "serial_key"]
+
+
+def test_a_job_keeps_its_turn_through_a_retry_a_sleep_and_a_lost_worker(kernel, clock):
+    first = kernel.enqueue("a", serial_key="k", backoff=10, max_attempts=3, lease_ttl=30)
+    second = kernel.enqueue("a", serial_key="k")
+    kernel.end(kernel.run("a"), "failed")
+    assert kernel.take("a") == []
+    clock.advance(10)
+    job = kernel.run("a")
+    kernel.as_job(job, "sleep", key="nap", duration="1 hour")
+    kernel.end(job, "suspended")
+    assert kernel.take("a") == []
+    clock.advance(3600)
+    assert kernel.run("a").id == first
+    clock.advance(31)
+    job = kernel.run("a", want=2)
+    assert (job.id, job.attempt) == (first, 4)
+    kernel.end(job, "failed")  # for good
+    kernel.end(job := kernel.run("a"))
+    assert job.id == second
+    assert all_clear(kernel)
+
+
+def test_each_request_has_no_more_company_than_its_own_limit_allows(kernel):
+    shared = [kernel.enqueue("a", serial_key="k", serial_limit=3) for _ in range(4)]
+    alone = kernel.enqueue("a", serial_key="k")
+    last = [kernel.enqueue("a", serial_key="k", serial_limit=3) for _ in range(2)]
+    running = kernel.take("a", want=10)
+    assert ids(running) == shared[:3]
+    kernel.end(running.pop())
+    running += [kernel.run("a", want=10)]
+    while running:
+        assert kernel.take("a") == []
+        kernel.end(running.pop())
+    kernel.end(job := kernel.run("a", want=10))
+    assert job.id == alone
+    assert ids(kernel.take("a", want=10)) == last
+
+
+@pytest.mark.parametrize("leaves", ["cancel", "queue_timeout"])
+@pytest.mark.parametrize("holder", [False, True])
+def test_a_request_that_leaves_the_line_lets_the_next_go(kernel, clock, leaves, holder):
+    if not holder:  # then it is the limit of 1 that keeps the next one back
+        kernel.start("a", serial_key="k", serial_limit=2)
+    leaver = kernel.enqueue("unserved", serial_key="k", queue_timeout=5)
+    following = kernel.enqueue("a", serial_key="k", serial_limit=2)
+    assert kernel.take("a") == []
+    kernel.call("cancel", id=leaver) if leaves == "cancel" else clock.advance(5)
+    assert kernel.run("a").id == following
+
+
+def test_a_job_keeps_its_place_while_it_waits_for_a_time_or_a_dependency(kernel, clock):
+    target = kernel.start("target", "other")
+    line = [
+        kernel.enqueue("a", serial_key="k", **options)
+        for options in ({"delay": 60}, {"depends_on": [target.id]}, {})
+    ]
+    assert kernel.take("a") == []
+    assert kernel.call("why", id=line[0]).gate == "time"
+    clock.advance(60)
+    kernel.end(kernel.run("a"))
+    assert kernel.take("a") == []
+    assert kernel.call("why", id=line[1]).gate == "dependencies"
+    kernel.end(target)
+    for id in line[1:]:
+        kernel.end(job := kernel.run("a", want=2))
+        assert job.id == id
+    assert all_clear(kernel)
+
+
+def test_a_retry_by_hand_waits_for_the_holder_and_goes_before_later_jobs(kernel):
+    failed = kernel.start("a", serial_key="k", max_attempts=1)
+    kernel.end(failed, "failed")
+    holder = kernel.start("a", serial_key="k")
+    kernel.enqueue("a", serial_key="k")
+    kernel.call("retry", id=failed.id)
+    assert kernel.take("a") == []
+    kernel.end(holder)
+    assert kernel.run("a", want=2).id == failed.id
+
+
+def test_an_open_transaction_holds_nobody_up_and_its_job_joins_when_it_commits(kernel, connect):
+    slow = Kernel(connect(autocommit=False))
+    late = slow.enqueue("a", serial_key="k")
+    holder = kernel.start("a", serial_key="k")
+    slow.conn.commit()
+    assert kernel.take("a") == []
+    kernel.end(holder)
+    assert kernel.run("a").id == late
+
+
+def test_a_long_line_does_not_crowd_out_a_later_key(kernel):
+    kernel.call(
+        "enqueue_many", task="a", args=Jsonb([{}] * 50), resource="one", options={"serial_key": "k"}
+    )
+    running = kernel.run("a")
+    later = kernel.enqueue("a", "one", serial_key="later")
+    kernel.end(running)
+    assert kernel.run("a").id == later
+
+
+def test_a_key_works_with_other_limits_and_not_on_the_resources_in_also(kernel, co):
+    co.set_tenant("default", "t", slot_limit=1)
+    first, second = (
+        kernel.enqueue("a", serial_key="k", tenant="t", also={"one": 1}) for _ in range(2)
+    )
+    other = kernel.enqueue("a", serial_key="j", tenant="t")
+    for id in (first, other, second):
+        kernel.end(job := kernel.run("a", want=3))
+        assert job.id == id
+    assert all_clear(kernel)
+
+
+def test_a_line_counts_against_the_maximum_depth(kernel, co):
+    co.register_resource("one", max_depth=2)
+    for _ in range(3):
+        kernel.enqueue("a", "one", serial_key="k")
+    with refused("CO004", "is full"):
+        kernel.enqueue("a", "one", serial_key="k")
+
+
+def test_a_descendant_cannot_have_the_key_that_its_ancestor_holds(kernel):
+    root = kernel.start("root", serial_key="k")
+    kernel.spawn(root, "child", "child", serial_key="j")
+    with refused("CO020", f"serial key of its ancestor {root.id}"):
+        kernel.spawn(kernel.run("child"), "grandchild", "grandchild", serial_key="k")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"serial_key": "k" * 256}, "serial_key must be text of 1 to 255 characters"),
+        ({"serial_key": ""}, "serial_key must be text of 1 to 255"),
+        ({"serial_limit": 1}, "serial_limit needs a serial_key"),
+        ({"serial_key": "k", "serial_limit": 0}, "serial_limit must be a whole number from 1"),
+    ],
+)
+def test_bad_options_are_refused(kernel, options, message):
+    with refused("22023", message):
+        kernel.enqueue("a", **options)
+
+
+def test_a_lock_is_fair_and_fenced_and_outlives_dead_holders_and_waiters(kernel, clock):
+    holder, lapsing, second, third = (
+        kernel.call("lock", name="n", lease_ttl=f"{ttl} s") for ttl in (20, 10, 60, 60)
+    )
+    assert [each.status for each in (holder, second)] == ["admitted", "queued"]
+    assert kernel.call("lock", name="another").status == "admitted"
+    clock.advance(21)
+    assert kernel.call("admission_status", id=third.id).status == "queued"
+    assert kernel.call("inspect", id=lapsing.id).details["cause"] == "waiter_lapsed"
+    second = kernel.call("admission_status", id=second.id)
+    assert second.token > holder.token
+    with refused("CO002", "lease lost"):
+        kernel.as_job(holder, "assert_fence")
+    kernel.end(second)
+    assert kernel.call("inspect", id=third.id).status == "admitted"
+
+
+def test_a_waiter_whose_connection_is_gone_is_passed_over_until_it_is_back(kernel):
+    holder = kernel.call("lock", name="n")
+    gone = kernel.call("lock", name="n", owner="gone", options={"attached": True})
+    live = kernel.call("lock", name="n")
+    kernel.end(holder)
+    kernel.end(kernel.call("admission_status", id=live.id))
+    assert kernel.call("inspect", id=gone.id).status == "queued"
+    assert kernel.call("poll_tickets", ids=[gone.id], attached=False).status == "admitted"
