@@ -9,6 +9,7 @@ from coordinator.api import AsyncCoordinator, Coordinator
 from coordinator.client.bulk import RequestFilter
 from coordinator.client.features.attempt_tokens import Authority
 from coordinator.client.features.budgets import Allowance, AsyncAllowance
+from coordinator.client.features.locks import LockOptions
 from coordinator.client.features.parallel_map import MapOptions
 from coordinator.client.features.rates import RateSettings
 from coordinator.client.features.schedules import Schedule, ScheduleOptions
@@ -45,6 +46,7 @@ __all__ = [
     "Admission",
     "Allowance",
     "AlreadyCompleted",
+    "AlreadyEnded",
     "AsyncAllowance",
     "AsyncCoordinator",
     "AsyncJob",
@@ -88,6 +90,7 @@ __all__ = [
     "Lease",
     "LeaseEntry",
     "LeaseLost",
+    "LockOptions",
     "MapOptions",
     "ModelLoadFailed",
     "ModelTooLarge",
@@ -123,6 +126,7 @@ __all__ = [
     "ScheduleOptions",
     "SchemaError",
     "ScopeChanged",
+    "SignalTimeout",
     "Status",
     "StepOptions",
     "Task",

@@ -16,6 +16,7 @@ from coordinator.worker.job import attempt_calls
 from coordinator.worker.job.attempt import Attempt
 from coordinator.worker.job.children import Child, Children, gather
 from coordinator.worker.job.journal import Journal
+from coordinator.worker.job.signals import Signals
 from coordinator.worker.job.spawning import Result, Returning, Spawner
 from coordinator.worker.job.steps import StepMethods
 from coordinator.worker.job.tree import Tree
@@ -263,6 +264,17 @@ class RunningJob(BothPermitMethods, StepMethods):
     async def asuspend(self, name: str, until: Duration | datetime) -> None:
         """`suspend` for async handlers."""
         await self._attempt.core.adrive(self._tree.sleep(name, until))
+
+    def wait_for(self, name: str, *, timeout: Duration | None = None) -> Any:
+        """Wait for a signal without a slot or a worker, and return its payload.
+
+        Each signal answers one call, and its replays. Raises SignalTimeout after `timeout`.
+        """
+        return self._attempt.core.drive(self._part(Signals).wait_for(name, timeout))
+
+    async def await_for(self, name: str, *, timeout: Duration | None = None) -> Any:
+        """`wait_for` for async handlers."""
+        return await self._attempt.core.adrive(self._part(Signals).wait_for(name, timeout))
 
     def charge(self, *, key: str | None = None, **amounts: float) -> None:
         """Charge `calls`, `retries` or `credits` to the root's budget, before spending them.

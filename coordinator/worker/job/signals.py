@@ -1,6 +1,8 @@
 """One attempt's waits for signals."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from hashlib import sha256
 from typing import Any
@@ -10,19 +12,29 @@ from coordinator.client.plans import Plan, one
 from coordinator.db.payloads import restore_payload
 from coordinator.durations import duration
 from coordinator.errors import SignalTimeout
+from coordinator.worker.job.attempt import Attempt
 from coordinator.worker.job.tree import Tree, as_interval
 
-current_step: ContextVar[str] = ContextVar("current_step", default="")
+_step: ContextVar[str] = ContextVar("step", default="")
+
+
+@contextmanager
+def within_step(name: str) -> Iterator[None]:
+    """A replay skips the steps that are recorded, so each step counts its own waits."""
+    token = _step.set(name)
+    try:
+        yield
+    finally:
+        _step.reset(token)
 
 
 class Signals:
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
+    def __init__(self, attempt: Attempt) -> None:
+        self._tree = Tree(attempt)
         self._waits: Counter[tuple[str, str]] = Counter()
 
     def wait_for(self, name: str, timeout: Duration | None) -> Plan[Any]:
-        # A replay skips the steps that are recorded, so each step counts its own waits.
-        step = current_step.get()
+        step = _step.get()
         self._waits[step, as_name("the signal's name", name)] += 1
         key = f"{sha256(step.encode()).hexdigest()[:16]}/{self._waits[step, name]:09}"
         limit = None if timeout is None else as_interval("timeout", timeout)

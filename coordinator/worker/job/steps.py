@@ -14,6 +14,7 @@ from coordinator.client.plans import Stream
 from coordinator.errors import InvalidResult, InvalidStep
 from coordinator.worker.job.journal import Journal, Work, step_json
 from coordinator.worker.job.receipts import Scope, SharedStep
+from coordinator.worker.job.signals import within_step
 
 if TYPE_CHECKING:
     from coordinator.worker.tasks.result_types import ResultType
@@ -89,7 +90,8 @@ class StepMethods:
         stream = _plan(self._journal, name, fn, work := Work(kind.dump), options)
         while self._journal.attempt.core.drive(until_emit(stream)):
             try:
-                work.value, work.error = fn(), None
+                with within_step(name):
+                    work.value, work.error = fn(), None
                 if inspect.iscoroutine(work.value):
                     work.value.close()
                     raise InvalidStep(f"step {name!r} is async: use `await job.astep(...)`")
@@ -131,8 +133,10 @@ class StepMethods:
         stream = _plan(self._journal, name, fn, work := Work(kind.dump), options)
         while await self._journal.attempt.core.adrive(until_emit(stream)):
             try:
-                value = fn()
-                work.value, work.error = await value if inspect.isawaitable(value) else value, None
+                with within_step(name):
+                    value = fn()
+                    work.value = await value if inspect.isawaitable(value) else value
+                work.error = None
             except GeneratorExit:
                 stream.close()
                 raise

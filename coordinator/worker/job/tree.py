@@ -16,6 +16,10 @@ SUSPENDED = Outcome("suspended")
 _LONGEST_SLEEP = 1e10  # past the database's limit, and within a timedelta's
 
 
+def as_interval(name: str, length: Duration) -> timedelta:
+    return timedelta(seconds=min(max(seconds(name, length), -1), _LONGEST_SLEEP))
+
+
 class Suspended(BaseException):
     """Unwinds a handler that must wait. It is no `Exception`, so that handlers let it pass."""
 
@@ -34,8 +38,7 @@ class Tree:
         if isinstance(until, datetime):
             call = self.call("sleep", key=name, until=until)
         else:
-            length = min(max(seconds("until", until), -1), _LONGEST_SLEEP)
-            call = self.call("sleep", key=name, duration=timedelta(seconds=length))
+            call = self.call("sleep", key=name, duration=as_interval("until", until))
         self.suspend_unless_ready((yield from one(call)))
 
     def suspend_unless_ready(self, answer: Row) -> None:
