@@ -8,6 +8,7 @@ With --pgbouncer, every test's database is behind PgBouncer (see tests/support/p
 import contextlib
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,20 +16,34 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import namedtuple_row
 
 from coordinator.db.embedded.account import Account
 from coordinator.db.embedded.binaries import find_binaries
-from coordinator.db.schema import migration
 from tests.support import pooling
 from tests.support.clock import Clock
 from tests.support.pgbouncer import run_pgbouncer
-from tests.support.server import Server, database, destroy
+from tests.support.server import Server, database, destroy, install
 from tests.support.shared_server import SharedServer
 
 RUN_FOLDER = "COORDINATOR_TEST_FOLDER"
+DATA_FOLDER = "COORDINATOR_TEST_DATA"
+
+
+def new_folder(parent, prefix=""):
+    """Not one of pytest's own, which under root the server's user cannot enter."""
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).resolve()
+    folder.chmod(0o755)
+    return folder
+
+
+def place_for_data():
+    """A database is 600 files, which are much cheaper to copy in memory than on a disk."""
+    memory = Path("/dev/shm")  # macOS has none, and a container's is tiny
+    return memory if memory.is_dir() and shutil.disk_usage(memory).free > 4 * 2**30 else "/tmp"
 
 
 def pytest_addoption(parser):
@@ -46,11 +61,10 @@ def pytest_configure(config):
         signal.signal(signal.SIGHUP, lambda *_: None)
     if hasattr(config, "workerinput"):
         return  # an xdist worker inherits all this
-    # Not pytest's own folder, which under root the server's user cannot enter.
-    folder = Path(tempfile.mkdtemp(prefix="coordinator-test-", dir="/tmp")).resolve()
-    folder.chmod(0o755)
+    folder = new_folder("/tmp", "coordinator-test-")
+    data = new_folder(place_for_data(), "coordinator-data-")
     cleaner = subprocess.Popen(
-        [sys.executable, "-m", "tests.support.server", folder],
+        [sys.executable, "-m", "tests.support.server", folder, data],
         cwd=config.rootpath,
         stdin=subprocess.PIPE,
         start_new_session=True,
@@ -65,6 +79,7 @@ def pytest_configure(config):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["COORDINATOR_HOME"] = str(folder / "home")
     os.environ[RUN_FOLDER] = str(folder)
+    os.environ[DATA_FOLDER] = str(data)
     binaries = find_binaries(Account.for_new_cluster(), folder)
     os.environ["COORDINATOR_POSTGRES_BIN"] = str(binaries)
     os.environ["PATH"] = f"{binaries}{os.pathsep}{os.environ['PATH']}"  # for the docs' psql
@@ -91,7 +106,8 @@ def server_dsn(pytestconfig, postgres_bin):
     with contextlib.ExitStack() as stack:
         if not (dsn := os.environ.get("COORDINATOR_TEST_DSN")):
             folder = Path(tempfile.mkdtemp(prefix="shared-", dir=os.environ[RUN_FOLDER]))
-            dsn = stack.enter_context(SharedServer(postgres_bin, folder)).dsn
+            data = new_folder(os.environ[DATA_FOLDER])
+            dsn = stack.enter_context(SharedServer(postgres_bin, folder, data)).dsn
         with pooling.before(dsn, os.environ[RUN_FOLDER], on=pytestconfig.option.pgbouncer):
             yield dsn
 
@@ -109,7 +125,7 @@ def direct(request, monkeypatch):
 def template(server_dsn):
     """The name of a database with the schema installed, for `tests.support.server.database`."""
     with database(server_dsn, direct=True) as dsn:
-        migration.upgrade(dsn)
+        install(dsn)
         yield conninfo_to_dict(dsn)["dbname"]
 
 
@@ -173,8 +189,7 @@ def service(dsn):
 @pytest.fixture
 def open_folder():
     """Like `tmp_path`, but short, and open to other users. Servers under it are stopped."""
-    folder = Path(tempfile.mkdtemp(prefix="", dir=os.environ[RUN_FOLDER]))
-    folder.chmod(0o755)
+    folder = new_folder(os.environ[RUN_FOLDER])
     yield folder
     destroy(folder)
 
@@ -188,13 +203,18 @@ def embedded_home(open_folder, monkeypatch):
 
 
 @pytest.fixture
-def own_server(open_folder):
+def own_server():
     """A private server with the schema installed: `.dsn`, `.stop()`, `.crash()`, `.start()`."""
-    server = Server(open_folder / "own")
-    server.copy_from(Path(os.environ[RUN_FOLDER], "pristine"))
+    folder = new_folder(os.environ[DATA_FOLDER])
+    server = Server(folder / "own")
+    server.copy_from(Path(os.environ[DATA_FOLDER], "installed"), install)
     server.start()
-    migration.upgrade(server.dsn)
-    return server
+    with psycopg.connect(server.dsn) as conn:  # or the kernel would take the copy for a restart
+        conn.execute(
+            "update coordinator._uptime set server_started_at = pg_postmaster_start_time()"
+        )
+    yield server
+    destroy(folder)
 
 
 @pytest.fixture

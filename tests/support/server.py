@@ -1,10 +1,13 @@
 """New databases for tests, and private servers on the product's own embedded machinery."""
 
+import atexit
 import contextlib
+import functools
 import operator
 import shutil
 import subprocess
 import sys
+import threading
 import uuid
 from pathlib import Path
 
@@ -14,11 +17,20 @@ from filelock import FileLock
 from pytest_postgresql.janitor import DatabaseJanitor
 
 from coordinator.db.embedded import Cluster, control
+from coordinator.db.schema import migration
 from tests.support import pooling
 from tests.support.dsns import with_options
 
 # Commits still reach the kernel, so they survive a crash of the server, if not of the machine.
 FAST = {"fsync": "off", "full_page_writes": "off"}
+
+
+@functools.cache
+def _kept_connection(server_dsn, thread):
+    """New ones would cost nearly as much as copying the database. No thread waits for another's."""
+    conn = psycopg.connect(server_dsn, autocommit=True)
+    atexit.register(conn.close)
+    return conn
 
 
 class Janitor(DatabaseJanitor):
@@ -29,10 +41,8 @@ class Janitor(DatabaseJanitor):
         self.server_dsn = server_dsn
         self.strategy = "FILE_COPY"  # as an argument, it brings a setting that only 18 has
 
-    @contextlib.contextmanager
     def cursor(self):
-        with psycopg.connect(self.server_dsn, autocommit=True) as conn:
-            yield conn.cursor()
+        return _kept_connection(self.server_dsn, threading.current_thread()).cursor()
 
 
 @contextlib.contextmanager
@@ -53,6 +63,20 @@ def database(server_dsn, template="template0", dispose=operator.call, direct=Fal
         dispose(janitor.drop)
 
 
+def install(dsn):
+    """Install the schema in a database that is going to be copied."""
+    migration.upgrade(dsn)
+    # A fifth of the database is now dead catalog rows, which every copy would carry and prune.
+    # Not our own tables: the planner would then know that they are empty.
+    with psycopg.connect(dsn, autocommit=True) as conn:
+        catalogs = conn.execute("""
+            select string_agg(relname, ', ') from pg_class
+            where relnamespace = 'pg_catalog'::regnamespace and relkind = 'r' and not relisshared
+        """).fetchone()[0]
+        conn.execute(f"vacuum (full, freeze) {catalogs}")
+    psycopg.connect(dsn).close()  # writes the catalogs' cache file again
+
+
 class Server:
     """A server that a test may stop, crash and start. Its DSN stays the same."""
 
@@ -63,12 +87,13 @@ class Server:
     def dsn(self):
         return self.cluster.dsn
 
-    def copy_from(self, home):
-        """Begin as a copy of the unused cluster there, which is much quicker than initdb."""
+    def copy_from(self, home, prepare=lambda dsn: None):
+        """Begin as a copy of the unused cluster there. The first to ask makes and prepares it."""
         pristine = Cluster(home, FAST)
         with FileLock(f"{home}.lock"):
             if not pristine.data.exists():
                 pristine.start()
+                prepare(pristine.dsn)
                 pristine.stop()
         self.cluster.base.mkdir(parents=True)
         for folder in (self.cluster.home, self.cluster.base):
@@ -109,4 +134,5 @@ def destroy(folder):
 if __name__ == "__main__":
     # The test run holds our standard input, so this cleans up even after it is killed.
     sys.stdin.buffer.read(1)
-    destroy(Path(sys.argv[1]))
+    for folder in sys.argv[1:]:
+        destroy(Path(folder))

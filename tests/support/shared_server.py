@@ -17,15 +17,16 @@ from tests.support.dsns import with_options
 PG_CTL = """#!/bin/sh
 unset mirakuru_uuid LC_ALL
 export LC_COLLATE=C
+export MALLOC_TOP_PAD_=16777216 # or a backend keeps returning memory and asking for it again
 [ "$1" = initdb ] && set -- "$@" -o --no-sync
 cd / && exec {command} "$@"
 """
 
 
 class SharedServer(PostgreSQLExecutor):
-    """Reached by a socket in `folder`, which only the server's user can enter."""
+    """Reached by a socket in `folder`, which only the server's user can enter. Lives in `data`."""
 
-    def __init__(self, binaries, folder):
+    def __init__(self, binaries, folder, data):
         account, command = Account.for_new_cluster(), [str(binaries / "pg_ctl")]
         if os.geteuid() == 0:
             user = [f"--reuid={account.uid}", f"--regid={account.gid}", "--clear-groups"]
@@ -34,11 +35,13 @@ class SharedServer(PostgreSQLExecutor):
         pg_ctl.write_text(PG_CTL.format(command=shlex.join(command)))
         pg_ctl.chmod(0o700)
         account.chown(folder)
+        account.chown(data)
+        (folder / "data").symlink_to(data / "data")  # by which `destroy` finds it
         super().__init__(
             executable=str(pg_ctl),
             host=str(folder),
             port=5432,
-            datadir=str(folder / "data"),
+            datadir=str(data / "data"),
             unixsocketdir=str(folder),
             logfile=str(folder / "server.log"),
             startparams="--silent",
