@@ -8,7 +8,7 @@ import pytest
 from coordinator.db.schema.sources import BUNDLED
 
 SQL = BUNDLED.root / "sql"
-STEPS = "options|settings|check|allow|refuse|charge|settle|prune"
+STEPS = "options|settings|check|allow|refuse|charge|settle|release|prune"
 # What the kernel's own revision files also define.
 GATES_TABLES = {"_host", "_tenant", "_tenant_queue", "_hold", "_claim"}
 GATES_COLUMNS = {"per_host", "tenant_limit", "fair_share"}

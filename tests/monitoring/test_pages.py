@@ -158,3 +158,18 @@ def test_paging_through_history_finds_each_match_once(service, dsn, monkeypatch)
     assert sorted(search("history?task=x")) == [job.id for job in together]
     assert search("history?error=0%25+OF+a_") == [first.id]
     assert "Search further back" in get(http, "history", tenant="nobody")
+
+
+def test_a_jobs_page_shows_its_keys_and_sends_signals(service, sql):
+    http = service.client(service.token("operator"))
+    job = call(sql, "enqueue", task="x", serial_key=MARKUP)[0][0]
+    assert 'data-action="signal"' in get(http, f"jobs/{job}")
+    signal = {"id": str(job), "name": MARKUP, "payload": '{"by": "finance"}'}
+    assert act(http, "signal", **signal) == (200, f"Sent {job} the signal.")
+    assert act(http, "signal", **signal) == (200, f"{job} already had this signal.")
+    assert act(http, "signal", **signal | {"payload": "yes"})[0] == 400
+    page = get(http, f"jobs/{job}")
+    assert all(text in page for text in ("Serial key", "kept", "finance"))
+    assert MARKUP not in page
+    act(http, "cancel", id=job)
+    assert act(http, "signal", id=job, name="late")[0] == 409

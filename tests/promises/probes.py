@@ -78,6 +78,7 @@ def a_name(rig, length):
     rig.co.reserve(name, name, {"usd": 1}, tenant=other)
     rig.co.set_schedule(name, "@yearly", name, resource=name)
     rig.co.enqueue(name, resource=name, tenant=other, idempotency_key=name, budget=name)
+    rig.co.signal(rig.enqueue(tenant=other, serial_key=name, unique_key=name), name)
     [job] = kernel.worker(name, [name], [name], host=name).exchange(want=1)
     kernel.record_step(job["id"], job["token"], name)
     kernel.spawn(job["id"], job["token"], other, other)
@@ -99,6 +100,19 @@ def a_jobs_arguments(rig, size):
 def a_progress_message(rig, length):
     rig.kernel.report_progress(*(job := rig.running()), message="é" * length)
     return len(rig.kernel.inspect(job[0]).details["progress"]["message"]) == length
+
+
+def signals_kept(rig, count):
+    """Copies stand for all but the first and the last, which saves seconds."""
+    rig.co.signal(job := rig.enqueue(), "go")
+    rig.kernel.run(
+        """insert into coordinator._signal (id, name, key, sent_at, check_at)
+        select id, name, int4send(n), sent_at, check_at
+        from coordinator._signal, generate_series(3, %s) n where id = %s""",
+        count,
+        job,
+    )
+    return rig.co.signal(job, "go", "last")
 
 
 def a_requests_weight(rig, weight):
@@ -233,12 +247,15 @@ PROBES = {
     "A job's arguments": a_jobs_arguments,
     "A job's result": lambda rig, n: rig.ends(result=sized(n)).state == "completed",
     "A step's result": lambda rig, n: rig.kernel.record_step(*rig.running(), "step", sized(n)),
+    "A signal's payload": lambda rig, n: rig.co.signal(rig.enqueue(), "go", sized(n)),
+    "Signals that a job has yet to take": signals_kept,
     "Nesting of JSON": lambda rig, n: rig.co.enqueue("idle", nested(n)),
     "A request's options": lambda rig, n: rig.enqueue(metadata=sized(n - len('{"metadata": }'))),
     "Reported usage": lambda rig, n: rig.ends(usage=sized(n)).state == "completed",
     "An error's text": lambda rig, n: len(rig.ends(state="failed", error="é" * n).error) == n,
     "A progress message": a_progress_message,
     "A request's weight": a_requests_weight,
+    "A `serial_limit`": lambda rig, n: rig.enqueue(serial_key="k", serial_limit=n),
     "Resources in `also`": resources_in_also,
     "Budgets of a request": budgets_of_a_request,
     "Units in a cost": lambda rig, n: rig.enqueue(cost=dict.fromkeys(names(n), 1)),

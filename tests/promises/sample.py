@@ -41,7 +41,7 @@ def fill(dsn):
             clock.advance(12 * 3600)
             kernel.maintain()
         wait_until(lambda: _has_totals(kernel, clock), timeout=100)
-        for feature in (_slots, _gates, _trees, _steps, _batches, _runners, _models):
+        for feature in (_slots, _gates, _trees, _steps, _keys, _batches, _runners, _models):
             feature(kernel)
         kernel.set_schedule("nightly", "30 2 * * *", "report", timezone="Europe/Paris")
         kernel.run("select coordinator.record_load()")
@@ -124,6 +124,18 @@ def _steps(kernel):
     claim = kernel.claim_receipt(*job, "fetch", {"url": "a"})
     kernel.complete_receipt(*job, claim.receipt, claim.lease, '"fetched"')
     kernel.issue_attempt_token(*job, ATTEMPT_SECRET)
+
+
+def _keys(kernel):
+    for _ in range(2):
+        kernel.enqueue("in turn", serial_key=TEXT, options={"on_failure": "alert"})
+    job = take(kernel, "in turn")
+    kernel.signal(job[0], "early", Jsonb(TEXT))
+    kernel.wait_for_signal(*job, "approval", 30 * DAY)
+    kernel.release(*job, "suspended")
+    kernel.lock("lock", lease_ttl=DAY)
+    for version in (1, 2):
+        kernel.enqueue("index", {"version": version}, unique_key="doc", options={"debounce": 60})
 
 
 def _batches(kernel):
@@ -209,6 +221,13 @@ def carry_on(kernel):
     kernel.release(*holder)
     [waiter] = kernel.rows(on_gpu)
     assert waiter.token > holder.token
+
+    for row in kernel.rows("select id from coordinator.signals where state = 'awaited'"):
+        kernel.signal(row.id, "approval")
+        job = take(kernel, "in turn")
+        assert kernel.wait_for_signal(*job, "early").details["payload"] == TEXT
+        kernel.release(*job)
+        kernel.release(*take(kernel, "in turn"))
 
     kernel.advance(2 * DAY.total_seconds())
     kernel.maintain()

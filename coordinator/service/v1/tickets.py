@@ -52,7 +52,7 @@ class Fence(Body):
 
 
 class ReleaseBody(Fence):
-    state: Literal["completed", "failed", "cancelled", "interrupted"] = "completed"
+    state: Literal["completed", "failed", "cancelled", "interrupted", "suspended"] = "completed"
     error: str | None = None
     result: Any = None
     usage: Amounts | None = None
