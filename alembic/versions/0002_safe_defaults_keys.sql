@@ -27,9 +27,8 @@ create table _merge (
     id bigint not null,  -- that of the job that it would have made
     hash bigint not null,
     given bigint,        -- the job that it was given
-    ready_at timestamptz not null,
-    debounced boolean not null,
-    request jsonb not null,  -- its row of _waiting
+    request jsonb not null,  -- its row of _waiting, but for args
+    args jsonb,
     primary key (resource_id, id)
 );
 

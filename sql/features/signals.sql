@@ -56,7 +56,7 @@ begin
         perform _refuse(format('job %s has 10000 signals that it has not taken, which is the limit', id), 'CO009');
     end if;
     insert into _mail (resource_id, kind, id) values (v_job.resource_id, 'signal', id);
-    perform _ask_for_turn(v_job.resource_id, true);
+    perform _ask_for_turn(v_job.resource_id, true), _ask_service_for_turn(v_job.resource_id, v_job.options);
     status := 'sent';
 end $$;
 comment on function signal is

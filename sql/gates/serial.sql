@@ -43,15 +43,22 @@ begin
 end $$;
 
 -- Makes holders of the first requests of these lines, as far as their limits and the holders' allow.
--- p_since is when they join the queue, or null for when they came.
-create or replace function _pass_turns(r _resource, inout l _ledger, p_lines bigint[], p_since timestamptz)
-language plpgsql as $$
+-- p_since is when they join the queue, or null for when they came. Past 5,000 it leaves the rest to a later fold.
+create or replace function _pass_turns(
+    r _resource, inout l _ledger, p_lines bigint[], p_since timestamptz, p_caller _caller default null
+) language plpgsql as $$
 declare
     v_now timestamptz := l.turn_at;
+    v_count integer := 0;
     v_lines bigint[];
     v record;
 begin
     while p_lines <> '{}' loop
+        if v_count >= 5000 then
+            perform _note_line(r.id, line, false) from unnest(p_lines) line;
+            return;
+        end if;
+        v_count := v_count + cardinality(p_lines);
         v_lines := p_lines;
         p_lines := '{}';
         for v in
@@ -64,9 +71,10 @@ begin
                     -- A ticket whose owner has gone would keep the key until it lapsed.
                     select ctid, _serial_limit(options) as most from _waiting
                     where line = asked.line
-                        and (task is not null or not _is_gone(options ->> 'owner', options ? 'attached'))
+                        and (task is not null or not _owner_is_gone(options, p_caller))
                     order by id limit 1) head
                 where w.ctid = head.ctid
+                    and (w.due_at <= v_now) is not true  -- it is about to be withdrawn, which moves the line on
                     and (select count(*) < least(head.most, min(most)) from _serial_holder where line = asked.line)
                 returning asked.line as left_line, head.most, w.*),
             held as (insert into _serial_holder select left_line, id, most from passed)
@@ -86,10 +94,10 @@ begin
     end loop;
 end $$;
 
-create or replace function _serial_release(r _resource, inout l _ledger, p_lines bigint[])
+create or replace function _serial_release(r _resource, inout l _ledger, p_lines bigint[], p_caller _caller)
 language plpgsql as $$
 begin
-    l := _pass_turns(r, l, p_lines, null);
+    l := _pass_turns(r, l, p_lines, null, p_caller);
 end $$;
 
 -- The next request joins the queue at the back, so that keys with long lines do not crowd out others.
@@ -98,13 +106,13 @@ language plpgsql as $$
 declare
     v_lines bigint[];
 begin
-    with freed as (
-        delete from _serial_holder holder using unnest(p_ended) ended
-        where ended.is_final and ended.options ? 'serial_key' and holder.ctid = (
-            select ctid from _serial_holder where line = _line_of(r.id, ended.options) and id = ended.id)
-        returning holder.line)
-    select array_agg(distinct line) into v_lines from freed
-    where exists (select from _waiting where line = freed.line offset 0);
+    with gone as (
+        select _line_of(r.id, options) as line, id from unnest(p_ended) where is_final and options ? 'serial_key'),
+    freed as (
+        delete from _serial_holder holder using gone
+        where holder.ctid = (select ctid from _serial_holder where line = gone.line and id = gone.id))
+    select array_agg(distinct line) into v_lines from gone
+    where exists (select from _waiting where line = gone.line offset 0);
     if v_lines is not null then
         l := _pass_turns(r, l, v_lines, l.turn_at);
     end if;

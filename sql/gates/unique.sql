@@ -49,9 +49,8 @@ end $$;
 create or replace function _add_merge(w _waiting, p_given bigint, p_announce boolean) returns void
 language plpgsql as $$
 begin
-    insert into _merge
-    values (w.resource_id, w.id, _unique_hash(w), p_given, w.ready_at, w.options ? 'debounce', to_jsonb(w));
-    perform _note_line(w.resource_id, 0, p_announce);
+    insert into _merge values (w.resource_id, w.id, _unique_hash(w), p_given, to_jsonb(w) - 'args', w.args);
+    perform _note_line(w.resource_id, 0, p_announce), _ask_service_for_turn(w.resource_id, w.options);
 end $$;
 
 -- The id of the job that stands for w: its own, if none waits. As with an idempotency key, the second of
@@ -78,40 +77,47 @@ begin
     end loop;
 end $$;
 
--- Gives the waiting job w what p_count enqueues asked for. p_last is the latest with a debounce, or else the
--- first, and p_by the soonest that one without asked to run.
-create or replace function _merge_into(l _ledger, w _waiting, p_last _waiting, p_count bigint, p_by timestamptz)
-returns void language plpgsql as $$
+-- The waiting job w, with what one more enqueue asked for.
+create or replace function _merged(inout w _waiting, p_enqueue _waiting, p_args jsonb)
+language plpgsql as $$
 declare
     v_ready_at timestamptz := w.ready_at;
 begin
-    perform _note(w, -1);
-    -- A transaction that commits late does not undo a later enqueue.
-    if p_last.options ? 'debounce' and p_last.id > coalesce((w.options -> 'args_from')::bigint, w.id) then
-        w.args := p_last.args;
-        w.options := w.options || jsonb_build_object('args_from', p_last.id);
-        v_ready_at := least(p_last.ready_at, w.enqueued_at + _span(p_last.options -> 'max_debounce'));
+    if not p_enqueue.options ? 'debounce' then
+        v_ready_at := least(w.ready_at, p_enqueue.ready_at);
+    elsif p_enqueue.id > coalesce((w.options -> 'args_from')::bigint, w.id) then  -- a late commit undoes no later enqueue
+        w.args := p_args;
+        w.options := w.options || jsonb_build_object('args_from', p_enqueue.id);
+        v_ready_at := least(p_enqueue.ready_at, w.enqueued_at + _span(p_enqueue.options -> 'max_debounce'));
     end if;
-    v_ready_at := least(v_ready_at, p_by);
-    w.options := w.options || jsonb_build_object('merged', coalesce((w.options -> 'merged')::bigint, 0) + p_count);
-    w.deadline := case when w.deadline is not null and p_last.deadline is not null
-        then greatest(w.deadline + (v_ready_at - w.ready_at), p_last.deadline) end;
+    w.options := w.options || jsonb_build_object('merged', coalesce((w.options -> 'merged')::bigint, 0) + 1);
+    w.deadline := case when w.deadline is not null and p_enqueue.deadline is not null
+        then greatest(w.deadline + (v_ready_at - w.ready_at), p_enqueue.deadline) end;
     if v_ready_at <> w.ready_at then
         w.options := w.options || jsonb_build_object('run_at', v_ready_at);
+        w.ready_at := v_ready_at;
         w.queued_at := v_ready_at;
     end if;
-    w.parked := case when w.line is not null then w.parked when v_ready_at > l.turn_at then 'time' end;
+end $$;
+
+-- Writes a job that _merged has changed. Its `parked` is still as stored.
+create or replace function _store_merged(w _waiting, p_now timestamptz) returns void
+language plpgsql as $$
+begin
+    perform _note(w, -1);
+    w.parked := case when w.line is not null then w.parked when w.ready_at > p_now then 'time' end;
     update _waiting set
-        args = w.args, options = w.options, ready_at = v_ready_at, queued_at = w.queued_at, deadline = w.deadline,
-        parked = w.parked, due_at = case when w.parked = 'time' then v_ready_at else w.deadline end
+        args = w.args, options = w.options, ready_at = w.ready_at, queued_at = w.queued_at, deadline = w.deadline,
+        parked = w.parked, due_at = case when w.parked = 'time' then w.ready_at else w.deadline end
     where id = w.id returning * into w;
     perform _note(w, 1);
 end $$;
 
+-- A key's enqueues are taken one by one, so that it makes no difference which of them a turn sees together.
 create or replace function _unique_release(r _resource, inout l _ledger, p_lines bigint[])
 language plpgsql as $$
 declare
-    v_last _waiting;
+    v_enqueue _waiting;
     v record;
     w _waiting;
 begin
@@ -120,23 +126,26 @@ begin
             delete from _merge where ctid = any(array(
                 select ctid from _merge where resource_id = r.id order by id limit 2000))
             returning *)
-        select distinct on (hash) hash, given, request, count(*) over same,
-            min(ready_at) filter (where not debounced) over same as ready_by
-        from merges window same as (partition by hash) order by hash, case when debounced then -id else id end
+        select *, lag(id) over same is null as is_first, lead(id) over same is null as is_last
+        from merges window same as (partition by hash order by id) order by hash, id
     loop
-        v_last := jsonb_populate_record(null::_waiting, v.request);
-        select * into w from _waiting where id = (
-            select min(id) from _unique where hash between v.hash and v.hash + 1 and _is_unstarted(id));
-        if not found then
-            w := v_last;
+        v_enqueue := jsonb_populate_record(null::_waiting, v.request);
+        if v.is_first then
+            select * into w from _waiting where id = (
+                select min(id) from _unique where hash between v.hash and v.hash + 1 and _is_unstarted(id));
+        end if;
+        if w.id is null then
+            w := v_enqueue;
+            w.args := v.args;
             w.options := w.options || jsonb_strip_nulls(jsonb_build_object('follows', v.given));
-            v.count := v.count - 1;
             perform _store(w, false);
             insert into _unique values (v.hash + 1, w.id, w.ready_at + interval '1 minute')
             on conflict (hash) do update set id = excluded.id;
-        end if;
-        if v.count > 0 then
-            perform _merge_into(l, w, v_last, v.count, v.ready_by);
+        else
+            w := _merged(w, v_enqueue, v.args);
+            if v.is_last then
+                perform _store_merged(w, l.turn_at);
+            end if;
         end if;
     end loop;
     if exists (select from _merge where resource_id = r.id) then
@@ -144,11 +153,12 @@ begin
     end if;
 end $$;
 
--- Cancelling a job cancels what has been merged into it, whether or not a turn has seen that.
+-- Cancelling a job that never started cancels what has been merged into it, whether or not a turn has seen that.
 create or replace function _unique_settle(r _resource, inout l _ledger, p_ended _ended[])
 language plpgsql as $$
 begin
-    if (p_ended[1]).token is null and (p_ended[1]).cause = 'cancelled' then  -- a withdrawal comes alone
+    -- A withdrawal comes alone.
+    if (p_ended[1]).token is null and (p_ended[1]).cause = 'cancelled' and (p_ended[1]).attempt = 1 then
         delete from _merge where resource_id = r.id and given = (p_ended[1]).id;
     end if;
 end $$;

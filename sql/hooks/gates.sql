@@ -45,13 +45,13 @@ begin
 end $$;
 
 -- Merges go first, since they may add to a line.
-create or replace function _release(r _resource, inout l _ledger, p_lines bigint[])
+create or replace function _release(r _resource, inout l _ledger, p_lines bigint[], p_caller _caller)
 language plpgsql as $$
 begin
     if 0 = any(p_lines) then
         l := _unique_release(r, l, p_lines);
     end if;
-    l := _serial_release(r, l, array_remove(p_lines, 0));
+    l := _serial_release(r, l, array_remove(p_lines, 0), p_caller);
 end $$;
 
 -- Narrow limits go first: a request that its own tenant's limit stops must not hold slots back from others.

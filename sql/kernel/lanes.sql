@@ -186,7 +186,7 @@ begin
         l := _mark_folded(l, v_snapshot);
     end if;
     if v_lines is not null then
-        l := _release(r, l, array(select distinct unnest(v_lines)));
+        l := _release(r, l, array(select distinct unnest(v_lines)), p_caller);
         if v_notes >= 20000 or p_depth >= 3 then
             l.alarm_at := l.turn_at;
         else

@@ -93,6 +93,31 @@ def test_a_request_that_leaves_the_line_lets_the_next_go(kernel, clock, leaves, 
     assert kernel.run("a").id == following
 
 
+def test_requests_whose_time_is_up_together_get_no_turn(kernel, clock):
+    holder = kernel.call("lock", name="n")
+    lapsed = [kernel.call("lock", name="n", lease_ttl=f"{ttl} s").id for ttl in range(1, 6)]
+    live = kernel.call("lock", name="n", lease_ttl="60 s")
+    clock.advance(11)
+    kernel.end(holder)
+    assert kernel.call("inspect", id=live.id).status == "admitted"
+    assert {kernel.call("inspect", id=id).details["cause"] for id in lapsed} == {"waiter_lapsed"}
+
+
+@pytest.mark.slow
+def test_a_turn_makes_a_bounded_number_of_holders_and_leaves_none_out(kernel):
+    for key in range(100):
+        options = {"serial_key": str(key), "serial_limit": 52}
+        kernel.call("enqueue_many", task="a", args=Jsonb([{}] * 53), options=options)
+    with kernel.conn.transaction(force_rollback=True):
+        kernel.conn.execute("""
+            set local search_path = coordinator;
+            select from _open((_find_resource('default')).id) v,
+                _pass_turns(v.r, v.l, array(select distinct line from _waiting), null)""")
+        assert kernel.count("_serial_holder") == 5000
+    kernel.call("recover")
+    assert kernel.count("_serial_holder") == 5200
+
+
 def test_a_job_keeps_its_place_while_it_waits_for_a_time_or_a_dependency(kernel, clock):
     target = kernel.start("target", "other")
     line = [
@@ -201,11 +226,13 @@ def test_a_lock_is_fair_and_fenced_and_outlives_dead_holders_and_waiters(kernel,
     assert kernel.call("inspect", id=third.id).status == "admitted"
 
 
-def test_a_waiter_whose_connection_is_gone_is_passed_over_until_it_is_back(kernel):
+@pytest.mark.parametrize("call", ["poll_tickets", "admission_status"])
+def test_a_waiter_whose_connection_is_gone_is_passed_over_until_it_asks(kernel, call):
     holder = kernel.call("lock", name="n")
     gone = kernel.call("lock", name="n", owner="gone", options={"attached": True})
     live = kernel.call("lock", name="n")
     kernel.end(holder)
     kernel.end(kernel.call("admission_status", id=live.id))
     assert kernel.call("inspect", id=gone.id).status == "queued"
-    assert kernel.call("poll_tickets", ids=[gone.id], attached=False).status == "admitted"
+    arguments = {"ids": [gone.id], "attached": False} if call == "poll_tickets" else {"id": gone.id}
+    assert kernel.call(call, **arguments).status == "admitted"

@@ -1,8 +1,11 @@
 """Signals, in SQL."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from psycopg.types.json import Jsonb
 
+from tests.support import wait_until
 from tests.trees.kernel import Kernel, refused
 
 
@@ -73,6 +76,30 @@ def test_each_signal_answers_one_wait_and_each_replay_of_that(kernel):
         job = kernel.run("a")
     with refused("CO014", "another payload"):
         send(kernel, job.id, 3, idempotency_key="again")
+
+
+@pytest.mark.parametrize(("key", "answer"), [("other", 2), ("same", 1)])
+def test_waits_at_the_same_moment_share_a_signal_only_if_they_are_one(kernel, connect, key, answer):
+    job = kernel.start("a")
+    assert wait(kernel, job, key="same") == "suspend"
+    for payload in (1, 2):
+        send(kernel, job.id, payload)
+    first, second = Kernel(connect(autocommit=False)), Kernel(connect())
+    assert wait(first, job, key="same") == 1
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(wait, second, job, key=key)
+        blocked = "select from pg_locks where pg_backend_pid() = any(pg_blocking_pids(pid))"
+        wait_until(lambda: first.conn.execute(blocked).rowcount)
+        first.conn.commit()
+        assert waiting.result() == answer
+
+
+def test_a_signal_for_a_runners_job_brings_the_service(kernel):
+    job = kernel.enqueue("a", labels=["linux"])
+    kernel.call("advance_runner_jobs")
+    send(kernel, job)
+    kernel.call("advance_runner_jobs")
+    assert kernel.count("_mail") == 0
 
 
 def test_a_timeout_counts_from_the_first_call_and_replays_get_it_too(kernel, clock):

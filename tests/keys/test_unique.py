@@ -127,6 +127,23 @@ def test_a_merge_brings_a_later_job_forward_and_keeps_it_from_expiring(kernel, c
     assert kernel.run("a").id == job
 
 
+@pytest.mark.parametrize("turns_between", [False, True])
+def test_each_merged_enqueue_counts_whichever_a_turn_sees_together(kernel, clock, turns_between):
+    for n, options in enumerate([{"queue_timeout": 5}, {"queue_timeout": 5}, {}]):
+        job = enqueue(kernel, n, **options)
+        if turns_between:
+            kernel.call("recover")
+    clock.advance(60)
+    assert kernel.run("a").id == job
+
+
+def test_a_merge_into_a_runners_job_brings_the_service(kernel):
+    for _ in range(2):
+        enqueue(kernel, labels=["linux"])
+        kernel.call("advance_runner_jobs")
+    assert kernel.conn.execute("select merged from coordinator.queue").fetchall() == [(1,)]
+
+
 def test_a_merged_job_keeps_its_place_under_a_serial_key(kernel, clock):
     holder = kernel.start("a", serial_key="s")
     job = enqueue(kernel, 1, serial_key="s", debounce=10)
@@ -143,6 +160,15 @@ def test_cancelling_a_job_cancels_what_was_merged_into_it(kernel):
     enqueue(kernel)
     kernel.call("cancel", id=job)
     assert kernel.left_over() == {}
+
+
+def test_cancelling_a_retry_leaves_an_enqueue_that_committed_after_the_start(kernel, connect):
+    job, slow = enqueue(kernel, 1, backoff=100), Kernel(connect(autocommit=False))
+    enqueue(slow, 2)
+    kernel.end(kernel.run("a"), "failed")
+    slow.conn.commit()
+    kernel.call("cancel", id=job)
+    assert kernel.run("a").args == {"n": 2}
 
 
 @pytest.mark.parametrize("repeat", [{"call_id": uuid.UUID(int=1)}, {"idempotency_key": "i"}])

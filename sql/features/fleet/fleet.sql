@@ -93,6 +93,17 @@ begin
     from _resource where id = p_resource_id and notify and not p_options ? 'notify';
 end $$;
 
+-- For news of a request that only a turn can act on. No worker may be there to take one for a runner job.
+create or replace function _ask_service_for_turn(p_resource_id bigint, p_options jsonb) returns void
+language plpgsql as $$
+begin
+    if p_options ? 'labels' then
+        insert into _arrival (resource_id, lane, queued, parked, context, announce, shape)
+        values (p_resource_id, 0, 0, 0, 0, false, jsonb_build_object('labels', p_options -> 'labels'));
+        perform _announce_demand(p_resource_id, p_options);
+    end if;
+end $$;
+
 create or replace function _signal_provisioner(p_id uuid) returns void
 language plpgsql as $$
 begin
