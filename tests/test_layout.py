@@ -21,6 +21,7 @@ LAYERS = {
         "__init__",
         "service testing",
         "cli",
+        "django",
         "__main__",
     ],
     "coordinator/worker": ["__init__", "tasks", "job", "app execution", "loop shell"],

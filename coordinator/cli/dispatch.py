@@ -18,10 +18,22 @@ from coordinator.errors import CoordinatorError
 
 
 def dispatch(commands: Mapping[str, tuple[str, str]]) -> NoReturn:
+    sys.exit(run_command(commands, "coordinator", sys.argv[1:]))
+
+
+def run_command(
+    commands: Mapping[str, tuple[str, str]],
+    program: str,
+    args: list[str],
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    database_from: str | None = None,
+) -> int:
+    """Returns the exit status. `database_from` says what chooses the database, if flags may not."""
     root, status = _root(commands), 0
     try:
         try:
-            with root.make_context("coordinator", sys.argv[1:]) as context:
+            with root.make_context(program, args, default_map=defaults, obj=database_from) as context:
                 root.invoke(context)
         finally:
             sys.stdout.flush()
@@ -43,7 +55,7 @@ def dispatch(commands: Mapping[str, tuple[str, str]]) -> NoReturn:
     except (CoordinatorError, psycopg.Error, OSError, UnicodeError) as error:
         say(describe_error(error))
         status = 1
-    sys.exit(status)
+    return status
 
 
 def _end_as_by_sigpipe() -> NoReturn:
@@ -136,10 +148,14 @@ def _check_flags(command: Any) -> None:
     command.parse_args = checked
 
 
-def _set_in_environment(parameter: typer.CallbackParam, value: str | None) -> None:
+def _set_in_environment(
+    context: typer.Context, parameter: typer.CallbackParam, value: str | None
+) -> None:
     # The environment also reaches a worker's module, local workers and supervised commands.
     if value is None:
         return
+    if database_from := context.obj:
+        raise typer.BadParameter(f"here the database and its schema come from {database_from}")
     if not value.strip():
         raise typer.BadParameter("it is empty")
     os.environ[f"COORDINATOR_{parameter.name}".upper()] = value

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from coordinator.client import tickets
+from coordinator.client import framework, tickets
 from coordinator.client.core import Core
 from coordinator.client.methods import HasCore
 from coordinator.client.options import Duration, seconds
@@ -30,8 +30,8 @@ class BaseClient(HasCore):
         """Connects on first use. Make one per process: threads, tasks and forks can share it.
 
         Args:
-            dsn: A database, or the URL of `coordinator serve`. Else $COORDINATOR_DSN, else the
-                embedded database.
+            dsn: A database, or the URL of `coordinator serve`. Else Django's database, with
+                `coordinator.django` installed, else $COORDINATOR_DSN, else the embedded one.
             token: The secret for that URL. Else $COORDINATOR_API_TOKEN.
             schema: Else $COORDINATOR_SCHEMA, else `coordinator`.
             lease_ttl: The lease time, where neither a request nor its resource sets one.
@@ -62,6 +62,8 @@ class BaseClient(HasCore):
             host=host,
             call_connections=max_connections - 2,
         )
+        if not (dsn or token):
+            framework.offer(self, schema, listen_dsn)
 
     @property
     def dsn(self) -> str:

@@ -47,13 +47,21 @@ class Core:
         return self.transport.pool(size)
 
     def run(self, operation: Operation) -> list[Row]:
-        if isinstance(operation, Call) and operation.conn is not None:
-            return self.transport.run_in_transaction(operation)
+        if isinstance(operation, Call):
+            if operation.conn is not None:
+                return self.transport.run_in_transaction(operation)
+            may_join = operation.function in self.transport.joining
+            if may_join and (rows := self.transport.join(operation)) is not None:
+                return rows
         return self.client_state.coalesced_calls.run(operation)
 
     async def arun(self, operation: Operation) -> list[Row]:
-        if isinstance(operation, Call) and operation.conn is not None:
-            return await self.transport.arun_in_transaction(operation)
+        if isinstance(operation, Call):
+            if operation.conn is not None:
+                return await self.transport.arun_in_transaction(operation)
+            may_join = operation.function in self.transport.joining
+            if may_join and (rows := await self.transport.ajoin(operation)) is not None:
+                return rows
         self.client_state.has_async_callers = True
         return await self.client_state.coalesced_async_calls.arun(operation)
 

@@ -43,6 +43,7 @@ class ClientState:
         self.receipt_waiters: dict[Flag, str] = {}
         self.schedules_changed = Flag()
         self.started = False
+        self._transport = transport
         self._timeout = timeout
         self._retry_lock = asyncio.Lock()
 
@@ -78,7 +79,8 @@ class ClientState:
 
     async def maintain(self) -> None:
         await asyncio.sleep(1)  # so that a short-lived process skips it
-        await maintain(self.background_calls, self._timeout, self.schedules_changed)
+        if self._transport.needs_housekeeping:
+            await maintain(self.background_calls, self._timeout, self.schedules_changed)
 
     def _deliver(self, message: Message) -> None:
         if "granted" in message:

@@ -70,6 +70,9 @@ class Listener(ABC):
 
 
 class Transport(ABC):
+    joining: frozenset[str] = frozenset()
+    """The functions whose calls are offered to `join` first."""
+
     def __init__(self, retry_for: float, timeout: float) -> None:
         self.retry_for = retry_for
         self.timeout = timeout
@@ -89,6 +92,16 @@ class Transport(ABC):
     def token(self) -> str | None:
         """The secret that goes with `dsn`, if that is the service's URL."""
         return None
+
+    @property
+    def needs_housekeeping(self) -> bool:
+        """False in a test, where nothing should happen in the background."""
+        return True
+
+    @property
+    def open_to_other_processes(self) -> bool:
+        """False while all happens in one transaction, which a handler's process could not see."""
+        return True
 
     @property
     @abstractmethod
@@ -113,3 +126,10 @@ class Transport(ABC):
 
     async def arun_in_transaction(self, call: Call) -> list[Row]:
         return self.run_in_transaction(call)
+
+    def join(self, call: Call) -> list[Row] | None:
+        """Make a call in the transaction that the application's framework has open, if any."""
+        return None
+
+    async def ajoin(self, call: Call) -> list[Row] | None:
+        return None

@@ -3,7 +3,8 @@
 from importlib.util import find_spec
 
 from coordinator.testing.clock import Clock
-from coordinator.testing.sandbox import Sandbox, Unfinished
+from coordinator.testing.runs import Unfinished
+from coordinator.testing.sandbox import Sandbox
 
 __all__ = ["Clock", "Sandbox", "Unfinished"]
 

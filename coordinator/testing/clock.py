@@ -1,13 +1,10 @@
-"""The settable clock of a sandbox."""
+"""The settable clock of an installation for tests."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from datetime import UTC, datetime, timedelta
-from typing import Any
-
-import psycopg
 
 from coordinator.client.options import Duration, seconds
+from coordinator.db.operations import Call
+from coordinator.db.transport import Pool
 from coordinator.errors import InvalidArgument
 
 
@@ -17,22 +14,12 @@ class Clock:
     A clock that stood still would hang a handler that waits for a permit or a lease.
     """
 
-    def __init__(
-        self, transaction: Callable[[], AbstractContextManager[psycopg.Connection[Any]]]
-    ) -> None:
-        self._transaction = transaction
-        with transaction() as conn:
-            conn.execute("""
-                create table _test_clock (ahead double precision primary key);
-                insert into _test_clock values (0);
-                create or replace function _now() returns timestamptz language sql volatile
-                return clock_timestamp() + (select ahead from _test_clock) * interval '1 second'
-            """)
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
 
     @property
     def now(self) -> datetime:
-        with self._transaction() as conn:
-            now: datetime = conn.execute("select _now()", binary=True).fetchall()[0][0]
+        now: datetime = self._pool.run(Call("_now"))[0]["_now"]
         return now.astimezone(UTC)
 
     def advance(self, duration: Duration) -> None:
@@ -46,8 +33,8 @@ class Clock:
         self._move(time - self.now)
 
     def _move(self, span: timedelta) -> None:
-        with self._transaction() as conn:
-            conn.execute("update _test_clock set ahead = ahead + %s", [span.total_seconds()])
+        arguments = {"seconds": span.total_seconds()}
+        self._pool.run(Call("_test_move_clock", arguments, repeatable=False))
 
 
 def checked_span(duration: Duration) -> timedelta:

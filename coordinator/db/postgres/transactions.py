@@ -17,7 +17,7 @@ from coordinator.errors import CoordinatorError, InvalidArgument
 
 def run(schema: str, call: Call) -> list[Row]:
     conn = _connection_of(call.conn)
-    with _our_errors(schema):
+    with our_errors(schema):
         if _is_async(conn):
             raise InvalidArgument("conn is asynchronous: use AsyncCoordinator, or aenqueue")
         if _is_sqlalchemy(conn):
@@ -35,7 +35,7 @@ def run(schema: str, call: Call) -> list[Row]:
 
 async def arun(schema: str, call: Call) -> list[Row]:
     conn = _connection_of(call.conn)
-    with _our_errors(schema):
+    with our_errors(schema):
         if isinstance(conn, psycopg.AsyncConnection):
             async with psycopg.AsyncCursor(conn, row_factory=tuple_row) as cursor:
                 await cursor.execute(*_for_dbapi(schema, call))
@@ -89,7 +89,7 @@ def _rows(records: Any) -> list[Row]:
 
 
 @contextlib.contextmanager
-def _our_errors(schema: str) -> Iterator[None]:
+def our_errors(schema: str) -> Iterator[None]:
     """Translate what the call raised. A failure of the transaction stays the driver's own error,
     which is what the caller's retry logic looks for."""
     try:
