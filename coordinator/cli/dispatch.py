@@ -33,7 +33,9 @@ def run_command(
     root, status = _root(commands), 0
     try:
         try:
-            with root.make_context(program, args, default_map=defaults, obj=database_from) as context:
+            with root.make_context(
+                program, args, default_map=defaults, obj=database_from
+            ) as context:
                 root.invoke(context)
         finally:
             sys.stdout.flush()

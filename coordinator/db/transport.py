@@ -99,11 +99,6 @@ class Transport(ABC):
         return True
 
     @property
-    def open_to_other_processes(self) -> bool:
-        """False while all happens in one transaction, which a handler's process could not see."""
-        return True
-
-    @property
     @abstractmethod
     def dsn(self) -> str: ...
 

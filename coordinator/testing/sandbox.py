@@ -70,7 +70,9 @@ class Sandbox(Runs):
     def _remove(self) -> None:
         """Drop the schema with whatever the test put in it, and the roles that came with it."""
         with transaction(self.dsn, self.schema) as conn:
-            conn.execute("insert into _inventory select distinct name from _contents where not ours")
+            conn.execute(
+                "insert into _inventory select distinct name from _contents where not ours"
+            )
             roles = conn.execute(
                 "select role from standard_roles() where strpos(role, current_schema()) > 0"
             ).fetchall()

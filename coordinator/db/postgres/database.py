@@ -17,7 +17,7 @@ from coordinator.db.postgres.failover import FailoverWatch
 from coordinator.db.postgres.listener import DatabaseListener
 from coordinator.db.postgres.pool import DatabasePool
 from coordinator.db.schema.version import check_schema
-from coordinator.db.transport import Message, Pool, Transport
+from coordinator.db.transport import Listener, Message, Pool, Transport
 from coordinator.errors import DatabaseUnavailable
 
 # Used where the DSN says nothing. They notice a vanished peer in about half a minute.
@@ -66,12 +66,10 @@ class Database(Transport):
     def connections(self) -> int:
         return sum(connection.usable for connection in self._opened.copy())
 
-    def pool(self, size: int = 1) -> DatabasePool:
+    def pool(self, size: int = 1) -> Pool:
         return DatabasePool(self, self.connect, size)
 
-    def listener(
-        self, owner: str, deliver: Callable[[Message], None], pool: Pool
-    ) -> DatabaseListener:
+    def listener(self, owner: str, deliver: Callable[[Message], None], pool: Pool) -> Listener:
         connect = partial(self.connect, for_listening=True)
         return DatabaseListener(self, connect, owner, deliver, pool)
 
