@@ -13,7 +13,7 @@ LAYERS = {
     "coordinator": [
         "durations retry_after",
         "errors logs records",
-        "credentials shelltext tomlfile",
+        "credentials jsoninput shelltext tomlfile",
         "db",
         "client process tables",
         "worker",
