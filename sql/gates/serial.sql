@@ -84,9 +84,9 @@ begin
             from passed group by lane
         loop
             p_lines := p_lines || v.roomy;
-            l.parked := l.parked - v.queued;
-            insert into _arrival (resource_id, lane, first_at, due_at, queued, parked, context, announce, shape)
-            values (r.id, v.lane, v.first_at, v.due_at, v.queued, 0, 0, false, v.shape);
+            l.due_at := least(l.due_at, v.due_at);
+            continue when v.queued = 0;
+            l := _join_lane(r, l, v.lane, v.shape, v.queued, v.first_at);
             if _has_gates(v.shape) then
                 perform _on_queued(w) from _waiting w where id = v.id;
             end if;

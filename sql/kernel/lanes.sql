@@ -86,6 +86,52 @@ begin
     from moved where n.ctid = moved.lane_row and (moved.depth <> 0 or moved.head_id is not null);
 end $$;
 
+-- Adds p_count, which may be negative, to a lane's depth. p_first_at is the earliest place of those that came.
+create or replace function _change_lane(
+    r _resource, inout l _ledger, p_lane bigint, p_shape jsonb, p_count bigint, p_first_at timestamptz,
+    p_some_left boolean, out has_new_head boolean
+) language plpgsql as $$
+declare
+    n _lane;
+begin
+    update _lane set depth = depth + p_count where id = p_lane and generation = l.generation returning * into n;
+    if not found then
+        insert into _lane (
+            id, resource_id, generation, depth, static, head_at, head_id, rank, weight, plain, fair, task,
+            tenant, shape, awaits)
+        select p_lane, r.id, l.generation, p_count, static, head.queued_at, head.id,
+            case when head.id is not null then _rank(static, head.queued_at, r.aging) end, _weight(p_shape),
+            _is_plain_shape(p_shape), _is_reordered(r), p_shape ->> 'task', coalesce(p_shape ->> 'tenant', ''),
+            p_shape, l.awake
+        from _static_priority(r, p_shape) static left join _lane_head(p_lane, p_first_at, 0) head on true
+        where p_count <> 0 or head.id is not null;
+        has_new_head := true;
+    elsif n.head_at < p_first_at and not p_some_left then
+        has_new_head := false;
+    else
+        has_new_head := _find_head(r, l, n.id, n.depth, n.head_at, n.head_id, least(n.head_at, p_first_at));
+        if has_new_head and n.awaits <> l.awake then  -- others may have waited behind its old head
+            l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = n.awaits));
+        end if;
+    end if;
+end $$;
+
+-- For a gate that has unparked requests of one lane: counts them at once, which spares a note and its fold.
+create or replace function _join_lane(
+    r _resource, inout l _ledger, p_lane bigint, p_shape jsonb, p_count bigint, p_first_at timestamptz
+) language plpgsql as $$
+declare
+    v record := _change_lane(r, l, p_lane, p_shape, p_count, p_first_at, false);
+begin
+    l := v.l;
+    l.parked := l.parked - p_count;
+    l.depth := l.depth + p_count;
+    l.tickets := l.tickets + case when p_shape ? 'task' then 0 else p_count end;
+    if v.has_new_head and _is_reordered(r) then
+        l := _on_new_heads(r, l, array[coalesce(p_shape ->> 'tenant', '')]);
+    end if;
+end $$;
+
 -- Moves the cursor past all that the snapshot sees. This transaction may add notes yet.
 create or replace function _mark_folded(inout l _ledger, p_snapshot pg_snapshot)
 language plpgsql as $$
@@ -100,7 +146,7 @@ begin
 end $$;
 
 -- Folds up to 20,000 notes, and sets an alarm if that leaves any. With p_may_admit, a lone arrival may
--- be admitted instead. Those who leave a line leave notes too, so it then calls itself, a few times at most.
+-- be admitted instead. What gates do about lines may leave notes too, so it then calls itself, a few times at most.
 create or replace function _fold(
     r _resource, inout l _ledger, p_may_admit boolean default false, p_caller _caller default null,
     p_depth integer default 0
@@ -112,8 +158,8 @@ declare
     v_notes bigint := 0;
     v_tenants text[] := '{}';
     v_lines bigint[];
+    v_change record;
     v record;
-    n _lane;
 begin
     if l.fold_from > pg_snapshot_xmax(v_snapshot) then  -- restored into a cluster with lower xids
         l.fold_from := '0';
@@ -157,24 +203,9 @@ begin
         end if;
         continue when v.queued = 0 and v.first_at is null;
 
-        update _lane set depth = depth + v.queued where id = v.lane and generation = l.generation returning * into n;
-        if not found then
-            insert into _lane (
-                id, resource_id, generation, depth, static, head_at, head_id, rank, weight, plain, fair, task,
-                tenant, shape, awaits)
-            select v.lane, r.id, l.generation, v.queued, static, head.queued_at, head.id,
-                case when head.id is not null then _rank(static, head.queued_at, r.aging) end, _weight(v.shape),
-                _is_plain_shape(v.shape), _is_reordered(r), v.shape ->> 'task', coalesce(v.shape ->> 'tenant', ''),
-                v.shape, l.awake
-            from _static_priority(r, v.shape) static left join _lane_head(v.lane, v.first_at, 0) head on true
-            where v.queued <> 0 or head.id is not null;
-        else
-            continue when n.head_at < v.first_at and not v.some_left;
-            continue when not _find_head(r, l, n.id, n.depth, n.head_at, n.head_id, least(n.head_at, v.first_at));
-            if n.awaits <> l.awake then  -- others may have waited behind its old head
-                l := _wake_rows(l, array(select ctid from _wait where resource_id = r.id and condition = n.awaits));
-            end if;
-        end if;
+        v_change := _change_lane(r, l, v.lane, v.shape, v.queued, v.first_at, v.some_left);
+        l := v_change.l;
+        continue when not v_change.has_new_head;
         v_tenants := array_append(v_tenants, coalesce(v.shape ->> 'tenant', ''));
     end loop;
     if _is_reordered(r) and v_tenants <> '{}' then
@@ -190,7 +221,7 @@ begin
         if v_notes >= 20000 or p_depth >= 3 then
             l.alarm_at := l.turn_at;
         else
-            l := _fold(r, l, p_may_admit and l.depth = 0 and (l.due_at <= l.turn_at) is not true, p_caller, p_depth + 1);
+            l := _fold(r, l, false, p_caller, p_depth + 1);
         end if;
     end if;
 end $$;
