@@ -73,9 +73,11 @@ class Yard:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
+                # Listing open files is dear, and a server has thousands.
+                if os.getsid(process.pid) != process.pid or process.name() == "postgres":
+                    continue
                 files = [Path(file.path) for file in process.open_files()]
-                logs = [file for file in files if file.match(f"{self.folder}/state/*/logs/*")]
-                if logs and os.getsid(process.pid) == process.pid:
+                if any(file.match(f"{self.folder}/state/*/logs/*") for file in files):
                     found.append(process)
         return found
 
