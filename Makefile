@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 TEST_PROCESSES ?= 4
 NEWEST_PYTHON ?= 3.14
 
-.PHONY: setup test test-slow test-install test-inference test-pgbouncer test-pgbouncer-short test-oldest test-newest freeze model test-chaos chaos recovery reference lint format run bench
+.PHONY: setup test test-slow test-install test-inference test-pgbouncer test-pgbouncer-short test-oldest test-newest test-rest freeze model test-chaos chaos recovery reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -29,15 +29,25 @@ test-pgbouncer-short: PART = $(addprefix tests/, \
 test-pgbouncer-short: test-pgbouncer
 
 # The tests that lean most on Python's own workings and on each dependency.
-test-oldest test-newest: PART = $(addprefix tests/, \
+DEPENDENT = $(addprefix tests/, \
 	values service cli/test_commands.py client/test_asyncio.py client/test_transactions.py \
 	db/test_embedded.py db/test_upgrade.py fleet/test_config.py monitoring/test_metrics.py \
 	monitoring/test_pages.py monitoring/test_tracing.py remote/test_client.py remote/test_routes.py \
 	residency/test_inference_gateway.py steps/test_steps.py trees/test_handlers.py \
 	worker/test_children.py worker/test_django.py worker/test_garbage.py worker/test_groups.py \
 	worker/test_overruns.py worker/test_tasks.py)
+test-oldest: PART = $(DEPENDENT)
+# Django 6 needs a newer Python than the other targets may have, so its slow tests run here too.
+test-newest: PART = $(DEPENDENT) $(wildcard tests/django)
+test-newest: MARKS = -m '(django or not slow) and not network and not inference and not chaos'
 test-oldest test-newest: test-%: $(VENV)/%/.ready
-	$(VENV)/$*/bin/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(PART) $(ARGS)
+	$(VENV)/$*/bin/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(MARKS) $(PART) $(ARGS)
+
+# With test-oldest, what CI runs on the oldest PostgreSQL. The client's and the worker's tests reach
+# only SQL that the others run too, and the mutations test the tests.
+test-rest: $(VENV)/.test
+	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(addprefix --ignore=, \
+		$(DEPENDENT) tests/client tests/worker tests/kernel/test_mutations.py) $(ARGS)
 
 # Each of our dependencies at its floor. The tests' own are free.
 $(VENV)/oldest/.ready: $(VENV)/.dev
@@ -112,6 +122,7 @@ benchmarks/node_modules: benchmarks/package.json | $(VENV)/.bench
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+# `dev` includes `test`.
 $(VENV)/.test $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
-	touch $@
+	touch $@ $(if $(filter dev,$*),$(VENV)/.test)

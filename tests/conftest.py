@@ -54,6 +54,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "direct: needs a session of its own, so never a pooler")
+    config.addinivalue_line("markers", "django: is in tests/django")
     # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Likewise nohup and SIGHUP. A handler, unlike SIG_IGN, is not inherited.
@@ -83,6 +84,11 @@ def pytest_configure(config):
     binaries = find_binaries(Account.for_new_cluster(), folder)
     os.environ["COORDINATOR_POSTGRES_BIN"] = str(binaries)
     os.environ["PATH"] = f"{binaries}{os.pathsep}{os.environ['PATH']}"  # for the docs' psql
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith("tests/django/"):
+        item.add_marker("django")
 
 
 def pytest_collection_finish():
