@@ -200,7 +200,7 @@ begin
     if _is_reordered(r) then
         l := _on_served(r, l, array[n.tenant]);
     end if;
-    if l.depth > 0 and l.tickets = 0 and k.allowance - k.granted = v_depth - l.depth then
+    if l.depth > 0 and l.tickets = 0 and n.task is not null and k.allowance - k.granted = v_depth - l.depth then
         done := not exists (select from _idle_workers(r.id, l.turn_at));
     end if;
 end $$;

@@ -75,3 +75,14 @@ def test_a_request_that_waits_for_another_resource_does_not_sleep_on_its_old_con
     kernel.acquire("gpu", tenant="a", options={"cost": {"tokens": 4}})  # sleeps on the rate
     kernel.finish(holder.id)
     assert both.id in kernel.running()
+
+
+def test_a_worker_gets_its_job_though_a_ticket_takes_the_first_slot_that_it_frees(kernel):
+    kernel.register_resource("gpu", capacity=2)
+    worker = kernel.worker()
+    kernel.enqueue_copies(2)
+    running = worker.exchange(want=2)
+    ticket = kernel.acquire("gpu")
+    (job,) = kernel.enqueue_copies(1)
+    assert len(worker.exchange(running, want=1)) == 1
+    assert kernel.running() == [ticket.id, job]
