@@ -7,6 +7,7 @@ import psycopg
 from psycopg.types.json import Jsonb
 
 from tests.kernel.calls import refused, seconds
+from tests.kernel.key_model import stand_in
 from tests.kernel.model import WORKER_TTL, Model, Request, Worker
 from tests.kernel.order_model import describe, passed_over
 from tests.kernel.referee import STATES, Referee, at
@@ -16,6 +17,7 @@ from tests.kernel.scene import ATTACHED, HOSTS, TASKS, Scene
 ALARMED = """
     select name from coordinator._resource r join coordinator._ledger l on l.resource_id = r.id
     where least(due_at, alarm_at) <= coordinator._now()"""
+LAST_ID = "select currval('coordinator._request_id')"  # a merged enqueue's, should it become a job
 
 
 class Traced:
@@ -42,11 +44,13 @@ class AdmissionMachine:
         self.gates, self.maybe, self.pick = scene.gates, scene.maybe, scene.pick
         self.model = Model(scene.resources)
         self.referee = Referee(self.kernel, self.model)
-        self.requests, self.joined, self.listeners = [], 0, {}
+        self.requests, self.joined, self.listeners = self.model.requests, 0, {}
+        self.caller = Traced(shared.other(0))  # whose transaction stays open for a while
+        self.uncommitted = None
         for name in scene.resources:
             self.join(name)
         for index, owner in enumerate(ATTACHED if "owners" in gates else ()):
-            self.listeners[owner] = shared.other(index)
+            self.listeners[owner] = shared.other(1 + index)
             self.listeners[owner].attach(owner)
 
     def run(self, steps):
@@ -60,11 +64,12 @@ class AdmissionMachine:
             print(describe(self.model))
             raise
         finally:
+            self.caller.run("rollback")
             for listener in self.listeners.values():
                 listener.run("select pg_advisory_unlock_all()")
 
     def any_request(self):
-        live = self.model.waiting + [lease.request for lease in self.model.leases]
+        live = self.model.live()
         return self.pick(*(live if live and self.maybe(0.8) else self.requests))
 
     def any_token(self):
@@ -93,6 +98,8 @@ class AdmissionMachine:
             self.join: 1 * (len(model.workers) < 3),
             self.leave: 0.3 * bool(model.workers),
             self.come_or_go: 3 * bool(self.listeners),
+            self.enqueue_again: 4 * any(r.unique_key for r in self.requests),
+            self.commit: 1.5 * bool(self.uncommitted),
         }
         self.scene.dice.choices(list(chances), list(chances.values()))[0]()
 
@@ -135,41 +142,100 @@ class AdmissionMachine:
         answer = self.submit(
             lambda: self.kernel.acquire(name, idempotency_key=key, options=request.options),
             self.refusals(request, not first, first),
-            may_be_full=not first and len(model.queue(name)) >= max_depth,
+            may_be_full=not first and model.depth(request) >= max_depth,
         )
         if answer and first:
             self.asked(first, answer)
         elif answer:
             self.add(request, answer.id, key)
             self.asked(request, answer)
-            assert answer.status != "queued" or len(model.queue(name)) <= max_depth
+            assert answer.status != "queued" or model.depth(request) <= max_depth
+
+    def is_full(self, like, added):
+        model, resource = self.model, self.model.resources[like.resource]
+        has_idle_slots = resource.capacity < inf and resource.state != "paused"
+        idle = max(resource.capacity - model.busy(resource.name), 0) if has_idle_slots else 0
+        is_delayed = like.options.get("delay") or like.options.get("debounce")
+        counts = added and (like.serial_key or not is_delayed)
+        return counts and model.depth(like) + added - idle > resource.max_depth
 
     def enqueue(self):
-        model, like = self.model, self.new_request(self.pick(*TASKS))
-        resource = model.resources[like.resource]
+        like = self.new_request(self.pick(*TASKS))
+        (self.enqueue_unique if like.unique_key else self.enqueue_many)(like)
+
+    def enqueue_many(self, like):
+        model = self.model
         keys = [self.any_key(), *[None] * self.pick(0, 0, 1, 2, 4 * self.scene.scale)]
         firsts = [model.key_holder(like, key) for key in keys]
         added = firsts.count(None)
         refusals = self.refusals(like, added > 0, firsts[0])
-        has_idle_slots = resource.capacity < inf and resource.state != "paused"
-        idle = max(resource.capacity - model.busy(resource.name), 0) if has_idle_slots else 0
-        depth = len(model.queue(resource.name)) + added - idle
-        if added and "delay" not in like.options and depth > resource.max_depth:
+        if self.is_full(like, added):
             refusals.add("CO004")
-        arguments = (like.task, Jsonb([{}] * len(keys)), resource.name, keys, like.options)
+        arguments = (like.task, Jsonb([{}] * len(keys)), like.resource, keys, like.options)
         ids = self.submit(lambda: self.kernel.enqueue_many(*arguments), refusals)
         for id, key, first in zip(ids or [], keys, firsts, strict=False):
             if first:
                 assert id == first.id
             else:
                 self.add(Request(like.resource, like.task, like.options), id, key)
-        self.referee.owed.add(resource.name)
+        self.enqueued(like)
+
+    def enqueued(self, request):
+        self.referee.owed.add(request.resource)
+        if (request.serial_key or request.unique_key) and {"also", "budgets"} & self.gates:
+            self.recover()  # or else a turn on another resource's behalf could be first to see it
+
+    def enqueue_again(self):
+        like = self.pick(*[r for r in self.requests if r.unique_key][-3:])
+        if "also" in like.options:
+            self.recover()  # see `advance`
+        self.enqueue_unique(Request(like.resource, like.task, like.options))
+
+    def enqueue_unique(self, request):
+        model, job = self.model, stand_in(self.model, request)
+        is_slow = job and not self.uncommitted and self.maybe(0.4)
+        caller, key = (self.caller, None) if is_slow else (self.kernel, self.any_key())
+        first = model.key_holder(request, key)
+        refusals = self.refusals(request, not first, first)
+        if not (first or job) and self.is_full(request, 1):
+            refusals.add("CO004")
+        request.args = {"n": self.scene.dice.randrange(10**6)}
+        if is_slow and not refusals:
+            caller.run("begin")
+        named = {"idempotency_key": key, "options": request.options}
+        id = self.submit(
+            lambda: caller.enqueue(request.task, request.args, request.resource, **named), refusals
+        )
+        if id and first:
+            assert id == first.id
+        elif id and job:
+            assert id == job.id
+            request.id, request.follows = caller.value(LAST_ID), job.id
+            model.schedule(request)
+            model.keep_key(key, job)
+            if is_slow:
+                self.uncommitted = request
+            else:
+                model.merges.append(request)
+        elif id:
+            self.add(request, id, key)
+        self.enqueued(request)
+
+    def commit(self):
+        request, self.uncommitted = self.uncommitted, None
+        if "also" in request.options:
+            self.recover()  # see `advance`
+        self.caller.run(ending := self.pick("commit", "commit", "commit", "rollback"))
+        if ending == "commit":
+            self.model.merges.append(request)
+            self.enqueued(request)
 
     def add(self, request, id, key):
         assert all(id > earlier.id for earlier in self.requests)
         request.id = id
-        self.requests.append(request)
-        self.model.submit(request, key)
+        self.model.schedule(request)
+        self.model.submit(request)
+        self.model.keep_key(key, request)
 
     def ask(self):
         request = self.any_request()
@@ -191,13 +257,13 @@ class AdmissionMachine:
     @contextlib.contextmanager
     def calling(self, request):
         """An owner that asks for a live ticket is there for that call, attached or not."""
-        is_live = min(request.lapses_at, request.deadline) > self.model.now
+        is_live = not request.is_overdue(self.model.now)
         back = self.model.gone & {request.options.get("owner")} if is_live else set()
         unaware = set(self.model.resources) if back else set()
-        self.model.gone -= back
+        self.model.gone, self.model.visiting = self.model.gone - back, back
         self.referee.owed |= unaware
         yield
-        self.model.gone |= back
+        self.model.gone, self.model.visiting = self.model.gone | back, set()
         self.referee.owed |= unaware
 
     def come_or_go(self):
@@ -264,8 +330,7 @@ class AdmissionMachine:
                 self.kernel.retry(request.id)
         else:
             assert self.kernel.retry(request.id).status == "queued"
-            request.spent, request.queued_at = 0, model.now
-            model.requeue(request)
+            model.retry(request)
             self.referee.follow(request.resource)
 
     def advance(self, count=None):
@@ -280,8 +345,7 @@ class AdmissionMachine:
         }
         # Which other resources get a turn on behalf of `also` is the kernel's choice. With nothing
         # left to expire, the model need not know.
-        live = self.model.waiting + [lease.request for lease in self.model.leases]
-        if any("also" in request.options for request in live):
+        if any("also" in request.options for request in self.model.live()):
             self.recover()
         else:
             self.referee.follow()
@@ -389,3 +453,5 @@ class AdmissionMachine:
         while self.model.leases:
             self.release(self.pick(*self.model.leases), "completed")
         self.referee.check_views()
+        holders = {r.id for r in self.model.waiting if r.serial_key and not r.in_line}
+        assert {row.id for row in self.kernel.rows("table coordinator._serial_holder")} == holders

@@ -1,6 +1,7 @@
 """A reference model of admission: plain lists, sorted and summed afresh for every question.
 
-It has no notes, ledger, batches or sleepers. order_model.py says who may go next.
+It has no notes, ledger, batches or sleepers. order_model.py says who may go next, and
+key_model.py whose turn it is under a key.
 """
 
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from tests.kernel.gate_model import MIDNIGHT
+from tests.kernel.key_model import merge, pass_turns, stand_in
 
 KEY_TTL = 20
 WORKER_TTL = 40
@@ -39,7 +41,10 @@ class Request:
     resource: str
     task: str | None
     options: dict
+    args: dict = field(default_factory=dict)
     id: int = 0
+    enqueued_at: int = 0
+    run_at: int = 0
     queued_at: int = 0
     ready_at: int = 0
     delayed: bool = False
@@ -49,6 +54,10 @@ class Request:
     spent: int = 0
     losses: int = 0
     alone: bool = False
+    in_line: bool = False  # it has a serial key, and not the turn
+    merged: int = 0
+    args_from: int = 0
+    follows: int | None = None
     refusals: Refusals = field(default_factory=Refusals)
 
     def __post_init__(self):
@@ -56,6 +65,16 @@ class Request:
         self.weight = self.options.get("weight", 1)
         self.alike = repr([self.task, *map(self.options.get, ALIKE)])
         self.needs = {self.resource: self.weight, **self.options.get("also", {})}
+        serial, unique = map(self.options.get, ("serial_key", "unique_key"))
+        self.serial_key = serial and (self.resource, self.tenant, serial)
+        self.unique_key = unique and (self.resource, self.tenant, self.task, unique)
+
+    @property
+    def waits_for(self):
+        return "serial_key" if self.in_line else "time" if self.delayed else None
+
+    def is_overdue(self, now):
+        return min(self.deadline, self.lapses_at) <= now
 
     @property
     def lane(self):
@@ -116,8 +135,11 @@ class Model:
     def __init__(self, resources):
         self.now = 0
         self.resources = resources
-        self.waiting, self.leases, self.history = [], [], []
+        self.requests, self.waiting, self.leases, self.history = [], [], [], []
         self.workers, self.keys, self.gone = {}, {}, set()
+        self.visiting = set()  # owners that are gone, but for the call that they are making
+        # Until a turn sees them: merged enqueues, and those who came to a line or asked in it.
+        self.merges, self.newcomers = [], []
 
     def advance(self, seconds):
         budgets = {r.budget.name: r.budget for r in self.resources.values() if r.budget}
@@ -128,15 +150,23 @@ class Model:
 
     # Questions
 
+    def live(self):
+        return self.waiting + [lease.request for lease in self.leases]
+
+    def depth(self, request):
+        """What counts against the maximum depth, for such a request."""
+        waiting = [r for r in self.waiting if r.resource == request.resource]
+        return len(waiting if request.serial_key else self.queue(request.resource))
+
     def queue(self, name):
         resource = self.resources[name]
         return sorted(
-            (r for r in self.waiting if r.resource == name and not r.delayed),
+            (r for r in self.waiting if r.resource == name and not r.waits_for),
             key=lambda r: (-resource.effective_priority(r, self.now), r.queued_at, r.id),
         )
 
     def position(self, request):
-        if request.delayed:
+        if request.waits_for:
             return None
         queue = self.queue(request.resource)
         if self.resources[request.resource].fair_share:
@@ -215,21 +245,36 @@ class Model:
 
     # Changes
 
-    def submit(self, request, key):
-        resource = self.resources[request.resource]
-        request.queued_at = request.ready_at = self.now + request.options.get("delay", 0)
-        request.delayed = request.ready_at > self.now
-        timeout = request.options.get("queue_timeout", resource.queue_timeout)
-        request.deadline = request.ready_at + timeout
+    def schedule(self, request):
+        resource, options = self.resources[request.resource], request.options
+        request.enqueued_at = self.now
+        delay = max(options.get("delay", 0), options.get("debounce", 0))
+        request.run_at = request.queued_at = request.ready_at = self.now + delay
+        request.delayed = delay > 0
+        request.deadline = request.ready_at + options.get("queue_timeout", resource.queue_timeout)
         if request.task is None:
             request.lapses_at = self.now + self.lease_ttl(request)
+
+    def submit(self, request):
+        self.requests.append(request)
         self.waiting.append(request)
+        self.join_line(request)
+
+    def keep_key(self, key, request):
         if key:
             self.keys[request.resource, request.tenant, key] = request
 
+    def join_line(self, request):
+        request.in_line = request.serial_key is not None
+        self.newcomers.append(request)
+
+    def leave_line(self, request):
+        pass_turns(self, request, self.gone | self.visiting, since=self.now)
+
     def keep_waiting(self, request):
-        if request.task is None and min(request.lapses_at, request.deadline) > self.now:
+        if request.task is None and not request.is_overdue(self.now):
             request.lapses_at = max(request.lapses_at, self.now + self.lease_ttl(request))
+            self.newcomers += [request] * request.in_line
 
     def grant(self, request, owner, host, token, slots):
         worker = self.workers[owner] if request.task else None
@@ -271,6 +316,8 @@ class Model:
             request.losses, request.alone = 0, False
         if again:
             self.requeue(request, delay)
+        else:
+            self.leave_line(request)
 
     def lose(self, lease):
         request = lease.request
@@ -304,9 +351,15 @@ class Model:
 
     def requeue(self, request, delay=0):
         request.attempt += 1
+        request.queued_at = max(request.enqueued_at, request.run_at)
         request.refusals = Refusals()
         request.ready_at, request.delayed, request.deadline = self.now + delay, delay > 0, inf
         self.waiting.append(request)
+
+    def retry(self, request):
+        request.spent, request.run_at = 0, self.now
+        self.requeue(request)
+        self.join_line(request)
 
     def withdraw(self, request, cause):
         self.waiting.remove(request)
@@ -314,6 +367,22 @@ class Model:
         self.history.append(
             Ended(request, request.attempt, "cancelled", cause, None, True, self.now)
         )
+        if cause == "cancelled" and request.attempt == 1:
+            self.merges = [each for each in self.merges if each.follows != request.id]
+        self.leave_line(request)
+
+    def see_news(self, name):
+        """A merged enqueue whose job has started by now is followed by another."""
+        for enqueue in sorted((r for r in self.merges if r.resource == name), key=lambda r: r.id):
+            self.merges.remove(enqueue)
+            if job := stand_in(self, enqueue):
+                merge(job, enqueue, self.now)
+                self.newcomers += [job] * job.in_line
+            else:
+                self.submit(enqueue)
+        for request in [r for r in self.newcomers if r.resource == name]:
+            self.newcomers.remove(request)
+            pass_turns(self, request, self.gone)
 
     def expire(self, name):
         """Do what the time that has passed calls for, and return the leases that it ended."""
@@ -328,7 +397,7 @@ class Model:
             self.lose(lease)
         for request in [r for r in self.waiting if r.resource == name]:
             request.delayed = request.ready_at > self.now
-            if min(request.deadline, request.lapses_at) <= self.now:
+            if request.is_overdue(self.now):
                 late = request.deadline <= request.lapses_at
                 self.withdraw(request, "deadline" if late else "waiter_lapsed")
         return expired

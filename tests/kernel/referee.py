@@ -9,6 +9,10 @@ from tests.kernel.calls import START, seconds
 from tests.kernel.order_model import beginnings, moves, note_refusals, passes
 
 STATES = ("completed", "failed", "cancelled", "interrupted")
+QUEUE = """
+    select id, attempt, position, effective_priority, waits_for, ready_at, deadline, args, merged,
+        follows
+    from coordinator.queue"""
 
 
 def at(time):
@@ -85,6 +89,8 @@ class Referee:
     def follow(self, *turns):
         """Bring the model up to date after a call that gave these resources a turn."""
         model = self.model
+        for name in turns:
+            model.see_news(name)
         expired = [lease for name in turns for lease in model.expire(name)]
         self.owed -= set(turns)
         self.stuck = {r for r in self.stuck if r.resource not in turns and r in model.waiting}
@@ -95,7 +101,7 @@ class Referee:
         grants = [row for row in leases if (row.id, row.token) not in known]
         for name in model.resources:
             note_refusals(model, name)
-        if any("also" in request.options for request in model.waiting):
+        if any("also" in r.options for r in [*model.waiting, *(s.request for s in expired)]):
             self._judge_linked(grants)
         else:
             self._judge_in(model, self._order_of_turns(grants), grants)
@@ -170,11 +176,14 @@ class Referee:
 
     def check_views(self):
         model, rows = self.model, self.kernel.rows
-        assert Counter(
-            rows("select id, attempt, position, effective_priority from coordinator.queue")
-        ) == Counter(
-            (r.id, r.attempt, model.position(r), self._effective(r)) for r in model.waiting
-        )
+        assert {row.id: row[1:] for row in rows(QUEUE)} == {
+            r.id: (
+                *(r.attempt, model.position(r), self._effective(r), r.waits_for, at(r.ready_at)),
+                at(r.deadline) if r.deadline < inf else None,
+                *(r.args if r.task else None, r.merged, r.follows),
+            )
+            for r in model.waiting
+        }
         assert Counter(
             rows("select id, token, expires_at, cancel_requested from coordinator.leases")
         ) == Counter((s.request.id, s.token, at(s.expires_at), s.stop) for s in model.leases)
@@ -200,8 +209,8 @@ class Referee:
             "missed_wakeups": 0,
             "state": model.resources[name].state,
             "busy": model.busy(name),
-            "queued": sum(not r.delayed for r in waiting),
-            "delayed": sum(r.delayed for r in waiting),
+            "queued": sum(not r.waits_for for r in waiting),
+            "delayed": sum(bool(r.waits_for) for r in waiting),
             "total_wait": seconds(sum(waits)),
             "total_run": seconds(sum(e.ran for e in history)),
             "input_tokens": sum(e.used for e in history),

@@ -11,7 +11,7 @@ from tests.kernel.model import KEY_TTL, Request
 # resources, and tickets whose owners come and go.
 GATES = (
     *("weights", "overload", "hosts", "tenants", "fair_share", "rates", "budgets", "workspaces"),
-    *("also", "workers", "owners"),
+    *("also", "serial", "unique", "workers", "owners"),
 )
 HOSTS, TENANTS, TASKS = ("h1", "h2"), ("a", "b", "c"), ("x", "y")
 ATTACHED = ("h1:1", "h2:1")
@@ -80,13 +80,19 @@ class Scene:
         self.kernel.set_budget(budget.name, limits, per_tenant=budget.per_tenant, period=period)
 
     def new_request(self, task, resource=None):
-        """Often in the lane of the one before, but with a cost of its own."""
+        """Often in the lane of the one before, but with a cost and keys of its own."""
         latest = self.latest.get(task is None)
         if not (latest and self.maybe(0.3)):
             latest = self.latest[task is None] = self._new_lane(task, resource)
         options = dict(latest.options)
         if {"rates", "budgets"} & self.gates:
             options["cost"] = {"tokens": self.pick(1, 2, 3, 4, 5, 7, 11)}
+        if self.maybe(0.7, "serial"):
+            options["serial_key"] = self.pick("s1", "s1", "s1", "s2")
+            options |= self.pick({}, {}, {"serial_limit": 2}, {"serial_limit": 3 * self.scale})
+        if task and self.maybe(0.7, "unique"):
+            options["unique_key"] = self.pick("u1", "u1", "u1", "u2")
+            options |= self.pick({}, {}, {"debounce": 0}, {"debounce": 4, "max_debounce": 6})
         return Request(latest.resource, latest.task, options)
 
     def _new_lane(self, task, resource):

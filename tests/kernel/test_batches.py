@@ -8,7 +8,7 @@ import pytest
 
 from tests.kernel.scene import TENANTS, Scene
 
-GATES = ("weights", "hosts", "tenants", "fair_share", "rates", "budgets", "also")
+GATES = ("weights", "hosts", "tenants", "fair_share", "rates", "budgets", "serial", "also")
 MIXES = [(), *itertools.combinations(GATES, 1), GATES[:-1]]
 # Not these two: a request that waits for another resource holds its slots to the end of a turn,
 # though under fair share its tenant may fall behind the others meanwhile.

@@ -1,6 +1,7 @@
 """Broken copies of the SQL fail the model and the properties, which shows that those can fail."""
 
 import contextlib
+import functools
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.kernel.test_batches import check_batches
 pytestmark = pytest.mark.direct
 
 
+@functools.cache
 def model(*gates):
     return lambda shared, seed: AdmissionMachine(shared, gates, seed).run(steps=100)
 
@@ -96,6 +98,41 @@ MUTATIONS = {
         case(test_overtaking.test_newcomers_under_fair_share_starve_nobody, 1, 6),
     ),
     "a batch ignores shares": ("_fair_requests", r"n.step \*", "0 *", batches("fair_share")),
+    "a line goes backwards": ("_pass_turns", r"order by id", "order by id desc", model("serial")),
+    "holders' limits ignored": (
+        "_pass_turns",
+        r"least\(head.most, min\(most\)\)",
+        "head.most",
+        model("serial"),
+    ),
+    "a retry loses the turn": ("_serial_settle", r"is_final and ", "", model("serial")),
+    "the next in line jumps the queue": (
+        "_serial_settle",
+        r"v_lines, l.turn_at",
+        "v_lines, null",
+        model("serial"),
+    ),
+    "the gone get the turn": (
+        "_pass_turns",
+        r"not _owner_is_gone\(options, p_caller\)",
+        "true",
+        model("serial", "owners"),
+    ),
+    "a retry by hand skips the line": (
+        "_on_requeued",
+        r"w := _back_in_line\(w\);",
+        "",
+        model("serial"),
+    ),
+    "a started job takes merges": ("_is_unstarted", r" and attempt = 1", "", model("unique")),
+    "no job follows a late merge": (
+        "_unique_release",
+        r"perform _store\(w, false\);",
+        "",
+        model("unique"),
+    ),
+    "a debounce keeps old arguments": ("_merged", r"w.args := p_args;", "", model("unique")),
+    "max_debounce ignored": ("_merged", r"'max_debounce'", "'none'", model("unique")),
 }
 
 
@@ -115,7 +152,12 @@ def test_a_broken_kernel_fails(shared, kernel, name):
     with mutated(kernel, *mutation):
         seed = next((seed for seed in range(30) if fails(check, shared, seed)), None)
     assert seed is not None
-    check(shared, seed)  # so the mutation was the cause
+    passes_unbroken(check, shared, seed)  # so the mutation was the cause
+
+
+@functools.cache
+def passes_unbroken(check, shared, seed):
+    check(shared, seed)
 
 
 def fails(check, shared, seed):
