@@ -22,6 +22,8 @@ begin
     elsif p_ending.cause = 'backpressure' and p_ending.state <> 'completed' then
         p_ending.result := case when v_fault is null then _payload(p_ending.result) end;  -- gates read it
         p_ending := _on_backpressure(p_ending);
+    elsif p_ending.cause = 'not_understood' and p_ending.state = 'interrupted' then
+        p_ending := _await_newer_worker(p_ending);
     end if;
     if p_ending.cause = 'uncommitted' and p_ending.state = 'completed' then
         -- The holder called complete(). If that committed, its mark overrules this.

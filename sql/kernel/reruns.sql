@@ -71,10 +71,46 @@ begin
         and not _made_progress(s.id, s.attempt);
 end $$;
 
+-- Arguments that the worker does not understand. The job comes round again, more and more slowly,
+-- until a newer worker gets it or its deploy_wait is over. That counts up to the attempt's start,
+-- so judge_attempt and the ending itself agree.
+create or replace function _await_newer_worker(inout ending _ending)
+language plpgsql as $$
+declare
+    s _lease := (select _lease from _lease where id = ending.id and token = ending.token);
+    v_limit double precision := coalesce(((coalesce(s.declared, '{}') || s.options) -> 'deploy_wait')::double precision, 900);
+    v_waited double precision := coalesce(_seconds(s.admitted_at - (s.options ->> 'not_understood_since')::timestamptz), 0);
+begin
+    if v_waited < v_limit then
+        ending.spend := false;
+        ending.delay := least(greatest(least(v_waited / 4, greatest(v_limit / 60, 15)), 1), v_limit - v_waited);
+    else
+        ending.state := 'failed';
+        ending.retry := false;
+        ending.error := ending.error || case when v_limit > 0
+            then format('; no worker that understands them came in %s s', v_limit) else '' end;
+    end if;
+end $$;
+
+-- What `why` adds for such a job.
+create or replace function _deploy_note(p_id bigint) returns text
+language plpgsql stable as $$
+begin
+    return coalesce((
+        select format('; it has waited since %s for a worker that understands its arguments%s',
+            date_trunc('second', (options ->> 'not_understood_since')::timestamptz),
+            case when _caller_sees_payloads() then ' (' || (_last_attempt(p_id)).error || ')' end)
+        from _waiting where id = p_id and options ? 'not_understood_since'), '');
+end $$;
+
 -- A job's options for the attempt after h.
 create or replace function _next_options(h _history) returns jsonb
 language plpgsql stable as $$
 begin
+    if h.cause = 'not_understood' and h.state = 'interrupted' then
+        return jsonb_build_object('not_understood_since', h.finished_at) || h.options;
+    end if;
+    h.options := h.options - 'not_understood_since';
     if h.cause = 'backpressure' then
         return h.options - 'losses' - 'alone' || case
             when h.options ? 'refused_since' and not _made_progress(h.id, h.attempt) then '{}'

@@ -19,6 +19,27 @@ language sql as $$
     select pg_notify(_channel('*'), '{"schedules": true}') where p_due_at < _now() + interval '2 minutes'
 $$;
 
+-- A schedule that is named after its task follows it through a renaming, with its place and its
+-- pause. It also follows it back, since a worker of the release before may start at any time.
+create or replace function _follow_renaming(p_name text, p_aliases jsonb) returns void
+language plpgsql as $$
+declare
+    v_other _schedule;
+begin
+    for v_other in
+        select * from _schedule
+        where name = task and name <> p_name and (p_aliases ? name or options -> 'aliases' ? p_name)
+        order by name for update
+    loop
+        if exists (select from _schedule where name = p_name) then
+            delete from _schedule where name = v_other.name;
+            update _schedule set paused = true, due_at = null where name = p_name and v_other.paused;
+        else
+            update _schedule set name = p_name where name = v_other.name;
+        end if;
+    end loop;
+end $$;
+
 create or replace function set_schedule(
     name text, cron text, task text, args jsonb default '{}', resource text default 'default',
     timezone text default 'UTC', missed text default 'once', overlap text default null,
@@ -46,7 +67,12 @@ begin
     end if;
     perform _new_request(_find_resource(resource), task, v_schedule.options);
 
-    perform pg_advisory_xact_lock(_lock_key('schedule/' || name));  -- workers declare it all at once
+    -- Workers declare it all at once, and under each of its names.
+    perform pg_advisory_xact_lock(_lock_key('schedule/' || each_name))
+    from unnest(_sorted_names(coalesce(v_schedule.options -> 'aliases', '[]') || to_jsonb(name))) each_name;
+    if name = task then
+        perform _follow_renaming(name, v_schedule.options -> 'aliases');
+    end if;
     select * into v_old from _schedule where _schedule.name = name for no key update;
     v_schedule.cron := btrim(regexp_replace(cron, '\s+', ' ', 'g'));
     v_schedule.timezone := case when timezone = v_old.timezone then timezone else _checked_zone(timezone) end;
