@@ -67,7 +67,7 @@ begin
         if v_key.check_at = w.enqueued_at + r.key_ttl
             or (found and (_key_expiry(v_key.id, r.key_ttl) <= w.enqueued_at) is not true)
         then
-            perform _check_same_task(p_key, v_key.id, w.task), _await_standby();
+            perform _check_same_task(p_key, v_key.id, _name_used_by(v_key.id, w)), _await_standby();
             return v_key.id;
         end if;
         delete from _key where resource_id = r.id and tenant = v_tenant and key = p_key and id = v_key.id;

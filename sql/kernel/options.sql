@@ -36,6 +36,8 @@ language sql immutable as $$ select '{
     "max_backoff":            {"type": "seconds", "only": "job", "min": 0},
     "delay":                  {"type": "seconds", "only": "job", "min": 0},
     "trace":                  {"type": "object", "only": "job", "default": {}},
+    "aliases":                {"type": "array", "only": "job", "default": []},
+    "deploy_wait":            {"type": "seconds", "only": "job", "min": 0},
     "run_at":                 {"type": "time", "only": "job"},
     "alone":                  {"private": true, "lane": true}
 }'::jsonb $$;

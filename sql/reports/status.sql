@@ -267,7 +267,7 @@ begin
         reason := v_refusal.reason;
         estimated_start := _estimated_start(r, w, "position", v_refusal);
     end if;
-    reason := reason || _rerun_note(id);
+    reason := reason || _rerun_note(id) || _deploy_note(id);
     if not _caller_sees_payloads() then
         select * into reason, details from _without_payloads(gate, reason, details);
     end if;
