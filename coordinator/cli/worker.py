@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.util
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +15,7 @@ from coordinator.cli import options as o
 from coordinator.cli.logs import LogLevel, start_logging
 from coordinator.errors import ConfigurationError
 from coordinator.process.forced_exit import Invocation
+from coordinator.process.reloading import follow_parent, run_reloading
 from coordinator.worker.loop.worker import DEFAULT_CONCURRENCY
 from coordinator.worker.shell import serving_shell_lines
 
@@ -46,6 +48,9 @@ def worker(
     until_empty: Annotated[
         bool, typer.Option("--until-empty", help="Exit once no job for this worker is left.")
     ] = False,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="For development: restart when Python files change.")
+    ] = False,
     grace: Annotated[
         float, o.duration_option(help="How long running jobs have to finish after SIGTERM.")
     ] = 25,
@@ -62,6 +67,10 @@ def worker(
     """
     check_target(context, target, shell)
     invocation = Invocation()
+    if reload and not follow_parent():
+        o.refuse_flags(context, ["until_empty"], "with --reload, which waits for changes")
+        start_logging(log_level)
+        raise typer.Exit(run_reloading(invocation, _source_directories(target)))
     coordinator = import_coordinator(target) if target else Coordinator()
     _refuse_overruled_flags(context, coordinator)
     start_logging(log_level)
@@ -89,7 +98,7 @@ def check_target(context: typer.Context, target: str | None, shell: bool) -> Non
     if target is None:
         if not shell:
             raise typer.BadParameter("name a Coordinator as MODULE:ATTR, or give --shell")
-        o.refuse_flags(context, ["processes"], "without MODULE:ATTR")
+        o.refuse_flags(context, ["processes", "reload"], "without MODULE:ATTR")
 
 
 def _refuse_overruled_flags(context: typer.Context, coordinator: BaseCoordinator) -> None:
@@ -97,6 +106,17 @@ def _refuse_overruled_flags(context: typer.Context, coordinator: BaseCoordinator
     for name in sorted(context.meta["typed"] & {"dsn", "schema"}):
         if getattr(coordinator, name) != getattr(Coordinator(), name):
             o.refuse_flags(context, [name], f"on a Coordinator that is given its own {name}")
+
+
+def _source_directories(target: str | None) -> list[Path]:
+    """This one and, if that is elsewhere, the module's or its package's. Imports nothing."""
+    here, name = Path.cwd(), (target or "").partition(":")[0]
+    home = here
+    if name.endswith(".py"):
+        home = (here / name).resolve().parent
+    elif (package := name.partition(".")[0]) and (spec := importlib.util.find_spec(package)):
+        home = Path(spec.origin).parent if spec.has_location and spec.origin else here
+    return [here] if home.is_relative_to(here) or not home.is_dir() else [here, home]
 
 
 def import_coordinator(target: str) -> BaseCoordinator:

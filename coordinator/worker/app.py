@@ -1,7 +1,7 @@
 """The part of a coordinator with which a program declares its tasks, schedules and hooks."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
@@ -12,6 +12,7 @@ from coordinator.client.plans import Plan
 from coordinator.errors import InvalidArgument
 from coordinator.worker.job.outcomes import Outcome
 from coordinator.worker.job.running import RunningJob
+from coordinator.worker.tasks.retry_on import RetryOn, checked_retry_on
 from coordinator.worker.tasks.setup import Setup
 from coordinator.worker.tasks.task import Task
 
@@ -49,6 +50,8 @@ class App(HasCore):
         *,
         name: str | None = None,
         process: bool | None = None,
+        retry_on: RetryOn = None,
+        aliases: Iterable[str] = (),
         **options: Unpack[BulkOptions],
     ) -> Task[P, R]: ...
 
@@ -59,6 +62,8 @@ class App(HasCore):
         *,
         name: str | None = None,
         process: bool | None = None,
+        retry_on: RetryOn = None,
+        aliases: Iterable[str] = (),
         **options: Unpack[BulkOptions],
     ) -> Callable[[Callable[P, R]], Task[P, R]]: ...
 
@@ -69,22 +74,36 @@ class App(HasCore):
         *,
         name: str | None = None,
         process: bool | None = None,
+        retry_on: RetryOn = None,
+        aliases: Iterable[str] = (),
         **options: Unpack[BulkOptions],
     ) -> Any:
         """Declare a plain or async function as a task.
 
-        `process=True` runs it in a child process, and `False` never does. `options` are the
-        defaults of its jobs.
+        `process=True` runs it in a child process, and `False` never does. With `retry_on`, any
+        other exception fails a job for good. `aliases` are its earlier names, whose jobs it runs
+        too. `options` are the defaults of its jobs.
         """
+        kinds = checked_retry_on(retry_on)
 
         def declare(function: Callable[..., Any]) -> Task[..., Any]:
-            task = Task(self._setup, function, name=name, process=process, options=options)
-            # The same definition may run again: in a notebook, or when its module is reloaded.
-            if (earlier := self._tasks.get(task.name)) and _origin(earlier) != _origin(task):
-                raise InvalidArgument(
-                    f"task {task.name!r} is already declared by {_origin(earlier)}: "
-                    "give one of them another name="
-                )
+            task = Task(
+                self._setup,
+                function,
+                name=name,
+                process=process,
+                retry_on=kinds,
+                aliases=aliases,
+                options=options,
+            )
+            for earlier in self._tasks.values():
+                # The same definition may run again: in a notebook, or when its module is reloaded.
+                again = (earlier.name, _origin(earlier)) == (task.name, _origin(task))
+                if not again and (taken := set(task._names).intersection(earlier._names)):
+                    raise InvalidArgument(
+                        f"task {min(taken)!r} is already declared by {_origin(earlier)}: "
+                        "give one of them another name="
+                    )
             self._tasks[task.name] = task
             return task
 
@@ -144,7 +163,8 @@ class App(HasCore):
         for name, (line, task, args, options) in self._crons.items():
             if task.name in tasks:
                 try:
-                    checked, all_options = task._arguments.dump(args), {**task._options, **options}
+                    own = task._with_aliases if name == task.name else task._options
+                    checked, all_options = task._arguments.dump(args), {**own, **options}
                     yield from set_schedule(
                         self._core, name, line, task.name, checked, **all_options
                     )

@@ -52,6 +52,7 @@ def serving_shell_lines(app: App, batch: str = "*") -> Iterator[str]:
             kind = JobError if await _may_retry(job, retries) else PermanentFailure
             raise kind(error, result=result, cause=cause)
 
+        run_line._reports_failures = False  # its batch does
         yield run_line.name
 
 

@@ -87,7 +87,7 @@ def test_mischief_fails_its_own_job(co, sql, kind, resource):
 
 @pytest.mark.parametrize("args", ['{"n": 1e5000}', '{"n": ' + "[" * 2000 + "]" * 2000 + "}"])
 def test_arguments_that_python_cannot_read_affect_no_other_job(co, sql, args):
-    task = co.task(name="job")(lambda n: "fine")
+    task = co.task(name="job", deploy_wait=0)(lambda n: "fine")
     before = task.enqueue(1)
     try:
         sql.execute("select coordinator.enqueue('job', %s::jsonb)", [args])
@@ -213,4 +213,4 @@ def test_log_records_name_the_job(co, caplog):
     caplog.handler.removeFilter(log_filter)
     own, failure = (record for record in caplog.records if record.job_id == handle.id)
     assert (own.message, own.job_task, own.job_attempt) == ("working", "job", 1)
-    assert failure.message.startswith(f"job {handle.id} (job), attempt 1, failed: ValueError: boom")
+    assert failure.message == f"job {handle.id} (job), attempt 1, failed for good: ValueError: boom"

@@ -90,8 +90,8 @@ def test_bad_arguments_are_refused_before_they_are_enqueued(args, kwargs, messag
         take.enqueue(*args, **kwargs)
 
 
-def test_bad_arguments_by_name_fail_the_job_without_retry(co, attempts):
-    @co.task
+def test_bad_arguments_by_name_fail_a_job_that_may_not_wait_for_a_deploy(co, attempts):
+    @co.task(deploy_wait=0)
     def take(count: int):
         pytest.fail("ran")
 
@@ -99,7 +99,7 @@ def test_bad_arguments_by_name_fail_the_job_without_retry(co, attempts):
     co.work(until_empty=True)
     with pytest.raises(JobFailed, match="invalid arguments for task 'take': count: Input should"):
         job.result()
-    assert attempts(job) == [("failed", "error")]
+    assert attempts(job) == [("failed", "not_understood")]
 
 
 def test_options_override_the_declaration_and_leave_it_alone(co, sql):

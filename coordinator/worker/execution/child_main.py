@@ -4,8 +4,10 @@ import asyncio
 import contextvars
 import gc
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any
 
+from coordinator.process.exception_copies import Packed, pack
 from coordinator.process.handler_processes import serve
 from coordinator.worker.execution import django_connections, garbage
 from coordinator.worker.execution.current import Execution, current, track_thread_calls
@@ -37,7 +39,7 @@ class _Server:
         self._tasks[location] = task
         return None
 
-    def run(self, location: Location, grant: dict[str, Any]) -> Outcome:
+    def run(self, location: Location, grant: dict[str, Any]) -> tuple[Outcome, Packed | None]:
         start = garbage.snapshot()
         execution = Execution(Attempt(self._tasks[location], grant, None))
         if url := grant.get("service"):  # the worker is a runner
@@ -46,11 +48,14 @@ class _Server:
             django_connections.close_stale(before_job=True)
         outcome = contextvars.copy_context().run(self._call, execution)
         execution.end()
+        packed = None if outcome.exception is None else pack(outcome.exception)
+        garbage.release_frames(outcome.exception)
+        outcome = replace(outcome, exception=None)
         if django_connections.in_use():
             django_connections.close_stale(before_job=False)
         if outcome._failed:
             gc.collect(garbage.generation_since(start))
-        return outcome
+        return outcome, packed
 
     def _call(self, execution: Execution) -> Outcome:
         current.set(execution)

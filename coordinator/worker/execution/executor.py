@@ -7,11 +7,13 @@ import logging
 import weakref
 from collections.abc import Callable, Coroutine, Iterable
 from contextvars import Context
+from dataclasses import replace
 from typing import Any
 
 from coordinator.errors import CoordinatorError
+from coordinator.process.exception_copies import Packed, unpack
 from coordinator.process.handler_processes import HandlerProcesses
-from coordinator.worker.execution import child_main, django_connections, garbage
+from coordinator.worker.execution import child_main, django_connections, garbage, verdicts
 from coordinator.worker.execution.current import Execution, current, track_thread_calls
 from coordinator.worker.execution.handlers import call_async, call_plain, conclude, failed
 from coordinator.worker.execution.loading import locate
@@ -33,6 +35,7 @@ class Executor:
 
     def __init__(self, tasks: Iterable[Task[..., Any]], hooks: Hooks, processes: bool) -> None:
         self.tasks = {task.name: task for task in tasks}
+        self.by_any_name = {name: task for task in self.tasks.values() for name in task._names}
         self.on_stuck: Callable[[], None] = lambda: None
         """Called when a job's thread has outlasted both its interruption and the grace."""
         self._hooks = hooks
@@ -52,7 +55,7 @@ class Executor:
 
     def task_for(self, name: str) -> Task[..., Any]:
         """The task of that name, or else its family's, as "shell:*" is for "shell:nightly"."""
-        return self.tasks.get(name) or self.tasks[name[: name.find(":") + 1] + "*"]
+        return self.by_any_name.get(name) or self.by_any_name[name[: name.find(":") + 1] + "*"]
 
     async def run(self, attempt: Attempt) -> Outcome:
         """Await this in an asyncio task that serves this attempt alone. Never raises.
@@ -81,7 +84,7 @@ class Executor:
             elif location:
                 async with self._processes.lend(location) as process:
                     timer = self._start_timeout(attempt)
-                    outcome = await process.run(location, attempt.grant)
+                    outcome = _from_child(*await process.run(location, attempt.grant))
             elif thread:
                 timer = self._start_timeout(attempt)
                 outcome = await thread.call(call_plain, execution, self._finish_on_loop)
@@ -96,12 +99,15 @@ class Executor:
         if overrun := execution.overrun:
             execution.overrun = None
             overrun.close()
-        if outcome.state != "completed" or log.isEnabledFor(logging.DEBUG):
-            _log(attempt, outcome)
         if outcome._backpressure and outcome.cause != "backpressure":
             await _report_backpressure(execution.job, *outcome._backpressure)
-        if self._hooks.after_job:
-            await self._run_after_hooks(execution, outcome, thread)
+        if outcome.state != "completed" or outcome._instructions or self._hooks.after_job:
+            await self._tell(execution, outcome, thread)
+        elif log.isEnabledFor(logging.DEBUG):
+            verdicts.log_outcome(attempt, outcome)
+        if outcome.exception is not None:
+            garbage.release_frames(outcome.exception)
+            outcome = replace(outcome, exception=None)
         execution.end()
         if thread:
             if django_connections.in_use():
@@ -125,15 +131,22 @@ class Executor:
             return self._loop.call_later(limit, attempt.stop, timed_out(limit))
         return None
 
-    async def _run_after_hooks(
+    async def _tell(
         self, execution: Execution, outcome: Outcome, thread: HandlerThread | None
     ) -> None:
-        job, fields = execution.job, log_fields(execution.attempt)
+        """Tell the log and the hooks how the attempt has ended."""
+        attempt, job = execution.attempt, execution.job
+        outcome = await verdicts.judged(attempt, outcome, for_hooks=bool(self._hooks.after_job))
+        if verdicts.is_alarming(attempt, outcome):
+            with contextlib.suppress(BaseException):  # rendering it runs the exception's own code
+                await _call_hook(thread, verdicts.report_failure, attempt, outcome)
+        else:
+            verdicts.log_outcome(attempt, outcome)
         for hook in reversed(self._hooks.after_job):
             try:
                 await _call_hook(thread, hook, job, outcome)
             except BaseException as error:
-                log.exception("job %d: an after_job hook failed", job.id, extra=fields)
+                log.exception("job %d: an after_job hook failed", job.id, extra=log_fields(attempt))
                 garbage.release_frames(error)
 
     def _finish_on_loop(self, execution: Execution, coro: Coroutine[Any, Any, Outcome]) -> Outcome:
@@ -167,6 +180,10 @@ class Executor:
             self._loop.call_later(seconds, _warn_if_running, weakref.ref(attempt), seconds)
 
 
+def _from_child(outcome: Outcome, packed: Packed | None) -> Outcome:
+    return replace(outcome, exception=unpack(packed)) if packed else outcome
+
+
 async def _call_hook(thread: HandlerThread | None, hook: Hook, *args: Any) -> None:
     await (thread.call_hook(hook, *args) if thread else await_fully(hook(*args)))
 
@@ -188,19 +205,3 @@ def _warn_if_running(reference: weakref.ref[Attempt], seconds: float) -> None:
             *(attempt.id, attempt.grant["task"], seconds, attempt.stopped.error),
             extra=log_fields(attempt),
         )
-
-
-def _log(attempt: Attempt, outcome: Outcome) -> None:
-    if outcome.state == "completed":
-        level = logging.DEBUG
-    elif outcome.state == "failed" or outcome.cause == "lease_expired":
-        level = logging.WARNING
-    else:
-        level = logging.INFO
-    log.log(
-        level,
-        "job %d (%s), attempt %d, %s%s",
-        *(attempt.id, attempt.grant["task"], attempt.grant["attempt"], outcome.state),
-        f": {outcome.error}" if outcome.error else "",
-        extra=log_fields(attempt),
-    )

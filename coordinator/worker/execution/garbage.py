@@ -15,7 +15,7 @@ snapshot = gc.get_stats
 _OLDEST = 2
 
 
-def release_frames(error: BaseException) -> None:
+def release_frames(error: BaseException | None) -> None:
     """Drop the locals of every frame that `error` and its causes passed through.
 
     Whoever still holds the exception, such as a future or a log record, then holds only that.

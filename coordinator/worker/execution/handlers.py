@@ -9,12 +9,13 @@ from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from coordinator.client.features import tracing
-from coordinator.errors import InvalidArgument, PermanentFailure
+from coordinator.errors import InvalidArgument
 from coordinator.process.output import flush_output
 from coordinator.worker.execution.current import Execution, current
 from coordinator.worker.execution.garbage import release_frames
 from coordinator.worker.job.attempt import Attempt
-from coordinator.worker.job.outcomes import COMPLETED, Outcome, raised, returned
+from coordinator.worker.job.outcomes import COMPLETED, NotUnderstood, Outcome, raised, returned
+from coordinator.worker.tasks import retry_on
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -77,7 +78,7 @@ def _call(attempt: Attempt) -> Any:
     try:
         arguments = task._arguments.load(grant["args"], grant.get("notes"))
     except InvalidArgument as error:
-        raise PermanentFailure(str(error), cause="error") from None
+        raise NotUnderstood(str(error)) from None
     return task.function(**arguments)
 
 
@@ -91,10 +92,12 @@ def failed(execution: Execution, error: BaseException) -> Outcome:
     if execution.forked:
         _exit_fork(error)
     attempt, outcome = execution.attempt, raised(error)
-    release_frames(error)
+    kinds = attempt.task._retry_on
+    if kinds is not None and outcome.state == "failed" and not retry_on.allows(kinds, error):
+        outcome = replace(outcome, _instructions={"retry": False})
     suspended = attempt.stopped is not None and attempt.stopped.state == "suspended"
     if suspended and isinstance(error, BaseExceptionGroup) and outcome._is_final:
-        attempt.stopped = outcome  # the replay would only meet it again
+        attempt.stopped = replace(outcome, exception=None)  # the replay would only meet it again
     return outcome
 
 
@@ -108,11 +111,21 @@ def conclude(execution: Execution, outcome: Outcome) -> Outcome:
         # never knew did all of its work, which is worth keeping unless it broke its time limit.
         keep = outcome.state == "completed" and not attempt.saw_stop and reason.cause != "timeout"
         if not keep:
-            outcome = replace(reason, _result=outcome._result, _backpressure=outcome._backpressure)
+            outcome = _stopped(reason, outcome)
     if attempt.completes_itself and outcome.state == "completed":
         # The database makes this a failure, unless it has the handler's own completion.
         outcome = replace(outcome, _result=None, _instructions={"cause": "uncommitted"})
     return outcome if attempt.usage is None else replace(outcome, usage=attempt.usage)
+
+
+def _stopped(reason: Outcome, outcome: Outcome) -> Outcome:
+    error = outcome.exception
+    if reason.state != "failed" and reason.cause != "lease_expired":
+        release_frames(error)
+        error = None  # it only unwound the handler
+    return replace(
+        reason, exception=error, _result=outcome._result, _backpressure=outcome._backpressure
+    )
 
 
 def _exit_fork(error: BaseException) -> NoReturn:

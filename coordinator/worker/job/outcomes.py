@@ -8,7 +8,7 @@ import functools
 import json
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from coordinator.client.exception_groups import backpressure_in, leaves
@@ -18,6 +18,7 @@ from coordinator.errors import (
     Backpressure,
     BudgetExhausted,
     CoordinatorError,
+    InvalidArgument,
     InvalidResult,
     InvalidStep,
     JobError,
@@ -34,7 +35,7 @@ _CAUSE_LENGTH = 255
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """How one attempt ended. The database decides whether another follows."""
+    """How one attempt ended."""
 
     state: Literal["completed", "failed", "cancelled", "interrupted", "suspended"]
     error: str | None = None
@@ -43,6 +44,10 @@ class Outcome:
     _result: str | None = None  # JSON text
     _instructions: Mapping[str, Any] | None = None  # further keys for `exchange`, such as "retry"
     _backpressure: tuple[str | None, str | None] | None = None  # met beside what ended the attempt
+    exception: BaseException | None = field(default=None, compare=False, kw_only=True)
+    """What made the attempt fail, with its traceback."""
+    final: bool = field(default=False, kw_only=True)
+    """Whether the job ends with this attempt."""
 
     @property
     def _failed(self) -> bool:
@@ -86,11 +91,12 @@ def returned(
     try:
         result = dump(value, "the result")
     except InvalidResult as error:
-        return _misfit(error)
+        return replace(_misfit(error), exception=error)
     except CoordinatorError as error:
-        return failed_for_good(str(error))
+        return replace(failed_for_good(str(error)), exception=error)
     except BaseException as error:  # encoding runs the value's own code
-        return failed_for_good(f"the result cannot be stored: {describe(error)}")
+        failure = failed_for_good(f"the result cannot be stored: {describe(error)}")
+        return replace(failure, exception=error)
     if result == "null":
         return outcome
     if outcome is COMPLETED:
@@ -103,8 +109,8 @@ def raised(error: BaseException) -> Outcome:
         outcome = outcome_of(error)
         report(0, 0, outcome)
     except BaseException:  # one of our own exceptions, with attributes that make no sense
-        return _unexpected(error)
-    return outcome
+        outcome = _unexpected(error)
+    return replace(outcome, exception=error)
 
 
 @functools.singledispatch
@@ -134,6 +140,16 @@ def _misused(error: InvalidStep | TreeRefused) -> Outcome:
 @outcome_of.register
 def _misfit(error: InvalidResult) -> Outcome:
     return returned(error.result, failed_for_good(str(error)))
+
+
+class NotUnderstood(InvalidArgument):
+    """A job's arguments do not fit this worker's version of its task."""
+
+
+@outcome_of.register
+def _not_understood(error: NotUnderstood) -> Outcome:
+    """The database has it wait for a newer worker: see sql/kernel/reruns.sql."""
+    return Outcome("interrupted", _shortened(str(error)), "not_understood")
 
 
 @outcome_of.register

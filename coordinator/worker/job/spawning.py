@@ -1,5 +1,6 @@
 """Sending a running job's children to the database, in pages bounded by count and by bytes."""
 
+import contextlib
 import hashlib
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any, Protocol
@@ -11,8 +12,9 @@ from coordinator.client.handles import Job
 from coordinator.client.options import options_json
 from coordinator.client.plans import Plan, one
 from coordinator.db.jsontext import Json
+from coordinator.db.operations import Row
 from coordinator.db.payloads import Encoded, encode_arguments
-from coordinator.errors import InvalidArgument, JobStopped
+from coordinator.errors import InvalidArgument, JobStopped, ReplayMismatch
 from coordinator.worker.job.children import Child, Children
 from coordinator.worker.job.tree import Tree
 from coordinator.worker.tasks.task import Task
@@ -84,7 +86,7 @@ class Spawner:
         return await drive(self._finish())
 
     def _find_all_sent(self) -> Plan[Children | None]:
-        row = yield from one(self._parent.call("spawned", key=self._key, task=self._name))
+        row = yield from self._call("spawned")
         if not row["is_whole"]:
             return None
         return Children(self._parent, self._key, row["children"], self._read)
@@ -117,10 +119,8 @@ class Spawner:
 
     def _send(self, *, is_last: bool) -> Plan[list[int]]:
         self._parent.attempt.raise_if_stopping()
-        call = self._parent.call(
+        sending = self._call(
             "spawn_many",
-            key=self._key,
-            task=self._name,
             args=Json(f"[{','.join(self._page)}]"),
             resource=self._resource,
             options=self._options,
@@ -129,7 +129,7 @@ class Spawner:
             fingerprint=self._fingerprint.hexdigest() if isinstance(self._task, Task) else None,
         )
         try:
-            children: list[int] = (yield from one(call))["children"]
+            children: list[int] = (yield from sending)["children"]
         except JobStopped:  # the database knew before the worker did
             self._parent.attempt.cancel()
             self._parent.attempt.saw_stop = True
@@ -137,3 +137,16 @@ class Spawner:
         self._sent += len(children)
         self._page, self._bytes, self._fingerprint = [], 0, hashlib.sha256()
         return children
+
+    def _call(self, function: str, **arguments: Any) -> Plan[Row]:
+        """Under the task's name, unless the run that is being replayed used an earlier one."""
+        arguments["key"] = self._key
+        try:
+            return (yield from one(self._parent.call(function, task=self._name, **arguments)))
+        except ReplayMismatch:
+            for alias in self._task._aliases if isinstance(self._task, Task) else ():
+                with contextlib.suppress(ReplayMismatch):
+                    row = yield from one(self._parent.call(function, task=alias, **arguments))
+                    self._name = alias
+                    return row
+            raise

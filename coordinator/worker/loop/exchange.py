@@ -205,7 +205,7 @@ class Exchange:
         replacement = report(lease.id, lease.token, failure)
         if replacement == lease.report:
             raise error  # so the outcome was not the cause
-        log.warning("job %d failed: %s", lease.id, failure.error, extra={"job_id": lease.id})
+        log.error("job %d failed for good: %s", lease.id, failure.error, extra={"job_id": lease.id})
         lease.report = replacement
 
     def _end_reported(self, batch: list[JobLease], refused: list[dict[str, Any]]) -> None:

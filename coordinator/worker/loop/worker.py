@@ -170,7 +170,7 @@ class Worker:
         registration = {
             "owner": core.new_owner(),
             "resources": resources,
-            "tasks": {task.name: task._declaration for task in tasks},
+            "tasks": {name: task._declaration for name, task in executor.by_any_name.items()},
             "host": self._host or core.host,
             "lease_ttl": f"{core.lease_ttl:f} seconds",
             "options": options_json({"release": self._release}),

@@ -13,6 +13,7 @@ from coordinator.client.options import BulkOptions, JobOptions, options_json
 from coordinator.db.jsontext import decode
 from coordinator.errors import ConfigurationError, InvalidArgument
 from coordinator.worker.tasks import on_failure
+from coordinator.worker.tasks.retry_on import Kinds
 from coordinator.worker.tasks.setup import Setup
 from coordinator.worker.tasks.signatures import signature_of
 
@@ -36,6 +37,8 @@ _DECLARED = (
 class Task(Generic[P, R]):
     """A function that workers run as jobs. Calling it runs it here and now, as before."""
 
+    _reports_failures = True
+
     def __init__(
         self,
         setup: Setup,
@@ -43,6 +46,8 @@ class Task(Generic[P, R]):
         *,
         name: str | None,
         process: bool | None,
+        retry_on: Kinds | None,
+        aliases: Iterable[str],
         options: Mapping[str, Any],
     ) -> None:
         if not callable(function):
@@ -56,6 +61,8 @@ class Task(Generic[P, R]):
         self.name: str = name
         self._setup = setup
         self._process = process
+        self._retry_on = retry_on
+        self._aliases = _checked_aliases(name, aliases)
         self._is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
             type(function).__call__
         )
@@ -65,6 +72,10 @@ class Task(Generic[P, R]):
     @property
     def resource(self) -> str:
         return self._options.get("resource") or "default"
+
+    @property
+    def _names(self) -> list[str]:
+        return [self.name, *self._aliases]
 
     def __repr__(self) -> str:
         return f"<task {self.name} on {self.resource}>"
@@ -148,7 +159,9 @@ class Task(Generic[P, R]):
     def _one(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         named = self._arguments.by_name(args, kwargs) if args else kwargs
         checked: Any = self._arguments.dump(named)
-        return jobs.enqueue(self._setup.core, self.name, checked, **self._options)
+        keyed = self._options.get("idempotency_key") is not None
+        options = self._with_aliases if keyed else self._options
+        return jobs.enqueue(self._setup.core, self.name, checked, **options)
 
     def _many(self, arguments: Many, keys: Keys) -> Any:
         if "idempotency_key" in self._options:
@@ -159,8 +172,13 @@ class Task(Generic[P, R]):
             self.name,
             list(checked) if isinstance(arguments, Sequence) else checked,  # a list: all or none
             idempotency_keys=keys,
-            **self._options,
+            **(self._options if keys is None else self._with_aliases),
         )
+
+    @property
+    def _with_aliases(self) -> dict[str, Any]:
+        """Its options, for a call that may meet what was made under an earlier name."""
+        return {**self._options, "aliases": self._aliases or None}
 
     @functools.cached_property
     def _arguments(self) -> "Arguments":
@@ -201,6 +219,17 @@ def _check_shape(name: str, function: Callable[..., Any]) -> None:
                 f"task {name!r} cannot take {parameter.name!r} by position only: "
                 "a job's arguments are stored by name"
             )
+
+
+def _checked_aliases(name: str, aliases: Iterable[str]) -> list[str]:
+    many = isinstance(aliases, Iterable) and not isinstance(aliases, str)
+    listed = list(aliases) if many else [aliases]
+    names = [alias for alias in listed if isinstance(alias, str) and 0 < len(alias) <= 255]
+    if len(names) < len(listed) or name in names:
+        raise InvalidArgument(
+            f"the aliases of task {name!r} are other names, of 1 to 255 characters, not {listed!r}"
+        )
+    return list(dict.fromkeys(names))
 
 
 def _check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
