@@ -26,7 +26,13 @@ def parse():
     add("--only", nargs="+", choices=kinds, metavar="FAULT", help=f"of: {', '.join(kinds)}")
     add("--load", type=float, default=1.0, help="how fast clients ask, as a multiple")
     add("--calm", type=float, default=6.0, help="seconds of load after the faults have worn off")
-    add("--without", choices=MUTATIONS, help="take this out of the kernel first")
+    add(
+        "--without",
+        nargs="+",
+        default=[],
+        choices=MUTATIONS,
+        help="take these out of the kernel first",
+    )
     add("--soak", type=float, metavar="MINUTES", help="no faults: watch for growth instead")
     add("--keep", action="store_true", help="keep the journals and logs of a run that passes")
     return parser.parse_args()

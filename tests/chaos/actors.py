@@ -18,7 +18,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "tests.chaos.actors",
-        "tests.chaos.clients",
+        "tests.chaos.keyed",
         *(f"coordinator.cli.{name}" for name in ("host", "runner", "serve", "worker")),
     ]
 )

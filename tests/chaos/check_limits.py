@@ -277,6 +277,7 @@ def idle(record):
                 continue
             holders = [a for a in users if a.token and a.admitted <= at < a.finished]
             waiters = [a for a in users if a.token and a.ready <= at and a.admitted >= following]
+            waiters = [a for a in waiters if not a.serial_key]  # which may not have had the turn
             free = _capacity_at(record, resource)(at) - sum(a.weight for a in holders)
             if any(a.weight > max(free, 1) or a.also for a in waiters):
                 continue  # slots may be held back for it

@@ -5,7 +5,8 @@ import math
 from tests.chaos import limits
 
 SLEEP_LIMIT = 2.0  # seconds; far above a hand-off, and below the rounds of maintenance
-_UNSEEN = ("builds", "inference")  # runners make no offer, and models wait for a planner
+# Runners make no offer, models wait for a planner, and a lock has no capacity.
+_UNSEEN = ("builds", "inference", limits.LOCKS)
 
 
 def _needs(row):

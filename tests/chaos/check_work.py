@@ -87,11 +87,12 @@ def neighbours(record):
     for a in record.attempts:
         if a.task and a.cause == "lease_expired" and (a.id, a.token) in record.holds:
             lost[a.owner].append(a)
-    cancelled = {event["id"] for event in record.events["cancelled"]}
+    excused = {event["id"] for event in record.events["cancelled"]}
+    excused |= {a.id for a in record.attempts if a.task == "risk"}  # it must never start twice
     for attempts in lost.values():
         for a, b in itertools.permutations(attempts, 2):
             together = max(record.holds[x.id, x.token].since for x in (a, b)) < a.finished
-            if a.final and a.id not in cancelled and together and a.finished <= b.finished:
+            if a.final and a.id not in excused and together and a.finished <= b.finished:
                 yield f"job {a.id} was given up, and job {b.id} ran beside it", a.finished, [a, b]
 
 

@@ -4,7 +4,7 @@ import collections
 import itertools
 from typing import NamedTuple
 
-from tests.chaos import check_limits, check_sleepers, check_work
+from tests.chaos import check_keys, check_limits, check_sleepers, check_work
 
 CHECKS = {
     "capacity": check_limits.capacity,
@@ -20,6 +20,13 @@ CHECKS = {
     "results": check_work.results,
     "neighbours": check_work.neighbours,
     "counters": check_work.counters,
+    "serial_limit": check_keys.serial_limit,
+    "serial_order": check_keys.serial_order,
+    "locks": check_keys.locks,
+    "signals": check_keys.signals,
+    "listeners": check_keys.listeners,
+    "unique": check_keys.unique,
+    "on_failure": check_keys.on_failure,
     "leftovers": check_work.leftovers,
     "surprises": check_work.surprises,
 }
@@ -69,9 +76,20 @@ def summary(record):
         "outcomes read": len(events["outcome"]),
         "cancels": len(events["cancelled"]),
         "gateway calls": len(events["called"]),
+        "signals": len(events["signalled"]),
+        "edits under a unique key": len(record.tables["edits"]),
     }
+    [merges] = record.tables["merges"]
     groups = {
         "operations": operations,
+        "cases of keys and signals": {
+            "jobs lined up": len(events["lined_up"]),
+            "enqueues merged": merges.merged,
+            "followed by another job": merges.followed,
+            "waits timed out": len({e["id"] for e in events["heard"] if e["key"] is None}),
+            "signals rolled back": len(events["signal_rolled_back"]),
+            "failures reported": len({event["of"] for event in events["alerted"]}),
+        },
         "faults": count(fault["fault"] for fault in events["fault"]),
         "attempts": count(attempt.resource for attempt in record.attempts),
         "unfinished attempts": count(

@@ -19,6 +19,7 @@ from tests.chaos import holding, journal, limits
 
 # What the manual says that a caller may meet while things break.
 FORESEEN = (
+    coordinator.AlreadyEnded,
     coordinator.DatabaseUnavailable,
     coordinator.LeaseLost,
     coordinator.QueueTimeout,
@@ -100,10 +101,16 @@ def tickets(resources):
             holding.use(lease, work_time(rng), **facts)
         journal.note("released", id=lease.id, token=lease.token)
 
-    run_loops(*[(take, 0.15)] * 4)
+    def lock(rng):
+        name = rng.choice(limits.LOCK_NAMES)
+        with co.lock(name, timeout=rng.choice([0.05, 3, 3, 3])) as lease:
+            holding.count(lease, 3 * work_time(rng), name)
+        journal.note("released", id=lease.id, token=lease.token)
+
+    run_loops(*[(take, 0.15)] * 4, (lock, 0.15))
 
 
-def producer():
+def producer(more_loops):
     co, latest = new_client(), {}  # each tenant's latest job
 
     def enqueue_page(rng):
@@ -139,7 +146,8 @@ def producer():
                 outcome = job.wait(timeout=2)
                 journal.note("outcome", id=job.id, state=outcome.state, result=outcome.result)
 
-    run_loops((enqueue_page, 0.2), (enqueue_one, 0.08), (enqueue_one, 0.08), (follow_up, 0.1))
+    loops = [(enqueue_page, 0.2), (enqueue_one, 0.08), (enqueue_one, 0.08), (follow_up, 0.1)]
+    run_loops(*loops, *more_loops(co))
 
 
 def _some_job(resource, key, rng):

@@ -67,13 +67,12 @@ def _fence(lease, conn):
         raise
 
 
-def count(lease, seconds):
-    """Read the slot's counter, work, and write it back plus one.
+def count(lease, seconds, counter):
+    """Read the counter, work, and write it back plus one.
 
     This holder is careless: it writes even if it knows that its lease is lost. Only the fence
     stands between it and a lost update.
     """
-    counter = f"{lease.resource}/{lease.slot}"
     with own_connection() as conn:
         [(value,)] = conn.execute("select value from counter where name = %s", [counter])
         hold(lease, seconds)
@@ -96,7 +95,7 @@ def count(lease, seconds):
 def use(lease, seconds, **facts):
     """Whatever suits the lease's resource."""
     if lease.resource in limits.COUNTED:
-        return count(lease, seconds)
+        return count(lease, seconds, f"{lease.resource}/{lease.slot}")
     if lease.resource in limits.RATES and lease.id % 3 == 0:
         since = time.monotonic()
         lease.take_permit(timeout=5)

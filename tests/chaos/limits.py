@@ -3,6 +3,7 @@
 LEASE_TTL = 2.0
 CALL_TIMEOUT = 3.0
 TENANTS = ["acme", "globex", "initech"]
+KEYED, LOCKS = "keyed", "coordinator:locks"
 
 RESOURCES = {
     "bulk": {"capacity": 400},  # no gate, so jobs go in batches
@@ -17,9 +18,15 @@ RESOURCES = {
     "mixed": {"capacity": 5, "per_host": 3, "tenant_limit": 3, "fair_share": True},
     "builds": {"capacity": 2},  # runners
     "inference": {"unlimited": True, "aging": "off"},  # models and plain memory
+    KEYED: {"capacity": 8},  # serial keys, unique keys, signals and on_failure
+    LOCKS: {"unlimited": True},  # which its first use makes
 }
 WORKED = ["solo", "cpu", "gpu", "licence", "render", "api", "paid", "mixed"]
 COUNTED = ["solo", "cpu", "licence"]  # each of their slots guards a counter
+
+SERIAL = {"order": 1, "account": 1, "crawl": 3}  # each key's limit
+LOCK_NAMES = ["ledger", "report"]  # each guards a counter too
+FAREWELL = "farewell"  # the signal that ends a job whose sender has gone
 
 # The unit, whether it is per tenant, the amount a second, and the burst.
 RATES = {

@@ -19,6 +19,16 @@ MUTATIONS = {
     "recovery": (["_expire_leases"], r"expires_at between l\.expiry_from and l\.turn_at", "false"),
     "wake-ups": (["_tenants_settle", "_hosts_settle"], r"l := _wake\(l, .*\);", ""),
 }
+# These cannot keep the load from starting, so they go in before it and get more of it.
+EARLY = {
+    "serial-limits": (["_serial_limit"], r"coalesce\(.*\)", "1000"),
+    "serial-order": (["_pass_turns"], r"order by id", "order by id desc"),
+    "signal-repeats": (["signal"], r"v_key := .*;", "v_key := uuid_send(gen_random_uuid());"),
+    "signal-wake-ups": (["_review_signal"], r" or _kept_signal\(.*\) is not null", ""),
+    "followers": (["_unique_release"], r"perform _store\(w, false\);", ""),
+    "failure-reports": (["_on_ended"], r"h\.options \? 'on_failure'", "false"),
+}
+MUTATIONS |= EARLY
 
 
 def edit(conn, functions, pattern, replacement):
@@ -35,6 +45,7 @@ def edit(conn, functions, pattern, replacement):
     return ";".join(["set local search_path = coordinator", *originals])
 
 
-def take_out(name, dsn):
+def take_out(names, dsn):
     with psycopg.connect(dsn) as conn:
-        edit(conn, *MUTATIONS[name])
+        for name in names:
+            edit(conn, *MUTATIONS[name])

@@ -41,6 +41,8 @@ class Attempt(NamedTuple):
     model: str | None = None
     granted: float | None = None  # later than `admitted`, if it took locks beyond its ledger's
     owner: str | None = None
+    serial_key: str | None = None
+    failure_of: int | None = None
 
     @property
     def start(self):
@@ -101,13 +103,14 @@ def _at(column):
 ATTEMPTS = f"""
     select h.id, h.resource, token, {_at("admitted_at")}, {_at("h.finished_at")}, slots, weight,
         h.state, h.attempt, final, h.task, args ->> 'key', result, {_at("ready_at")}, h.host,
-        h.tenant, also, metadata, h.cause, m.model, {_at("g.at")}, h.owner
+        h.tenant, also, metadata, h.cause, m.model, {_at("g.at")}, h.owner,
+        serial_key, failure_of
     from coordinator.history h left join coordinator.model_calls m using (id, attempt)
     left join late_grant g using (id, token)
     union all
     select id, resource, token, {_at("admitted_at")}, 'infinity', slots, weight, 'running', attempt,
         false, task, args ->> 'key', null, {_at("admitted_at")}, host, tenant, also, metadata, null,
-        null, {_at("g.at")}, owner
+        null, {_at("g.at")}, owner, serial_key, failure_of
     from coordinator.leases left join late_grant g using (id, token)
 """
 TABLES = {
@@ -129,6 +132,13 @@ TABLES = {
         select model, event, {_at("at")} as at from model_move order by 3""",
     "missed_wakeups": "select * from missed_wakeup",
     "steps": "select id, result from coordinator.steps",
+    "edits": "select * from edit",
+    "merges": """
+        select coalesce(sum(merged), 0)::bigint as merged, count(follows) as followed
+        from coordinator.history where final and unique_key is not null""",
+    "kept_signals": """
+        select id, payload ->> 'key' as key, waits_for
+        from coordinator.signals left join coordinator.queue using (id) where state = 'kept'""",
     # Whatever these find should be gone at the end.
     "leftovers": """
         select format('request %%s still holds slots %%s of %%s; its lease ran to %%s', id, slots,
@@ -152,6 +162,11 @@ TABLES = {
         union all
         select format('%%s counts %%s calls', model, running)
         from coordinator.models where running <> 0
+        union all
+        select format('request %%s still has the turn under its key', id)
+        from coordinator._serial_holder
+        union all
+        select format('an enqueue has yet to be merged into job %%s', given) from coordinator._merge
         union all
         select format('request %%s still waits on %%s: %%s', id, resource,
             (coordinator.why(id)).reason)

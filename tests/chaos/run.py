@@ -27,6 +27,13 @@ _OVER_A_LIMIT = f"""
     select coordinator.enqueue('work', jsonb_build_object('key', %s::text || n, 'seconds', 0.1),
         resource => 'render', tenant => 'quiet')
     from generate_series(0, {limits.RESOURCES["render"]["tenant_limit"]}) n"""
+# A sender that is killed leaves its job waiting. One that has a signal is left alone: if it still
+# waits, its wake-up was lost.
+_DISMISS = f"""
+    select count(coordinator.signal(id, 'go', '{{"key": "{limits.FAREWELL}", "last": true}}'))
+    from coordinator.signals asked
+    where state = 'awaited' and deadline is null and awaited_at < now() - interval '1 second'
+        and not exists (select from coordinator.signals where id = asked.id and state = 'kept')"""
 
 
 class Run:
@@ -36,7 +43,7 @@ class Run:
         self.ended = 0
         self._rng = random.Random(f"{seed}/operator")
         self._load = load
-        self._steer_at = 0.0
+        self._steer_at = self._dismiss_at = 0.0
         self._watcher = Watcher(world)
 
     def start(self):
@@ -58,6 +65,10 @@ class Run:
             if steering and now >= self._steer_at:
                 self._steer_at = now + 1 / self._load
                 self._steer()
+            if now >= self._dismiss_at:
+                self._dismiss_at = now + 1
+                with contextlib.suppress(psycopg.Error):
+                    ask(self.world.dsn, _DISMISS)
             time.sleep(min(0.2, deadline - now))
 
     def _steer(self):
@@ -152,8 +163,8 @@ def _unfinished(futures):
 
 def chaos(world, options):
     run = Run(world, options.seed, options.load)
+    mutations.take_out(options.without & mutations.EARLY.keys(), world.dsn)
     run.start()
-    if options.without:
-        mutations.take_out(options.without, world.dsn)
+    mutations.take_out(options.without - mutations.EARLY.keys(), world.dsn)
     run.afflict(options.seed, options.faults, options.attempts, options.interval, options.only)
     return run.finish(options.calm)

@@ -1,12 +1,21 @@
 """The jobs of a run. Each returns its attempt's token, so a result names its maker."""
 
 import asyncio
+import itertools
 import time
 from contextlib import contextmanager
 
 import psycopg
 
-from coordinator import Backpressure, Coordinator, CoordinatorError, JobError, current_job
+from coordinator import (
+    Backpressure,
+    Coordinator,
+    CoordinatorError,
+    Failure,
+    JobError,
+    SignalTimeout,
+    current_job,
+)
 from tests.chaos import holding, journal, limits
 
 co = Coordinator(lease_ttl=limits.LEASE_TTL, call_timeout=limits.CALL_TIMEOUT)
@@ -58,4 +67,50 @@ def parent(key: str) -> int:
         parts = ({"key": f"{key}/{n}"} for n in range(2))
         children = job.fan_out("parts", work, parts, resource=job.resource)
     children.wait()
+    return job.token
+
+
+@co.task(backoff=0.05, max_attempts=100)
+def listen(key: str, timeout: float | None, first: str) -> int:
+    """Waits until a signal says that it is the last. Only the first wait can time out."""
+    job = current_job()
+    holding.hold(job, 0)
+    for wait in itertools.count():
+        with _failing_quietly():
+            try:
+                payload = job.wait_for("go", timeout=None if wait else timeout)
+            except SignalTimeout:
+                payload = {"key": None, "last": False}
+        journal.note("heard", id=job.id, wait=wait, key=payload["key"])
+        if job.attempt <= 2 and first == "fail":
+            raise JobError("an early attempt fails")
+        if payload["last"]:
+            break
+    return job.token
+
+
+@co.task(backoff=0.05, max_attempts=100)
+def index(key: str, document: str) -> int:
+    job = current_job()
+    with _failing_quietly(), holding.own_connection() as conn:
+        seeing = "update edit set seen_by = %s where document = %s and seen_by is null"
+        conn.execute(seeing, [job.id, document])
+    holding.hold(job, 0)
+    return job.token
+
+
+@co.task(resource="bulk")
+def alert(failure: Failure) -> int:
+    job = current_job()
+    holding.hold(job, 0)
+    journal.note("alerted", id=job.id, of=failure.id, state=failure.state, cause=failure.cause)
+    return job.token
+
+
+@co.task(max_attempts=1, on_failure=alert)
+def risk(key: str, seconds: float, fails: bool) -> int:
+    job = current_job()
+    holding.hold(job, seconds)
+    if fails:
+        raise JobError("it fails for good")
     return job.token

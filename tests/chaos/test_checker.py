@@ -5,11 +5,14 @@ from collections import namedtuple
 import pytest
 
 from tests.chaos import checker, soak
+from tests.chaos.limits import FAREWELL, LOCKS
 from tests.chaos.record import Attempt, Hold, Record
 
 Change = namedtuple("Change", "name value began ended")
 Charge = namedtuple("Charge", "request_id attempt reserved used reserved_at settled_at")
 Counter = namedtuple("Counter", "name value")
+Edit = namedtuple("Edit", "document key given seen_by")
+Kept = namedtuple("Kept", "id key waits_for")
 Increment = namedtuple("Increment", "counter value id token")
 Move = namedtuple("Move", "model event at")
 Leftover = namedtuple("Leftover", "what")
@@ -18,6 +21,7 @@ Step = namedtuple("Step", "id result")
 
 JOB = {"task": "work", "key": "a"}
 API = {"tenant": "acme", "metadata": {"tokens": 100}}
+ORDER, CRAWL = ({"serial_key": key, "tenant": "acme"} for key in ("order", "crawl"))
 SOUND = {
     "died": Attempt(1, "solo", 10, 0.0, 1.0, [0], state="interrupted", final=False, **JOB),
     "retried": Attempt(1, "solo", 11, 1.0, 2.0, [0], attempt=2, result=11, **JOB),
@@ -36,6 +40,17 @@ SOUND = {
     "paid 1": Attempt(14, "paid", 60, 0.0, 1.0, [0], metadata={"usd": 8}),
     "paid 2": Attempt(15, "paid", 61, 1.0, 2.0, [0], metadata={"usd": 8}),
     "bytes": Attempt(16, "inference", 70, 2.0, 3.0, metadata={"memory": 4000}),
+    "first": Attempt(30, "keyed", 80, 0.0, 1.0, [0], state="suspended", final=False, **ORDER),
+    "resumed": Attempt(30, "keyed", 86, 2.0, 3.0, [0], attempt=2, **ORDER),
+    "second": Attempt(31, "keyed", 87, 3.0, 4.0, [0], **ORDER),
+    "crawl 1": Attempt(32, "keyed", 82, 0.2, 1.0, [1], **CRAWL),
+    "crawl 2": Attempt(33, "keyed", 81, 0.1, 1.0, [2], **CRAWL),
+    "crawl 3": Attempt(34, "keyed", 83, 0.3, 1.0, [3], **CRAWL),
+    "crawl 4": Attempt(35, "keyed", 84, 1.0, 2.0, [1], **CRAWL),
+    "locked": Attempt(40, LOCKS, 90, 0.0, 1.0, serial_key="ledger"),
+    "locked next": Attempt(41, LOCKS, 91, 1.0, 2.0, serial_key="ledger"),
+    "doomed": Attempt(50, "keyed", 85, 1.5, 2.0, [2], state="failed", cause="error", task="risk"),
+    "alert": Attempt(51, "bulk", 95, 2.0, 7.0, [0], task="alert", result=95, failure_of=50),
 }
 
 
@@ -82,15 +97,25 @@ def sound():
         "model_events": [Move("large", "load_started", 0.0), Move("large", "unloaded", 5.0)],
         "missed_wakeups": [Missed("paid", "budget/1//usd/3"), Missed("solo", "owner/a/")],
         "steps": [Step(1, 10)],
+        "edits": [Edit("page", "e1", 60, 61)],
+        "kept_signals": [Kept(71, "too late", None)],
     }
     for kind, facts in {
         "enqueued": {"ids": [1], "keys": ["a"]},
         "released": {"id": 2, "token": 12},
         "outcome": {"id": 1, "state": "completed", "result": 11},
         "stepped": {"id": 1, "value": 10},
+        "signal_rolled_back": {"id": 70, "key": "undone"},
+        "alerted": {"id": 51, "of": 50, "state": "failed", "cause": "error"},
         "fault": {"fault": "freeze", "process": "worker-1"},
     }.items():
         note(kind, **facts)(record)
+    for id in range(30, 36):
+        note("lined_up", id=id, since=id - 40, at=id - 39.5)(record)
+    for id, key in [(70, "yes"), (71, "too late")]:
+        note("signalled", id=id, key=key)(record)
+    for id, wait, key in [(70, 0, None), (70, 1, "yes"), (70, 1, "yes"), (71, 0, FAREWELL)]:
+        note("heard", id=id, wait=wait, key=key)(record)
     see()(record)
     return record
 
@@ -179,6 +204,26 @@ BROKEN = [
     ("counters", add("increments", Increment("solo/0", 1, 1, 10))),
     ("counters", note("counted", counter="solo/0", value=3, id=9, token=13, since=0.4)),
     ("counters", late_write),
+    ("serial_limit", alter("second", admitted=1.2, finished=1.8)),  # between two attempts
+    ("serial_limit", believe("resumed", until=3.1)),
+    ("serial_limit", alter("crawl 4", admitted=0.9)),
+    ("serial_order", alter("second", admitted=-2.0, finished=-1.0)),
+    ("serial_order", believe("second", since=-2.0, until=-1.0)),
+    ("serial_order", alter("crawl 4", admitted=-2.0, finished=-1.0)),
+    ("locks", alter("locked next", admitted=0.9)),
+    ("locks", believe("locked", until=1.1)),
+    ("locks", believe("locked", since=3.0, until=4.0)),
+    ("signals", note("heard", id=70, wait=0, key="other")),
+    ("signals", note("heard", id=70, wait=2, key="yes")),
+    ("signals", note("heard", id=70, wait=2, key="undone")),
+    ("signals", note("signalled", id=70, key="lost")),
+    ("signals", note("signalled", id=71, key="lost")),
+    ("listeners", add("kept_signals", Kept(72, "unheard", "signal"))),
+    ("unique", add("edits", Edit("page", "e2", 61, None))),
+    ("on_failure", alter("doomed", state="completed")),
+    ("on_failure", alter("heavy", task="risk", state="interrupted")),
+    ("on_failure", alter("bytes", task="alert", failure_of=50)),
+    ("on_failure", note("alerted", id=51, of=50, state="interrupted", cause="lease_expired")),
     ("leftovers", add("leftovers", Leftover("solo counts 1 busy"))),
     ("surprises", note("surprise", error="KeyError")),
 ]

@@ -32,20 +32,42 @@ def test_a_short_run_with_every_kind_of_fault_breaks_no_guarantee():
     [waits] = re.findall(r"^[\d,]+ waits seen: (.*)", run.stdout, re.MULTILINE)
     gates = {"slots", "host_slots", "tenant_limit", "tenant_rate", "rate", "budget", "memory"}
     assert gates <= set(re.findall(r"[a-z_]+", waits))
+    [cases] = re.findall(r"^[\d,]+ cases of keys and signals: (.*)", run.stdout, re.MULTILINE)
+    assert not re.search(r"(^| )0 ", cases)
 
 
+# What each mutation must make fail: one of these checks.
+CAUGHT_BY = {
+    "ledger-lock": {"capacity", "slots"},
+    "token-check": {"counters"},
+    "recovery": {"leftovers"},
+    "wake-ups": {"sleepers", "wakeups"},
+    "serial-limits": {"serial_limit", "locks"},
+    "serial-order": {"serial_order"},
+    "signal-repeats": {"signals"},
+    "signal-wake-ups": {"listeners"},
+    "followers": {"unique"},
+    "failure-reports": {"on_failure"},
+}
+
+
+# Mutations share a run if they break different things.
 @pytest.mark.parametrize(
-    ("missing", "faults", "checks"),
+    ("missing", "faults"),
     [
-        ("ledger-lock", "--only skew --faults 6 --load 2", {"capacity", "slots"}),
-        ("token-check", "--only wake_beside_successor --faults 1", {"counters"}),
-        ("recovery", "--only kill_holder --faults 1", {"leftovers"}),
-        ("wake-ups", "--only skew --faults 1 --calm 1 --load 2", {"sleepers", "wakeups"}),
+        ("ledger-lock", "--only skew --faults 6 --load 2"),
+        ("token-check serial-order failure-reports", "--only wake_beside_successor --faults 1"),
+        ("recovery signal-wake-ups", "--only kill_holder --faults 1"),
+        (
+            "wake-ups serial-limits signal-repeats followers",
+            "--only skew --faults 1 --calm 1 --load 2",
+        ),
     ],
 )
-def test_the_checker_fails_without(missing, faults, checks, tmp_path, monkeypatch):
+def test_the_checker_fails_without(missing, faults, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # where a failed run leaves its journals
     run = chaos(f"--seed 1 --calm 0 --without {missing} {faults}")
     assert run.returncode == 1
-    assert checks & set(re.findall(r"^VIOLATION of (\w+)", run.stdout, re.MULTILINE))
+    failed = set(re.findall(r"^VIOLATION of (\w+)", run.stdout, re.MULTILINE))
+    assert [name for name in missing.split() if not CAUGHT_BY[name] & failed] == []
     assert "FAILED with seed 1" in run.stdout

@@ -17,7 +17,7 @@ import psycopg
 
 from coordinator import Coordinator
 from coordinator.db.schema import migration
-from tests.chaos import clients, journal, limits, mutations
+from tests.chaos import clients, journal, keyed, limits, mutations
 from tests.chaos.actors import Actor, command
 from tests.support.proxy import Proxy
 from tests.support.replication import Pair, ask, multi_host
@@ -27,6 +27,8 @@ TABLES = """
     create table counter (name text primary key, value bigint not null) with (fillfactor = 20);
     create table increment (counter text, value bigint, id bigint, token bigint);
     create table payment (id bigint, token bigint);
+    create table edit (document text, key text, given bigint, seen_by bigint);
+    create index on edit (document);
     -- A limit took its new value at some moment between the two times.
     create table limit_change (name text, value bigint, began timestamptz, ended timestamptz);
 
@@ -161,7 +163,8 @@ class World:
         migration.upgrade(self.dsn)
         with Coordinator(self.dsn) as co:
             for name, settings in limits.RESOURCES.items():
-                co.register_resource(name, lease_ttl=limits.LEASE_TTL, key_ttl=120, **settings)
+                if name != limits.LOCKS:
+                    co.register_resource(name, lease_ttl=limits.LEASE_TTL, key_ttl=120, **settings)
             for name, per_tenant in itertools.product(limits.RATES, (False, True)):
                 rules = ", ".join(
                     f"{amount} {unit}/s burst {burst}"
@@ -174,8 +177,9 @@ class World:
             mutations.edit(conn, ["_check_sleepers"], r"l\.missed_wakeups :=", NOTE_MISSED)
             conn.execute(
                 "insert into counter select name || '/' || slot, 0"
-                " from unnest(%s::text[]) name, generate_series(0, 9) slot",
-                [limits.COUNTED],
+                " from unnest(%s::text[]) name, generate_series(0, 9) slot"
+                " union all select unnest(%s::text[]), 0",
+                [limits.COUNTED, limits.LOCK_NAMES],
             )
         self.resize(limits.RESOURCES["cpu"]["capacity"])
         self.raise_budget(10)
@@ -198,7 +202,7 @@ class World:
 
         add("service", command, "serve", "--port", port, "--connections", 4)
         add("agent", command, "host", host_file(self.folder, 2 * limits.LEASE_TTL))
-        served = [word for name in limits.WORKED for word in ("--resource", name)]
+        served = [word for name in (*limits.WORKED, limits.KEYED) for word in ("--resource", name)]
         for number in (1, 2):
             add(f"worker-{number}", command, "worker", APP, "--concurrency", 24, *served)
             add(f"bulk-{number}", command, "worker", APP, "--concurrency", 300, "--resource=bulk")
@@ -208,7 +212,7 @@ class World:
             add(f"tickets-{number}", clients.tickets, everything, host=f"worker-{number}")
         remote = self._token("operator") | {"COORDINATOR_DSN": url}
         add("tickets-http", clients.tickets, ["solo", "cpu", "render"], **remote)
-        add("producer", clients.producer)
+        add("producer", clients.producer, keyed.loops)
         add("caller", clients.caller, port, **self._token("client", workspace))
 
     def _keep_server_logs(self):
