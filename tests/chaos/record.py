@@ -6,6 +6,7 @@ No check of exclusion compares one with the other.
 
 import collections
 import math
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -174,6 +175,15 @@ TABLES = {
 }
 
 
+# A job that fails for good is logged with its traceback, and these are the load's own failures.
+_MEANT = re.compile(r" failed for good: .*\n(    .*\n)*?    coordinator\.errors\.Job\w+: ")
+
+
+def first_traceback(log):
+    _, crashed, rest = _MEANT.sub("", log).partition("Traceback (most recent")
+    return crashed + rest[:5000].partition("\n20")[0]  # up to the next line with a date
+
+
 def gather(folder, dsn, origin, calm):
     record = Record(calm=tuple(moment - origin.monotonic for moment in calm))
     for event in journal.read(folder):
@@ -190,9 +200,7 @@ def gather(folder, dsn, origin, calm):
         if hold.until is not None or not earlier:
             record.holds[hold.id, hold.token] = hold
     for log in folder.glob("*.log"):
-        _, crashed, rest = log.read_text(errors="replace").partition("Traceback (most recent")
-        if crashed:
-            error = rest[:5000].partition("\n20")[0]  # up to the next line with a date
+        if error := first_traceback(log.read_text(errors="replace")):
             record.events["surprise"].append({"actor": log.stem, "at": None, "error": error})
     with psycopg.connect(dsn, row_factory=namedtuple_row, autocommit=True) as conn:
         conn.execute("set idle_in_transaction_session_timeout = 0")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.chaos import checker, soak
 from tests.chaos.limits import FAREWELL, LOCKS
-from tests.chaos.record import Attempt, Hold, Record
+from tests.chaos.record import Attempt, Hold, Record, first_traceback
 
 Change = namedtuple("Change", "name value began ended")
 Charge = namedtuple("Charge", "request_id attempt reserved used reserved_at settled_at")
@@ -249,6 +249,16 @@ def test_a_violation_shows_the_holders_and_the_faults_before_it():
         "    ? held request 1 token 11 on solo slots [0], 1.000000 to 2.000000",
         "    fault at 0.500: freeze {'process': 'worker-1'}",
     ]
+
+
+def test_only_a_failure_that_the_load_meant_may_log_a_traceback():
+    def logged(error):
+        start = "2031-03-01 ERROR job 1 (risk), attempt 1, failed for good: no"
+        return f"{start}\n    Traceback (most recent call last):\n      raise\n    {error}: no\n"
+
+    meant = logged("coordinator.errors.JobError")
+    assert not first_traceback(meant * 2)
+    assert first_traceback(meant + logged("KeyError") + meant).endswith("KeyError: no")
 
 
 def test_a_soak_tells_growth_from_warming_up():
