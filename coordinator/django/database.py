@@ -88,7 +88,7 @@ class DjangoDatabase(Database):
         return _Listener(self, partial(self.connect, for_listening=True), owner, deliver, pool)
 
     def join(self, call: Call) -> list[Row] | None:
-        if _on_event_loop():
+        if on_event_loop():
             if call.function in _WRITES and not _outside.get():
                 raise SynchronousOnlyOperation(
                     "a blocking call cannot join Django's transaction from async code: "
@@ -126,7 +126,7 @@ class _Listener(DatabaseListener):
         await (pass_on_hints(self._deliver) if detection.testing() else super().run())
 
 
-def _on_event_loop() -> bool:
+def on_event_loop() -> bool:
     with contextlib.suppress(RuntimeError):
         return bool(asyncio.get_running_loop())
     return False

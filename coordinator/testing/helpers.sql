@@ -11,6 +11,7 @@ create or replace function _test_move_clock(seconds double precision) returns vo
 language sql set search_path from current as $$ update _test_clock set ahead = ahead + seconds $$;
 
 -- Moves the clock on if nothing else will happen. The run is then 'busy', 'over' or 'stuck'.
+-- While a job is 'running', this changes nothing.
 create or replace function _test_advance(workers integer, until timestamptz default null) returns text
 language plpgsql set search_path from current as $$
 declare
@@ -19,7 +20,7 @@ declare
     v_jump double precision;
 begin
     if exists (select from _lease where task is not null) then
-        return 'busy';
+        return 'running';
     end if;
     -- With workers and ledgers locked, what is idle now stays so until the clock has moved.
     perform from _worker order by owner for no key update;

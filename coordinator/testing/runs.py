@@ -16,6 +16,7 @@ from coordinator.worker.loop.worker import Worker
 HELPERS = Path(__file__).with_name("helpers.sql")
 
 _POLL_SECONDS = 0.005
+_SLOW_POLL_SECONDS = 0.04
 _JOBS_EXPLAINED = 5
 
 
@@ -87,13 +88,16 @@ class Runs:
         self, end: datetime | None, workers: int, running: list[asyncio.Task[None]]
     ) -> None:
         """Returns once the run is over, or a worker has failed or been stopped by a handler."""
-        while not (await asyncio.wait(running, timeout=_POLL_SECONDS))[0]:
+        pause = _POLL_SECONDS
+        while not (await asyncio.wait(running, timeout=pause))[0]:
             await self._pool.arun(Call("_test_fire_schedules"))
             [row] = await self._pool.arun(Call("_test_advance", {"workers": workers, "until": end}))
             if row["_test_advance"] == "stuck":
                 raise Unfinished(await self._explain("jobs are left that nothing can run"))
             if row["_test_advance"] == "over":
                 return
+            is_running = row["_test_advance"] == "running"
+            pause = min(2 * pause, _SLOW_POLL_SECONDS) if is_running else _POLL_SECONDS
 
     async def _explain(self, problem: str) -> str:
         rows = await self._pool.arun(Call("_test_jobs_left", {"shown": _JOBS_EXPLAINED}))

@@ -7,6 +7,11 @@ from tests.support.dsns import with_options
 
 pytestmark = [pytest.mark.slow, pytest.mark.direct]
 
+POOLED = """
+DATABASES["default"]["CONN_MAX_AGE"] = 0
+DATABASES["default"]["OPTIONS"]["pool"] = True
+"""
+
 
 @pytest.fixture(autouse=True)
 def real_database_stays_untouched(sql):
@@ -22,7 +27,8 @@ def test_manage_py_test_in_parallel(probe, dsn):
 
 def test_pytest_django_and_then_a_kept_database(probe, connect):
     selected = "marked or WithClassData or WithoutDatabase or test_async"
-    assert " passed" in probe.python("-m", "pytest", "-q", "--reuse-db", "-k", selected)
+    command = "-m", "pytest", "-q", "--reuse-db", "-k", selected
+    assert " passed" in probe.python(*command, PROBE_SETTINGS=POOLED)
 
     # A test run was killed, and since then the package has been upgraded.
     name = f"test_{conninfo_to_dict(probe.dsn)['dbname']}"

@@ -9,6 +9,7 @@ from typing import Any
 
 import psycopg
 from django.db import connections
+from psycopg.errors import UndefinedFunction
 from psycopg.pq import TransactionStatus
 
 from coordinator.db.operations import Call, Operation, Row
@@ -26,7 +27,8 @@ _BETWEEN_TRANSACTIONS = {
     *("register_worker", "exchange", "unregister_worker", "unfinished"),
     *("_test_advance", "_test_fire_schedules"),
 }
-_ANSWERS_TO_HINTS = {"exchange", "unfinished", "poll_tickets", "watch", "renew_many"}
+# Polls, after which a hint would only lead to the next.
+_POLLS = {"exchange", "unfinished", "poll_tickets", "watch", "renew_many", "_test_fire_schedules"}
 _ROLLBACK_SECONDS = 2.0  # for another thread to leave the `atomic` in which it met an error
 
 _idle: list[Any] = []
@@ -45,11 +47,15 @@ class TestPool:
         except psycopg.Error as error:
             if error.sqlstate is None:
                 raise DatabaseUnavailable(failures.describe(error)) from error
+            if isinstance(error, UndefinedFunction) and str(function).startswith("_test_"):
+                raise ConfigurationError(
+                    "this database was not prepared for tests: have their set-up call `migrate`"
+                ) from error
             message = failures.describe(error)
             raise failures.translate(error.sqlstate, message, self._schema) from error
         if isinstance(operation, Call):
             _refuse_endless_wait(operation, rows)
-            if function not in _ANSWERS_TO_HINTS:
+            if function not in _POLLS and rows != [{"_test_advance": "running"}]:
                 for flag in _listening.copy():
                     flag.set()
         return rows
@@ -106,6 +112,8 @@ def _connect() -> Any:
     """Through Django, which refuses in a test that may not use the database."""
     detection.require_test_database()
     wrapper = connections.create_connection(config().alias)
+    options = {**wrapper.settings_dict["OPTIONS"], "pool": None}  # which handlers may need
+    wrapper.settings_dict = {**wrapper.settings_dict, "OPTIONS": options}
     wrapper.inc_thread_sharing()
     wrapper.ensure_connection()
     wrapper.set_autocommit(True)

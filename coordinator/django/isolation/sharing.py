@@ -7,6 +7,8 @@ its transactions. So an error spoils nothing but its statement, and `on_commit` 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -14,8 +16,10 @@ from asgiref.local import Local
 from django.db import connections
 from psycopg.pq import TransactionStatus
 
+from coordinator.db.waiting import start_thread
 from coordinator.django.isolation import detection
 from coordinator.django.statements import savepoint
+from coordinator.worker.execution.current import current
 
 _SAVEPOINT = "coordinator_transaction"
 
@@ -90,10 +94,17 @@ class _Nested:
         return True
 
     def _execute_alone(self, execute: Callable[..., Any], *args: Any) -> Any:
-        if self._in_transaction:
-            return execute(*args)
-        with self._turn, self._raw.lock, savepoint(self._raw):
-            return execute(*args)
+        def in_autocommit() -> Any:
+            with self._turn, self._raw.lock, savepoint(self._raw):
+                return execute(*args)
+
+        execution = current.get(None)
+        if execution and (raise_if_overdue := execution.attempt.raise_if_overdue):
+            raise_if_overdue()  # since it cannot be interrupted below
+        return _uninterrupted(partial(execute, *args) if self._in_transaction else in_autocommit)
+
+    def _send(self, statement: str) -> None:
+        _uninterrupted(partial(self._raw.execute, statement, prepare=False))
 
     def _set_autocommit(self, autocommit: bool) -> None:
         if autocommit:
@@ -101,22 +112,27 @@ class _Nested:
         elif not self._in_transaction:
             self._turn.acquire()
             self._in_transaction = True
-            self._raw.execute(f"savepoint {_SAVEPOINT}")
+            self._send(f"savepoint {_SAVEPOINT}")
 
     def _commit(self) -> None:
         if self._raw.info.transaction_status == TransactionStatus.INERROR:
             self._rollback()  # as PostgreSQL does
         elif self._in_transaction:
-            self._raw.execute(f"release {_SAVEPOINT}; savepoint {_SAVEPOINT}")
+            self._send(f"release {_SAVEPOINT}; savepoint {_SAVEPOINT}")
 
     def _rollback(self) -> None:
         if self._in_transaction:
-            self._raw.execute(f"rollback to {_SAVEPOINT}")
+            self._send(f"rollback to {_SAVEPOINT}")
 
     def _close(self) -> None:
         if self._in_transaction:
             self._in_transaction = False
             try:
-                self._raw.execute(f"rollback to {_SAVEPOINT}; release {_SAVEPOINT}")
+                self._send(f"rollback to {_SAVEPOINT}; release {_SAVEPOINT}")
             finally:
                 self._turn.release()
+
+
+def _uninterrupted(function: Callable[[], Any]) -> Any:
+    """A time limit interrupts a handler's thread, which must not be halfway through a reply."""
+    return start_thread(partial(copy_context().run, function)).result()

@@ -17,7 +17,10 @@ from coordinator.django.conf import config, task_queues
 from coordinator.django.database import run_in_open_transaction
 from coordinator.django.tasks_backend import handlers, results
 
-OPTIONS = ("max_attempts", "backoff", "max_backoff", "timeout", "stop_grace", "queue_timeout")
+OPTIONS = (
+    *("max_attempts", "backoff", "max_backoff", "timeout", "stop_grace"),
+    *("queue_timeout", "deploy_wait"),
+)
 # One point of ours is worth a second of waiting, which would hardly reorder a long queue.
 _POINTS_PER_PRIORITY = 3600
 

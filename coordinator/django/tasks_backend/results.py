@@ -1,5 +1,6 @@
 """A Django task as a job, and a job as Django's `TaskResult`."""
 
+import re
 from datetime import datetime
 from typing import Any
 
@@ -18,7 +19,11 @@ from coordinator.db.payloads import restore_payload
 
 PLAIN, ASYNC = "django", "django-async"
 """A job's task is one of these, a colon, and the path of the Django task."""
-_NO_ERRORS = ("shutdown", "backpressure")
+_NO_ERRORS = ("shutdown", "backpressure", "not_understood")
+
+
+def is_django_task(name: str) -> bool:
+    return name.startswith((f"{PLAIN}:", f"{ASYNC}:"))
 
 
 def job_arguments(task: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -46,7 +51,7 @@ def find_task(name: str, stored: dict[str, Any]) -> Any:
 
 def new_result(task: Any, id: int, stored: dict[str, Any], attempts: list[Row]) -> Any:
     """`attempts` are rows of history, and perhaps the details of one that runs."""
-    started = [each for each in attempts if each["admitted_at"]]
+    started = [a for a in attempts if a["admitted_at"] and a.get("cause") != "not_understood"]
     return TaskResult(
         task=task,
         id=str(id),
@@ -59,20 +64,14 @@ def new_result(task: Any, id: int, stored: dict[str, Any], attempts: list[Row]) 
         last_attempted_at=_time(started[-1]["admitted_at"]) if started else None,
         finished_at=None,
         worker_ids=[each["owner"] for each in started],
-        errors=[_error(each) for each in attempts if _is_error(each)],
+        errors=[task_error(each) for each in attempts if _is_error(each)],
     )
-
-
-def change(result: Any, **values: Any) -> None:
-    for name, value in values.items():
-        object.__setattr__(result, name, value)  # it is frozen
 
 
 def fetch(id: int, stored: dict[str, Any] | None = None) -> Plan[Any]:
     now = yield from one(Call("inspect", {"id": id}))
     details = restore_payload(now["details"], "result")
-    family, colon, _ = details.get("task", "").partition(":")
-    if not colon or family not in (PLAIN, ASYNC):
+    if not is_django_task(details.get("task", "")):
         raise TaskResultDoesNotExist(str(id))
     attempts: list[Row] = []
     # The job may have moved on since, so take only what had ended by then.
@@ -86,16 +85,26 @@ def fetch(id: int, stored: dict[str, Any] | None = None) -> Plan[Any]:
     running = [details] if now["status"] == "admitted" else []
     result = new_result(find_task(details["task"], stored), id, stored, attempts + running)
     if running:
-        change(result, status=TaskResultStatus.RUNNING)
+        _change(result, status=TaskResultStatus.RUNNING)
     elif now["status"] == "terminal":
-        change(result, status=TaskResultStatus.FAILED, finished_at=_time(details["finished_at"]))
-        if details["state"] == "completed":
-            change(result, status=TaskResultStatus.SUCCESSFUL, _return_value=details.get("result"))
+        set_end(result, details)
     return result
 
 
-def class_path(error: BaseException) -> str:
-    return f"{type(error).__module__}.{type(error).__qualname__}"
+def set_end(result: Any, last: Row) -> None:
+    _change(result, status=TaskResultStatus.FAILED, finished_at=_time(last["finished_at"]))
+    if last["state"] == "completed":
+        _change(result, status=TaskResultStatus.SUCCESSFUL, _return_value=last.get("result"))
+
+
+def task_error(attempt: Row) -> Any:
+    """One that the task did not raise, such as its worker's death, is a `JobFailed`."""
+    text = attempt["error"] or ""
+    if path := _class_in(text):
+        return TaskError(exception_class_path=path, traceback=text)
+    kind = type(error := job_error({"status": "terminal", "id": attempt["id"], "details": attempt}))
+    path = f"{kind.__module__}.{kind.__qualname__}"
+    return TaskError(exception_class_path=path, traceback=text or str(error))
 
 
 def aware(moment: datetime) -> datetime:
@@ -104,18 +113,28 @@ def aware(moment: datetime) -> datetime:
     return moment.replace(tzinfo=timezone.get_default_timezone())
 
 
+def _class_in(error: str) -> str | None:
+    """A stored error starts with the class's bare name, and its traceback has the module too."""
+    summary, _, traceback = error.partition("\n\n")
+    if traceback.endswith("+" + "-" * 36):  # as a group does
+        pattern = r"^  \| ([\w.<>]+): "
+    else:
+        pattern = rf"^((?:[\w.<>]+\.)?{re.escape(summary.partition(':')[0])})(?::|$)"
+    if not (found := [each for each in re.findall(pattern, traceback, re.MULTILINE) if each]):
+        return None
+    path: str = max(reversed(found), key=lambda each: "." in each)
+    return path if "." in path else f"builtins.{path}"
+
+
+def _change(result: Any, **values: Any) -> None:
+    for name, value in values.items():
+        object.__setattr__(result, name, value)  # it is frozen
+
+
 def _is_error(attempt: Row) -> bool:
-    stopped = attempt.get("state") in ("failed", "interrupted", "cancelled")
-    return stopped and attempt["cause"] not in _NO_ERRORS
-
-
-def _error(attempt: Row) -> Any:
-    """One that the task did not raise, such as its worker's death, is one of ours."""
-    text, facts = attempt["error"] or "", attempt["result"]
-    if isinstance(facts, dict) and (path := facts.get("exception")):
-        return TaskError(exception_class_path=path, traceback=text)
-    error = job_error({"status": "terminal", "id": attempt["id"], "details": attempt})
-    return TaskError(exception_class_path=class_path(error), traceback=text or str(error))
+    if attempt.get("state") == "interrupted":
+        return attempt["cause"] not in _NO_ERRORS
+    return attempt.get("state") in ("failed", "cancelled")
 
 
 def _time(value: datetime | str | None) -> datetime | None:

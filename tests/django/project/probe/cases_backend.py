@@ -1,7 +1,7 @@
 """`django.tasks`, from Django 6 on."""
 
 from datetime import datetime, timedelta
-from unittest import skipUnless
+from unittest import mock, skipUnless
 
 import django
 from django.db import transaction
@@ -68,6 +68,21 @@ class Backend(TestCase):
         assert heard.count(("FAILED", 1, 0)) == 2
         nan.refresh()
         assert "cannot be stored" in nan.errors[0].traceback
+
+    def test_an_error_has_the_class_that_was_raised_last(self):
+        results = [chores.wrap.enqueue("group"), chores.wrap.enqueue("plain")]
+        run_until_empty()
+        errors = [chores.wrap.get_result(each.id).errors[0] for each in results]
+        assert [each.exception_class for each in errors] == [ExceptionGroup, ValueError]
+
+    def test_a_task_that_is_new_waits_for_a_worker_that_has_it(self):
+        result = chores.echo.enqueue()
+        with mock.patch.dict(vars(chores)):
+            del chores.echo
+            run_for(30)
+        run_until_empty()
+        result.refresh()
+        assert (result.status, result.attempts, result.errors) == ("SUCCESSFUL", 1, [])
 
     def test_retries_and_context(self):
         heard = self.heard()

@@ -114,6 +114,11 @@ class Anywhere:
 
 
 class InOneTransaction(Anywhere, TestCase):
+    def test_a_time_limit_does_not_break_the_shared_connection(self):
+        job = tasks.query_for_ever.enqueue()
+        run_until_empty()
+        assert job.status().cause == "timeout"
+
     def test_waiting_for_a_job_that_nothing_runs_is_refused(self):
         with self.assertRaisesRegex(ConfigurationError, "run_until_empty"):
             tasks.write.enqueue("a").result()

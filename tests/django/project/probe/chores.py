@@ -26,6 +26,15 @@ def fail():
 
 
 @task
+def wrap(kind):
+    try:
+        raise KeyError("first")
+    except KeyError as error:
+        group = ExceptionGroup("both", [error, OutOfInk()])
+        raise (group if kind == "group" else ValueError("x\n\nValueError")) from error
+
+
+@task
 def unstorable():
     return float("nan")
 

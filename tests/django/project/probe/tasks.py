@@ -56,6 +56,12 @@ def slow_transaction(text: str, fail: bool) -> None:
             raise ValueError(text)
 
 
+@co.task(timeout=0.1, stop_grace=0.1, max_attempts=2)
+def query_for_ever() -> None:
+    while True:
+        texts()
+
+
 @co.task
 def leave_open() -> None:
     transaction.atomic().__enter__()
