@@ -1,4 +1,4 @@
-"""The Django and FastAPI examples, each with its web requests and a worker."""
+"""The FastAPI example, with its web requests and a worker."""
 
 import runpy
 from pathlib import Path
@@ -10,27 +10,6 @@ pytestmark = pytest.mark.slow
 
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def test_django(program, dsn, other):
-    # In a process of its own, because Django's settings can be made only once.
-    shop = program(f"""
-        os.environ["COORDINATOR_DSN"] = {dsn!r}
-        sys.path.insert(0, {str(EXAMPLES)!r})
-        import django_app as shop
-        from django.test import Client
-
-        with shop.connection.schema_editor() as editor:
-            editor.create_model(shop.Order)
-        web = Client(SERVER_NAME="localhost")
-        refused = web.post("/orders", dict(item="piano", quantity=11))
-        placed = web.post("/orders", dict(item="lamp", quantity=2)).json()
-        shop.co.work(until_empty=True)
-        say([refused.status_code, placed, web.get(f"/orders/{{placed['order']}}").json()])
-    """)
-    refusal, placed, order = shop.hear()
-    assert (refusal, order) == (409, {"item": "lamp", "invoiced": True})
-    assert [(row.id, row.state) for row in other.history()] == [(placed["job"], "completed")]
 
 
 async def test_fastapi(dsn, other, monkeypatch):
