@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from coordinator import Coordinator, InvalidArgument, JobFailed, KeyConflict, current_job
+from coordinator.testing import Sandbox
 from tests.support import wait_until
 from tests.worker.conftest import as_worker
 
@@ -152,6 +153,16 @@ def test_without_a_newer_worker_it_fails_after_its_time(old, clock, caplog):
     job.retry()
     run_once(old)
     assert job.status().status == "queued"
+
+
+@pytest.mark.slow
+def test_a_sandbox_passes_over_the_wait(dsn):
+    with Sandbox(dsn) as sandbox:
+        co = sandbox.use(Coordinator())
+        co.task(name="greet")(lambda name: None)
+        job = co.enqueue("greet")
+        sandbox.run_until_empty()
+        assert (job.wait(0).state, job.wait(0).cause) == ("failed", "not_understood")
 
 
 APP = """

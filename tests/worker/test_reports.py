@@ -43,10 +43,6 @@ def errors_in(caplog):
     return [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
-def throw(error):
-    raise error
-
-
 @pytest.mark.parametrize("kind", ["plain", "async"])
 def test_retry_on_picks_the_exceptions(co, kind):
     cases = [  # what the first attempt raises, and whether another follows
@@ -159,6 +155,15 @@ def test_final_follows_a_trees_budget_and_a_completion(co, dsn, caplog):
         ("failed", True),
     ]
     assert sorted(record.job_id for record in errors_in(caplog)) == [spent.id, unpaid.id]
+
+
+def test_a_failure_is_told_even_if_the_database_gives_no_verdict(co, sql, caplog):
+    sql.execute("revoke execute on function coordinator.judge_attempt from coordinator_worker")
+    heard = hearing(co)
+    job = co.task(name="job", max_attempts=2, backoff=0)(lambda: 1 / 0).enqueue()
+    co.work(until_empty=True)
+    assert [each.final for each in heard[job.id]] == [False, True]
+    assert len(errors_in(caplog)) == 1
 
 
 @pytest.fixture(params=["by default", "reading the log"])
@@ -276,3 +281,6 @@ def test_on_failure_is_checked_at_the_declaration():
             co.task(on_failure=co.task(handler))(lambda: None)
     with pytest.raises(InvalidArgument, match="takes a declared task or a task's name"):
         co.tasks["wrong_name"].options(on_failure=print)
+    co.task(name="by_name", on_failure="wrong_name")(lambda: None)
+    with pytest.raises(InvalidArgument, match="'wrong_name' cannot be on_failure"):
+        co.work()

@@ -23,7 +23,7 @@ from coordinator.worker.job.attempt import Attempt, log_fields
 from coordinator.worker.job.outcomes import Outcome, timed_out
 from coordinator.worker.job.running import RunningJob
 from coordinator.worker.tasks.setup import Hook, Hooks, await_fully
-from coordinator.worker.tasks.task import Task
+from coordinator.worker.tasks.task import Task, check_on_failure
 
 log = logging.getLogger("coordinator.worker")
 
@@ -52,6 +52,11 @@ class Executor:
         }
         for task in self.tasks.values():
             task._arguments  # noqa: B018 (an unusable annotation stops the worker, not each job)
+            # A name, or an annotation, may have come before what it stands for was declared.
+            named = task._options.get("on_failure")
+            handler = self.by_any_name.get(named) if isinstance(named, str) else named
+            if isinstance(handler, Task):
+                check_on_failure(handler)
 
     def task_for(self, name: str) -> Task[..., Any]:
         """The task of that name, or else its family's, as "shell:*" is for "shell:nightly"."""

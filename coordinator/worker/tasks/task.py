@@ -237,12 +237,12 @@ def _check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
     if unknown := options.keys() - known:
         raise InvalidArgument(f"unknown option {min(unknown)!r}")
     if isinstance(handler := options.get("on_failure"), Task):
-        _check_on_failure(handler)
+        check_on_failure(handler)
     elif not isinstance(handler, str | Mapping | None):
         raise InvalidArgument(f"on_failure takes a declared task or a task's name, not {handler!r}")
 
 
-def _check_on_failure(handler: Task[..., Any]) -> None:
+def check_on_failure(handler: Task[..., Any]) -> None:
     if "conn" in handler._options:
         raise InvalidArgument("an on_failure task takes no conn: the database enqueues it")
     on_failure.check_parameters(handler.name, signature_of(handler.function))
