@@ -114,6 +114,8 @@ def _source_directories(target: str | None) -> list[Path]:
     home = here
     if name.endswith(".py"):
         home = (here / name).resolve().parent
+    elif name.startswith("coordinator."):  # as under manage.py, which lies beside the project
+        home = Path(sys.path[0]).resolve()
     elif (package := name.partition(".")[0]) and (spec := importlib.util.find_spec(package)):
         home = Path(spec.origin).parent if spec.has_location and spec.origin else here
     return [here] if home.is_relative_to(here) or not home.is_dir() else [here, home]
