@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypedDict, TypeVar, get_args
 import typer
 
 from coordinator.durations import check_decimal_point, parse_seconds
+from coordinator.jsoninput import parse_json
 
 T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -63,16 +64,15 @@ def _parse_time_or_age(text: str) -> datetime:
             raise typer.BadParameter(f"{text!r} is neither a time nor an age such as 2h") from None
 
 
-def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not a JSON value")
-
+def parse_value(text: str | bytes, what: str) -> Any:
     try:
-        value = json.loads(
-            text, parse_constant=refuse, object_pairs_hook=lambda pairs: unique_keys(pairs, what)
-        )
-    except (ValueError, RecursionError) as error:
-        raise typer.BadParameter(f"not JSON: {error}", param_hint=what) from None
+        return parse_json(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=what) from None
+
+
+def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
+    value = parse_value(text, what)
     if not isinstance(value, dict):
         raise typer.BadParameter('not a JSON object such as {"path": "a.pdf"}', param_hint=what)
     return value

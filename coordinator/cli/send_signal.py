@@ -7,7 +7,6 @@ import typer
 from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.output import print_json, say
-from coordinator.jsoninput import parse_json
 
 
 def signal(
@@ -20,10 +19,7 @@ def signal(
     as_json: o.Json = False,
 ) -> None:
     """Send a job a signal, which is kept until the job waits for NAME. It is safe to repeat."""
-    try:
-        value = parse_json(payload)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="JSON") from None
+    value = o.parse_value(payload, "JSON")
     with Coordinator() as coordinator:
         sent = coordinator.signal(id, name, value, idempotency_key=idempotency_key)
     if as_json:

@@ -8,7 +8,7 @@ from coordinator import JobCancelled, JobFailed, JobTimedOut, Unauthenticated
 from tests.support import wait_until
 from tests.support.command import run_inline
 
-ONCE = {"max_attempts": 1}
+ONCE = {"max_attempts": 1, "deploy_wait": 0}
 
 
 def output(yard, job):

@@ -200,3 +200,15 @@ def test_a_key_is_refused_where_it_would_swallow_other_jobs(kernel):
         kernel.call("enqueue_many", task="a", args=Jsonb([{}, {}]), options={"unique_key": "k"})
     with refused("22023", "enqueued alone"):
         kernel.spawn(kernel.start("root"), "child", "a", unique_key="k")
+
+
+def test_a_schedule_waits_aside_for_a_transaction_that_has_its_key(kernel, co, connect, clock):
+    co.set_schedule("s", "@hourly", "a", unique_key="k")
+    maker = Kernel(connect(autocommit=False))
+    job = enqueue(maker)
+    clock.advance(3600)
+    kernel.call("maintain")
+    maker.conn.commit()
+    clock.advance(2)
+    kernel.call("maintain")
+    assert (co.schedule("s").runs, kernel.run("a", want=2).id) == (1, job)

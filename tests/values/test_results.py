@@ -83,6 +83,15 @@ def test_results_come_back_as_their_annotations_say(co):
     assert list(results[10]) == ["b", "a"]
 
 
+class Masked:
+    """Versions of pydantic spell a hidden secret differently."""
+
+    def __eq__(self, text):
+        return "***" in text and "hush" not in text
+
+    __hash__ = None
+
+
 def test_a_wrong_result_fails_at_once_names_the_cause_and_is_kept(co):
     cases = [  # the annotation, what is returned, the cause, and what is kept
         (int, "many", "does not fit its annotation: Input should be a valid integer", "many"),
@@ -90,7 +99,7 @@ def test_a_wrong_result_fails_at_once_names_the_cause_and_is_kept(co):
         (Invoice, {"total": 1}, "due: Field required", {"total": 1}),
         (Invoice, Reminder(**STORED, fee=5), "a Reminder would arrive as", STORED | {"fee": 5}),
         (Line, Line("x"), "count: its JSON would not be read back", {"count": "x"}),
-        (SecretStr, SecretStr("hush"), "stored in the clear", "**********"),
+        (SecretStr, SecretStr("hush"), "stored in the clear", Masked()),
         ("Missing", INVOICE, "cannot be checked: name 'Missing' is not defined", None),
         (list[str], ["x" * 2**20], "over the 1,048,576 limit", None),
     ]

@@ -169,7 +169,7 @@ comment on function run_schedule is
 
 -- Deals with the first due time of a locked schedule, and returns the row as it is to be saved.
 create or replace function _fire_once(inout schedule _schedule, p_cron _cron, p_now timestamptz)
-language plpgsql as $$
+language plpgsql set lock_timeout = '100ms' as $$
 declare
     v_overlaps boolean := schedule.overlap <> 'allow' and _live_resource(schedule.last_id) is not null;
     v_held boolean := schedule.due_at > schedule.next_at;  -- it is late because it waited for the run before
@@ -194,6 +194,9 @@ begin
             schedule.runs := schedule.runs + 1;
         exception when sqlstate 'CO000' or data_exception then  -- such as a full or dropped resource
             v_skip := sqlerrm;
+        when lock_not_available then  -- an open transaction is making the job of its unique key
+            schedule.due_at := p_now + interval '2 seconds';
+            return;
         end;
     end if;
     if v_skip is not null then
