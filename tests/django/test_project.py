@@ -21,14 +21,15 @@ COORDINATOR |= {"DATABASE": "jobs", "SCHEMA": "my jobs"}
 """
 TRANSACTIONS = """
 from asgiref.sync import async_to_sync
-from django.db import transaction
-from coordinator import UnknownResource
-from coordinator.django import outside_transaction
+from django.db import connection, transaction
+from coordinator import Coordinator, UnknownResource
+from coordinator.django import co, outside_transaction
 from probe.tasks import awrite, write, write_apart
 
 with transaction.atomic():
     write.enqueue("rolled back")
     async_to_sync(awrite.aenqueue)("rolled back too")
+    Coordinator(co.dsn).enqueue("write", {"text": "as without the app"}, conn=connection)
     with outside_transaction():
         write.enqueue("outside")
     transaction.set_rollback(True)

@@ -64,8 +64,10 @@ class Anywhere:
                 async_to_sync(tasks.write.aenqueue)("async")
                 async_to_sync(AsyncCoordinator().enqueue)("write", {"text": "by name"})
                 elder.double.enqueue(1)
+                co.signal(kept.id, "go")
                 transaction.set_rollback(True)
         assert [each.id for each in co.queue()] == [kept.id]
+        assert co.signal(kept.id, "go")  # which is no repeat
 
     def test_a_handler_has_transactions_of_its_own(self):
         job, start = tasks.stumble.enqueue(), clock.now
