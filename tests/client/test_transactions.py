@@ -1,4 +1,4 @@
-"""Enqueueing and fencing inside the caller's transaction. Django is in test_examples.py."""
+"""Enqueueing and fencing inside the caller's transaction. Django is in tests/django."""
 
 import psycopg
 import pytest
