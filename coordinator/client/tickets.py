@@ -331,6 +331,7 @@ def submit(
     try:
         [row] = yield call
         client.start_listening()  # slow the first time, so Ctrl-C often comes here
+        return kind(core, resource, row, asked_at, attached, keyed)
     except GeneratorExit:
         raise
     except BaseException as error:
@@ -340,7 +341,6 @@ def submit(
         elif call.sent and not isinstance(error, CoordinatorError):
             yield from _now_or_later(core, functools.partial(_withdraw_unanswered, call))
         raise
-    return kind(core, resource, row, asked_at, attached, keyed)
 
 
 def withdraw(id: int, retry_for: float | None = None) -> Plan[None]:

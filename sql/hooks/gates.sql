@@ -49,7 +49,7 @@ create or replace function _release(r _resource, inout l _ledger, p_lines bigint
 language plpgsql as $$
 begin
     if 0 = any(p_lines) then
-        l := _unique_release(r, l, p_lines);
+        l := _unique_release(r, l, p_lines, p_caller);
     end if;
     l := _serial_release(r, l, array_remove(p_lines, 0), p_caller);
 end $$;

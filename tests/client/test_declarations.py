@@ -6,6 +6,7 @@ from coordinator.client.sync_client import SyncClient
 
 # What clients and the service set by themselves.
 PLUMBING = {
+    "aliases",  # a task gives its own
     "owner",
     "host",
     "attached",
