@@ -20,7 +20,7 @@ KEYED = """
     FROM generate_series(%(first)s::integer, %(last)s::integer) n
 """
 SUSPEND = """
-    SELECT count(*) FROM exchange('suspender', want => 500, finished => (
+    SELECT seen FROM exchange('suspender', want => 500, seen => %s, finished => (
         SELECT coalesce(jsonb_agg(
             jsonb_build_object('id', id, 'token', token, 'state', 'suspended')), '[]')
         FROM leases, wait_for_signal(id, token, 'approval', '1 day') WHERE task = 'other'))
@@ -45,8 +45,9 @@ def add_suspended(conn: psycopg.Connection[Any], count: int) -> None:
     conn.execute("SELECT register_resource('slots', unlimited => true)")
     conn.execute("""SELECT register_worker('suspender', '{slots}', '{"other": {}}')""")
     add_others(conn, count, "{}")
+    seen = 0
     while conn.execute("SELECT delayed < %s FROM totals", [count]).fetchone() == (True,):
-        conn.execute(SUSPEND)
+        [(seen,)] = conn.execute(SUSPEND, [seen])
     conn.execute(
         "SELECT unregister_worker('suspender'), register_resource('slots', %s)", [capacity]
     )
