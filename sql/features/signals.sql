@@ -3,10 +3,13 @@
 -- A sender only appends, the signal and a letter, so it may be in a long transaction. The job is parked and
 -- the letter is read under the job's ledger, and both look for the signal: so it is seen whichever comes first.
 
-create or replace function _kept_signal(p_id bigint, p_name text) returns bytea
+create or replace function _kept_signal(p_id bigint, p_name text, p_sent_by timestamptz default null) returns bytea
 language plpgsql stable as $$
 begin
-    return (select key from _signal where id = p_id and name = p_name and received_at is null order by number limit 1);
+    return (
+        select key from _signal
+        where id = p_id and name = p_name and received_at is null and (sent_at > p_sent_by) is not true
+        order by number limit 1);
 end $$;
 
 -- The name of the signal that a suspended job waits for.
@@ -83,7 +86,7 @@ begin
     insert into _signal_wait values (id, name, key, v_now, v_now + timeout) on conflict do nothing;
     select * into v_wait from _signal_wait asked where (asked.id, asked.name, asked.key) = (id, name, key);
     if v_wait.attempt is null then
-        v_wait.signal := _kept_signal(id, name);
+        v_wait.signal := _kept_signal(id, name, v_wait.deadline);  -- however long the job then waited for a worker
         if v_wait.signal is null and (v_wait.deadline <= v_now) is not true then
             perform _set_pause(id, jsonb_build_object('signal', name, 'until', v_wait.deadline));
             status := 'suspend';

@@ -102,6 +102,18 @@ def test_a_signal_for_a_runners_job_brings_the_service(kernel):
     assert kernel.count("_mail") == 0
 
 
+@pytest.mark.parametrize(("after", "answers"), [(59, [1, "suspend"]), (61, ["timeout", 1])])
+def test_a_signal_is_in_time_by_when_it_was_sent(kernel, clock, after, answers):
+    job = kernel.start("a")
+    wait(kernel, job, timeout="1 minute")
+    kernel.end(job, "suspended")
+    clock.advance(after)
+    send(kernel, job.id, 1)
+    clock.advance(600)
+    job = kernel.run("a")
+    assert [wait(kernel, job, timeout="1 minute"), wait(kernel, job, key="next")] == answers
+
+
 def test_a_timeout_counts_from_the_first_call_and_replays_get_it_too(kernel, clock):
     job = kernel.start("a", backoff=0)
     wait(kernel, job, timeout="1 minute")
