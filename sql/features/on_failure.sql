@@ -13,18 +13,29 @@ $$;
 create or replace function _handed_down() returns text[]
 language sql immutable return array['tenant', 'priority_ceiling', 'capabilities', 'secrets', 'enqueued_by'];
 
+-- Options that ask nothing of a resource or a workspace.
+create or replace function _how_it_runs() returns text[]
+language sql immutable as $$ select '{
+    max_attempts, backoff, max_backoff, timeout, stop_grace, delay, queue_timeout, deploy_wait, on_failure,
+    serial_key, serial_limit, unique_key, debounce, max_debounce, release, tree_budget, max_tree_depth, metadata
+}'::text[] $$;
+
 create or replace function _handler_fault(p_value jsonb) returns text
 language plpgsql stable as $$
 declare
     v_handler jsonb := _handler_of(p_value);
     v_barred text;
+    r _resource;
 begin
     if _option_fault('{"type": "name"}', coalesce(v_handler -> 'task', 'null')) is not null
         or v_handler - '{task,resource,options}'::text[] <> '{}'
     then
         return 'must be a task''s name, or an object with its task and maybe its resource and options';
     end if;
-    perform _find_resource(v_handler ->> 'resource'), _checked_options('job', v_handler -> 'options');
+    r := _find_resource(v_handler ->> 'resource');
+    r.gates := '{}';  -- what the resource allows is asked when the job has failed
+    perform _check_request(r, 'job', jsonb_object_agg(key, value))
+    from jsonb_each(_checked_options('job', v_handler -> 'options')) where key = any(_how_it_runs()) having count(*) > 0;
     select name into v_barred from unnest(_handed_down() || '{budget,depends_on,run_at}') name
     where v_handler -> 'options' ? name;
     return 'must name a task without the option ' || v_barred;
@@ -37,8 +48,26 @@ language sql immutable as $$
         else p_options end
 $$;
 
--- The turn must go on whatever has changed since the job was enqueued, and the failure must be told. So a
--- full, draining or dropped resource takes the handler, and options that it now refuses are left out.
+-- The failure must be told, whatever has changed since the job was enqueued. If the handler's resource or workspace
+-- refuses its options, it goes without those that ask something of them, and keeps those that say how it runs.
+create or replace function _handler_request(r _resource, p_handler jsonb, p_inherited jsonb) returns _waiting
+language plpgsql as $$
+declare
+    v_options jsonb := p_handler -> 'options';
+begin
+    return _new_request(r, p_handler ->> 'task', v_options || p_inherited || '{"by_workspace": true}');
+exception when sqlstate 'CO000' or data_exception then
+    r.gates := '{}';
+    begin
+        return _new_request(r, p_handler ->> 'task', p_inherited || (
+            select coalesce(jsonb_object_agg(key, value), '{}') from jsonb_each(v_options)
+            where key = any(_how_it_runs()) or key = 'labels'));
+    exception when sqlstate 'CO000' or data_exception then  -- its own handler's resource is gone: the turn must go on
+        return _new_request(r, p_handler ->> 'task', p_inherited);
+    end;
+end $$;
+
+-- A full, draining or dropped resource takes the handler too.
 create or replace function _report_failure(inout l _ledger, h _history)
 language plpgsql as $$
 declare
@@ -55,12 +84,7 @@ begin
         return;
     end if;
     select * into r from _resource where name = v_handler ->> 'resource';
-    begin
-        w := _new_request(r, v_handler ->> 'task', v_handler -> 'options' || v_inherited || '{"by_workspace": true}');
-    exception when sqlstate 'CO000' or data_exception then
-        r.gates := '{}';
-        w := _new_request(r, v_handler ->> 'task', v_inherited);
-    end;
+    w := _handler_request(r, v_handler, v_inherited);
     w.id := nextval('_request_id');
     w.lane := _lane_id(r.id, _shape(w.task, w.options));
     w.options := w.options || jsonb_build_object('failure_of', h.id, 'failed_tasks', v_failed_tasks);

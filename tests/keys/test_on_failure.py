@@ -62,6 +62,30 @@ def test_the_handler_is_enqueued_whatever_has_changed_since(kernel, co, change):
     assert kernel.conn.execute("select task from coordinator.queue").fetchall() == [("alert",)]
 
 
+@pytest.mark.parametrize("refusal", ["priority", "suspended", "weight"])
+def test_a_handler_that_is_refused_something_keeps_its_key_and_its_attempts(kernel, co, refusal):
+    co.set_workspace("acme")
+    asked = {"priority": {"priority": 500}, "suspended": {}, "weight": {"weight": 2}}[refusal]
+    options = {"serial_key": "k", "max_attempts": 1, **asked}
+    handler = {"task": "alert", "resource": "one", "options": options}
+    job = kernel.start("a", tenant="acme", max_attempts=1, on_failure=handler)
+    if refusal == "suspended":
+        co.set_workspace("acme", state="suspended")
+    kernel.end(job, "failed")
+    kernel.end(kernel.run("alert"), "failed")
+    query = "select serial_key, priority, retry_at from coordinator.history where task = 'alert'"
+    assert kernel.conn.execute(query).fetchall() == [("k", 0, None)]
+
+
+def test_a_handler_is_enqueued_though_its_own_handler_has_lost_its_resource(kernel, co):
+    co.register_resource("gone", 1)
+    handler = {"task": "alert", "options": {"on_failure": {"task": "page", "resource": "gone"}}}
+    job = kernel.start("a", max_attempts=1, on_failure=handler)
+    co.drop_resource("gone")
+    kernel.end(job, "failed")
+    assert kernel.run("alert").args["failure"]["task"] == "a"
+
+
 def test_handlers_that_fail_do_not_go_round_in_a_circle(kernel):
     declared = {"a": {"on_failure": "a", "max_attempts": 1}}
     kernel.call("register_worker", owner="w", resources=["default"], tasks=declared)
@@ -89,6 +113,7 @@ def test_a_handler_with_a_unique_key_is_merged_and_large_arguments_are_left_out(
         ({"name": "alert"}, "22023", "on_failure must be a task's name"),
         ({"task": "alert", "resource": "none"}, "CO001", "unknown resource"),
         ({"task": "alert", "options": {"colour": 1}}, "22023", "unknown option"),
+        ({"task": "alert", "options": {"debounce": 1}}, "22023", "debounce needs a unique_key"),
         ({"task": "alert", "options": {"tenant": "x"}}, "22023", "without the option tenant"),
     ],
 )
