@@ -84,11 +84,16 @@ class BulkOptions(RequestOptions, total=False):
     tree_budget: Mapping[str, float | None] | None
 
 
-class JobOptions(BulkOptions, total=False):
-    idempotency_key: str | None
+class TaskOptions(BulkOptions, total=False):
+    """The options that a task or a schedule can give each of its jobs."""
+
     unique_key: str | None
     debounce: Duration | None
     max_debounce: Duration | None
+
+
+class JobOptions(TaskOptions, total=False):
+    idempotency_key: str | None
 
 
 class ResourceSettings(TypedDict, total=False):

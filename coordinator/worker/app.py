@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from coordinator.client.features.schedules import ScheduleOptions, set_schedule
 from coordinator.client.methods import HasCore
-from coordinator.client.options import BulkOptions
+from coordinator.client.options import TaskOptions
 from coordinator.client.plans import Plan
 from coordinator.errors import InvalidArgument
 from coordinator.worker.job.outcomes import Outcome
@@ -52,7 +52,7 @@ class App(HasCore):
         process: bool | None = None,
         retry_on: RetryOn = None,
         aliases: Iterable[str] = (),
-        **options: Unpack[BulkOptions],
+        **options: Unpack[TaskOptions],
     ) -> Task[P, R]: ...
 
     @overload
@@ -64,7 +64,7 @@ class App(HasCore):
         process: bool | None = None,
         retry_on: RetryOn = None,
         aliases: Iterable[str] = (),
-        **options: Unpack[BulkOptions],
+        **options: Unpack[TaskOptions],
     ) -> Callable[[Callable[P, R]], Task[P, R]]: ...
 
     def task(
@@ -76,7 +76,7 @@ class App(HasCore):
         process: bool | None = None,
         retry_on: RetryOn = None,
         aliases: Iterable[str] = (),
-        **options: Unpack[BulkOptions],
+        **options: Unpack[TaskOptions],
     ) -> Any:
         """Declare a plain or async function as a task.
 

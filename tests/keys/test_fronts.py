@@ -42,6 +42,8 @@ def test_an_async_lock_times_out_and_leaves_the_line(dsn):
                     await co.lock("n", timeout=0)
                 with pytest.raises(InvalidArgument, match="a lock has no option 'weight'"):
                     await co.lock("n", weight=2)
+                with pytest.raises(InvalidArgument, match="a lock's name must be text of 1 to 255"):
+                    await co.lock("n" * 256)
             async with co.lock("n", timeout=0):
                 pass
 
@@ -129,3 +131,30 @@ def test_the_commands(dsn, co, sql):
         waiting = command("run", "--lock", "n", "--timeout", "0", "--", "true", status=124)
     assert "the lock was not free" in waiting.stderr
     assert "--serial-key" in command("run", "--lock", "n", "one", "--", "true", status=2).stderr
+
+
+def test_a_task_declares_its_unique_key_or_its_debounce(co):
+    @co.task(unique_key="all")
+    def rebuild(): ...
+
+    @co.task(debounce=600)
+    def reindex(doc): ...
+
+    assert rebuild.enqueue().id == rebuild.enqueue().id
+    [id] = {reindex.options(unique_key="doc:9").enqueue(9).id for _ in range(2)}
+    assert "it is debounced" in co.why(id).reason
+    with pytest.raises(InvalidArgument, match="debounce needs a unique_key"):
+        reindex.enqueue(9)
+    with pytest.raises(InvalidArgument, match="retry_on is the task's"):
+        reindex.options(retry_on=KeyError)
+    with pytest.raises(InvalidArgument, match="idempotency_key is one job's"):
+        co.task(reindex.function, idempotency_key="k")
+
+
+@pytest.mark.parametrize("option", ["serial_key", "unique_key"])
+@pytest.mark.parametrize("key", ["doc:{doc}", "{doc.id}", lambda doc: doc])
+def test_a_declared_key_is_no_template(co, option, key):
+    def reindex(doc): ...
+
+    with pytest.raises(InvalidArgument, match="is not made from their arguments"):
+        co.task(reindex, **{option: key})

@@ -30,3 +30,6 @@ def lock(
     except QueueTimeout as error:
         error.args = (f"the lock {name!r} was not free within {error.waited:.3g} s",)
         raise
+    except InvalidArgument as error:
+        error.args = (str(error).replace("serial_key", "a lock's name", 1),)
+        raise

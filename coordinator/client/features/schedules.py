@@ -6,7 +6,7 @@ from typing import Any, Literal, Unpack
 from uuid import uuid4
 
 from coordinator.client.core import Core
-from coordinator.client.options import BulkOptions, Duration, as_name, options_json
+from coordinator.client.options import TaskOptions, as_name, options_json
 from coordinator.client.plans import Plan, one, scalar
 from coordinator.db.operations import Call, Read
 from coordinator.db.payloads import encode_arguments
@@ -14,15 +14,12 @@ from coordinator.errors import UnknownSchedule
 from coordinator.records import Record
 
 
-class ScheduleOptions(BulkOptions, total=False):
+class ScheduleOptions(TaskOptions, total=False):
     """A schedule's rules, and the options of its jobs."""
 
     timezone: str | None
     missed: Literal["once", "skip", "all"] | None
     overlap: Literal["skip", "wait", "allow"] | None
-    unique_key: str | None
-    debounce: Duration | None
-    max_debounce: Duration | None
 
 
 class Schedule(Record):

@@ -4,12 +4,13 @@ import contextlib
 import copy
 import functools
 import inspect
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from coordinator.client import jobs
 from coordinator.client.handles import AsyncJob, AsyncJobs, Job, Jobs, id_of
-from coordinator.client.options import BulkOptions, JobOptions, options_json
+from coordinator.client.options import JobOptions, TaskOptions, options_json
 from coordinator.db.jsontext import decode
 from coordinator.errors import ConfigurationError, InvalidArgument
 from coordinator.worker.tasks import on_failure
@@ -55,7 +56,8 @@ class Task(Generic[P, R]):
         if not (name := name or getattr(function, "__name__", None)):
             raise InvalidArgument(f"{function!r} has no name of its own: give name=")
         _check_shape(name, function)
-        _check_options(options, BulkOptions.__optional_keys__)
+        _check_options(options, TaskOptions.__optional_keys__)
+        _check_declared_keys(name, function, options)
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.name: str = name
@@ -221,6 +223,20 @@ def _check_shape(name: str, function: Callable[..., Any]) -> None:
             )
 
 
+def _check_declared_keys(
+    name: str, function: Callable[..., Any], options: Mapping[str, Any]
+) -> None:
+    """Taken as it is, a template would merge jobs that have nothing in common."""
+    for option in ("serial_key", "unique_key"):
+        key = options.get(option)
+        fields = re.findall(r"\{(\w+)", key) if isinstance(key, str) else []
+        if callable(key) or signature_of(function).parameters.keys() & fields:
+            raise InvalidArgument(
+                f"the {option} of task {name!r} is one text for all its jobs, and is not made from "
+                f"their arguments: give each job its own with `.options({option}=...)`"
+            )
+
+
 def _checked_aliases(name: str, aliases: Iterable[str]) -> list[str]:
     many = isinstance(aliases, Iterable) and not isinstance(aliases, str)
     listed = list(aliases) if many else [aliases]
@@ -235,6 +251,10 @@ def _checked_aliases(name: str, aliases: Iterable[str]) -> list[str]:
 def _check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
     """A misspelt option would otherwise pass unseen in a worker that never enqueues."""
     if unknown := options.keys() - known:
+        if misplaced := unknown & {"name", "process", "retry_on", "aliases"}:
+            raise InvalidArgument(f"{min(misplaced)} is the task's, and goes in `@co.task(...)`")
+        if "idempotency_key" in unknown:
+            raise InvalidArgument("idempotency_key is one job's, and goes in `task.options(...)`")
         raise InvalidArgument(f"unknown option {min(unknown)!r}")
     if isinstance(handler := options.get("on_failure"), Task):
         check_on_failure(handler)
