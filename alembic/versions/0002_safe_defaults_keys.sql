@@ -4,6 +4,7 @@
 alter table _waiting add column line bigint;
 create index _waiting_line on _waiting (line, id) where line is not null;
 alter table _arrival add column line bigint;  -- one that has changed
+alter table _arrival add column first_id bigint;  -- the lowest that has joined it
 
 -- The requests whose turn it is under a serial key. Only the ledger's holder writes these.
 create table _serial_holder (
@@ -12,6 +13,15 @@ create table _serial_holder (
     most integer not null,  -- its serial_limit
     primary key (line, id)
 );
+
+-- Where the searches of a busy line start. Any row may be deleted: that only costs time.
+create table _serial_floor (
+    line bigint not null,
+    id bigint not null,
+    made_at timestamptz not null,
+    primary key (line, id)
+);
+create index _serial_floor_made on _serial_floor (made_at);
 
 -- The last job that was made under a unique key. The row means nothing once that has started.
 create table _unique (
@@ -62,7 +72,7 @@ do $$
 declare
     v_table text;
 begin
-    foreach v_table in array array['_serial_holder', '_unique', '_merge'] loop
+    foreach v_table in array array['_serial_holder', '_serial_floor', '_unique', '_merge'] loop
         execute format(
             'alter table %I set (autovacuum_vacuum_scale_factor = 0.01, '
             'autovacuum_vacuum_threshold = 0, autovacuum_vacuum_cost_delay = 0, '

@@ -90,7 +90,7 @@ def run(
     resource_is_optional = (flags["memory"] or flags["model"]) and capacity is None
     names_none = sys.argv[-len(words) - 1 :] == ["--", *words]
     if lock is not None:
-        if not names_none or capacity is not None or flags["serial_key"] is not None:
+        if not lock or not names_none or capacity is not None or flags["serial_key"] is not None:
             raise typer.BadParameter(
                 "write `run --lock NAME -- COMMAND`; with a resource, use --serial-key NAME"
             )

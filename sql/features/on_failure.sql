@@ -84,6 +84,7 @@ begin
         return;
     end if;
     select * into r from _resource where name = v_handler ->> 'resource';
+    r.queue_timeout := null;  -- or the failure could go untold for the same reason
     w := _handler_request(r, v_handler, v_inherited);
     w.id := nextval('_request_id');
     w.lane := _lane_id(r.id, _shape(w.task, w.options));

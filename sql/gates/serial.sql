@@ -14,6 +14,8 @@ language plpgsql as $$
 begin
     if not p_options ? 'serial_key' then
         perform _refuse('serial_limit needs a serial_key');
+    elsif p_kind = 'job' and r.name = _locks_resource() then
+        perform _refuse(format('the resource %s is for locks, and takes no job', _quoted(r.name)));
     end if;
 end $$;
 
@@ -42,6 +44,48 @@ begin
     update _waiting set parked = w.parked, line = w.line, due_at = w.due_at where id = w.id;
 end $$;
 
+-- A late commit or a retry by hand may come in below a stored floor. Its fold deletes that, and until then its
+-- note counts. Being stable, this sees the notes of all that its caller's search can see.
+create or replace function _lowered_floor(l _ledger, p_line bigint, p_floor bigint) returns bigint
+language plpgsql stable as $$
+begin
+    return (
+        select case when count(*) > 2000 then 0
+            else least(p_floor, min((note).first_id) filter (where (note).line = p_line)) end
+        from (select note from _unfolded(l.resource_id, l.fold_from, l.fold_open) limit 2001) notes);
+end $$;
+
+-- An id that no holder or waiter of a line is below. An old snapshot keeps the index entries of all that have
+-- ended, and searches start here to pass them.
+create or replace function _floor_of(l _ledger, p_line bigint) returns table (floor bigint)
+language sql stable as $$
+    select coalesce((select _lowered_floor(l, p_line, id) from _serial_floor where line = p_line order by id desc limit 1), 0)
+    offset 0
+$$;
+
+-- For some of the requests that end, so that a key which is used once seldom costs a row.
+create or replace function _raise_floor(l _ledger, p_line bigint, p_ended_id bigint) returns void
+language plpgsql as $$
+begin
+    with lowest as (
+        select least(p_ended_id,
+            (select min(id) from _serial_holder where line = p_line and id >= floor),
+            (select min(id) from _waiting where line = p_line and id >= floor)) as id, floor
+        from _floor_of(l, p_line)),
+    passed as (delete from _serial_floor old using lowest where line = p_line and old.id = floor and floor < lowest.id)
+    insert into _serial_floor select p_line, id, l.turn_at from lowest on conflict do nothing;
+end $$;
+
+create or replace function _serial_prune(p_now timestamptz) returns boolean
+language plpgsql as $$
+declare
+    v_rows tid[] := array(
+        select ctid from _serial_floor where made_at < p_now - interval '1 hour' limit 5000 for update skip locked);
+begin
+    delete from _serial_floor where ctid = any(v_rows);
+    return cardinality(v_rows) = 5000;
+end $$;
+
 -- Makes holders of the first requests of these lines, as far as their limits and the holders' allow.
 -- p_since is when they join the queue, or null for when they came. Past 5,000 it leaves the rest to a later fold.
 create or replace function _pass_turns(
@@ -67,15 +111,16 @@ begin
                     parked = case when w.options ? 'depends_on' then 'dependencies' when w.ready_at > v_now then 'time' end,
                     due_at = case when w.options ? 'depends_on' then v_now when w.ready_at > v_now then w.ready_at
                         else w.due_at end
-                from unnest(v_lines) asked (line), lateral (
+                from unnest(v_lines) asked (line), _floor_of(l, asked.line), lateral (
                     -- A ticket whose owner has gone would keep the key until it lapsed.
                     select ctid, _serial_limit(options) as most from _waiting
-                    where line = asked.line
+                    where line = asked.line and id >= floor
                         and (task is not null or not _owner_is_gone(options, p_caller))
                     order by id limit 1) head
                 where w.ctid = head.ctid
                     and (w.due_at <= v_now) is not true  -- it is about to be withdrawn, which moves the line on
-                    and (select count(*) < least(head.most, min(most)) from _serial_holder where line = asked.line)
+                    and (select count(*) < least(head.most, min(most)) from _serial_holder
+                        where line = asked.line and id >= floor)
                 returning asked.line as left_line, head.most, w.*),
             held as (insert into _serial_holder select left_line, id, most from passed)
             select lane, count(*) filter (where parked is null) as queued, min(due_at) as due_at,
@@ -94,9 +139,12 @@ begin
     end loop;
 end $$;
 
-create or replace function _serial_release(r _resource, inout l _ledger, p_lines bigint[], p_caller _caller)
+create or replace function _serial_release(r _resource, inout l _ledger, p_lines bigint[], p_first_id bigint, p_caller _caller)
 language plpgsql as $$
 begin
+    delete from _serial_floor where ctid = any(array(
+        select above.ctid from unnest(p_lines) asked, lateral (
+            select ctid from _serial_floor where line = asked and id > p_first_id offset 0) above));
     l := _pass_turns(r, l, p_lines, null, p_caller);
 end $$;
 
@@ -105,14 +153,21 @@ create or replace function _serial_settle(r _resource, inout l _ledger, p_ended 
 language plpgsql as $$
 declare
     v_lines bigint[];
+    v_raised bigint[];
+    v_ids bigint[];
 begin
     with gone as (
         select _line_of(r.id, options) as line, id from unnest(p_ended) where is_final and options ? 'serial_key'),
     freed as (
         delete from _serial_holder holder using gone
         where holder.ctid = (select ctid from _serial_holder where line = gone.line and id = gone.id))
-    select array_agg(distinct line) into v_lines from gone
-    where exists (select from _waiting where line = gone.line offset 0);
+    select array_agg(distinct line) filter (
+            where exists (select from _waiting where line = gone.line and id >= floor offset 0)),
+        array_agg(line) filter (where hashint8(id) % 64 = 0), array_agg(id) filter (where hashint8(id) % 64 = 0)
+    into v_lines, v_raised, v_ids from gone, _floor_of(l, gone.line);
+    for i in 1 .. coalesce(cardinality(v_ids), 0) loop
+        perform _raise_floor(l, v_raised[i], v_ids[i]);
+    end loop;
     if v_lines is not null then
         l := _pass_turns(r, l, v_lines, l.turn_at);
     end if;

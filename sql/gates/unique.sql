@@ -114,7 +114,7 @@ begin
 end $$;
 
 -- A key's enqueues are taken one by one, so that it makes no difference which of them a turn sees together.
-create or replace function _unique_release(r _resource, inout l _ledger, p_lines bigint[], p_caller _caller)
+create or replace function _unique_release(r _resource, inout l _ledger, p_lines bigint[], p_first_id bigint, p_caller _caller)
 language plpgsql as $$
 declare
     v_enqueue _waiting;

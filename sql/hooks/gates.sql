@@ -45,13 +45,13 @@ begin
 end $$;
 
 -- Merges go first, since they may add to a line.
-create or replace function _release(r _resource, inout l _ledger, p_lines bigint[], p_caller _caller)
+create or replace function _release(r _resource, inout l _ledger, p_lines bigint[], p_first_id bigint, p_caller _caller)
 language plpgsql as $$
 begin
     if 0 = any(p_lines) then
-        l := _unique_release(r, l, p_lines, p_caller);
+        l := _unique_release(r, l, p_lines, p_first_id, p_caller);
     end if;
-    l := _serial_release(r, l, array_remove(p_lines, 0), p_caller);
+    l := _serial_release(r, l, array_remove(p_lines, 0), p_first_id, p_caller);
 end $$;
 
 -- Narrow limits go first: a request that its own tenant's limit stops must not hold slots back from others.
@@ -175,7 +175,8 @@ end $$;
 create or replace function _prune_gates(p_now timestamptz) returns boolean
 language plpgsql as $$
 begin
-    return true = any(array[_budgets_prune(p_now), _rates_prune(p_now), _residency_prune(p_now), _unique_prune(p_now)]);
+    return true = any(array[
+        _budgets_prune(p_now), _rates_prune(p_now), _residency_prune(p_now), _serial_prune(p_now), _unique_prune(p_now)]);
 end $$;
 
 -- What is wrong with an option whose type the kernel does not know.

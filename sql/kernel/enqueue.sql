@@ -239,6 +239,7 @@ begin
         end if;
     end if;
 
+    w.id := v_new_ids[1];
     w.lane := _lane_id(r.id, v_shape);
     insert into _waiting (
         id, resource_id, lane, enqueued_at, queued_at, ready_at, due_at, deadline, attempt, spent, parked,

@@ -6,14 +6,15 @@ create or replace function _note(
 ) returns void language plpgsql as $$
 begin
     insert into _arrival (
-        resource_id, lane, first_at, due_at, queued, parked, context, announce, shape, line)
+        resource_id, lane, first_at, due_at, queued, parked, context, announce, shape, line, first_id)
     values (
         w.resource_id, w.lane,
         case when w.parked is null and p_count > 0 then w.queued_at end,
         case when p_count > 0 then w.due_at end,
         case when w.parked is null then p_count else 0 end,
         case when w.parked is null then 0 else p_count end,
-        p_count * _context(w.options), p_announce, coalesce(p_shape, _shape(w.task, w.options)), w.line);
+        p_count * _context(w.options), p_announce, coalesce(p_shape, _shape(w.task, w.options)), w.line,
+        case when p_count > 0 and w.line is not null then w.id end);
     if p_count > 0 and _has_gates(w.options) then
         perform _on_queued(w);
     end if;
@@ -158,6 +159,7 @@ declare
     v_notes bigint := 0;
     v_tenants text[] := '{}';
     v_lines bigint[];
+    v_first_id bigint;
     v_change record;
     v record;
 begin
@@ -186,7 +188,8 @@ begin
             returning *)
         select lane, shape, min(first_at) as first_at, min(due_at) as due_at, count(*) as notes,
             sum(queued)::bigint as queued, sum(parked)::bigint as parked,
-            sum(context)::bigint as context, min(queued) < 0 as some_left, array_agg(line) filter (where line is not null) as lines
+            sum(context)::bigint as context, min(queued) < 0 as some_left, min(first_id) as first_id,
+            array_agg(line) filter (where line is not null) as lines
         from notes group by lane, shape
     loop
         v_notes := v_notes + v.notes;
@@ -196,6 +199,7 @@ begin
         l.queued_context := l.queued_context + v.context;
         l.due_at := least(l.due_at, v.due_at);
         v_lines := v_lines || v.lines;
+        v_first_id := least(v_first_id, v.first_id);
         if v.shape ? 'wake' then
             l := _wake(l, array[v.shape ->> 'wake'], v.shape ->> 'last');
         elsif _has_gates(v.shape) then
@@ -217,7 +221,7 @@ begin
         l := _mark_folded(l, v_snapshot);
     end if;
     if v_lines is not null then
-        l := _release(r, l, array(select distinct unnest(v_lines)), p_caller);
+        l := _release(r, l, array(select distinct unnest(v_lines)), v_first_id, p_caller);
         if v_notes >= 20000 or p_depth >= 3 then
             l.alarm_at := l.turn_at;
         else

@@ -120,3 +120,12 @@ def test_a_handler_with_a_unique_key_is_merged_and_large_arguments_are_left_out(
 def test_a_bad_handler_is_refused_at_the_enqueue(kernel, handler, code, message):
     with refused(code, message):
         kernel.enqueue("a", on_failure=handler)
+
+
+def test_a_handler_outlasts_the_queue_timeout_that_failed_its_job(kernel, co, clock):
+    co.register_resource("default", queue_timeout=5)
+    kernel.enqueue("a", on_failure="alert")
+    for _ in range(2):
+        clock.advance(6)
+        kernel.call("recover")
+    assert kernel.run("alert").args["failure"]["cause"] == "deadline"

@@ -236,3 +236,49 @@ def test_a_waiter_whose_connection_is_gone_is_passed_over_until_it_asks(kernel, 
     assert kernel.call("inspect", id=gone.id).status == "queued"
     arguments = {"ids": [gone.id], "attached": False} if call == "poll_tickets" else {"id": gone.id}
     assert kernel.call(call, **arguments).status == "admitted"
+
+
+def test_the_locks_resource_takes_no_job(kernel):
+    kernel.call("lock", name="n")
+    with refused("22023", "is for locks"):
+        kernel.enqueue("a", "coordinator:locks", serial_key="n")
+
+
+def take_turns(kernel, count):
+    kernel.conn.execute(
+        """select (coordinator.release(id, token)).status
+        from generate_series(1, %s) n, coordinator.acquire(
+            'other', priority => n * 0, options => '{"serial_key": "k"}')""",
+        [count],
+    )
+
+
+def test_a_busy_key_costs_no_more_under_an_old_snapshot(kernel, connect):
+    def entries_read():
+        query = "select pg_stat_get_xact_tuples_returned('coordinator._waiting_line'::regclass)"
+        with kernel.conn.transaction():
+            before = kernel.conn.execute(query).fetchone()[0]
+            take_turns(kernel, 1)
+            return kernel.conn.execute(query).fetchone()[0] - before
+
+    old = connect(autocommit=False)
+    old.execute("set transaction isolation level repeatable read; select 1")
+    for _ in range(12):
+        take_turns(kernel, 50)
+    assert 0 < entries_read() < 400  # from the start, each of its searches would read 600
+
+
+@pytest.mark.parametrize("folded", [False, True])
+def test_a_late_commit_below_a_busy_keys_floor_still_goes_first(kernel, connect, folded):
+    slow = Kernel(connect(autocommit=False))
+    late = slow.enqueue("a", "other", serial_key="k")
+    while not kernel.count("_serial_floor"):
+        take_turns(kernel, 20)
+    holder = kernel.start("a", "other", serial_key="k")
+    slow.conn.commit()
+    kernel.enqueue("a", "other", serial_key="k")
+    if folded:
+        kernel.call("recover")
+    kernel.end(holder)
+    assert kernel.run("a", want=2).id == late
+    assert kernel.take("a") == []
