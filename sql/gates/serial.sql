@@ -63,7 +63,10 @@ language sql stable as $$
     offset 0
 $$;
 
--- For some of the requests that end, so that a key which is used once seldom costs a row.
+-- Few endings do, so that a key which is used once seldom costs a row.
+create or replace function _raises_floor(p_id bigint) returns boolean
+language sql immutable as $$ select hashint8(p_id) % 64 = 0 $$;
+
 create or replace function _raise_floor(l _ledger, p_line bigint, p_ended_id bigint) returns void
 language plpgsql as $$
 begin
@@ -153,9 +156,18 @@ create or replace function _serial_settle(r _resource, inout l _ledger, p_ended 
 language plpgsql as $$
 declare
     v_lines bigint[];
+    v_only _ended := p_ended[1];
+    v_line bigint;
     v_raised bigint[];
     v_ids bigint[];
 begin
+    if cardinality(p_ended) = 1 and v_only.is_final and not _raises_floor(v_only.id) then  -- a hand-off, in half the time
+        v_line := _line_of(r.id, v_only.options);
+        delete from _serial_holder where line = v_line and id = v_only.id;
+        perform from _floor_of(l, v_line), lateral (select from _waiting where line = v_line and id >= floor limit 1) head;
+        l := case when found then _pass_turns(r, l, array[v_line], l.turn_at) else l end;
+        return;
+    end if;
     with gone as (
         select _line_of(r.id, options) as line, id from unnest(p_ended) where is_final and options ? 'serial_key'),
     freed as (
@@ -163,7 +175,7 @@ begin
         where holder.ctid = (select ctid from _serial_holder where line = gone.line and id = gone.id))
     select array_agg(distinct line) filter (
             where exists (select from _waiting where line = gone.line and id >= floor offset 0)),
-        array_agg(line) filter (where hashint8(id) % 64 = 0), array_agg(id) filter (where hashint8(id) % 64 = 0)
+        array_agg(line) filter (where _raises_floor(id)), array_agg(id) filter (where _raises_floor(id))
     into v_lines, v_raised, v_ids from gone, _floor_of(l, gone.line);
     for i in 1 .. coalesce(cardinality(v_ids), 0) loop
         perform _raise_floor(l, v_raised[i], v_ids[i]);

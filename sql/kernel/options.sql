@@ -161,17 +161,23 @@ begin
     return case when _has_gates(v_checked) then _on_options(v_checked) else v_checked end;
 end $$;
 
+create or replace function _lane_options() returns text[]
+language plpgsql immutable as $$
+begin
+    return array(select key from jsonb_each(_option_specs()) where value ? 'lane');
+end $$;
+
 create or replace function _shape(p_task text, p_options jsonb) returns jsonb
 language plpgsql immutable as $$
 declare
     v_shape jsonb := case when p_task is null then '{}' else jsonb_build_object('task', p_task) end;
 begin
-    if p_options = '{}' then
+    if not p_options ?| _lane_options() then
         return v_shape;
     end if;
     return v_shape || coalesce((
         select jsonb_object_agg(key, value) from jsonb_each(p_options)
-        where _option_specs() -> key ? 'lane'), '{}');
+        where key = any(_lane_options())), '{}');
 end $$;
 
 -- A cryptographic hash, so that no tenant can choose a name that lands in another's lane.

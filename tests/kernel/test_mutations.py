@@ -108,8 +108,8 @@ MUTATIONS = {
     "a retry loses the turn": ("_serial_settle", r"is_final and ", "", model("serial")),
     "the next in line jumps the queue": (
         "_serial_settle",
-        r"v_lines, l.turn_at",
-        "v_lines, null",
+        r"(v_lines|v_line\]), l.turn_at",
+        r"\1, null",
         model("serial"),
     ),
     "the gone get the turn": (
