@@ -151,21 +151,41 @@ begin
     l := _pass_turns(r, l, p_lines, null, p_caller);
 end $$;
 
+-- _serial_settle for one ending. If a lone holder is followed by a job that is ready, this takes half the time.
+create or replace function _hand_on(r _resource, inout l _ledger, p_line bigint, p_ended_id bigint)
+language plpgsql as $$
+declare
+    v_most integer;
+    w _waiting;
+begin
+    delete from _serial_holder where line = p_line and id = p_ended_id returning most into v_most;
+    select head.* into w from _floor_of(l, p_line), lateral (
+        select * from _waiting where line = p_line and id >= floor order by id limit 1) head;
+    if not found then
+        return;
+    elsif v_most = 1 and w.due_at is null and w.ready_at <= l.turn_at and not w.options ? 'depends_on'
+        and not _has_gates(w.options - 'serial_key')
+    then
+        w.queued_at := greatest(w.queued_at, l.turn_at);
+        update _waiting set line = null, parked = null, queued_at = w.queued_at where id = w.id;
+        insert into _serial_holder values (p_line, w.id, 1);
+        l := _join_lane(r, l, w.lane, _shape(w.task, w.options), 1, w.queued_at);
+    else
+        l := _pass_turns(r, l, array[p_line], l.turn_at);
+    end if;
+end $$;
+
 -- The next request joins the queue at the back, so that keys with long lines do not crowd out others.
 create or replace function _serial_settle(r _resource, inout l _ledger, p_ended _ended[])
 language plpgsql as $$
 declare
     v_lines bigint[];
     v_only _ended := p_ended[1];
-    v_line bigint;
     v_raised bigint[];
     v_ids bigint[];
 begin
-    if cardinality(p_ended) = 1 and v_only.is_final and not _raises_floor(v_only.id) then  -- a hand-off, in half the time
-        v_line := _line_of(r.id, v_only.options);
-        delete from _serial_holder where line = v_line and id = v_only.id;
-        perform from _floor_of(l, v_line), lateral (select from _waiting where line = v_line and id >= floor limit 1) head;
-        l := case when found then _pass_turns(r, l, array[v_line], l.turn_at) else l end;
+    if cardinality(p_ended) = 1 and v_only.is_final and not _raises_floor(v_only.id) then
+        l := _hand_on(r, l, _line_of(r.id, v_only.options), v_only.id);
         return;
     end if;
     with gone as (

@@ -105,11 +105,11 @@ MUTATIONS = {
         "head.most",
         model("serial"),
     ),
-    "a retry loses the turn": ("_serial_settle", r"is_final and ", "", model("serial")),
+    "a retry loses the turn": ("_serial_settle", r"(v_only\.)?is_final and ", "", model("serial")),
     "the next in line jumps the queue": (
-        "_serial_settle",
-        r"(v_lines|v_line\]), l.turn_at",
-        r"\1, null",
+        "_pass_turns",
+        r"greatest\(w.queued_at, p_since\)",
+        "w.queued_at",
         model("serial"),
     ),
     "the gone get the turn": (
