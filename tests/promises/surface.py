@@ -61,8 +61,14 @@ def describe(conn):
 
 def breaks(released, current):
     """What a program written against one description would miss in the other."""
-    now = _parse(current)
-    for item, (ordered, named) in _parse(released).items():
+    then, now = _parse(released), _parse(current)
+
+    def has_its_keys(old, new):
+        """Options may come under another type's name, if that has them all."""
+        before, after = then.get(f"python {old[2:]}"), now.get(f"python {new[2:]}")
+        return old[:2] == new[:2] == "**" and before and after and set(before[1]) <= set(after[1])
+
+    for item, (ordered, named) in then.items():
         if item not in now:
             yield f"{item} is gone"
             continue
@@ -71,7 +77,9 @@ def breaks(released, current):
             if not any(_serves(part, each) for each in new_ordered[index : index + 1]):
                 yield f"{item}: {part} is no longer at place {index + 1}"
         for part in named:
-            if not any(_serves(part, each) for each in new_ordered + new_named):
+            if not any(
+                _serves(part, each) or has_its_keys(part, each) for each in new_ordered + new_named
+            ):
                 yield f"{item}: {part} is gone or has changed"
         for part in new_ordered + new_named:
             if part.endswith("!") and part not in ordered + named:

@@ -97,3 +97,10 @@ def test_a_break_of_each_kind_is_seen(sql, monkeypatch):
         "POST /v1/jobs",
     ):
         assert item in found
+
+
+@pytest.mark.parametrize(("keys", "count"), [("a b c", 0), ("a c", 1)])
+def test_options_may_change_their_type_but_lose_no_key(keys, count):
+    released = "python A: | a b\npython f: | **A\n"
+    current = f"python A: | a b\npython B: | {keys}\npython f: | **B\n"
+    assert len(list(surface.breaks(released, current))) == count
