@@ -63,6 +63,13 @@ language sql stable as $$
     offset 0
 $$;
 
+-- A line's first requests from an id on. Given `line = …`, the planner may walk the primary key instead,
+-- if one long line fills its statistics.
+create or replace function _first_in_line(p_line bigint, p_from bigint, p_count integer)
+returns table (id bigint) language sql stable as $$
+    select id from _waiting where (line, id) >= (p_line, p_from) and line <= p_line order by line, id limit p_count
+$$;
+
 -- Few endings do, so that a key which is used once seldom costs a row.
 create or replace function _raises_floor(p_id bigint) returns boolean
 language sql immutable as $$ select hashint8(p_id) % 64 = 0 $$;
@@ -73,7 +80,7 @@ begin
     with lowest as (
         select least(p_ended_id,
             (select min(id) from _serial_holder where line = p_line and id >= floor),
-            (select min(id) from _waiting where line = p_line and id >= floor)) as id, floor
+            (select id from _first_in_line(p_line, floor, 1))) as id, floor
         from _floor_of(l, p_line)),
     passed as (delete from _serial_floor old using lowest where line = p_line and old.id = floor and floor < lowest.id)
     insert into _serial_floor select p_line, id, l.turn_at from lowest on conflict do nothing;
@@ -117,9 +124,9 @@ begin
                 from unnest(v_lines) asked (line), _floor_of(l, asked.line), lateral (
                     -- A ticket whose owner has gone would keep the key until it lapsed.
                     select ctid, _serial_limit(options) as most from _waiting
-                    where line = asked.line and id >= floor
+                    where (line, id) >= (asked.line, floor) and line <= asked.line  -- as in _first_in_line
                         and (task is not null or not _owner_is_gone(options, p_caller))
-                    order by id limit 1) head
+                    order by line, id limit 1) head
                 where w.ctid = head.ctid
                     and (w.due_at <= v_now) is not true  -- it is about to be withdrawn, which moves the line on
                     and (select count(*) < least(head.most, min(most)) from _serial_holder
@@ -159,8 +166,7 @@ declare
     w _waiting;
 begin
     delete from _serial_holder where line = p_line and id = p_ended_id returning most into v_most;
-    select head.* into w from _floor_of(l, p_line), lateral (
-        select * from _waiting where line = p_line and id >= floor order by id limit 1) head;
+    select * into w from _waiting where id = (select id from _floor_of(l, p_line), _first_in_line(p_line, floor, 1));
     if not found then
         return;
     elsif v_most = 1 and w.due_at is null and w.ready_at <= l.turn_at and not w.options ? 'depends_on'
@@ -194,7 +200,7 @@ begin
         delete from _serial_holder holder using gone
         where holder.ctid = (select ctid from _serial_holder where line = gone.line and id = gone.id))
     select array_agg(distinct line) filter (
-            where exists (select from _waiting where line = gone.line and id >= floor offset 0)),
+            where exists (select from _first_in_line(gone.line, floor, 1))),
         array_agg(line) filter (where _raises_floor(id)), array_agg(id) filter (where _raises_floor(id))
     into v_lines, v_raised, v_ids from gone, _floor_of(l, gone.line);
     for i in 1 .. coalesce(cardinality(v_ids), 0) loop
@@ -209,7 +215,7 @@ end $$;
 create or replace function _serial_reason(w _waiting) returns _refusal
 language plpgsql stable as $$
 declare
-    v_ahead bigint[] := array(select id from _waiting where line = w.line and id < w.id order by id limit 10000);
+    v_ahead bigint[] := array(select id from _first_in_line(w.line, 0, 10000) where id < w.id);
     v record;
 begin
     select count(*), least(min(most), _serial_limit(w.options)) as most, min(id) as id into v

@@ -98,7 +98,7 @@ MUTATIONS = {
         case(test_overtaking.test_newcomers_under_fair_share_starve_nobody, 1, 6),
     ),
     "a batch ignores shares": ("_fair_requests", r"n.step \*", "0 *", batches("fair_share")),
-    "a line goes backwards": ("_pass_turns", r"order by id", "order by id desc", model("serial")),
+    "a line goes backwards": ("_pass_turns", r"by line, id", "by line, id desc", model("serial")),
     "holders' limits ignored": (
         "_pass_turns",
         r"least\(head.most, min\(most\)\)",

@@ -282,3 +282,16 @@ def test_a_late_commit_below_a_busy_keys_floor_still_goes_first(kernel, connect,
     kernel.end(holder)
     assert kernel.run("a", want=2).id == late
     assert kernel.take("a") == []
+
+
+def test_statistics_of_one_long_line_do_not_make_other_keys_read_it(kernel):
+    line = {"task": "b", "args": Jsonb([{}] * 3000), "options": {"serial_key": "long"}}
+    kernel.call("enqueue_many", **line)
+    kernel.call("recover")
+    kernel.conn.execute("analyze coordinator._waiting")
+    query = "select pg_stat_get_xact_tuples_returned('coordinator._waiting_pkey'::regclass)"
+    with kernel.conn.transaction():
+        before = kernel.conn.execute(query).fetchone()[0]
+        take_turns(kernel, 100)
+        kernel.call("why", id=kernel.enqueue("a", serial_key="k"))
+        assert kernel.conn.execute(query).fetchone()[0] - before < 2000
