@@ -65,7 +65,7 @@ $$;
 
 -- A line's first requests from an id on. Given `line = …`, the planner may walk the primary key instead,
 -- if one long line fills its statistics.
-create or replace function _first_in_line(p_line bigint, p_from bigint, p_count integer)
+create or replace function _waiters_from(p_line bigint, p_from bigint, p_count integer)
 returns table (id bigint) language sql stable as $$
     select id from _waiting where (line, id) >= (p_line, p_from) and line <= p_line order by line, id limit p_count
 $$;
@@ -80,7 +80,7 @@ begin
     with lowest as (
         select least(p_ended_id,
             (select min(id) from _serial_holder where line = p_line and id >= floor),
-            (select id from _first_in_line(p_line, floor, 1))) as id, floor
+            (select id from _waiters_from(p_line, floor, 1))) as id, floor
         from _floor_of(l, p_line)),
     passed as (delete from _serial_floor old using lowest where line = p_line and old.id = floor and floor < lowest.id)
     insert into _serial_floor select p_line, id, l.turn_at from lowest on conflict do nothing;
@@ -124,7 +124,7 @@ begin
                 from unnest(v_lines) asked (line), _floor_of(l, asked.line), lateral (
                     -- A ticket whose owner has gone would keep the key until it lapsed.
                     select ctid, _serial_limit(options) as most from _waiting
-                    where (line, id) >= (asked.line, floor) and line <= asked.line  -- as in _first_in_line
+                    where (line, id) >= (asked.line, floor) and line <= asked.line  -- as in _waiters_from
                         and (task is not null or not _owner_is_gone(options, p_caller))
                     order by line, id limit 1) head
                 where w.ctid = head.ctid
@@ -166,7 +166,7 @@ declare
     w _waiting;
 begin
     delete from _serial_holder where line = p_line and id = p_ended_id returning most into v_most;
-    select * into w from _waiting where id = (select id from _floor_of(l, p_line), _first_in_line(p_line, floor, 1));
+    select * into w from _waiting where id = (select id from _floor_of(l, p_line), _waiters_from(p_line, floor, 1));
     if not found then
         return;
     elsif v_most = 1 and w.due_at is null and w.ready_at <= l.turn_at and not w.options ? 'depends_on'
@@ -200,7 +200,7 @@ begin
         delete from _serial_holder holder using gone
         where holder.ctid = (select ctid from _serial_holder where line = gone.line and id = gone.id))
     select array_agg(distinct line) filter (
-            where exists (select from _first_in_line(gone.line, floor, 1))),
+            where exists (select from _waiters_from(gone.line, floor, 1))),
         array_agg(line) filter (where _raises_floor(id)), array_agg(id) filter (where _raises_floor(id))
     into v_lines, v_raised, v_ids from gone, _floor_of(l, gone.line);
     for i in 1 .. coalesce(cardinality(v_ids), 0) loop
@@ -215,7 +215,7 @@ end $$;
 create or replace function _serial_reason(w _waiting) returns _refusal
 language plpgsql stable as $$
 declare
-    v_ahead bigint[] := array(select id from _first_in_line(w.line, 0, 10000) where id < w.id);
+    v_ahead bigint[] := array(select id from _waiters_from(w.line, 0, 10000) where id < w.id);
     v record;
 begin
     select count(*), least(min(most), _serial_limit(w.options)) as most, min(id) as id into v

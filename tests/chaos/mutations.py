@@ -22,7 +22,7 @@ MUTATIONS = {
 # These cannot keep the load from starting, so they go in before it and get more of it.
 EARLY = {
     "serial-limits": (["_serial_limit"], r"coalesce\(.*\)", "1000"),
-    "serial-order": (["_pass_turns", "_first_in_line"], r"by line, id", "by line, id desc"),
+    "serial-order": (["_pass_turns", "_waiters_from"], r"by line, id", "by line, id desc"),
     "signal-repeats": (["signal"], r"v_key := .*;", "v_key := uuid_send(gen_random_uuid());"),
     "signal-wake-ups": (["_review_signal"], r" or _kept_signal\(.*\) is not null", ""),
     "followers": (["_unique_release"], r"perform _store\(w, false\);", ""),
