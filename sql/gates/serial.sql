@@ -158,7 +158,7 @@ begin
     l := _pass_turns(r, l, p_lines, null, p_caller);
 end $$;
 
--- _serial_settle for one ending. If a lone holder is followed by a job that is ready, this takes half the time.
+-- _serial_settle for one ending. A ready job that follows a lone holder gets the turn without _pass_turns.
 create or replace function _hand_on(r _resource, inout l _ledger, p_line bigint, p_ended_id bigint)
 language plpgsql as $$
 declare
