@@ -1,6 +1,7 @@
 """One run: load and faults, then load alone, then nothing new until all has ended."""
 
 import contextlib
+import math
 import random
 import time
 import traceback
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 
-from tests.chaos import faults, journal, limits, mutations
+from tests.chaos import faults, journal, limits, mutations, scenes
 from tests.chaos.check_sleepers import SLEEP_LIMIT
 from tests.chaos.record import Origin, gather
 from tests.chaos.watcher import Watcher
@@ -43,11 +44,11 @@ class Run:
         self.ended = 0
         self._rng = random.Random(f"{seed}/operator")
         self._load = load
-        self._steer_at = self._dismiss_at = 0.0
+        self._steer_at, self._dismiss_at = 0.0, math.inf
         self._watcher = Watcher(world)
 
     def start(self):
-        """Return once every resource has been used."""
+        """Return once every resource has been used, and the scenes have been played."""
         deadline = time.monotonic() + 60 / min(self._load, 1)
         for name in ("service", "agent"):
             self.world.actors[name].revive()
@@ -57,6 +58,20 @@ class Run:
             assert time.monotonic() < deadline, f"the load did not start: see {self.world.folder}"
             self.pass_time(0.3)
         self._watcher.start()
+        self._play(scenes.keys_and_signals)
+        self._dismiss_at = 0.0
+
+    def _play(self, scene, *arguments):
+        with ThreadPoolExecutor(1) as pool:
+            self._wait_for([pool.submit(scene, self.world.dsn, *arguments)])
+
+    def meet_every_gate(self):
+        deadline = time.monotonic() + 60 / min(self._load, 1)
+        while unmet := scenes.GATES - self._watcher.gates:
+            assert time.monotonic() < deadline, f"no request was seen to wait for {unmet}"
+            for gate in unmet & scenes.CROWDS.keys():
+                self._play(scenes.crowd, gate)
+            self.pass_time(0.2)
 
     def pass_time(self, seconds, *, steering=True):
         deadline = time.monotonic() + seconds
@@ -165,6 +180,8 @@ def chaos(world, options):
     run = Run(world, options.seed, options.load)
     mutations.take_out(options.without & mutations.EARLY.keys(), world.dsn)
     run.start()
+    if not options.only:
+        run.meet_every_gate()
     mutations.take_out(options.without - mutations.EARLY.keys(), world.dsn)
     run.afflict(options.seed, options.faults, options.attempts, options.interval, options.only)
     return run.finish(options.calm)

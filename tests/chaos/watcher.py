@@ -36,6 +36,7 @@ class Watcher(threading.Thread):
     def __init__(self, world):
         super().__init__(daemon=True)
         self.is_calm = False
+        self.gates = set()  # at which a request has been seen to wait
         self._world, self._stopped = world, threading.Event()
 
     def stop(self):
@@ -61,6 +62,7 @@ class Watcher(threading.Thread):
         conn.execute("begin isolation level repeatable read")
         for row in conn.execute(_GATES):
             journal.note("waited", **row)
+            self.gates.add(row["gate"])
         if self.is_calm:
             views = {name: conn.execute(query).fetchall() for name, query in VIEWS.items()}
             journal.note("snapshot", **views)
