@@ -17,7 +17,8 @@ $$;
 create or replace function _greatest_lag(r _resource, l _ledger) returns double precision
 language sql immutable as $$ select coalesce(r.capacity, l.busy) * _typical_run(l) $$;
 
-create or replace function _standing(p_tenant _tenant, p_now timestamptz, p_floor double precision, p_lag double precision)
+create or replace function _fair_standing(
+    p_tenant _tenant, p_now timestamptz, p_floor double precision, p_lag double precision)
 returns double precision language sql immutable
 as $$ select greatest(_virtual_time(p_tenant, p_now), p_floor - p_lag / coalesce(p_tenant.share, 1)) $$;
 
@@ -166,7 +167,7 @@ begin
                 n.shape, n.met, n.starved, true, 1, served.base, served.running, served.step,
                 null, null, null, null, null, null, null)::_front
             from _first_in_line(r.id, p_conditions[1], 3) in_front, lateral (
-                select _standing(_tenant, v_now, v_floor, v_lag) as base, running, v_run / coalesce(share, 1) as step
+                select _fair_standing(_tenant, v_now, v_floor, v_lag) as base, running, v_run / coalesce(share, 1) as step
                 from _tenant where resource_id = r.id and tenant = in_front.tenant offset 0) served,
                 _tenant_lanes_under(r.id, v_generation, in_front.tenant, p_conditions[1], '{}', 1) n
             order by served.base + served.running * served.step, n.head_at, n.head_id limit 1);
@@ -179,7 +180,7 @@ begin
             select tenant, conditions, base, running, step,
                 row_number() over (order by base + running * step, head_at, head_id) as place
             from in_line, lateral (
-                select _standing(_tenant, v_now, v_floor, v_lag) as base, running,
+                select _fair_standing(_tenant, v_now, v_floor, v_lag) as base, running,
                     v_run / coalesce(share, 1) as step, array(
                     select awaits from _tenant_queue
                     where resource_id = r.id and tenant = in_line.tenant

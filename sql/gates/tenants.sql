@@ -48,7 +48,7 @@ begin
         select r.id, coalesce(options ->> 'tenant', ''), sum(weight), v_floor, v_now from unnest(choices) group by 2
         on conflict (resource_id, tenant) do update set
             running = _tenant.running + excluded.running, accrued_at = v_now,
-            virtual_time = case when r.fair_share then _standing(_tenant, v_now, v_floor, v_lag) else 0 end
+            virtual_time = case when r.fair_share then _fair_standing(_tenant, v_now, v_floor, v_lag) else 0 end
         returning virtual_time)
     select greatest(v_floor, max(virtual_time)) into l.virtual_time from counted;
 end $$;

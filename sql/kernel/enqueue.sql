@@ -26,22 +26,17 @@ begin
     return coalesce((select max(finished_at) from _attempts_of(p_id)) + p_ttl, '-infinity');
 end $$;
 
-create or replace function _check_same_task(p_key text, p_holder bigint, p_task text) returns void
+-- A task is the same under an alias. A holder that is not found is being added by this very call.
+create or replace function _check_same_task(p_key text, p_holder bigint, w _waiting) returns void
 language plpgsql stable as $$
-declare
-    v_task text;
-    h _history;
 begin
-    select task into v_task from (
-        select task from _waiting where id = p_holder union all select task from _lease where id = p_holder) live;
-    if not found then
-        h := _last_attempt(p_holder);
-        v_task := case when h.id is null then p_task else h.task end;  -- this very call is adding it
-    end if;
-    if v_task is distinct from p_task then
-        perform _refuse(format('the idempotency key %s belongs to request %s, which is %s: give %s a key of its own',
-            _quoted(p_key), p_holder, _kind_of_request(v_task), _kind_of_request(p_task)), 'CO014');
-    end if;
+    perform _refuse(format('the idempotency key %s belongs to request %s, which is %s: give %s a key of its own',
+        _quoted(p_key), p_holder, _kind_of_request(task), _kind_of_request(w.task)), 'CO014')
+    from (
+        select task, options from _waiting where id = p_holder
+        union all select task, options from _lease where id = p_holder
+        union all (select task, options from _attempts_of(p_holder) order by attempt desc) limit 1) holder
+    where task is distinct from w.task and (w.options -> 'aliases' ? task or options -> 'aliases' ? w.task) is not true;
 end $$;
 
 create or replace function _kind_of_request(p_task text) returns text
@@ -67,7 +62,7 @@ begin
         if v_key.check_at = w.enqueued_at + r.key_ttl
             or (found and (_key_expiry(v_key.id, r.key_ttl) <= w.enqueued_at) is not true)
         then
-            perform _check_same_task(p_key, v_key.id, _name_used_by(v_key.id, w)), _await_standby();
+            perform _check_same_task(p_key, v_key.id, w), _await_standby();
             return v_key.id;
         end if;
         delete from _key where resource_id = r.id and tenant = v_tenant and key = p_key and id = v_key.id;

@@ -50,18 +50,6 @@ begin
     perform _join_crew(owner);
 end $$;
 
--- The task that the request p_id was enqueued under, if that is w's by another name. Otherwise w's own.
-create or replace function _name_used_by(p_id bigint, w _waiting) returns text
-language plpgsql stable as $$
-begin
-    return coalesce((
-        select task from (
-            select task, options from _waiting where id = p_id
-            union all select task, options from _lease where id = p_id
-            union all select task, options from _attempts_of(p_id)) earlier
-        where w.options -> 'aliases' ? task or options -> 'aliases' ? w.task limit 1), w.task);
-end $$;
-
 create or replace function _refuse_unknown_worker(p_owner text) returns void
 language plpgsql as $$
 begin
