@@ -6,6 +6,7 @@ import random
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psycopg
 
@@ -58,20 +59,21 @@ class Run:
             assert time.monotonic() < deadline, f"the load did not start: see {self.world.folder}"
             self.pass_time(0.3)
         self._watcher.start()
-        self._play(scenes.keys_and_signals)
+        self._play([scenes.keys_and_signals])
         self._dismiss_at = 0.0
 
-    def _play(self, scene, *arguments):
-        with ThreadPoolExecutor(1) as pool:
-            self._wait_for([pool.submit(scene, self.world.dsn, *arguments)])
+    def _play(self, parts):
+        with ThreadPoolExecutor() as pool:
+            self._wait_for([pool.submit(part, self.world.dsn) for part in parts])
 
     def meet_every_gate(self):
         deadline = time.monotonic() + 60 / min(self._load, 1)
-        while unmet := scenes.GATES - self._watcher.gates:
+        unmet = scenes.GATES
+        while unmet:
             assert time.monotonic() < deadline, f"no request was seen to wait for {unmet}"
-            for gate in unmet & scenes.CROWDS.keys():
-                self._play(scenes.crowd, gate)
+            self._play(partial(scenes.crowd, gate=gate) for gate in unmet & scenes.CROWDS.keys())
             self.pass_time(0.2)
+            unmet = scenes.GATES - self._watcher.gates
 
     def pass_time(self, seconds, *, steering=True):
         deadline = time.monotonic() + seconds

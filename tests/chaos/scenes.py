@@ -21,8 +21,8 @@ CROWDS = {
     "slots": ("solo", {}),
     "host_slots": ("gpu", {"host": "worker-2"}),
     "tenant_limit": ("render", {"tenant": "quiet"}),
-    "tenant_rate": ("mixed", {"tenant": "quiet"}),
-    "rate": ("api", {"cost": {"tokens": 200}, "metadata": {"tokens": 200}}),
+    "tenant_rate": ("mixed", {"tenant": "quiet", "cost": {"tokens": 1}}),
+    "rate": ("api", {"cost": {"tokens": 200}}),
 }
 GATES = {*CROWDS, "budget", "memory"}
 _AT_SECOND_WAIT = """
@@ -32,6 +32,7 @@ _AT_SECOND_WAIT = """
 
 def crowd(dsn, gate):
     resource, options = CROWDS[gate]
+    options = options | {"metadata": options.get("cost")}  # the checker reads only the views
 
     def hold(_):
         with contextlib.suppress(QueueTimeout), co.acquire(resource, timeout=3, **options):
