@@ -23,10 +23,12 @@ def loops(co):
     return [(unless_full(step), pause) for step, pause in pauses]
 
 
-def _enqueue(co, task, args, **options):
-    key = new_key()
+def enqueue(co, task, args, **options):
+    key, since = new_key(), time.monotonic()
     job = co.enqueue(task, {"key": key, **args}, resource=limits.KEYED, **options)
     journal.note("enqueued", ids=[job.id], keys=[key])
+    if "serial_key" in options:
+        journal.note("lined_up", id=job.id, since=since)
     return job
 
 
@@ -38,15 +40,13 @@ def _line_up(co, rng):
         work = {"seconds": work_time(rng), "first": rng.choice(["fail", *["succeed"] * 3])}
         task, args = ("parent", {}) if rng.random() < 0.1 else ("work", work)
         more = {"priority": rng.choice([0, 50]), "delay": rng.choice([0, 0, 0, 0.05])}
-        since = time.monotonic()
-        job = _enqueue(co, task, args, **options, **more)
-        journal.note("lined_up", id=job.id, since=since)
+        enqueue(co, task, args, **options, **more)
 
 
 def _converse(co, rng):
     """Signals that come before the job, during its waits, and as its first wait times out."""
     args = {"timeout": rng.choice([None, 0.05, 0.1]), "first": rng.choice(["fail", "succeed"])}
-    job = _enqueue(co, "listen", args, delay=rng.choice([0, 0, 0.1]))
+    job = enqueue(co, "listen", args, delay=rng.choice([0, 0, 0.1]))
     for last in [*[False] * rng.randint(0, 2), True]:
         time.sleep(rng.choice([0, rng.uniform(0.05, 0.3)]))
         if rng.random() < 0.2:
@@ -87,4 +87,4 @@ def _doom(co, rng):
     """A job that times out in the queue has met no worker, so the enqueue names its handler."""
     handler = {"task": "alert", "resource": "bulk"}
     options = rng.choice([{}, {}, {"on_failure": handler, "queue_timeout": 0.01}])
-    _enqueue(co, "risk", {"seconds": 3 * work_time(rng), "fails": rng.random() < 0.7}, **options)
+    enqueue(co, "risk", {"seconds": 3 * work_time(rng), "fails": rng.random() < 0.7}, **options)

@@ -5,13 +5,12 @@ Each step waits for the state that it needs, so the case arises on a machine of 
 
 import contextlib
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 
 from coordinator import Coordinator, QueueTimeout
-from tests.chaos import journal, limits
+from tests.chaos import journal, keyed, limits
 from tests.support.replication import ask
 from tests.support.waiting import wait_until
 
@@ -45,18 +44,9 @@ def crowd(dsn, gate):
 def keys_and_signals(dsn):
     with Coordinator(dsn) as co, psycopg.connect(dsn, autocommit=True) as conn:
         conn.execute("set idle_in_transaction_session_timeout = 0")
-        _enqueue(co, "risk", {"seconds": 0, "fails": True})
+        keyed.enqueue(co, "risk", {"seconds": 0, "fails": True})
         _commit_after_the_run(co, conn)
         _line_up_behind_a_listener(co, conn, dsn)
-
-
-def _enqueue(co, task, args, **options):
-    key, since = f"harness-{uuid.uuid4()}", time.monotonic()
-    job = co.enqueue(task, {"key": key, **args}, resource=limits.KEYED, **options)
-    journal.note("enqueued", ids=[job.id], keys=[key])
-    if "serial_key" in options:
-        journal.note("lined_up", id=job.id, since=since)
-    return job
 
 
 def _commit_after_the_run(co, conn):
@@ -76,10 +66,10 @@ def _commit_after_the_run(co, conn):
 
 def _line_up_behind_a_listener(co, conn, dsn):
     """Its first wait times out. Urgent jobs line up during its second, and then signals come."""
-    job = _enqueue(co, "listen", {"timeout": 0.05, "first": "succeed"}, serial_key="scene")
+    job = keyed.enqueue(co, "listen", {"timeout": 0.05, "first": "succeed"}, serial_key="scene")
     wait_until(lambda: ask(dsn, _AT_SECOND_WAIT, job.id), _PATIENCE, interval=0.1)
     for _ in range(2):
-        _enqueue(co, "work", {}, serial_key="scene", priority=100)
+        keyed.enqueue(co, "work", {}, serial_key="scene", priority=100)
     with conn.transaction(force_rollback=True):
         co.signal(job, "go", {"key": "scene-undone", "last": False}, conn=conn)
     journal.note("signal_rolled_back", id=job.id, key="scene-undone")

@@ -106,6 +106,7 @@ class World:
         self._budget = 0
         self._stack = contextlib.ExitStack()
         os.environ |= {journal.FOLDER: str(folder), journal.ACTOR: "harness"}
+        os.environ["CHAOS_SEED"] = f"{seed}-harness"  # with which its jobs' keys begin
 
     def __enter__(self):
         with self._stack as stack:
