@@ -9,6 +9,16 @@ import typer
 from coordinator.cli import options as o
 
 STOP_GRACE_HELP = "From SIGTERM to SIGKILL, when its command is stopped. Default: 10s."
+JobTimeLimit = Annotated[
+    float | None,
+    o.duration_option(
+        "--time-limit", "--timeout", help="Stop and fail an attempt that runs longer."
+    ),
+]
+Hosts = Annotated[
+    int | None,
+    o.number_option(help="Run it on N hosts together, with its slots on each."),
+]
 IdempotencyKey = Annotated[
     str | None,
     o.text_option(
@@ -36,6 +46,16 @@ class RequestFlags(TypedDict):
     ]
     serial_limit: Annotated[int | None, o.number_option(help="Or this many at a time.")]
     weight: Annotated[int | None, o.number_option(help="Slots to take. Default: 1.")]
+    devices: Annotated[
+        float | None, o.fraction_option(help="Or devices, as 2 or 0.25, under slots_per_device.")
+    ]
+    requires: Annotated[
+        list[str] | None,
+        o.text_option(metavar="TAG", help="Only on a host with it; 'a|b' is either. Repeatable."),
+    ]
+    preemptible: Annotated[
+        bool, typer.Option("--preemptible", help="More urgent work may stop it, to take its slots.")
+    ]
     also: Annotated[
         list[str] | None,
         o.text_option(
@@ -68,7 +88,8 @@ class JobFlags(RequestFlags):
 
     resource: Annotated[str | None, o.text_option("--resource", "-r", help="Default: default.")]
     max_attempts: Annotated[int | None, o.number_option(help="Default: the task's, or 3.")]
-    timeout: Annotated[float | None, o.duration_option(help="Each attempt's time limit.")]
+    timeout: JobTimeLimit
+    hosts: Hosts
     backoff: Annotated[float | None, o.duration_option(help="The first retry's delay.")]
     unique_key: Annotated[
         str | None,

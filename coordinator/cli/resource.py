@@ -45,6 +45,22 @@ class ResourceFlags(TypedDict):
 
     unlimited: Annotated[bool | None, typer.Option("--unlimited", help="No limit in all.")]
     per_host: Annotated[int | None, o.number_option(help="Slots on each host.")]
+    slots_per_device: Annotated[
+        int | None, o.number_option(help="Slots that make one device, for --devices.")
+    ]
+    backfill: Annotated[
+        bool | None, typer.Option(help="Lend held-back slots to work that ends in time.")
+    ]
+    default_time_limit: Annotated[
+        float | None, o.duration_option(help="The time limit of requests that give none.")
+    ]
+    max_time_limit: Annotated[float | None, o.duration_option(help="Refuse a longer time limit.")]
+    declared_hosts_only: Annotated[
+        bool | None, typer.Option(help="Only hosts named with `resource host` have slots.")
+    ]
+    declared_tenants_only: Annotated[
+        bool | None, typer.Option(help="Only tenants named with `resource tenant` may ask.")
+    ]
     tenant_limit: Annotated[int | None, o.number_option(help="Slots for each tenant.")]
     fair_share: Annotated[
         bool | None, typer.Option(help="Divide slot time between tenants by their shares.")
@@ -169,15 +185,48 @@ def set_host(
     host: Annotated[str, typer.Argument(metavar="HOST")],
     capacity: Annotated[int | None, o.number_option(help="This host's slots.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="Go back to --per-host.")] = False,
+    tags: Annotated[
+        list[str] | None,
+        o.text_option("--tags", "--tag", metavar="TAG,...", help="All its tags; '' for none."),
+    ] = None,
+    disabled_slots: Annotated[
+        list[str] | None,
+        o.text_option(metavar="N,...", help="All the slots that nobody gets; '' for none."),
+    ] = None,
+    declared: Annotated[
+        bool | None, typer.Option(help="Only declare it, or forget all that was set for it.")
+    ] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Give one host its own number of slots."""
-    if reset == (capacity is not None):
-        raise typer.BadParameter("give either --capacity N or --reset")
+    """Declare a host, and set its number of slots, its tags or its disabled slots."""
+    settings: dict[str, Any] = {
+        "tags": _listed(tags),
+        "disabled_slots": _slot_numbers(_listed(disabled_slots)),
+        "declared": declared,
+    }
+    changes = capacity is not None or any(value is not None for value in settings.values())
+    if reset and (capacity is not None or declared is False):
+        raise typer.BadParameter("--reset goes with neither --capacity nor --no-declared")
+    if not (changes or reset):
+        raise typer.BadParameter("give --capacity, --reset, --tags, --disabled-slots or --declared")
     with Coordinator() as coordinator:
-        coordinator.set_host(name, host, capacity)
+        if changes:
+            coordinator.set_host(name, host, capacity, **settings)
+        if reset:
+            coordinator.set_host(name, host)
         rows = read(coordinator, "hosts", resource=name, host=host)
     _print_override(rows, HOST_COLUMNS, as_json)
+
+
+def _listed(texts: list[str] | None) -> list[str] | None:
+    return None if texts is None else " ".join(texts).replace(",", " ").split()
+
+
+def _slot_numbers(words: list[str] | None) -> list[int] | None:
+    try:
+        return None if words is None else [int(word) for word in words]
+    except ValueError:
+        raise typer.BadParameter("give numbers, as 1,3", param_hint="--disabled-slots") from None
 
 
 @app.command("tenant")

@@ -60,6 +60,9 @@ class RunFlags(RequestFlags):
     stop_grace: Annotated[
         float | None, o.duration_option("--stop-grace", "--grace", help=STOP_GRACE_HELP)
     ]
+    time_limit: Annotated[
+        float | None, o.duration_option(help="Stop the command when it has run this long.")
+    ]
     idempotency_key: IdempotencyKey
     estimated_input_tokens: Annotated[int | None, o.number_option(help="Summed in status.")]
     max_output_tokens: Annotated[int | None, o.number_option(help="Kept with it.")]

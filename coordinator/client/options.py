@@ -36,6 +36,10 @@ class RequestOptions(TypedDict, total=False):
     serial_key: str | None
     serial_limit: int | None
     weight: int | None
+    devices: float | None
+    requires: str | list[str] | tuple[str, ...] | None
+    preemptible: bool | None
+    stop_grace: Duration | None
     also: Mapping[str, int] | None
     cost: Mapping[str, float] | None
     budget: str | list[str] | None
@@ -57,6 +61,7 @@ class RequestOptions(TypedDict, total=False):
 
 
 class TicketOptions(RequestOptions, total=False):
+    time_limit: Duration | None
     idempotency_key: str | None
 
 
@@ -65,8 +70,8 @@ class BulkOptions(RequestOptions, total=False):
 
     resource: str | None
     max_attempts: int | None
+    hosts: int | None
     timeout: Duration | None
-    stop_grace: Duration | None
     backoff: Duration | None
     max_backoff: Duration | None
     run_at: datetime | str | None
@@ -99,6 +104,12 @@ class JobOptions(TaskOptions, total=False):
 class ResourceSettings(TypedDict, total=False):
     unlimited: bool | None
     per_host: int | None
+    slots_per_device: int | None
+    backfill: bool | None
+    default_time_limit: Duration | None
+    max_time_limit: Duration | None
+    declared_hosts_only: bool | None
+    declared_tenants_only: bool | None
     tenant_limit: int | None
     fair_share: bool | None
     rate: str | None
@@ -157,6 +168,8 @@ def _plain(name: str, value: Any) -> Any:
     if name == "depends_on":
         many = isinstance(value, Collection) and not isinstance(value, str | bytes)
         return [getattr(each, "id", each) for each in (value if many else [value])]
+    if name == "requires" and isinstance(value, str):
+        return [value]
     if name == "on_failure" and hasattr(value, "_as_on_failure"):
         return value._as_on_failure()
     if isinstance(value, timedelta):

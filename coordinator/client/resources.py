@@ -76,9 +76,28 @@ def drop_resource(core: Core, resource: str) -> Plan[None]:
             raise
 
 
-def set_host(core: Core, resource: str, host: str, capacity: int | None) -> Plan[None]:
-    """Give one host its own number of slots, or with None the resource's `per_host` again."""
-    yield Call("set_host", {"resource": resource, "host": host, "capacity": capacity})
+def set_host(
+    core: Core,
+    resource: str,
+    host: str,
+    capacity: int | None = None,
+    *,
+    tags: str | Sequence[str] | None = None,
+    disabled_slots: Sequence[int] | None = None,
+    declared: bool | None = None,
+) -> Plan[None]:
+    """Declare a host, and change the settings given. An empty list clears one.
+
+    With no setting at all, it has the resource's `per_host` slots again. `declared=False` forgets
+    all that was set for it.
+    """
+    settings = {
+        "capacity": capacity,
+        "tags": [tags] if isinstance(tags, str) else tags,
+        "disabled_slots": disabled_slots,
+        "declared": declared,
+    }
+    yield Call("set_host", {"resource": resource, "host": host, **settings})
 
 
 def set_tenant(

@@ -161,7 +161,7 @@ def test_a_bad_line_is_named_and_nothing_is_enqueued(cli, rows, content, cause):
         ("jobs.txt --list", 2, "read no FILE"),
         ("jobs.txt --resume b", 2, "read no FILE"),
         ("--list -r gpu", 2, "--resource: it has no effect with --list"),
-        ("--resume b --timeout 5", 2, "--timeout: it has no effect with --resume"),
+        ("--resume b --timeout 5", 2, "--time-limit: it has no effect with --resume"),
         ("--resume nothing", 1, 'unknown batch "nothing"'),
     ],
 )

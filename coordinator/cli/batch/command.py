@@ -20,7 +20,7 @@ from coordinator.cli.batch.lines import spool_lines
 from coordinator.cli.batch.workers import LocalWorkers
 from coordinator.cli.output import Row, plural, print_json, print_rows, say
 from coordinator.cli.queries import call, change_batch, read
-from coordinator.cli.request_flags import RequestFlags, request_options
+from coordinator.cli.request_flags import JobTimeLimit, RequestFlags, request_options
 from coordinator.db.jsontext import Json
 from coordinator.db.operations import Call
 from coordinator.db.target import resolve_dsn
@@ -90,9 +90,7 @@ def batch(
         int | None,
         typer.Option(min=0, max=1_000_000, metavar="N", help="Retry a failed line. Default: 0."),
     ] = None,
-    timeout: Annotated[
-        float | None, o.duration_option(help="Stop and fail a line that runs longer.")
-    ] = None,
+    timeout: JobTimeLimit = None,
     slots_variable: o.SlotsVariable = None,
     as_json: o.Json = False,
     **flags: Unpack[RequestFlags],
@@ -117,7 +115,7 @@ def batch(
     if capacity is not None and resource is None and resume is None:
         raise typer.BadParameter("--capacity needs --resource NAME")
     if timeout == 0:
-        raise typer.BadParameter("must be more than 0", param_hint="--timeout")
+        raise typer.BadParameter("must be more than 0", param_hint="--time-limit")
 
     with Coordinator() as coordinator:
         if list_batches:

@@ -19,7 +19,7 @@ from coordinator.django.tasks_backend import handlers, results
 
 OPTIONS = (
     *("max_attempts", "backoff", "max_backoff", "timeout", "stop_grace"),
-    *("queue_timeout", "deploy_wait"),
+    *("queue_timeout", "deploy_wait", "preemptible"),
 )
 # One point of ours is worth a second of waiting, which would hardly reorder a long queue.
 _POINTS_PER_PRIORITY = 3600

@@ -46,6 +46,10 @@ class RequestBody(Body):
     serial_key: Name | None = Field(None, description="Those with one key take turns, in order.")
     serial_limit: int | None = None
     weight: int | None = Field(None, description="Slots to take.")
+    devices: float | None = Field(None, description="Or devices, under `slots_per_device`.")
+    requires: list[str] | None = Field(None, description="Tags of its host; `a|b` is either.")
+    preemptible: bool | None = Field(None, description="More urgent work may stop it.")
+    stop_grace: Seconds | None = None
     lease_ttl: Seconds | None = None
     queue_timeout: Seconds | None = None
     metadata: dict[str, Any] | None = None

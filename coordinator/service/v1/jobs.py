@@ -34,7 +34,7 @@ class JobSettings(RequestBody):
     depends_on: list[Id] | None = Field(None, description="Jobs that must complete first.")
     max_attempts: int | None = None
     timeout: Seconds | None = None
-    stop_grace: Seconds | None = None
+    hosts: int | None = Field(None, description="Run it on this many hosts together.")
     delay: Seconds | None = None
     on_failure: Name | dict[str, Any] | None = Field(
         None, description="A task to enqueue if it fails for good."

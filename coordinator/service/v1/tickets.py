@@ -36,6 +36,7 @@ _LEASE_TTL = 30
 class TicketBody(RequestBody):
     resource: Name
     host: Name | None = Field(None, description="Needed by a resource with slots per host.")
+    time_limit: Seconds | None = Field(None, description="How long it may hold its slots.")
     idempotency_key: Name | None = None
 
 
