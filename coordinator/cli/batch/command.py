@@ -17,6 +17,7 @@ from coordinator.cli import options as o
 from coordinator.cli.batch.display import Display, print_summary
 from coordinator.cli.batch.follow import Follower
 from coordinator.cli.batch.lines import spool_lines
+from coordinator.cli.batch.resuming import connection_flags, resume_command
 from coordinator.cli.batch.workers import LocalWorkers
 from coordinator.cli.output import Row, plural, print_json, print_rows, say
 from coordinator.cli.queries import call, change_batch, read
@@ -139,7 +140,7 @@ def batch(
         if resume and capacity is not None:
             coordinator.register_resource(opened["resource"], capacity, create_only=True)
         if detach:
-            _report_detached(name, opened, as_json)
+            _report_detached(context, name, opened, as_json)
             return
 
         if concurrency is None:
@@ -157,7 +158,7 @@ def batch(
         try:
             follower.follow(local, count)
         except (CoordinatorError, OSError):
-            say(f"to continue: coordinator batch --resume {name}")
+            say(f"to continue: {resume_command(context, name)}")
             raise
         since = opened["opened_at"] if resume and state["unfinished"] else None
         (row,) = call(coordinator, "batch_summary", batch=name, since=since)
@@ -166,7 +167,9 @@ def batch(
     if as_json:
         print_json({"summary": summary})
     else:
-        print_summary(summary, stopped=follower.stopped_by is not None)
+        print_summary(
+            summary, resume_command(context, name), stopped=follower.stopped_by is not None
+        )
     if follower.stopped_by:
         raise typer.Exit(128 + follower.stopped_by)
     raise typer.Exit(0 if summary["completed"] == summary["lines"] else 1)
@@ -234,14 +237,14 @@ def _slots_here(coordinator: Coordinator, name: str) -> int:
     return min(min(limits, default=os.cpu_count() or 1), _MAX_DEFAULT_CONCURRENCY)
 
 
-def _report_detached(name: str, opened: Row, as_json: bool) -> None:
+def _report_detached(context: typer.Context, name: str, opened: Row, as_json: bool) -> None:
     if as_json:
         print_json({"batch": name, "resource": opened["resource"], "lines": opened["lines"]})
         return
     print(name, flush=True)
-    resource = shlex.quote(opened["resource"])
-    say(f"to run its lines, on any host: coordinator worker --shell -r {resource}")
-    say(f"to see their output: coordinator batch --resume {name} --workers 0")
+    place = shlex.join([opened["resource"], *connection_flags(context)])
+    say(f"to run its lines, on any host: coordinator worker --shell -r {place}")
+    say(f"to see their output: {resume_command(context, name, workers=0)}")
 
 
 def _list(coordinator: Coordinator, as_json: bool) -> None:

@@ -102,7 +102,7 @@ def describe_failure(outcome: Row) -> str:
     return f"line {outcome['line']} (job {outcome['id']}): {error}: {command}"
 
 
-def print_summary(summary: dict[str, Any], *, stopped: bool) -> None:
+def print_summary(summary: dict[str, Any], resume: str, *, stopped: bool) -> None:
     name = summary["batch"]
     states = ("completed", "failed", "cancelled", "unfinished", "forgotten")
     counts = [f"{summary[s]:,} {s}" for s in states if summary[s] or s == "completed"]
@@ -125,7 +125,7 @@ def print_summary(summary: dict[str, Any], *, stopped: bool) -> None:
         query = f"coordinator history --batch {name} --state failed"
         lines.append(f"  failed       {more:,} more: {query}")
     if stopped or summary["unfinished"]:
-        lines.append(f"To continue: coordinator batch --resume {name}")
+        lines.append(f"To continue: {resume}")
     elif summary["failed"] or summary["cancelled"]:
-        lines.append(f"To run those again: coordinator batch --resume {name} --retry-failed")
+        lines.append(f"To run those again: {resume} --retry-failed")
     print(*map(printable, lines), sep="\n", file=sys.stderr)
