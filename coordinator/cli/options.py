@@ -166,7 +166,7 @@ SlotsVariable = Annotated[
         "--slots-env",
         parser=_parse_variable,
         metavar="NAME",
-        help="Also put the slots in this variable, such as CUDA_VISIBLE_DEVICES.",
+        help="Put the slots, or their devices, in this variable, such as CUDA_VISIBLE_DEVICES.",
     ),
 ]
 

@@ -27,6 +27,7 @@ from coordinator.cli.request_flags import (
 from coordinator.cli.signals import handling_signals
 from coordinator.client.features.locks import LOCKS
 from coordinator.client.leases import Lease
+from coordinator.client.renewal import StopReason
 from coordinator.client.tickets import Ticket
 from coordinator.durations import duration
 from coordinator.errors import (
@@ -86,9 +87,10 @@ def run(
     """Wait for a slot of RESOURCE, run COMMAND in it, and exit with COMMAND's status.
 
     COMMAND finds its lease in COORDINATOR_SLOT, COORDINATOR_SLOTS, COORDINATOR_TOKEN and
-    COORDINATOR_ID. It and its children are stopped if the lease is lost or cancelled, or if this
-    process dies. Status 124 means that no slot came in time, and 125 that coordinator failed, or
-    stopped the command or what it left running. With --memory or --model, RESOURCE may be left out.
+    COORDINATOR_ID. It and its children are stopped if the lease is lost, cancelled or preempted,
+    or if this process dies. Status 124 means that no slot came in time or that the time limit was
+    reached, and 125 that coordinator failed, or stopped the command or what it left running for
+    another reason. With --memory or --model, RESOURCE may be left out.
     """
     resource_is_optional = (flags["memory"] or flags["model"]) and capacity is None
     names_none = sys.argv[-len(words) - 1 :] == ["--", *words]
@@ -107,7 +109,9 @@ def run(
         raise typer.BadParameter("put -- before the command, and coordinator's options before that")
     _require_program(command[0])
     options = request_options(flags)
-    grace = o.parse_duration(options.pop("stop_grace", STOP_GRACE))  # only we can stop a ticket
+    grace = o.parse_duration(options.get("stop_grace", STOP_GRACE))
+    if "stop_grace" in options:
+        options["stop_grace"] = grace
     if "resource" in options or (host is not None and "host" in options):
         raise typer.BadParameter("the resource or the host is given twice", param_hint="--option")
     # For `status` and `history`. The arguments stay out of the database: they may be secret.
@@ -202,6 +206,7 @@ class _Supervisor:
     def run(self, argv: list[str], slots_variable: str | None) -> int:
         """Run the command, release the lease, and return the status to exit with."""
         lease, stopped_for, interrupted = self.lease, None, False
+        asked: StopReason | None = None
         with (
             _signal_pipe(lease) as signals,
             contextlib.closing(
@@ -221,8 +226,9 @@ class _Supervisor:
                 if lease.lost:
                     stopped_for = "the lease was lost"
                     command.stop_for_lost_lease()
-                elif lease.cancel_requested and not stopped_for:
-                    stopped_for = "it was cancelled"
+                elif lease.stop_reason and not stopped_for:
+                    asked = lease.stop_reason
+                    stopped_for = _describe_stop(lease)
                     command.stop(self.grace)
                 timeout = 1.0 if lease.lost else command.extend(lease.deadline)
                 sources: list[Any] = [signals, command]
@@ -235,16 +241,18 @@ class _Supervisor:
                     break
             ending = command.wait()
 
-        stopped_for = ending.interruption or stopped_for
+        # A lease ends soon after its time limit's grace, and the watchdog sees that coming.
+        interruption = None if asked == "timeout" else ending.interruption
+        stopped_for = interruption or stopped_for
         if stopped_for:
             say(f"request {lease.id}: stopped the command, because {stopped_for}")
         elif ending.leftovers:
             say(str(ending))
         try:
-            if ending.interruption:
-                lease.release("interrupted", error=ending.interruption)
+            if interruption:
+                lease.release("interrupted", error=interruption)
             elif stopped_for:
-                lease.release("cancelled")
+                lease.release()  # as stopped, or as lost
             elif not ending.succeeded:
                 lease.release("failed", error=str(ending), result={"status": ending.status})
             else:
@@ -255,8 +263,16 @@ class _Supervisor:
         if interrupted and ending.returncode == -signal.SIGINT:
             raise _Signalled(signal.SIGINT)
         if stopped_for:
-            return OUR_FAILURE
+            return TIMED_OUT if asked == "timeout" else OUR_FAILURE
         return 0 if ending.succeeded else ending.status or OUR_FAILURE
+
+
+def _describe_stop(lease: Lease) -> str:
+    if lease.stop_reason == "timeout":
+        return f"it reached its time limit of {duration(lease.time_limit or 0)}"
+    if lease.stop_reason == "preempted":
+        return "it was preempted by more urgent work"
+    return "it was cancelled"
 
 
 class _Signalled(BaseException):
@@ -278,7 +294,7 @@ def _exit_for_signal(number: int) -> NoReturn:
 
 @contextlib.contextmanager
 def _signal_pipe(lease: Lease) -> Iterator[socket.socket]:
-    """Gives each signal's number as a byte, and a 0 if the lease is lost or cancelled."""
+    """Gives each signal's number as a byte, and a 0 if the lease is lost or must stop."""
 
     def wake() -> None:
         with contextlib.suppress(OSError):

@@ -55,6 +55,10 @@ def worker(
         float, o.duration_option(help="How long running jobs have to finish after SIGTERM.")
     ] = 25,
     host: o.Host = None,
+    address: Annotated[
+        str | None,
+        o.text_option(help="Where a gang's other members reach it. Default: $COORDINATOR_ADDRESS."),
+    ] = None,
     release: Annotated[
         str | None, o.text_option(help="The version of the code. Default: $COORDINATOR_RELEASE.")
     ] = None,
@@ -88,6 +92,7 @@ def worker(
             until_empty=until_empty,
             grace=grace,
             host=host,
+            address=address,
             release=release,
         )
         worker._invocation = invocation

@@ -14,7 +14,7 @@ from coordinator.client.exception_groups import backpressure_in
 from coordinator.client.features.permit_methods import AsyncPermitMethods, HolderBase, PermitMethods
 from coordinator.client.features.permits import Holder, report_backpressure
 from coordinator.client.plans import Plan, one, sleep
-from coordinator.client.renewal import HeldLease, Renewer
+from coordinator.client.renewal import HeldLease, Renewer, StopReason
 from coordinator.db.jsontext import clean_text
 from coordinator.db.operations import Call, Row
 from coordinator.db.payloads import stored_result
@@ -23,6 +23,11 @@ from coordinator.errors import CoordinatorError, InvalidArgument, LeaseLost, Res
 from coordinator.records import Placement
 
 EndState = Literal["completed", "failed", "cancelled", "interrupted"]
+_ENDS_AS: dict[StopReason | None, EndState] = {
+    None: "completed",
+    "cancelled": "cancelled",
+    "timeout": "failed",
+}
 
 
 class _Event:
@@ -63,7 +68,7 @@ class LeaseState(HeldLease):
         if not self.ended:
             self.loss.fire()
 
-    def on_cancel(self) -> None:
+    def on_stop(self) -> None:
         self.cancellation.fire()
 
 
@@ -75,15 +80,21 @@ class BaseLease(HolderBase):
     slots: tuple[int, ...]
     slot: int
     """The lowest of `slots`."""
+    devices: tuple[int, ...]
+    """The devices that `slots` lie on. Without `slots_per_device`, each slot is one."""
     also: Mapping[str, tuple[int, ...]]
     """The slots held on each resource that was asked for with `also`."""
     placement: Placement | None
     """Where the model is, if one was asked for."""
+    time_limit: float | None
+    """The seconds for which it may be held: its own limit, or its resource's."""
 
     def __init__(self, core: Core, resource: str, held: LeaseState, details: Row) -> None:
         self.id, self.token, self.resource = held.id, held.token, resource
         self.slots = tuple(details.get("slots") or ())
         self.slot = min(self.slots, default=0)
+        self.devices = tuple(details.get("device_indexes") or self.slots)
+        self.time_limit = details.get("time_limit")
         self.also = {name: tuple(s or ()) for name, s in (details.get("also") or {}).items()}
         self.placement = Placement(details["placement"]) if "placement" in details else None
         self._tenant: str | None = details.get("tenant")
@@ -108,8 +119,13 @@ class BaseLease(HolderBase):
 
     @property
     def cancel_requested(self) -> bool:
-        """Someone asked this request to stop. It keeps its slots until it is released."""
-        return self._held.cancel_requested
+        """This request was asked to stop. It keeps its slots until it is released."""
+        return self._held.stop_reason is not None
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why it was asked to stop: `cancelled`, `preempted` or `timeout`."""
+        return self._held.stop_reason
 
     @property
     def deadline(self) -> float:
@@ -165,7 +181,7 @@ class BaseLease(HolderBase):
         arguments = {
             "id": self.id,
             "token": self.token,
-            "state": state or ("cancelled" if held.cancel_requested else "completed"),
+            "state": state or _ENDS_AS.get(held.stop_reason, "interrupted"),
             "error": None if error is None else clean_text(str(error)[:20_000]),
             "result": stored_result(result),
             "usage": self._usage or None,
@@ -236,7 +252,7 @@ class Lease(BaseLease, PermitMethods):
     """Slots of a resource, renewed in the background until they are released.
 
     Leaving a `with` block releases it: as `completed`, as `failed` on an exception, or as
-    `cancelled` on an interrupt or after a request to cancel.
+    `cancelled` on an interrupt. Once it was asked to stop, it is recorded as stopped.
     """
 
     def __enter__(self) -> Self:

@@ -77,7 +77,17 @@ class _Poller:
 class Waiter:
     """One ticket's wait. `answer` is set once: an admission row that is not `queued`."""
 
-    __slots__ = ("answer", "flag", "id", "keyed", "ours", "since", "since_is_valid", "ttl")
+    __slots__ = (
+        "answer",
+        "answered_at",
+        "flag",
+        "id",
+        "keyed",
+        "ours",
+        "since",
+        "since_is_valid",
+        "ttl",
+    )
 
     def __init__(self, id: int, ttl: float, since: float, *, ours: bool, keyed: bool) -> None:
         self.id = id
@@ -90,13 +100,14 @@ class Waiter:
         self.since = since
         """When the last call that found it queued started. A grant's lease runs from then."""
         self.answer: Row | None = None
+        self.answered_at = math.inf
         self.flag = Flag()
 
     def update(self, row: Row, asked_at: float) -> None:
         if row["status"] == "queued":
             self.since = max(self.since, asked_at)
         elif self.answer is None:
-            self.answer = row
+            self.answer, self.answered_at = row, time.monotonic()
             self.flag.set()
 
 

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections import OrderedDict
+from typing import Literal
 
 from coordinator.client.background import Background
 from coordinator.db.operations import Call, Row
@@ -18,17 +19,20 @@ log = logging.getLogger("coordinator")
 # the database could give the slot away.
 _RENEW_AFTER = 1 / 3
 _TRUST_FOR = 0.9
+_LAST_MARGIN_SECONDS = 0.5  # at most, before a lease's last moment: it is known long in advance
 _REMEMBERED_CANCELS = 1024
 _RETRY_SECONDS = 0.5
+
+StopReason = Literal["cancelled", "preempted", "gang", "timeout"]
 
 
 class HeldLease:
     """A lease as the renewer sees it. `since` is when the call that granted it started.
 
-    The hooks run once, on the renewer's thread, and must not block.
+    The hooks run on the renewer's thread, and must not block.
     """
 
-    __slots__ = ("_lost", "cancel_requested", "deadline", "id", "renew_at", "token", "ttl")
+    __slots__ = ("_lost", "deadline", "id", "renew_at", "stop_at", "stop_reason", "token", "ttl")
 
     def __init__(self, id: int, token: int, ttl: float, since: float) -> None:
         self.id = id
@@ -37,7 +41,9 @@ class HeldLease:
         self.deadline = since + ttl * _TRUST_FOR
         """The `time.monotonic()` up to which the lease is surely held."""
         self.renew_at = since + ttl * _RENEW_AFTER
-        self.cancel_requested = False
+        self.stop_at = math.inf
+        """When a ticket reaches its time limit."""
+        self.stop_reason: StopReason | None = None
         self._lost = False
 
     @property
@@ -48,13 +54,24 @@ class HeldLease:
     def on_lost(self) -> None:
         """The lease is gone, or could not be renewed in time."""
 
-    def on_cancel(self) -> None:
-        """Someone asked the holder to stop."""
+    def on_stop(self) -> None:
+        """The holder was asked to stop, or has a new `stop_reason`."""
 
     def extend(self, since: float, renewal: Row) -> None:
-        self.ttl = (renewal["details"] or {}).get("lease_ttl", self.ttl)
-        self.deadline = since + self.ttl * _TRUST_FOR
+        """A lease time that shrinks is what is left of a time limit, and no renewal adds to it."""
+        left = (renewal["details"] or {}).get("lease_ttl", self.ttl)
+        margin = left * (1 - _TRUST_FOR)
+        if left < self.ttl:
+            margin = min(margin, _LAST_MARGIN_SECONDS)
+        self.ttl = max(self.ttl, left)
+        self.deadline = since + left - margin
         self.renew_at = since + self.ttl * _RENEW_AFTER
+
+
+def stop_reason_in(renewal: Row) -> StopReason | None:
+    if not renewal["cancel_requested"]:
+        return None
+    return (renewal["details"] or {}).get("stop") or "cancelled"
 
 
 class Renewer:
@@ -87,7 +104,7 @@ class Renewer:
         if held.id in self._cancels:
             held.renew_at = 0.0
         self._renewal.set(held.renew_at)
-        self._expiry.set(held.deadline)
+        self._expiry.set(min(held.deadline, held.stop_at))
         if not self._running:
             self._start()
         if self._closed:
@@ -177,9 +194,10 @@ class Renewer:
                 self._lose(held)
             else:
                 held.extend(started, row)
-                if row["cancel_requested"]:
-                    self._cancel(held)
-                elif asked_again:
+                self._expiry.set(held.deadline)
+                if reason := stop_reason_in(row):
+                    self._stop(held, reason)
+                if asked_again:
                     held.renew_at = 0.0
 
     def _set_working(self, *, works: bool) -> None:
@@ -196,8 +214,11 @@ class Renewer:
             for held in self._held.copy():
                 if held.lost:
                     self._lose(held)
-                else:
-                    self._expiry.set(held.deadline)
+                    continue
+                if held.stop_at <= time.monotonic():
+                    held.stop_at = math.inf
+                    self._stop(held, held.stop_reason or "timeout")
+                self._expiry.set(min(held.deadline, held.stop_at))
             await self._expiry.wait()
             await asyncio.sleep(0)
 
@@ -213,10 +234,10 @@ class Renewer:
         except Exception:
             log.exception("the callback for lost lease %d failed", held.id)
 
-    def _cancel(self, held: HeldLease) -> None:
-        if held in self._held and not held.cancel_requested:
-            held.cancel_requested = True
+    def _stop(self, held: HeldLease, reason: StopReason) -> None:
+        if held in self._held and held.stop_reason != reason:
+            held.stop_reason = reason
             try:
-                held.on_cancel()
+                held.on_stop()
             except Exception:
-                log.exception("the callback for cancelled lease %d failed", held.id)
+                log.exception("the callback for stopped lease %d failed", held.id)

@@ -22,6 +22,7 @@ from coordinator.client.options import (
 )
 from coordinator.client.plans import Plan, one, sleep
 from coordinator.client.polling import Waiter
+from coordinator.client.renewal import stop_reason_in
 from coordinator.db.operations import Call, Row
 from coordinator.db.waiting import Wait
 from coordinator.errors import (
@@ -118,11 +119,12 @@ class BaseTicket(Generic[L]):
         details = answer["details"]
         ttl = details.get("lease_ttl", self._waiter.ttl)
         held = LeaseState(self.id, answer["token"], ttl, self._waiter.since)
-        held.cancel_requested = bool(details.get("cancel_requested"))
-        if time.monotonic() > self._waiter.since + ttl / 2 or not self._waiter.since_is_valid:
+        held.stop_at = self._waiter.answered_at + details.get("time_limit", math.inf)
+        is_old = time.monotonic() > self._waiter.since + ttl / 2 or not self._waiter.since_is_valid
+        if is_old or details.get("cancel_requested"):
             yield from self._confirm(held)
-        if held.cancel_requested:
-            held.on_cancel()
+        if held.stop_reason:
+            held.on_stop()
         self._lease = lease = self._lease_type(self._core, self.resource, held, details)
         self._stop_polling()
         return lease  # type: ignore[no-any-return]
@@ -141,7 +143,7 @@ class BaseTicket(Generic[L]):
                     cause="lease_expired",
                 )
             held.extend(asked_at, renewal)
-            held.cancel_requested = bool(renewal["cancel_requested"])
+            held.stop_reason = stop_reason_in(renewal)
             if not held.lost:
                 return
 

@@ -15,16 +15,20 @@ import struct
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from coordinator.errors import JobError
 from coordinator.process.output import flush_output
 from coordinator.process.signals import catch_stop_signals
 
+if TYPE_CHECKING:
+    import psutil
+
 _LENGTH = struct.Struct("!Q")
+_POLL_SECONDS = 0.002
 
 # The worker's sys.path comes first, since this package itself may be found only through it.
-_CODE = "import sys; sys.path[:] = sys.argv[3:]; from {} import main; main()"
+_CODE = "import sys; sys.path[:] = sys.argv[4:]; from {} import main; main()"
 
 
 def _frame(message: object) -> bytes:
@@ -37,6 +41,8 @@ class HandlerProcess:
         self._loaded: set[Hashable] = set()
         self._process: asyncio.subprocess.Process | None = None
         self._open = contextlib.ExitStack()
+        self._descendants: set[psutil.Process] = set()  # seen before their parents could end
+        self.terminated = False
 
     @property
     def alive(self) -> bool:
@@ -48,8 +54,10 @@ class HandlerProcess:
         worker_pipe, held = os.pipe()
         self._open.callback(os.close, held)
         self._open.callback(ours.close)
+        self._notices, their_notices = socket.socketpair()  # which it reads while a job runs
+        self._open.callback(self._notices.close)
         try:
-            descriptors = (theirs.fileno(), worker_pipe)
+            descriptors = (theirs.fileno(), worker_pipe, their_notices.fileno())
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-c", _CODE.format(module), *map(str, [*descriptors, *sys.path])),
                 stdin=asyncio.subprocess.DEVNULL,
@@ -58,6 +66,7 @@ class HandlerProcess:
             )
         finally:
             theirs.close()
+            their_notices.close()
             os.close(worker_pipe)
         self._exited = asyncio.create_task(self._reap(self._process))
         self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
@@ -81,19 +90,43 @@ class HandlerProcess:
             await self.kill()
             raise JobError(_describe_exit(self._exited.result()), cause="crash") from None
 
+    def terminate(self, notice: object) -> None:
+        """Pass `notice` to its `on_notice`, and send SIGTERM to it and to all that it started."""
+        self.terminated = True
+        if self._process and self.alive:
+            with contextlib.suppress(OSError):
+                self._notices.sendall(_frame(notice))
+            self._signal_all(self._process.pid, signal.SIGTERM)
+
+    def _signal_all(self, leader: int, number: int) -> None:
+        import psutil  # which a client need not pay for
+
+        if self.alive:
+            with contextlib.suppress(psutil.Error):
+                self._descendants.update(psutil.Process(leader).children(recursive=True))
+        for process in self._descendants:
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getpgid(process.pid) != leader:  # as torchrun's workers are not
+                    process.send_signal(number)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, number)
+
     async def _reap(self, process: asyncio.subprocess.Process) -> int:
         status = await process.wait()
-        _kill_group(process.pid)  # what it started must not use the slot after it
+        self._signal_all(process.pid, signal.SIGKILL)  # nothing may use the slot after it
+        left = self._descendants | _members_of(process.pid)
+        while left := set(filter(_is_dying, left)):  # noqa: ASYNC110 (not our children)
+            await asyncio.sleep(_POLL_SECONDS)
         self._open.close()
         return status
 
     async def kill(self) -> None:
-        """Returns once it is dead, even if the caller is cancelled meanwhile."""
+        """Returns once it and what it started are dead, even if the caller is cancelled."""
         if self._process is None:
             self._open.close()
             return
         if self._process.returncode is None:
-            _kill_group(self._process.pid)
+            self._signal_all(self._process.pid, signal.SIGKILL)
         while not self._exited.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([self._exited])
@@ -107,9 +140,26 @@ class HandlerProcess:
         await self.kill()
 
 
-def _kill_group(leader: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+def _members_of(group: int) -> set["psutil.Process"]:
+    import psutil
+
+    members = set()
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getpgid(pid) == group:
+                members.add(psutil.Process(pid))
+    return members
+
+
+def _is_dying(process: "psutil.Process") -> bool:
+    """A killed process keeps its memory for a while, a GPU's too. Nobody may collect a zombie."""
+    import psutil
+
+    try:
+        process.kill()
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
 
 
 def _describe_exit(status: int) -> str:
@@ -127,7 +177,10 @@ class HandlerProcesses:
 
     @contextlib.asynccontextmanager
     async def lend(self, code: Hashable) -> AsyncIterator[HandlerProcess]:
-        """One that has loaded `code`. Any exception, cancellation too, kills it."""
+        """One that has loaded `code`. Any exception, cancellation too, kills it.
+
+        So does `terminate`, in the end: the job's memory and programs must go with it.
+        """
         self._idle = [process for process in self._idle if process.alive]
         process = self._idle.pop() if self._idle else HandlerProcess()
         try:
@@ -138,18 +191,26 @@ class HandlerProcesses:
         except BaseException:
             await process.kill()
             raise
-        self._idle.append(process)
+        if process.terminated:
+            await process.kill()
+        else:
+            self._idle.append(process)
 
     async def close(self) -> None:
         idle, self._idle = self._idle, []
         await asyncio.gather(*(process.close() for process in idle))
 
 
-def serve(load: Callable[[Any], str | None], run: Callable[[Any, Any], object]) -> None:
+def serve(
+    load: Callable[[Any], str | None],
+    run: Callable[[Any, Any], object],
+    on_notice: Callable[[Any], None],
+) -> None:
     """Answer the worker, one request at a time. `load` returns what went wrong, if anything."""
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
     _die_with_worker(int(sys.argv[2]))
+    _await_notice(socket.socket(fileno=int(sys.argv[3])), on_notice)
     # A service manager may signal every process of the unit; draining is the worker's decision.
     # Unlike SIG_IGN, a handler is not inherited by the programs that a job starts.
     catch_stop_signals(lambda *_: None)
@@ -159,6 +220,16 @@ def serve(load: Callable[[Any], str | None], run: Callable[[Any, Any], object]) 
         reply = load(code) if argument is None else run(code, argument)
         flush_output()
         channel.sendall(_frame(reply))
+
+
+def _await_notice(notices: socket.socket, on_notice: Callable[[Any], None]) -> None:
+    def watch() -> None:
+        with notices, notices.makefile("rb") as stream:
+            if header := stream.read(_LENGTH.size):
+                on_notice(pickle.loads(stream.read(*_LENGTH.unpack(header))))
+
+    notices.set_inheritable(False)
+    threading.Thread(target=watch, name="coordinator-notice", daemon=True).start()
 
 
 def _die_with_worker(worker_pipe: int) -> None:

@@ -37,24 +37,28 @@ class SlotHolder(Protocol):
     @property
     def slots(self) -> Sequence[int]: ...
     @property
+    def devices(self) -> Sequence[int]: ...
+    @property
     def also(self) -> Mapping[str, Sequence[int]]: ...
 
 
 def grant_environment(holder: SlotHolder, slots_variable: str | None) -> dict[str, str]:
     """What a command should know of its lease."""
     slots = ",".join(map(str, holder.slots))
+    devices = ",".join(map(str, holder.devices))
     variables = {
         "COORDINATOR_ID": str(holder.id),
         "COORDINATOR_TOKEN": str(holder.token),
         "COORDINATOR_RESOURCE": holder.resource,
         "COORDINATOR_SLOT": slots.partition(",")[0],
         "COORDINATOR_SLOTS": slots,
+        "COORDINATOR_DEVICES": devices,
     }
     for resource, numbers in holder.also.items():
         suffix = "".join(c if c.isascii() and c.isalnum() else "_" for c in resource).upper()
         variables[f"COORDINATOR_SLOTS_{suffix}"] = ",".join(map(str, numbers))
     if slots_variable:
-        variables[slots_variable] = slots
+        variables[slots_variable] = devices
     return variables
 
 

@@ -242,6 +242,10 @@ class HeartbeatBody(Closed):
 class HeartbeatResponse(Open):
     cancel: bool
     lease_token: Text
+    stop: str | None = Field(None, description="Why it must stop, unless it is cancelled.")
+    lease_ttl: float | None = Field(
+        None, description="What is left of the lease near its last moment."
+    )
 
 
 # The rest is for runners that execute our jobs. The protocol's other runners use none of it.

@@ -143,7 +143,11 @@ async def claim_job(
     return answer
 
 
-@router.post("/runners/jobs/{job_id}/heartbeat", response_model=dto.HeartbeatResponse)
+@router.post(
+    "/runners/jobs/{job_id}/heartbeat",
+    response_model=dto.HeartbeatResponse,
+    response_model_exclude_none=True,
+)
 async def heartbeat_job(caller: Holder, db: Db, body: dto.HeartbeatBody | None = None) -> Any:
     """Renew the lease, and its token with it."""
     capabilities = as_json("capabilities", body.capabilities if body else None)

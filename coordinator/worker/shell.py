@@ -18,6 +18,7 @@ from coordinator.process.supervision import Command, Exit, Launcher, grant_envir
 from coordinator.shelltext import uses_bash_redirect
 from coordinator.worker.app import App
 from coordinator.worker.execution.current import current_job
+from coordinator.worker.job.gangs import gang_environment
 from coordinator.worker.job.outcomes import Outcome, outcome_of
 from coordinator.worker.job.running import RunningJob
 
@@ -129,6 +130,7 @@ class _Line:
         self._captured = captured
         self.failure: tuple[str, str] | None = None  # the error and its cause
         self._job = job
+        job._attempt.runs_command = True
         self._captures: list[_Capture] = []
         self._command: Command | None = None
 
@@ -142,6 +144,7 @@ class _Line:
             )
         environment = _inherited_environment(self._job) | {
             **grant_environment(self._job, slots_variable),
+            **gang_environment(self._job),
             "COORDINATOR_ATTEMPT": str(self._job.attempt),
             "COORDINATOR_WORKER_PID": str(os.getpid()),
         }
@@ -258,7 +261,7 @@ class _Capture:
             return {}  # the worker must not wait for an upload
         self._file.seek(0)
         for part, data in enumerate(iter(lambda: self._file.read(PART_BYTES), b"")):
-            place = {"id": job.id, "token": job.token, "stream": self._name, "part": part}
+            place = job._attempt.lease_args | {"stream": self._name, "part": part}
             await job._attempt.core.arun(
                 Call("write_batch_output", place | {"bytes": rf"\x{data.hex()}"})
             )

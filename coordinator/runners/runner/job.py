@@ -66,7 +66,7 @@ class ClaimedJob:
             try:
                 grant = self._calls.read()
                 with contextlib.closing(RunnerLease(self._calls, grant)) as self._lease:
-                    self._lease.start_renewing(self._stop_if_lost_or_cancelled)
+                    self._lease.start_renewing(self._stop_if_lost_or_asked)
                     outcome = await self._execute(grant, self._lease)
                     self._calls.finish(outcome)
             except LEASE_ENDED:
@@ -100,7 +100,7 @@ class ClaimedJob:
         ended = threading.Event()
         with contextlib.closing(OutputCapture(self._calls)) as output:
             self._attempt = attempt = Attempt(task, grant, lease)
-            self._stop_if_lost_or_cancelled()
+            self._stop_if_lost_or_asked()
             watcher = threading.Thread(
                 target=self._watch, args=[attempt, output, ended], daemon=True
             )
@@ -114,23 +114,25 @@ class ClaimedJob:
                 settings.app._core.close()
                 del os.environ["COORDINATOR_API_TOKEN"]
 
-    def _stop_if_lost_or_cancelled(self) -> None:
+    def _stop_if_lost_or_asked(self) -> None:
         if self._attempt and self._lease:
             if self._lease.lost:
                 self._attempt.stop(LEASE_LOST)
-            elif self._lease.cancel_requested:
-                self._attempt.cancel()
+            elif self._lease.stop_reason:
+                self._attempt.ask_to_stop(self._lease.stop_reason)
 
     def _watch(self, attempt: Attempt, output: OutputCapture, ended: threading.Event) -> None:
         """In a thread, since a heartbeat may hang and an async handler may block the loop."""
         force_at = math.inf
         while not ended.wait(_WATCH_SECONDS):
             now, settings = time.monotonic(), self._settings
-            self._stop_if_lost_or_cancelled()
+            self._stop_if_lost_or_asked()
             if now >= settings.stop_by:
                 attempt.stop(SHUT_DOWN)
             if attempt.stopped and (settings.single_use or settings.stopping or attempt.stuck):
-                force_at = exit_deadline(min(force_at, now + UNWIND_SECONDS))
+                force_at = exit_deadline(
+                    min(force_at, max(now, attempt.grace_ends) + UNWIND_SECONDS)
+                )
                 if now >= force_at:
                     output.restore()
                     log.warning("the handler did not stop in time: ending the process")

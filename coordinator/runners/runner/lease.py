@@ -82,9 +82,10 @@ class RunnerLease(HeldLease):
     def __init__(self, calls: JobCalls, grant: dict[str, Any]) -> None:
         first_ttl = min(grant["lease_ttl"], _FIRST_LEASE_SECONDS)
         super().__init__(grant["id"], grant["token"], first_ttl, calls.claim.asked_at)
-        self.cancel_requested = grant["cancel"]
+        if grant["cancel"]:
+            self.renew_at = 0.0  # to learn why
         self._calls = calls
-        self._renewal = {"details": {"lease_ttl": grant["lease_ttl"]}}
+        self._full_ttl = grant["lease_ttl"]
         self._woken = threading.Event()
         self._closed = False
 
@@ -125,5 +126,7 @@ class RunnerLease(HeldLease):
         since = time.monotonic()
         answer = self._calls.post("heartbeat", retry_for=retry_for, timeout=timeout)
         self._calls.session.token = answer["lease_token"]
-        self.extend(since, self._renewal)
-        self.cancel_requested |= answer["cancel"]
+        self.ttl = self._full_ttl
+        self.extend(since, {"details": {"lease_ttl": answer.get("lease_ttl") or self.ttl}})
+        if answer["cancel"]:
+            self.stop_reason = answer.get("stop") or "cancelled"

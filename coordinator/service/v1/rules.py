@@ -57,7 +57,7 @@ FUNCTIONS: dict[str, Rule] = {
         " issue_attempt_token spawned report_runtime_failure write_batch_output wait_for_signal",
         Rule(ids="own"),
     ),
-    "judge_attempt": Rule(ids="own"),
+    **_each("judge_attempt meet", Rule(ids="own")),
     "record_steps": Rule(ids="own", listed_in="steps"),
     **_each("spawn spawn_many", Rule(ids="own", tenant_in="options")),
     **_each("reserve settle", Rule(tenant_in="argument", capability="budget.charge")),

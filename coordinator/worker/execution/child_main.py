@@ -23,6 +23,8 @@ class _Server:
     def __init__(self) -> None:
         self._tasks: dict[Location, Task[..., Any]] = {}
         self._asyncio = asyncio.Runner()  # one loop for all jobs, so that async clients can be kept
+        self._execution: Execution | None = None
+        self._notice: Outcome | None = None  # no job follows the one that gets it
 
     def load(self, location: Location) -> str | None:
         """Import a task. Returns what went wrong, if anything."""
@@ -41,21 +43,32 @@ class _Server:
 
     def run(self, location: Location, grant: dict[str, Any]) -> tuple[Outcome, Packed | None]:
         start = garbage.snapshot()
-        execution = Execution(Attempt(self._tasks[location], grant, None))
+        self._execution = execution = Execution(Attempt(self._tasks[location], grant, None))
+        if self._notice:
+            return self._notice, None
         if url := grant.get("service"):  # the worker is a runner
             self._tasks[location]._setup.use_service(url)
         if django_connections.in_use():
             django_connections.close_stale(before_job=True)
         outcome = contextvars.copy_context().run(self._call, execution)
         execution.end()
+        self._execution = None
         packed = None if outcome.exception is None else pack(outcome.exception)
         garbage.release_frames(outcome.exception)
         outcome = replace(outcome, exception=None)
         if django_connections.in_use():
             django_connections.close_stale(before_job=False)
-        if outcome._failed:
+        if outcome._failed and not self._notice:
             gc.collect(garbage.generation_since(start))
         return outcome, packed
+
+    def give_way(self, reason: Outcome) -> None:
+        """From another thread. The worker kills this process when the grace is over."""
+        self._notice = reason
+        if execution := self._execution:
+            execution.attempt.stop(reason)
+            if task := execution.async_task:
+                task.get_loop().call_soon_threadsafe(execution.give_notice, reason)
 
     def _call(self, execution: Execution) -> Outcome:
         current.set(execution)
@@ -63,10 +76,10 @@ class _Server:
             return self._finish(execution, call_async(execution))
         return call_plain(execution, self._finish)
 
-    def _finish(self, _: Execution, coro: Coroutine[Any, Any, Outcome]) -> Outcome:
-        return self._asyncio.run(coro, context=contextvars.copy_context())
+    def _finish(self, execution: Execution, coro: Coroutine[Any, Any, Outcome]) -> Outcome:
+        return self._asyncio.run(execution.finish(coro), context=contextvars.copy_context())
 
 
 def main() -> None:
     server = _Server()
-    serve(server.load, server.run)
+    serve(server.load, server.run, server.give_way)

@@ -3,16 +3,18 @@
 import asyncio
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
 from contextvars import ContextVar
 from typing import Any
 
 from coordinator.errors import NoCurrentJob
+from coordinator.process.handler_processes import HandlerProcess
 from coordinator.worker.execution.overruns import Overrun
 from coordinator.worker.execution.thread_calls import ThreadCalls
 from coordinator.worker.execution.threads import HandlerThread
 from coordinator.worker.job.attempt import Attempt, log_fields
+from coordinator.worker.job.outcomes import Outcome
 from coordinator.worker.job.running import RunningJob
 
 # Any other executor may pickle what it is given.
@@ -24,6 +26,7 @@ _watched: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 class Execution:
     async_task: asyncio.Task[Any] | None = None  # what to cancel; None for a handler in a thread
     thread: HandlerThread | None = None
+    process: HandlerProcess | None = None
     thread_calls: ThreadCalls | None = None
     overrun: Overrun | None = None
     forked = False  # this is a copy, in a process that the handler forked
@@ -43,6 +46,25 @@ class Execution:
         if self.async_task:
             self.attempt.saw_stop = True
             self.async_task.cancel()
+
+    async def finish(self, coro: Coroutine[Any, Any, Outcome]) -> Outcome:
+        """Await the rest of the handler, in a task that a stop can cancel."""
+        self.async_task = asyncio.current_task()
+        if self.attempt.stopped:
+            self.cancel_async_task()
+        try:
+            return await coro
+        finally:
+            self.async_task = None
+
+    def give_notice(self, reason: Outcome) -> None:
+        """Its grace begins. A coroutine that never looks at `stopping` would not learn of that."""
+        attempt = self.attempt
+        if self.process:
+            attempt.saw_stop = True
+            self.process.terminate(reason)
+        elif attempt.runs_command or not attempt.watches_stop:
+            self.cancel_async_task()
 
     def end(self) -> None:
         self.ended = True

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterable
 from contextvars import Context
@@ -20,6 +21,7 @@ from coordinator.worker.execution.loading import locate
 from coordinator.worker.execution.overruns import Overrun
 from coordinator.worker.execution.threads import HandlerThread, Threads
 from coordinator.worker.job.attempt import Attempt, log_fields
+from coordinator.worker.job.gangs import meet
 from coordinator.worker.job.outcomes import Outcome, timed_out
 from coordinator.worker.job.running import RunningJob
 from coordinator.worker.tasks.setup import Hook, Hooks, await_fully
@@ -33,12 +35,19 @@ _WARN_SECONDS = 5  # after the grace, of a handler that still runs
 class Executor:
     """Runs jobs of the given tasks. Make it, use it and close it on one event loop."""
 
-    def __init__(self, tasks: Iterable[Task[..., Any]], hooks: Hooks, processes: bool) -> None:
+    def __init__(
+        self,
+        tasks: Iterable[Task[..., Any]],
+        hooks: Hooks,
+        processes: bool,
+        address: str | None = None,
+    ) -> None:
         self.tasks = {task.name: task for task in tasks}
         self.by_any_name = {name: task for task in self.tasks.values() for name in task._names}
         self.on_stuck: Callable[[], None] = lambda: None
         """Called when a job's thread has outlasted both its interruption and the grace."""
         self._hooks = hooks
+        self._address = address
         self._loop = asyncio.get_running_loop()
         self._threads = Threads()
         self._processes = HandlerProcesses(child_main.__name__)
@@ -76,6 +85,11 @@ class Executor:
         thread = timer = None
         attempt.on_stop = functools.partial(self._on_stop, execution)
         try:
+            options = attempt.options
+            if "time_limit" in options:  # others plan with it, from the admission on
+                timer = self._start_timeout(attempt)
+            if "gang" in options:
+                await meet(attempt, self._address)
             if location or attempt.task._is_async:
                 execution.async_task = asyncio.current_task(self._loop)
             else:
@@ -87,18 +101,20 @@ class Executor:
             if attempt.stopped is not None:
                 outcome = attempt.stopped
             elif location:
-                async with self._processes.lend(location) as process:
-                    timer = self._start_timeout(attempt)
-                    outcome = _from_child(*await process.run(location, attempt.grant))
+                async with self._processes.lend(location) as execution.process:
+                    timer = timer or self._start_timeout(attempt)
+                    outcome = _from_child(*await execution.process.run(location, attempt.grant))
+                if attempt.stopped and attempt.stopped._gives_way:
+                    outcome = conclude(execution, outcome)  # SIGTERM may be all that it saw
             elif thread:
-                timer = self._start_timeout(attempt)
+                timer = timer or self._start_timeout(attempt)
                 outcome = await thread.call(call_plain, execution, self._finish_on_loop)
             else:
-                timer = self._start_timeout(attempt)
+                timer = timer or self._start_timeout(attempt)
                 outcome = await call_async(execution)
         except BaseException as error:
             outcome = conclude(execution, failed(execution, error))
-        attempt.on_stop = execution.async_task = execution.thread = None
+        attempt.on_stop = execution.async_task = execution.thread = execution.process = None
         if timer:
             timer.cancel()
         if overrun := execution.overrun:
@@ -121,7 +137,7 @@ class Executor:
                 thread.close()  # what libraries keep for each thread may be half made
             else:
                 self._threads.put_back(thread)
-        if outcome._failed and not location:
+        if outcome._failed and not (location or attempt.runs_command):
             ran_alone = self._begun == ended_before + 1
             await self._collector.collect(start, fully=attempt.holds_slots or ran_alone)
         self._ended += 1
@@ -155,16 +171,7 @@ class Executor:
                 garbage.release_frames(error)
 
     def _finish_on_loop(self, execution: Execution, coro: Coroutine[Any, Any, Outcome]) -> Outcome:
-        async def finish() -> Outcome:
-            execution.async_task = asyncio.current_task()
-            if execution.attempt.stopped:
-                execution.cancel_async_task()
-            try:
-                return await coro
-            finally:
-                execution.async_task = None
-
-        return asyncio.run_coroutine_threadsafe(finish(), self._loop).result()
+        return asyncio.run_coroutine_threadsafe(execution.finish(coro), self._loop).result()
 
     def _on_stop(self, execution: Execution, reason: Outcome) -> None:
         # A timer keeps its context alive, and the handler's may hold its objects.
@@ -174,15 +181,31 @@ class Executor:
         if not (attempt := execution.attempt).on_stop:
             return  # it has ended meanwhile
         is_limit = reason.cause in ("timeout", "lease_expired")
-        if reason is attempt.stopped or is_limit:
+        if reason._gives_way:
+            if reason is attempt.stopped:
+                execution.give_notice(reason)
+            left = attempt.grace_ends - time.monotonic()
+            self._loop.call_later(left, self._end_grace, weakref.ref(execution))
+        elif reason is attempt.stopped or is_limit:
             execution.cancel_async_task()
         if is_limit:
-            if not execution.overrun:
-                execution.overrun = Overrun(attempt, execution.threads, self.on_stuck)
-            execution.overrun.add(reason)
+            self._overrun(execution, had_grace=False).add(reason)
         if reason is attempt.stopped:
             seconds = attempt.stop_grace + _WARN_SECONDS
             self._loop.call_later(seconds, _warn_if_running, weakref.ref(attempt), seconds)
+
+    def _end_grace(self, reference: weakref.ref[Execution]) -> None:
+        execution = reference()
+        if execution and execution.attempt.on_stop and not execution.attempt.runs_command:
+            execution.cancel_async_task()
+            if not execution.process:  # which that kills
+                self._overrun(execution, had_grace=True)
+
+    def _overrun(self, execution: Execution, *, had_grace: bool) -> Overrun:
+        execution.overrun = execution.overrun or Overrun(
+            execution.attempt, execution.threads, self.on_stuck, had_grace=had_grace
+        )
+        return execution.overrun
 
 
 def _from_child(outcome: Outcome, packed: Packed | None) -> Outcome:
@@ -207,6 +230,6 @@ def _warn_if_running(reference: weakref.ref[Attempt], seconds: float) -> None:
     if (attempt := reference()) and attempt.on_stop and attempt.stopped and not attempt.stuck:
         log.warning(
             "job %d (%s) was told to stop %d s ago (%s) and keeps its slot until its handler ends",
-            *(attempt.id, attempt.grant["task"], seconds, attempt.stopped.error),
+            *(attempt.job_id, attempt.grant["task"], seconds, attempt.stopped.error),
             extra=log_fields(attempt),
         )

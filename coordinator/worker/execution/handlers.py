@@ -9,7 +9,7 @@ from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from coordinator.client.features import tracing
-from coordinator.errors import InvalidArgument
+from coordinator.errors import InvalidArgument, PermanentFailure
 from coordinator.process.output import flush_output
 from coordinator.worker.execution.current import Execution, current
 from coordinator.worker.execution.garbage import release_frames
@@ -120,11 +120,17 @@ def conclude(execution: Execution, outcome: Outcome) -> Outcome:
 
 def _stopped(reason: Outcome, outcome: Outcome) -> Outcome:
     error = outcome.exception
+    if reason.state == "failed" and isinstance(error, PermanentFailure):
+        reason = replace(reason, _instructions=outcome._instructions)
     if reason.state != "failed" and reason.cause != "lease_expired":
         release_frames(error)
         error = None  # it only unwound the handler
     return replace(
-        reason, exception=error, _result=outcome._result, _backpressure=outcome._backpressure
+        reason,
+        usage=outcome.usage,
+        exception=error,
+        _result=outcome._result,
+        _backpressure=outcome._backpressure,
     )
 
 

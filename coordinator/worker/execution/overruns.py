@@ -1,4 +1,4 @@
-"""A handler's threads, once it is past its time limit or its lease: interrupt, then give up."""
+"""A handler past its time limit, its lease or its grace: interrupt it, then give up on it."""
 
 import asyncio
 import ctypes
@@ -11,6 +11,7 @@ from types import FrameType
 
 from coordinator.db.postgres.connection import Connection
 from coordinator.db.waiting import Flag
+from coordinator.process.forced_exit import UNWIND_SECONDS
 from coordinator.worker.job.attempt import Attempt, log_fields
 from coordinator.worker.job.outcomes import Outcome
 
@@ -33,8 +34,15 @@ class Overrun:
     """Lives on the worker's loop, until the handler ends."""
 
     def __init__(
-        self, attempt: Attempt, threads: Callable[[], set[int]], on_stuck: Callable[[], None]
+        self,
+        attempt: Attempt,
+        threads: Callable[[], set[int]],
+        on_stuck: Callable[[], None],
+        *,
+        had_grace: bool,
     ) -> None:
+        """With `had_grace`, it gets no more time, and a coroutine too can be given up on."""
+        self._had_grace = had_grace
         self.interrupted: set[int] = set()
         self._attempt = attempt
         self._threads = threads
@@ -63,20 +71,26 @@ class Overrun:
 
     async def _watch(self) -> None:
         attempt = self._attempt
-        await asyncio.sleep(_NOTICE_SECONDS)
-        # One that has seen it may be saving its work, which is safe while the slot is its own.
-        while attempt.checked_stop and not self._lease_lost:
-            if time.monotonic() >= self._began + attempt.stop_grace:
-                break
-            await asyncio.sleep(_POLL_SECONDS)
+        if not self._had_grace:
+            await self._leave_time()
         self._due = True
-        give_up_at = time.monotonic() + max(attempt.stop_grace, _NOTICE_SECONDS)
+        patience = UNWIND_SECONDS if self._had_grace else max(attempt.stop_grace, _NOTICE_SECONDS)
+        give_up_at = time.monotonic() + patience
         while True:
             for thread in self._uninterrupted():
                 if _interrupt(thread, lambda thread: thread in self._uninterrupted()):
                     self._note_interruption(thread)
-            if not attempt.stuck and time.monotonic() >= give_up_at and self._threads():
+            is_late = not attempt.stuck and time.monotonic() >= give_up_at
+            if is_late and (self._had_grace or self._threads()):
                 self._give_up()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _leave_time(self) -> None:
+        await asyncio.sleep(_NOTICE_SECONDS)
+        # One that has seen it may be saving its work, which is safe while the slot is its own.
+        while self._attempt.checked_stop and not self._lease_lost:
+            if time.monotonic() >= self._began + self._attempt.stop_grace:
+                break
             await asyncio.sleep(_POLL_SECONDS)
 
     def _uninterrupted(self) -> set[int]:
@@ -86,9 +100,10 @@ class Overrun:
         attempt = self._attempt
         assert attempt.stopped
         log.error(
-            "job %d (%s) must stop (%s), but its thread does not, and keeps the slot until it ends:"
+            "job %d (%s) must stop (%s), but its %s does not, and keeps the slot until it ends:"
             " give the task process=True, so that it can be killed",
-            *(attempt.id, attempt.grant["task"], attempt.stopped.error or "it is suspended"),
+            *(attempt.job_id, attempt.grant["task"], attempt.stopped.error or "it is suspended"),
+            "thread" if self._threads() else "coroutine",
             extra=log_fields(attempt),
         )
         attempt.stuck = True

@@ -19,7 +19,8 @@ async def judged(attempt: Attempt, outcome: Outcome, *, for_hooks: bool) -> Outc
     """The outcome as the database will store it, with `final` and the exception of a failure."""
     if outcome.state in ("completed", "cancelled") and not outcome._instructions:
         return replace(outcome, final=True)
-    if not for_hooks and (outcome.state == "suspended" or outcome.cause == "shutdown"):
+    is_blameless = outcome.state == "suspended" or outcome.cause == "shutdown" or outcome._gives_way
+    if is_blameless and not for_hooks:
         return outcome  # it cannot turn out to be a failure
     judged = await _ask(attempt, outcome)
     if judged.cause == "uncommitted" and judged.state == "failed":
@@ -27,7 +28,7 @@ async def judged(attempt: Attempt, outcome: Outcome, *, for_hooks: bool) -> Outc
     by_a_limit = attempt.stopped is not None and judged.cause in ("timeout", "lease_expired")
     if by_a_limit or (_is_failure(judged) and judged.exception is None):
         details = {"state": judged.state, "cause": judged.cause, "error": judged.error}
-        error = job_error({"id": attempt.id, "status": "terminal", "details": details})
+        error = job_error({"id": attempt.job_id, "status": "terminal", "details": details})
         error.__cause__ = judged.exception  # which shows where the handler was
         return replace(judged, exception=error)
     return judged
@@ -50,7 +51,8 @@ async def _ask(attempt: Attempt, outcome: Outcome) -> Outcome:
 
 
 def _is_failure(outcome: Outcome) -> bool:
-    return outcome.state == "failed" or (outcome.state == "interrupted" and outcome.final)
+    is_lost = outcome.state == "interrupted" and outcome.final and not outcome._gives_way
+    return outcome.state == "failed" or is_lost
 
 
 def is_alarming(attempt: Attempt, outcome: Outcome) -> bool:
@@ -62,7 +64,7 @@ def report_failure(attempt: Attempt, outcome: Outcome) -> None:
     fields = log_fields(attempt)
     log.error(
         "job %d (%s), attempt %d, failed for good: %s",
-        *(attempt.id, attempt.grant["task"], attempt.grant["attempt"]),
+        *(attempt.job_id, attempt.grant["task"], attempt.grant["attempt"]),
         (outcome.error or "").partition("\n\n")[0],
         exc_info=outcome.exception,
         extra=fields,
@@ -82,7 +84,7 @@ def log_outcome(attempt: Attempt, outcome: Outcome) -> None:
     log.log(
         level,
         "job %d (%s), attempt %d, %s%s",
-        *(attempt.id, attempt.grant["task"], attempt.grant["attempt"], outcome.state),
+        *(attempt.job_id, attempt.grant["task"], attempt.grant["attempt"], outcome.state),
         f": {outcome.error}" if outcome.error else "",
         extra=log_fields(attempt),
     )

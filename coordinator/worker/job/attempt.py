@@ -2,15 +2,23 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
-from coordinator.client.renewal import HeldLease
+from coordinator.client.renewal import HeldLease, StopReason
 from coordinator.db.waiting import Flag
 from coordinator.errors import JobStopped
 from coordinator.logs import printable
 from coordinator.process.supervision import STOP_GRACE
-from coordinator.worker.job.outcomes import CANCELLED, LEASE_LOST, Outcome
+from coordinator.worker.job.outcomes import (
+    CANCELLED,
+    GANG_STOPPED,
+    LEASE_LOST,
+    PREEMPTED,
+    Outcome,
+    timed_out,
+)
 from coordinator.worker.tasks.task import Task
 
 
@@ -19,6 +27,9 @@ class Attempt:
     stopped: Outcome | None = None  # why the handler was told to stop; the first reason stays
     saw_stop = False  # whether the handler has learnt of it
     checked_stop = False  # whether it learnt by asking, and so may be saving its work
+    watches_stop = False  # whether it has ever asked, and so can be expected to ask again
+    runs_command = False  # which gets the grace itself, and is then killed
+    grace_ends = -math.inf  # on the monotonic clock, once it must give way
     stuck = False  # its thread was interrupted, and outlasted the grace
     cancel_requested = False
     completes_itself = False  # in a transaction of the handler's own
@@ -41,6 +52,11 @@ class Attempt:
     @property
     def options(self) -> dict[str, Any]:
         return self.grant.get("options") or {}
+
+    @property
+    def job_id(self) -> int:
+        """What users know it by. A member of a gang holds its lease under an `id` of its own."""
+        return int(self.options["gang"]["id"]) if "gang" in self.options else self.id
 
     @property
     def lease_args(self) -> dict[str, Any]:
@@ -77,14 +93,24 @@ class Attempt:
     def raise_if_stopping(self) -> None:
         if self.stopping():
             assert self.stopped
-            raise JobStopped(f"job {self.id} must stop: {self.stopped.error or 'it is suspended'}")
+            raise JobStopped(
+                f"job {self.job_id} must stop: {self.stopped.error or 'it is suspended'}"
+            )
 
-    def cancel(self) -> None:
-        self.stop(CANCELLED)
-        self.cancel_requested = True
+    def ask_to_stop(self, reason: StopReason) -> None:
+        """Pass on what the database says."""
+        if reason == "timeout":
+            self.stop(timed_out(self.options.get("timeout") or self.options["time_limit"]))
+        elif reason == "cancelled":
+            self.stop(CANCELLED)
+            self.cancel_requested = True
+        else:
+            self.stop(GANG_STOPPED if reason == "gang" else PREEMPTED)
 
     def stop(self, reason: Outcome) -> None:
         """Tell the handler to stop. Safe from any thread."""
+        if reason._gives_way and self.grace_ends == -math.inf:
+            self.grace_ends = time.monotonic() + self.stop_grace
         self.stopped = self.stopped or reason
         for flag in self.waits.copy():
             flag.set()
@@ -99,4 +125,4 @@ def log_fields(attempt: Attempt | None) -> dict[str, object]:
     if attempt is None:
         return {"job_id": None, "job_task": None, "job_attempt": None}
     task, number = printable(attempt.grant["task"]), attempt.grant["attempt"]
-    return {"job_id": attempt.id, "job_task": task, "job_attempt": number}
+    return {"job_id": attempt.job_id, "job_task": task, "job_attempt": number}

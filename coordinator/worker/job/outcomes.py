@@ -55,6 +55,11 @@ class Outcome:
         return self.state not in ("completed", "suspended") and self.cause != "backpressure"
 
     @property
+    def _gives_way(self) -> bool:
+        """Whether it was stopped for another's sake, and so has its grace to save its work."""
+        return self.state == "interrupted" and self.cause in ("preempted", "gang")
+
+    @property
     def _is_final(self) -> bool:
         return (self._instructions or {}).get("retry") is False
 
@@ -67,6 +72,8 @@ class Outcome:
 COMPLETED = Outcome("completed")
 CANCELLED = Outcome("cancelled", "cancelled while it ran", "cancelled")
 LEASE_LOST = Outcome("interrupted", "the worker could not renew the lease", "lease_expired")
+PREEMPTED = Outcome("interrupted", "it was preempted by more urgent work", "preempted")
+GANG_STOPPED = Outcome("interrupted", "another member of its gang failed or was lost", "gang")
 SHUT_DOWN = Outcome(
     "interrupted", "the worker shut down", "shutdown", _instructions={"spend": False}
 )

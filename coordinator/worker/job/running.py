@@ -36,7 +36,8 @@ class RunningJob(BothPermitMethods, StepMethods):
 
     @property
     def id(self) -> int:
-        return self._attempt.id
+        """The job's id, which all members of a gang share."""
+        return self._attempt.job_id
 
     @property
     def task(self) -> str:
@@ -76,6 +77,26 @@ class RunningJob(BothPermitMethods, StepMethods):
         return min(self.slots, default=None)
 
     @property
+    def devices(self) -> tuple[int, ...]:
+        """The devices that `slots` lie on. Without `slots_per_device`, each slot is one."""
+        return tuple(self._attempt.options.get("device_indexes") or self.slots)
+
+    @property
+    def rank(self) -> int:
+        """This member's place in its gang, from 0. 0 in any other job."""
+        return int(self._attempt.options.get("gang", {}).get("rank", 0))
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        """The hosts of its gang by rank, this one too. Empty in any other job."""
+        return tuple(self._attempt.options.get("gang", {}).get("peers", ()))
+
+    @property
+    def meeting_place(self) -> tuple[str, int] | None:
+        """In a gang: the address of rank 0, and a free port for it to listen on."""
+        return self._attempt.grant.get("meeting_place")
+
+    @property
     def also(self) -> Mapping[str, tuple[int, ...]]:
         """The slots held on further resources."""
         also = self._attempt.grant.get("also") or {}
@@ -106,8 +127,15 @@ class RunningJob(BothPermitMethods, StepMethods):
 
     @property
     def stopping(self) -> bool:
-        """Whether the handler should give up: cancelled, out of time, lease lost, or shutdown."""
+        """Whether the handler should give up. `stop_reason` says why."""
+        self._attempt.watches_stop = True
         return self._attempt.stopping()
+
+    @property
+    def stop_reason(self) -> str | None:
+        """`cancelled`, `preempted`, `gang`, `timeout`, `lease_expired` or `shutdown`, if any."""
+        stopped = self._attempt.stopped if self.stopping else None
+        return None if stopped is None else stopped.cause or stopped.state
 
     @property
     def cancel_requested(self) -> bool:
@@ -175,10 +203,10 @@ class RunningJob(BothPermitMethods, StepMethods):
 
     def attempt_token(self) -> str:
         """A new secret that acts for this attempt, and dies with its lease."""
-        return self._attempt.core.drive(attempt_tokens.issue(self.id, self.token))
+        return self._attempt.core.drive(attempt_tokens.issue(self._attempt.id, self.token))
 
     async def aattempt_token(self) -> str:
-        return await self._attempt.core.adrive(attempt_tokens.issue(self.id, self.token))
+        return await self._attempt.core.adrive(attempt_tokens.issue(self._attempt.id, self.token))
 
     def spawn(
         self,
@@ -302,8 +330,8 @@ class RunningJob(BothPermitMethods, StepMethods):
 
     def _authority(self) -> Plan[Authority]:
         facts = {"attempt": self.attempt, "task": self.task, "tenant": self.tenant}
-        return attempt_tokens.job_authority(self.id, self.token, **facts)
+        return attempt_tokens.job_authority(self._attempt.id, self.token, **facts)
 
     def _as_holder(self) -> Holder:
-        place = self.id, self.token, self.resource, self.tenant
+        place = self._attempt.id, self.token, self.resource, self.tenant
         return Holder(self._attempt.core, *place, self.raise_if_stopping)

@@ -131,7 +131,7 @@ class Spawner:
         try:
             children: list[int] = (yield from sending)["children"]
         except JobStopped:  # the database knew before the worker did
-            self._parent.attempt.cancel()
+            self._parent.attempt.ask_to_stop("cancelled")
             self._parent.attempt.saw_stop = True
             raise
         self._sent += len(children)

@@ -45,9 +45,9 @@ class JobLease(HeldLease):
         if attempt := self.attempt:
             attempt.stop(LEASE_LOST)
 
-    def on_cancel(self) -> None:
-        if attempt := self.attempt:
-            attempt.cancel()
+    def on_stop(self) -> None:
+        if (attempt := self.attempt) and self.stop_reason:
+            attempt.ask_to_stop(self.stop_reason)
 
 
 class Exchange:

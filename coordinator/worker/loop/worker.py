@@ -46,6 +46,7 @@ class WorkOptions(TypedDict, total=False):
     grace: float | timedelta
     processes: bool
     host: str | None
+    address: str | None
     release: str | None
     handle_signals: bool
 
@@ -64,6 +65,7 @@ class Worker:
         grace: float | timedelta = 25,
         processes: bool = False,
         host: str | None = None,
+        address: str | None = None,
         release: str | None = None,
         handle_signals: bool = True,
     ) -> None:
@@ -81,6 +83,7 @@ class Worker:
         self._grace = _seconds(grace)
         self._processes = processes
         self._host = host
+        self._address = address or os.environ.get("COORDINATOR_ADDRESS")
         self._release = os.environ.get("COORDINATOR_RELEASE") if release is None else release
         self._handle_signals = handle_signals
 
@@ -124,7 +127,7 @@ class Worker:
             raise ConfigurationError("a worker runs once: make another")
         self._started = True
         self._loop = asyncio.get_running_loop()
-        executor = Executor(self._tasks(), self._hooks, self._processes)
+        executor = Executor(self._tasks(), self._hooks, self._processes, self._address)
         _running.add(self)
         try:
             with contextlib.ExitStack() as stack:

@@ -144,18 +144,23 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     e _execution := (select _execution from _execution where _execution.id = execution);
     v_held boolean;
+    v_details jsonb;
     v_now timestamptz := _now();
 begin
     update _session set seen_at = v_now, capabilities = capabilities, capabilities_at = v_now
     where _session.id = e.session_id;
-    v_held := (renew(e.request_id, e.token)).status = 'renewed';
+    select status = 'renewed', details into v_held, v_details from renew(e.request_id, e.token);
     update _execution set heartbeat_at = v_now
     where _execution.id = e.id and (v_held or _awaits_notice(_execution, v_now)) returning * into e;
     if not found then
         return _refused('running-job-execution-not-found');
     end if;
     update _token t set expires_at = v_now + interval '90 minutes' where t.subject = e.id and t.kind = 'lease';
-    return jsonb_build_object('cancel', e.cancel_requested_at is not null);
+    return jsonb_strip_nulls(jsonb_build_object(
+        'cancel', e.cancel_requested_at is not null, 'stop', v_details -> 'stop',
+        'lease_ttl', (
+            select v_details -> 'lease_ttl' from _lease s
+            where s.id = e.request_id and v_details -> 'lease_ttl' <> to_jsonb(_seconds(s.ttl)))));
 end $$;
 comment on function heartbeat_job is 'Renews a runner''s lease and its token, and says whether to stop.';
 
