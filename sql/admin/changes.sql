@@ -58,9 +58,10 @@ begin
             ('_resource', 'resource', 'true',
                 'state, dropped, capacity, per_host, tenant_limit, fair_share, lease_ttl, aging, interactive_bonus, '
                 'verification_bonus, unblock_bonus, unblock_cap, max_depth, queue_timeout, key_ttl, notify, backend, '
-                'model, location, metadata'),
+                'model, location, metadata, backfill, slots_per_device, default_time_limit, max_time_limit, '
+                'declared_hosts_only, declared_tenants_only'),
             ('_tenant', 'tenant', 'num_nonnulls(%1$s.slot_limit, %1$s.share) > 0', 'slot_limit, share'),
-            ('_host', 'host', '%1$s.capacity is not null', 'capacity'),
+            ('_host', 'host', '%1$s.declared', 'capacity, tags, disabled'),
             ('_rate', 'rate', 'true', 'given'),
             ('_budget', 'budget', '%1$s.name is not null', 'limits, per_tenant, period, time_zone, retired_at'),
             ('_account', 'budget', '%1$s.limits is not null', 'limits'),

@@ -29,6 +29,7 @@ begin
             select coalesce(sum(holding.weight), 0), coalesce(range_agg(_as_ranges(holding.slots)), '{}')
             from _holdings(r.id) holding where holding.host = _host.host)
         where resource_id = r.id;
+        perform _measure_hosts(r);
     end if;
     if 'tenants' = any(r.gates) and (
         select coalesce(sum(running), 0) from _tenant where resource_id = r.id and running > 0) <> v.busy

@@ -19,6 +19,26 @@ begin
     perform _refuse(format('%s is both given and reset', name)) from unnest(p_reset) name where p_given -> name <> 'null';
 end $$;
 
+-- Settings that depend on each other.
+create or replace function _check_together(r _resource) returns void
+language plpgsql as $$
+begin
+    if r.default_time_limit > r.max_time_limit then
+        perform _refuse(format('default_time_limit is %s s, which is above the max_time_limit of %s s',
+            _seconds(r.default_time_limit), _seconds(r.max_time_limit)));
+    elsif r.declared_hosts_only and r.per_host is null then
+        perform _refuse('declared_hosts_only is for a resource with slots per host: set per_host too');
+    elsif r.slots_per_device is not null and coalesce(r.per_host, r.capacity) is null then
+        perform _refuse('slots_per_device is for a resource with a capacity or with slots per host');
+    elsif coalesce(r.per_host, r.capacity) / r.slots_per_device > 1024 then
+        perform _refuse('with slots_per_device, a host has at most 1024 devices', 'CO009');
+    end if;
+    perform _check_whole_devices(r, case when r.per_host is null then 'capacity' else 'per_host' end,
+        coalesce(r.per_host, r.capacity));
+    perform _check_whole_devices(r, 'the capacity of host ' || _quoted(host), capacity) from _host
+    where resource_id = r.id and r.per_host is not null and r.slots_per_device is not null;
+end $$;
+
 -- Stores new settings and brings the queue in line with them. The caller has opened the turn.
 create or replace function _configure(p_old _resource, r _resource, l _ledger) returns void
 language plpgsql as $$
@@ -29,7 +49,12 @@ begin
             'and let them finish', _quoted(r.name)));
     end if;
     l := _fold(p_old, l);
+    if r.slots_per_device is distinct from p_old.slots_per_device and l.busy + l.depth + l.parked > 0 then
+        perform _refuse(format('requests hold or wait for slots of %s, so its slots_per_device cannot change: drain it first',
+            _quoted(r.name)));
+    end if;
     r.gates := _gates_of(r);
+    l.placed := 'placement' = any(r.gates);
     update _resource set
         state = r.state, dropped = r.dropped, capacity = r.capacity, per_host = r.per_host,
         tenant_limit = r.tenant_limit, fair_share = r.fair_share, gates = r.gates,
@@ -37,8 +62,15 @@ begin
         verification_bonus = r.verification_bonus, unblock_bonus = r.unblock_bonus,
         unblock_cap = r.unblock_cap, max_depth = r.max_depth, queue_timeout = r.queue_timeout,
         key_ttl = r.key_ttl, notify = r.notify, backend = r.backend, model = r.model,
-        location = r.location, metadata = r.metadata
+        location = r.location, metadata = r.metadata, backfill = r.backfill, slots_per_device = r.slots_per_device,
+        default_time_limit = r.default_time_limit, max_time_limit = r.max_time_limit,
+        declared_hosts_only = r.declared_hosts_only, declared_tenants_only = r.declared_tenants_only
     where id = r.id and r is distinct from p_old;
+    if (r.per_host, r.slots_per_device, r.declared_hosts_only)
+        is distinct from (p_old.per_host, p_old.slots_per_device, p_old.declared_hosts_only)
+    then
+        perform _measure_hosts(r);
+    end if;
     if (r.aging, r.interactive_bonus, r.verification_bonus, r.unblock_bonus, r.unblock_cap, r.fair_share)
         is distinct from (p_old.aging, p_old.interactive_bonus, p_old.verification_bonus,
             p_old.unblock_bonus, p_old.unblock_cap, p_old.fair_share)
@@ -59,7 +91,8 @@ language sql immutable as $$
     select jsonb_populate_record(null::_resource, jsonb_build_object('id', p_id, 'name', p_name) || '{
         "state": "available", "dropped": false, "fair_share": false, "gates": [], "aging": "1 second",
         "interactive_bonus": 100, "verification_bonus": 200, "unblock_bonus": 50, "unblock_cap": 500,
-        "key_ttl": "7 days", "notify": true, "metadata": {}}')
+        "key_ttl": "7 days", "notify": true, "metadata": {}, "backfill": false, "declared_hosts_only": false,
+        "declared_tenants_only": false}')
 $$;
 
 -- Creates the resource, or updates the settings that are given. `reset` names settings to put back
@@ -74,7 +107,9 @@ create or replace function register_resource(
     backend text default null, model text default null, location text default null,
     metadata jsonb default null, state text default null, reset text[] default null,
     create_only boolean default false, rate text default null, burst numeric default null,
-    adaptive boolean default null, tenant_rate text default null
+    adaptive boolean default null, tenant_rate text default null, backfill boolean default null,
+    slots_per_device integer default null, default_time_limit interval default null, max_time_limit interval default null,
+    declared_hosts_only boolean default null, declared_tenants_only boolean default null
 ) returns void language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 declare
@@ -84,7 +119,10 @@ declare
         'lease_ttl', lease_ttl, 'aging', aging, 'interactive_bonus', interactive_bonus,
         'verification_bonus', verification_bonus, 'unblock_bonus', unblock_bonus,
         'unblock_cap', unblock_cap, 'max_depth', max_depth, 'queue_timeout', queue_timeout,
-        'key_ttl', key_ttl, 'notify', notify, 'backend', backend, 'model', model, 'location', location);
+        'key_ttl', key_ttl, 'notify', notify, 'backend', backend, 'model', model, 'location', location,
+        'backfill', backfill, 'slots_per_device', slots_per_device, 'default_time_limit', default_time_limit,
+        'max_time_limit', max_time_limit, 'declared_hosts_only', declared_hosts_only,
+        'declared_tenants_only', declared_tenants_only);
     v record;
     r _resource;
 begin
@@ -98,6 +136,9 @@ begin
         _check_at_least('aging', aging, '1 microsecond'),
         _check_at_least('queue_timeout', queue_timeout, '1 millisecond'),
         _check_at_least('key_ttl', key_ttl, '1 millisecond'),
+        _check_at_least('slots_per_device', slots_per_device, 1),
+        _check_at_least('default_time_limit', default_time_limit, '1 millisecond'),
+        _check_at_least('max_time_limit', max_time_limit, '1 millisecond'),
         _check_name('backend', coalesce(backend, '-')),
         _check_name('model', coalesce(model, '-')),
         _check_name('location', coalesce(location, '-')),
@@ -112,6 +153,8 @@ begin
         perform _refuse(format('state must be available, paused or draining, not %s', _quoted(state)));
     elsif greatest(lease_ttl, aging, queue_timeout, key_ttl) > '100 years' then
         perform _refuse('lease_ttl, aging, queue_timeout and key_ttl must be at most 100 years');
+    elsif greatest(default_time_limit, max_time_limit) > '50 years' then
+        perform _refuse('default_time_limit and max_time_limit must be at most 50 years');
     end if;
 
     select * into r from _resource where _resource.name = name;
@@ -146,7 +189,7 @@ begin
         else coalesce(capacity, r.capacity, case when not unlimited then 1 end) end;
     r.aging := case when strict_priority then null when not strict_priority
         then coalesce(r.aging, (_default_settings(r.id, name)).aging) else r.aging end;
-    perform _register_rates(v.l, rate, burst, adaptive, tenant_rate, reset);
+    perform _check_together(r), _register_rates(v.l, rate, burst, adaptive, tenant_rate, reset);
     perform _configure(v.r, r, v.l);
 end $$;
 
@@ -198,23 +241,6 @@ language sql stable security definer set search_path from current as $$
     where r.backend = resource_for.backend and r.model = resource_for.model and not r.dropped
     order by r.name limit 1
 $$;
-
--- One host's own number of slots: 0 takes it out of use, null goes back to the resource's per_host.
-create or replace function set_host(resource text, host text, capacity integer default null)
-returns void language plpgsql security definer set search_path from current as $$
-#variable_conflict use_variable
-declare
-    v record := _open((_find_resource(resource)).id);
-begin
-    perform _check_name('host', host), _check_at_least('capacity', capacity, 0);
-    if (v.r).per_host is null then
-        perform _refuse(format('resource %s has no slots per host: set per_host first', _quoted(resource)));
-    end if;
-    insert into _host (resource_id, host, capacity) values ((v.r).id, host, capacity)
-    on conflict on constraint _host_pkey do update set capacity = excluded.capacity, out_by_apply = false;
-    perform _free_host_slots((v.r).id, host, 0, '{}');
-    perform _advance(v.r, _wake(v.l, array[_condition('host', host), 'size/' || _condition('host', host)]));
-end $$;
 
 create or replace function set_tenant(
     resource text, tenant text, slot_limit integer default null, share numeric default null,

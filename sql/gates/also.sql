@@ -105,6 +105,9 @@ begin
         else
             v_request.options := _part_options(w.options, v_part.weight);
             v_refusal := _refusal(r, l, v_request, p_host, p_admitting);
+            if v_refusal.gate is null and l.placed then
+                v_refusal := _promised_to_others(r, l, v_request, p_host);
+            end if;
         end if;
         if v_refusal.scope in ('lane', 'group') then
             v_refusal.scope := 'lane';
@@ -209,7 +212,9 @@ begin
     select coalesce(sum(weight), 0) as claimed, coalesce(sum(weight) filter (where host = p_host), 0) as on_host
     into v from _claim
     where resource_id = r.id and claimant_resource_id <> w.resource_id and (queued_at, id) < (w.queued_at, w.id);
-    if v.claimed >= _everything() then
+    if l.placed and exists (select from _promise where resource_id = r.id and id = w.id and stops) then
+        return;
+    elsif v.claimed >= _everything() then
         refusal := row('slots', 'resource', format('%s is held back for an older request', _quoted(r.name)), null);
     elsif r.capacity - l.busy - v.claimed < v_weight then
         refusal := _slot_refusal(r, l.busy, v_weight, v.claimed);

@@ -22,11 +22,17 @@ begin
 end $$;
 
 -- A new request's options, checked.
-create or replace function _on_request(p_kind text, p_options jsonb) returns jsonb
+create or replace function _on_request(r _resource, p_kind text, p_options jsonb) returns jsonb
 language plpgsql as $$
 begin
     p_options := _checked_options(p_kind, case when p_options ? 'release' then _trim_release(p_options)
         else p_options end);
+    if p_options ? 'devices' then
+        p_options := _with_weight_of_devices(r, p_options);
+    end if;
+    if 'time_limits' = any(r.gates) or p_options ? 'also' then
+        p_options := _with_time_limit(r, p_kind, p_options);
+    end if;
     return case when p_options ? 'by_workspace' then _within_workspace(p_options) else p_options end;
 end $$;
 
@@ -78,10 +84,15 @@ begin
     end if;
 end $$;
 
--- A turn has read the notes of such requests.
-create or replace function _on_folded(r _resource, p_shape jsonb) returns void
+-- A turn has read the notes of such requests, or one that stands for no request.
+create or replace function _on_folded(r _resource, inout l _ledger, p_shape jsonb)
 language plpgsql as $$
 begin
+    if p_shape ? 'worker_on' then
+        perform _add_host(r, p_shape ->> 'worker_on');
+    elsif not l.placed and p_shape ?| _switches('placement') then
+        l := _start_placing(l);
+    end if;
     if p_shape ? 'labels' then  -- no worker will call in when it is due
         perform _attend_to_runners(r.id);
     end if;
@@ -124,6 +135,20 @@ begin
     return _with_declared_handler(p_options, p_declared);
 end $$;
 
+-- Locked leases, some with marks, are about to end. One whose resource_id is made null does not.
+create or replace function _on_ending(r _resource, p_endings _ending[]) returns _ending[]
+language plpgsql as $$
+begin
+    return case when 'placement' = any(r.gates) then _review_gangs(r, p_endings) else p_endings end;
+end $$;
+
+-- The lease that is part of this job and holds this token, if any.
+create or replace function _part_with_token(p_id bigint, p_token bigint) returns bigint
+language plpgsql stable as $$
+begin
+    return _member_with(p_id, p_token);
+end $$;
+
 -- A job is back in _waiting after the attempt h. A feature may park it.
 create or replace function _on_requeued(inout w _waiting, h _history, p_now timestamptz)
 language plpgsql as $$
@@ -141,7 +166,7 @@ create or replace function _on_ended(inout l _ledger, h _history)
 language plpgsql as $$
 begin
     l := _after_unfinished(l, h);
-    if h.options ? 'on_failure' then
+    if h.options ? 'on_failure' and not h.options ? 'part_of' then
         l := _report_failure(l, h);
     end if;
 end $$;
@@ -151,6 +176,9 @@ create or replace function _on_marks(inout l _ledger, p_ids bigint[], p_retried 
 language plpgsql as $$
 begin
     l := _answer_marks(l, p_ids, p_retried);
+    if l.placed then
+        l := _end_gangs(l, p_ids);
+    end if;
 end $$;
 
 -- cancel() starts, and holds no lock yet.

@@ -5,14 +5,15 @@ create or replace function _option_specs() returns jsonb
 language plpgsql immutable as $$
 begin
     return _kernel_options() || _also_options() || _budgets_options() || _residency_options() || _runners_options()
-        || _serial_options() || _unique_options() || _feature_options();
+        || _serial_options() || _unique_options() || _time_limits_options() || _placement_options() || _feature_options();
 end $$;
 
 -- The gates that a resource's settings switch on for all of its requests.
 create or replace function _gates_of(r _resource) returns text[]
 language plpgsql stable as $$
 begin
-    return '{}'::text[] || _hosts_settings(r) || _tenants_settings(r) || _rates_settings(r);
+    return '{}'::text[] || _hosts_settings(r) || _tenants_settings(r) || _rates_settings(r) || _time_limits_settings(r)
+        || _placement_settings(r);
 end $$;
 
 create or replace function _check(r _resource, p_kind text, p_options jsonb) returns void
@@ -20,6 +21,9 @@ language plpgsql as $$
 begin
     if _is_on('hosts', r, p_options) then
         perform _hosts_check(r, p_kind, p_options);
+    end if;
+    if _is_on('placement', r, p_options) then
+        perform _placement_check(r, p_kind, p_options);
     end if;
     if _is_on('rates', r, p_options) then
         perform _rates_check(r, p_kind, p_options);
@@ -126,6 +130,12 @@ begin
     if _is_on('budgets', r, p_options) then
         v := _budgets_charge(r, v.l, v.choices);
     end if;
+    if _is_on('time_limits', r, p_options) then
+        v := _time_limits_charge(r, v.l, v.choices);
+    end if;
+    if _is_on('placement', r, p_options) then
+        v := _placement_charge(r, v.l, v.choices);
+    end if;
     if _is_on('hosts', r, p_options) then
         v := _hosts_charge(r, v.l, v.choices);
     end if;
@@ -145,6 +155,9 @@ language plpgsql as $$
 begin
     if _is_on('hosts', r, p_options) then
         l := _hosts_settle(r, l, p_ended);
+    end if;
+    if _is_on('placement', r, p_options) then
+        l := _placement_settle(r, l, p_ended);
     end if;
     if _is_on('tenants', r, p_options) then
         l := _tenants_settle(r, l, p_ended);
@@ -176,7 +189,8 @@ create or replace function _prune_gates(p_now timestamptz) returns boolean
 language plpgsql as $$
 begin
     return true = any(array[
-        _budgets_prune(p_now), _rates_prune(p_now), _residency_prune(p_now), _serial_prune(p_now), _unique_prune(p_now)]);
+        _budgets_prune(p_now), _rates_prune(p_now), _residency_prune(p_now), _serial_prune(p_now), _unique_prune(p_now),
+        _hosts_prune(p_now), _placement_prune(p_now)]);
 end $$;
 
 -- What is wrong with an option whose type the kernel does not know.

@@ -2,7 +2,14 @@
 
 -- Whether all requests can be granted without asking a gate, unless their own options name one.
 create or replace function _is_plain(r _resource, l _ledger) returns boolean
-language sql immutable as $$ select r.gates = '{}' and not l.linked and l.claiming = '{}' $$;
+language sql immutable as $$ select r.gates = '{}' and not l.linked and l.claiming = '{}' and not l.placed $$;
+
+-- In place of _promote, while l.placed.
+create or replace function _promote_placed(r _resource, inout l _ledger, p_caller _caller, p_skipped bigint[])
+language plpgsql as $$
+begin
+    l := _place(r, l, p_caller, p_skipped);
+end $$;
 
 create or replace function _resource_to_acquire(p_name text) returns _resource
 language plpgsql as $$
@@ -78,16 +85,22 @@ create or replace function _served_terms(p_shape jsonb) returns jsonb
 language sql stable as $$
     select jsonb_strip_nulls(jsonb_build_object(
         'task', case when not p_shape ? 'labels' then p_shape -> 'task' end, 'weight', p_shape -> 'weight',
-        'labels', p_shape -> 'labels', 'release', p_shape -> 'release', 'batch', p_shape -> 'batch'))
+        'labels', p_shape -> 'labels', 'release', p_shape -> 'release', 'batch', p_shape -> 'batch',
+        'requires', p_shape -> 'requires', 'hosts', p_shape -> 'hosts'))
 $$;
 
 create or replace function _has_room_on(r _resource, p_host text) returns boolean
 language sql stable as $$ select r.per_host is null or _host_room(r, p_host) > 0 $$;
 
-create or replace function _check_worker(r _resource, p_host text) returns void
+-- The only hosts whose workers could take a job, if those are few. Otherwise null.
+create or replace function _few_open_hosts(r _resource) returns text[]
+language sql stable as $$ select case when r.per_host is not null then _hosts_with_room(r) end $$;
+
+-- A worker registers for this resource.
+create or replace function _on_working(r _resource, p_host text) returns void
 language plpgsql as $$
 begin
-    perform _require_host(r, p_host, 'works') where r.per_host is not null;
+    perform _require_host(r, p_host, 'works'), _note_host(r, p_host) where r.per_host is not null;
 end $$;
 
 -- The most slots that one request could ever get, on that host or on any. Null: no limit.
@@ -102,12 +115,13 @@ create or replace function _could_run_on(r _resource, p_host text, p_options jso
 language plpgsql stable as $$
 begin
     return (r.per_host is null or p_host is not null)
+        and (not p_options ? 'requires' or _has_tags((_host_of(r, p_host)).tags, _tag_query(p_options)))
         and (_weight(p_options) > _largest_weight(r, p_host, p_options ->> 'tenant')) is not true;
 end $$;
 
 -- Whether some hosts that have a free slot suit a job better than others.
-create or replace function _minds_host(r _resource, p_shape jsonb) returns boolean
-language sql immutable as $$ select p_shape ?| '{also,memory}' or (r.per_host is not null and p_shape ? 'weight') $$;
+create or replace function _minds_host(p_shape jsonb) returns boolean
+language sql immutable as $$ select p_shape ?| '{also,memory}' $$;
 
 -- How far such a job is from fitting a host, as two numbers that are 0 if it does.
 create or replace function _distance(p_shape jsonb, p_host text, p_missing_slots numeric) returns numeric[]
@@ -123,7 +137,10 @@ end $$;
 
 -- What a ticket's owner is told of its lease, besides the kernel's facts.
 create or replace function _told_with_lease(p_options jsonb) returns jsonb
-language sql stable as $$ select jsonb_build_object('placement', p_options -> 'placement') $$;
+language sql stable as $$
+    select jsonb_build_object('placement', p_options -> 'placement', 'time_limit', p_options -> 'time_limit',
+        'stop_grace', p_options -> 'stop_grace', 'device_indexes', p_options -> 'device_indexes')
+$$;
 
 -- Several resources.
 

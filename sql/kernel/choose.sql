@@ -33,6 +33,10 @@ begin
         n.declared := _declared(o.tasks, n.task);
     end loop;
     n.host_limit := case when n.host is not null and n.offer is not null then array_position(p_hosts, n.host) end;
+    if promotion.more_offers and n.task is not null and p_rooms[n.host_limit] < n.weight then
+        n.offer := null;  -- it may fit on the host of an offer that was not read
+        return;
+    end if;
     n.drawn := array_remove(n.limits || n.host_limit || p_common, null);
 
     foreach v_limit_no in array case when n.weight > 1 or n.task is null then n.drawn else '{}' end loop

@@ -51,8 +51,24 @@ begin
     perform _note(_on_requeued(w, h, p_now), 1);
 end $$;
 
+create or replace function _ended_for(inout ending _ending, p_mark _mark)
+language plpgsql stable as $$
+begin
+    if p_mark.kind = 'give_way' then
+        ending := jsonb_populate_record(ending,
+            p_mark.data || '{"state": "interrupted", "retry": true, "spend": false, "delay": null}');
+    elsif ending.spend is not false and (p_mark.data #>> '{}')::timestamptz
+        <= (select least(_now(), expires_at) from _lease where id = ending.id)
+    then
+        ending := jsonb_populate_record(ending, jsonb_build_object('state', 'failed', 'cause', 'timeout', 'error', (
+            select format('ran longer than its time limit of %s s', _seconds((p_mark.data #>> '{}')::timestamptz - admitted_at))
+            from _lease where id = ending.id)));
+    end if;
+end $$;
+
 -- A stop request rules out a retry. An outcome, committed with the holder's own writes, stands
--- whatever is reported afterwards, and even if the lease then expires.
+-- whatever is reported afterwards, and even if the lease then expires. An attempt that is past its time
+-- limit, or was told to give way, ends for that cause unless it completes.
 create or replace function _apply_marks(p_endings _ending[]) returns _ending[]
 language plpgsql stable as $$
 declare
@@ -61,8 +77,14 @@ declare
 begin
     for i in 1 .. cardinality(p_endings) loop
         v_ending := p_endings[i];
-        for v_mark in select * from _mark where id = v_ending.id and kind in ('outcome', 'stop') order by kind loop
-            if v_mark.kind = 'outcome' then
+        for v_mark in
+            select * from _mark where id = v_ending.id and kind in ('time_up', 'give_way', 'outcome', 'stop')
+            order by kind <> 'time_up', kind
+        loop
+            if v_mark.kind in ('time_up', 'give_way') then
+                v_ending := case when v_ending.state in ('completed', 'suspended') or v_ending.cause = 'timeout'
+                    then v_ending else _ended_for(v_ending, v_mark) end;
+            elsif v_mark.kind = 'outcome' then
                 v_ending := row(v_ending.id, v_ending.token, 'completed', null, null, v_mark.data -> 'result',
                     coalesce(v_mark.data -> 'usage', v_ending.usage), false, true, null, v_ending.resource_id,
                     v_ending.lease_row, v_ending.also_slots);
@@ -87,7 +109,8 @@ begin
     l := _on_marks(l, p_ids, p_retried);
     for v in
         with cleared as (
-            delete from _mark where id = any(p_ids) and (kind in ('stop', 'outcome', 'company') or id <> all(p_retried))
+            delete from _mark where id = any(p_ids)
+                and (kind in ('stop', 'outcome', 'company', 'time_up', 'give_way') or id <> all(p_retried))
             returning *)
         select owner, array_agg(id) as ids from cleared where kind = 'watch' and r.notify group by owner
     loop
@@ -149,7 +172,8 @@ begin
     perform from _mark where id = any(v_ids) limit 1;
     v_marked := found;
     if v_marked then
-        p_endings := _apply_marks(p_endings);
+        p_endings := _on_ending(r, _apply_marks(p_endings));
+        v_ids := array(select id from unnest(p_endings) where resource_id = r.id);
     end if;
     if l.history_day is distinct from _day(l.turn_at) then
         l.history_day := _ensure_partition(_day(l.turn_at));

@@ -140,7 +140,7 @@ begin
         w.queued_at := w.enqueued_at;
         return w;
     end if;
-    w.options := _on_request(v_kind, p_options);
+    w.options := _on_request(r, v_kind, p_options);
     if r.gates <> '{}' or not _is_plain_shape(w.options) then
         perform _check_request(r, v_kind, w.options);
     end if;
@@ -377,9 +377,10 @@ begin
         status := 'not_ended';
     elsif h.id is null then
         status := 'not_found';
-    elsif h.task is null or h.state = 'completed' then
+    elsif h.task is null or h.state = 'completed' or h.options ? 'part_of' then
         status := 'not_retryable';
-        details := jsonb_build_object('state', h.state, 'ticket', h.task is null);
+        details := jsonb_strip_nulls(jsonb_build_object(
+            'state', h.state, 'ticket', h.task is null, 'part_of', h.options -> 'part_of'));
     else
         perform _check_accepts(_find_resource((v.r).name));
         h.spent := 0;

@@ -202,8 +202,8 @@ begin
         v_first_id := least(v_first_id, v.first_id);
         if v.shape ? 'wake' then
             l := _wake(l, array[v.shape ->> 'wake'], v.shape ->> 'last');
-        elsif _has_gates(v.shape) then
-            perform _on_folded(r, v.shape);
+        elsif v.lane = 0 or _has_gates(v.shape) then
+            l := _on_folded(r, l, v.shape);
         end if;
         continue when v.queued = 0 and v.first_at is null;
 

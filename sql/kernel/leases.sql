@@ -6,6 +6,22 @@ begin
     return exists (select from _mark where id = p_id and kind = 'stop');
 end $$;
 
+-- Why the holder of a lease should stop, if it should: 'cancelled', 'timeout', or the cause for which it gives way.
+create or replace function _stop_cause(p_id bigint) returns text
+language plpgsql as $$
+begin
+    return (
+        select case kind when 'stop' then 'cancelled' when 'time_up' then 'timeout' else data ->> 'cause' end
+        from _mark where id = p_id and kind in ('stop', 'time_up', 'give_way')
+            and case when kind = 'time_up' then (data #>> '{}')::timestamptz <= _now() else true end
+        order by kind = 'stop' desc, kind desc limit 1);
+end $$;
+
+create or replace function _renewed_until(p_expires_at timestamptz, p_ttl interval, p_admitted_at timestamptz, p_options jsonb)
+returns timestamptz language sql volatile as $$
+    select least(greatest(p_expires_at, _now() + p_ttl), p_admitted_at + _span(p_options -> 'lasts'))
+$$;
+
 -- Takes no ledger, so it works however long that is held. A lease that has expired but has not
 -- been recovered is saved.
 create or replace function renew(
@@ -14,13 +30,23 @@ create or replace function renew(
 ) language plpgsql security definer set search_path from current
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
+declare
+    v_left interval;
+    v_cause text;
 begin
-    update _lease s set expires_at = greatest(s.expires_at, _now() + s.ttl)
+    update _lease s set expires_at = _renewed_until(s.expires_at, s.ttl, s.admitted_at, s.options)
     where s.id = id and s.token = token
-    returning s.expires_at, jsonb_build_object('lease_ttl', _seconds(s.ttl)) into expires_at, details;
-    status := case when found then 'renewed' else 'lease_lost' end;
-    cancel_requested := found and _stop_requested(id);
-    details := coalesce(details, '{}');
+    returning s.expires_at, least(s.ttl, s.admitted_at + _span(s.options -> 'lasts') - _now()) into expires_at, v_left;
+    if v_left > '0' then
+        status := 'renewed';
+        v_cause := _stop_cause(id);
+        details := jsonb_strip_nulls(jsonb_build_object('lease_ttl', _seconds(v_left), 'stop', nullif(v_cause, 'cancelled')));
+    else
+        status := 'lease_lost';
+        expires_at := null;
+        details := '{}';
+    end if;
+    cancel_requested := v_cause is not null;
 end $$;
 
 -- Never waits, so one lease in the middle of being released cannot delay the others.
@@ -52,6 +78,9 @@ set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 begin
     perform from _lease s where s.id = id and s.token = token for key share;
+    if not found then
+        perform from _lease s where s.id = _part_with_token(id, token) and s.token = token for key share;
+    end if;
     if not found then
         perform _refuse(format('lease lost: token %s does not hold request %s', token, id), 'CO002');
     end if;

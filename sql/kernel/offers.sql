@@ -33,7 +33,25 @@ create or replace function _offers(
     out offers _offer[], out room bigint, out more boolean
 ) language plpgsql as $$
 #variable_conflict use_column
+declare
+    v_hosts text[] := case when r.gates <> '{}' then _few_open_hosts(r) end;
 begin
+    if v_hosts is not null then  -- most workers may be idle, on hosts that are full
+        select coalesce(array_agg(
+                row(owner, host, places, attached, task_names, options, version, crew, null, null, null)::_offer
+                order by owner is distinct from p_caller.worker, places desc, owner), '{}'),
+            coalesce(sum(places), 0), false
+        into offers, room, more from (
+            select k.*, _room(k, r.id) - coalesce((p_held -> ('offer/' || owner))::bigint, 0) as places from (
+                select * from (select * from _worker where owner = p_caller.worker order by version desc limit 1) caller
+                where _has_room_on(r, host)
+                union all
+                select * from _worker where host = any(v_hosts) and owner is distinct from p_caller.worker
+                    and expires_at > l.turn_at and granted < allowance and not _is_gone(owner, attached)) k
+            where r.id = any(resources)) workers
+        where places > 0;
+        return;
+    end if;
     select coalesce(array_agg(
             row(owner, host, places, attached, task_names, options, version, crew, null, null, null)::_offer
             order by number > 0, places desc, owner), '{}'),
@@ -66,10 +84,10 @@ begin
 end $$;
 
 -- Whether it matters which of the able workers gets the job, so that all of them must be read.
-create or replace function _needs_best_offer(r _resource, p_shape jsonb) returns boolean
+create or replace function _needs_best_offer(p_shape jsonb) returns boolean
 language plpgsql immutable as $$
 begin
-    return p_shape ? 'task' and (p_shape ? 'alone' or _minds_host(r, p_shape));
+    return p_shape ? 'task' and (p_shape ? 'alone' or _minds_host(p_shape));
 end $$;
 
 -- The place of the offer that should get a lane's next job: the first on a host where it fits, or else
@@ -91,7 +109,7 @@ begin
         continue when _serves(o.task_names, o.options, n.shape) is not true or p_rooms[v_limit_no] < 1
             or n.weight > (p_limits[v_limit_no]).size;
         v_distance := array[0, greatest(n.weight - p_rooms[v_limit_no], 0), 0];
-        if not n.plain and _needs_best_offer(r, n.shape) then
+        if not n.plain and _needs_best_offer(n.shape) then
             v_distance := _distance(n.shape, o.host, v_distance[2]) || (n.shape ? 'alone' and (p_used[v_offer_no] > 0
                 or exists (select from _lease where owner = o.owner and delivery is not null)))::integer::numeric;
         end if;

@@ -4,6 +4,7 @@
 -- _option_fault; `only` limits it to tickets or jobs; `lane` means that requests which differ in it wait in
 -- different lanes; a value equal to `default` is dropped, so that it makes no lane of its own; no caller
 -- can set one that is `private`; and one with a `gate` switches that gate on for the request.
+-- A gate may set `lasts`, the seconds past which a lease is not renewed, and `part_of`, the job with which alone it runs.
 create or replace function _kernel_options() returns jsonb
 language sql immutable as $$ select '{
     "priority":               {"type": "integer", "lane": true, "default": 0},
@@ -31,7 +32,7 @@ language sql immutable as $$ select '{
     "enqueued_by":            {"type": "name", "only": "job"},
     "max_attempts":           {"type": "integer", "only": "job", "min": 1},
     "timeout":                {"type": "seconds", "only": "job", "min": 0.001},
-    "stop_grace":             {"type": "seconds", "only": "job", "min": 0, "max": 86400},
+    "stop_grace":             {"type": "seconds", "min": 0, "max": 86400},
     "backoff":                {"type": "seconds", "only": "job", "min": 0},
     "max_backoff":            {"type": "seconds", "only": "job", "min": 0},
     "delay":                  {"type": "seconds", "only": "job", "min": 0},
@@ -39,7 +40,9 @@ language sql immutable as $$ select '{
     "aliases":                {"type": "array", "only": "job", "default": []},
     "deploy_wait":            {"type": "seconds", "only": "job", "min": 0},
     "run_at":                 {"type": "time", "only": "job"},
-    "alone":                  {"private": true, "lane": true}
+    "alone":                  {"private": true, "lane": true},
+    "lasts":                  {"private": true},
+    "part_of":                {"private": true}
 }'::jsonb $$;
 
 -- The options that switch a gate on, or any gate. The planner works this out once.
@@ -195,9 +198,9 @@ language sql immutable return coalesce((p_options -> 'estimated_input_tokens')::
 
 create or replace function _lease_ttl(r _resource, p_options jsonb, p_fallback interval default null)
 returns interval language sql immutable as $$
-    select coalesce(
+    select least(_span(p_options -> 'lasts'), coalesce(
         _span(p_options -> 'lease_ttl'), r.lease_ttl, _span(p_options -> 'default_lease_ttl'),
-        p_fallback, interval '10 minutes')
+        p_fallback, interval '10 minutes'))
 $$;
 
 create or replace function _static_priority(r _resource, p_options jsonb) returns bigint

@@ -55,6 +55,32 @@ begin
         limit p_count) merged;
 end $$;
 
+-- Grants a round's choices, and files the lanes that it refused. p_used and p_taken count the choices of each offer and lane.
+create or replace function _carry_out(
+    r _resource, inout l _ledger, p_caller _caller, p_lanes _front[], p_choices _choice[], p_switches jsonb,
+    p_offers _offer[], p_used integer[], p_taken integer[], p_stops _stop[]
+) language plpgsql as $$
+declare
+    v_tenants text[];
+    v_conditions text[];
+begin
+    if p_choices <> '{}' then
+        l := _grant(r, l, p_caller, p_choices, p_switches);
+        perform _use_offers(r, p_caller, p_offers, p_used, p_choices[cardinality(p_choices)]),
+            _move_heads(r, l, p_lanes, p_taken);
+    end if;
+    if p_stops <> '{}' then
+        l := _file_lanes(r, l, p_stops);
+    end if;
+    if _is_reordered(r) then
+        select array_agg(tenant), array_agg(condition) into v_tenants, v_conditions from (
+            select tenant, condition from unnest(p_stops)
+            union all
+            select tenant, null from unnest(p_lanes) with ordinality where p_taken[ordinality] > 0) changed;
+        l := _on_served(r, l, v_tenants, v_conditions);
+    end if;
+end $$;
+
 -- Grants until nothing more can run, or until it has granted or put to sleep 20,000, or fewer on a slow server.
 create or replace function _promote(r _resource, inout l _ledger, p_caller _caller, p_skipped bigint[])
 language plpgsql as $$
@@ -70,8 +96,6 @@ declare
     v_stuck boolean := false;  -- the last round changed nothing, so this one reads all offers
     v_want integer;
     v_open text[];
-    v_tenants text[];
-    v_conditions text[];
     v_offers _offer[];
     v_lanes _front[];
     v_gates record;
@@ -98,7 +122,7 @@ begin
             case when v_first then least(v_want, 2 * l.last_lanes + 1) else v_promotion.size end);
         exit when v_lanes = '{}';
         v_first := false;
-        if v_promotion.more_offers and exists (select from unnest(v_lanes) n where _needs_best_offer(r, n.shape)) then
+        if v_promotion.more_offers and exists (select from unnest(v_lanes) n where _needs_best_offer(n.shape)) then
             select offers, more into v_offers, v_promotion.more_offers from _offers(r, l, p_caller, v_promotion.held, null);
         end if;
         v_gates := _limits_for(r, l, v_promotion, v_lanes, v_offers);
@@ -115,27 +139,16 @@ begin
         l := v.l;
         l.opened := v_open || l.opened;
         v_promotion := v.promotion;
-        if v.choices <> '{}' then
-            v_granted := v_granted + cardinality(v.choices);
-            v_served := v_served + cardinality(array_remove(v.taken, 0));
-            l := _grant(r, l, p_caller, v.choices, v_gates.switches);
-            perform _use_offers(r, p_caller, v.offers, v.used, v.choices[cardinality(v.choices)]),
-                _move_heads(r, l, v_lanes, v.taken);
-        end if;
+        v_granted := v_granted + cardinality(v.choices);
+        v_served := v_served + cardinality(array_remove(v.taken, 0));
         if v.stops <> '{}' then
             v_slept := v_slept + (select count(condition) from unnest(v.stops));
-            l := _file_lanes(r, l, v.stops);
         end if;
-        if _is_reordered(r) then
-            select array_agg(tenant), array_agg(condition) into v_tenants, v_conditions from (
-                select tenant, condition from unnest(v.stops)
-                union all
-                select tenant, null from unnest(v_lanes) with ordinality where v.taken[ordinality] > 0) changed;
-            l := _on_served(r, l, v_tenants, v_conditions);
-        end if;
+        l := _carry_out(r, l, p_caller, v_lanes, v.choices, v_gates.switches, v.offers, v.used, v.taken, v.stops);
         if l.failed > v_failed then  -- a gate has ended a request
             v_failed := l.failed;
             l := _fold(r, l);
+            exit when l.placed;
         end if;
         v_promotion.size := least(8 * v_promotion.size, 2000);
     end loop;

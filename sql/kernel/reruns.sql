@@ -107,6 +107,7 @@ end $$;
 create or replace function _next_options(h _history) returns jsonb
 language plpgsql stable as $$
 begin
+    h.options := h.options - 'lasts';
     if h.cause = 'not_understood' and h.state = 'interrupted' then
         return jsonb_build_object('not_understood_since', h.finished_at) || h.options;
     end if;

@@ -97,7 +97,7 @@ begin
     end if;
     if v_gated then
         c := row(null, w.id, w.attempt, w.options, 1, 0, coalesce(k.host, w.options ->> 'host'), k.owner,
-            null, null, null, null, null);
+            null, _declared(k.tasks, w.task), null, null, null);
         v := _charge(r, l, n.shape, array[c]);
         l := v.l;
         c := v.choices[1];

@@ -88,7 +88,7 @@ begin
         total_run = l.total_run, input_tokens = l.input_tokens, output_tokens = l.output_tokens,
         fold_open = l.fold_open, awake = l.awake, sleeping = l.sleeping, unserved = l.unserved,
         wake_at = l.wake_at, opened = l.opened, closed = l.closed, holding = l.holding, resting = l.resting,
-        last_grants = l.last_grants, last_lanes = l.last_lanes, missed_wakeups = l.missed_wakeups,
+        last_grants = l.last_grants, last_lanes = l.last_lanes, missed_wakeups = l.missed_wakeups, placed = l.placed,
         turns = turns + 1, version = turns / 64
     where resource_id = l.resource_id and version >= l.version;
 end $$;
@@ -117,8 +117,11 @@ begin
     if l.sleeping > 0 then
         l := _wake_for_turn(l, p_caller);
     end if;
-    if l.depth > 0 and _has_room(r, l.busy) then
-        if v_skipped is null then
+    if l.placed or (l.depth > 0 and _has_room(r, l.busy)) then
+        if l.placed then
+            l := _promote_placed(r, l, p_caller, coalesce(v_skipped, '{}'));
+            v_done := true;
+        elsif v_skipped is null then
             v := _serve_first_lane(r, l, p_caller);
             l := v.l;
             v_done := v.done;
@@ -143,7 +146,7 @@ begin
     if l.neighbours <> '{}' then
         l.neighbours := array(select distinct id from unnest(l.neighbours) id where id <> r.id order by id);
     end if;
-    if _has_room(r, l.busy) then
+    if _has_room(r, case when l.placed then 0 else l.busy end) then  -- a placed resource can make room
         if l.depth > 0 and l.sleeping > 0 then
             l.alarm_at := least(l.alarm_at, l.wake_at);
         end if;

@@ -25,7 +25,7 @@ begin
     end if;
     for v_name in select distinct name from unnest(resources) name loop
         r := _find_resource(v_name);
-        perform _check_worker(r, host);
+        perform _on_working(r, host);
         v_resources := array_append(v_resources, r.id);
     end loop;
     for v_name, v_declared in select * from jsonb_each(tasks) loop
@@ -157,18 +157,18 @@ begin
 end $$;
 
 -- Renews the grants that a worker has not acknowledged. Those that it has not even been sent, and
--- that were cancelled meanwhile, are returned as endings, so that they never start.
+-- that were told to stop meanwhile, are returned as endings, so that they never start.
 create or replace function _keep_unacknowledged(k _worker, p_seen bigint) returns _ending[]
 language plpgsql as $$
 declare
     v_cancelled _ending[];
 begin
     with renewed as (
-        update _lease s set expires_at = greatest(s.expires_at, _now() + s.ttl)
+        update _lease s set expires_at = _renewed_until(s.expires_at, s.ttl, s.admitted_at, s.options)
         where s.owner = k.owner and s.delivery > p_seen returning id, token, delivery)
     select array_agg(row(id, token, 'cancelled', 'cancelled', 'it was cancelled before its worker fetched it',
         null, null, false, false, null, null, null, null)::_ending order by id)
-    into v_cancelled from renewed where delivery > k.delivered and _stop_requested(id);
+    into v_cancelled from renewed where delivery > k.delivered and _stop_cause(id) is not null;
     return case when v_cancelled is null then '{}' else _try_leases(v_cancelled) end;
 end $$;
 

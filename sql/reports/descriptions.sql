@@ -184,7 +184,6 @@ comment on function resume is 'Makes a paused or draining resource available.';
 comment on function drain is 'Refuses new requests, and goes on serving those that wait.';
 comment on function drop_resource is 'Removes a resource on which nothing waits or runs. Its history stays.';
 comment on function resource_for is 'The name of the resource with this backend and model.';
-comment on function set_host is 'Gives one host its own number of slots. Null goes back to the resource''s per_host.';
 comment on function set_tenant is 'Gives one tenant its own slot limit or fair share.';
 comment on function recover is 'Ends expired leases, mends each ledger from its leases, admits, and reports what it did.';
 comment on function maintain is 'Does the housekeeping that is due and fires schedules. Call it again after wake_in seconds.';

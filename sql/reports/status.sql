@@ -77,11 +77,15 @@ begin
     into host, v_idle, v_kept_for from _worker k
     where r.id = any(k.resources) and k.expires_at > p_now and not _is_gone(k.owner, k.attached)
         and _serves(k.task_names, k.options, _shape(w.task, w.options))
-    order by _room(k, r.id) > 0 desc, _host_room(r, k.host) desc limit 1;
+    order by _could_run_on(r, k.host, w.options) desc, _room(k, r.id) > 0 desc, _host_room(r, k.host) desc limit 1;
     if not found then
         refusal := row('no_worker', 'lane', format(
             'no live worker%s runs task %s on %s', ' of release ' || (w.options -> 'release')::text,
             _quoted(w.task), _quoted(r.name)), null);
+    elsif r.declared_hosts_only and not (_host_of(r, host)).declared then
+        refusal := row('no_worker', 'lane', format(
+            'no live worker that can run it is on a declared host of %s: host %s is not declared, and so has no slots',
+            _quoted(r.name), _quoted(host)), null);
     elsif not v_idle then
         refusal := row('workers_busy', 'lane', concat('every worker that can run it is busy',
             ', or keeps a place for job ' || v_kept_for), null);
@@ -106,6 +110,8 @@ begin
         return v_refusal;
     elsif r.state = 'paused' then
         return row('paused', 'resource', format('%s is paused', _quoted(r.name)), null)::_refusal;
+    elsif r.declared_hosts_only and v_largest = 0 then
+        return row('hosts', 'lane', format('no declared host of %s has a slot for it', _quoted(r.name)), null)::_refusal;
     elsif v_weight > v_largest then
         return row('weight', 'lane', format(
             'its weight of %s is above the capacity that is now open to it, %s', v_weight, v_largest),
@@ -115,9 +121,13 @@ begin
     l.turn_at := _now();
     v_taker := _taker_refusal(r, w, l.turn_at);
     if (v_taker.refusal).gate not in ('workers_busy', 'no_runner') then
-        return v_taker.refusal;
+        v_refusal := v_taker.refusal;
+    else
+        v_refusal := _refusal(r, l, w, v_taker.host, false);
     end if;
-    v_refusal := _refusal(r, l, w, v_taker.host, false);
+    if l.placed or w.options ?| _switches('placement') then
+        v_refusal := _placement_reason(r, l, w, p_position, v_refusal);
+    end if;
     select split_part(awaits, '/', 1) into v_awaits from _lane where id = w.lane and generation = l.generation;
     return case
         -- Slots have come free, and gone to others for want of a worker.
@@ -144,7 +154,7 @@ begin
             'owner', s.owner, 'host', s.host, 'slots', coalesce(s.slots, '{}'), 'also', s.also_slots,
             'lease_ttl', _seconds(s.ttl), 'admitted_at', s.admitted_at,
             'waited', _seconds(s.admitted_at - s.ready_at), 'progress', p_progress,
-            'placement', s.options -> 'placement', 'cancel_requested', p_stop_requested)))::admission;
+            'cancel_requested', p_stop_requested) || _told_with_lease(s.options)))::admission;
 end $$;
 
 -- A waiting request's position stops counting at 10,000, since the caller may hold the ledger.
@@ -160,7 +170,7 @@ declare
 begin
     select * into s from _lease where id = p_id;
     if found then
-        return _admitted(s, (select name from _resource where id = s.resource_id), _stop_requested(p_id),
+        return _admitted(s, (select name from _resource where id = s.resource_id), _stop_cause(p_id) is not null,
             case when s.task is not null then _progress_of(p_id) end);
     end if;
 
@@ -216,7 +226,9 @@ begin
     select * into l from _ledger_of(r.id);
     if p_refusal.gate in ('rate', 'tenant_rate', 'backpressure') then
         return greatest(p_refusal.retry_at, _paced_start(r, w, p_position));
-    elsif p_refusal.gate not in ('slots', 'host_slots', 'tenant_limit', 'workers_busy', 'order') then
+    elsif (l.placed and p_refusal.retry_at is not null)
+        or p_refusal.gate not in ('slots', 'host_slots', 'tenant_limit', 'workers_busy', 'order')
+    then
         return p_refusal.retry_at;
     elsif l.runs = 0 then
         return null;
@@ -267,7 +279,7 @@ begin
         reason := v_refusal.reason;
         estimated_start := _estimated_start(r, w, "position", v_refusal);
     end if;
-    reason := reason || _rerun_note(id) || _deploy_note(id);
+    reason := reason || _placement_note(id) || _rerun_note(id) || _deploy_note(id);
     if not _caller_sees_payloads() then
         select * into reason, details from _without_payloads(gate, reason, details);
     end if;

@@ -296,8 +296,6 @@ end $$;
 
 do $$
 begin
-    if not exists (select from pg_trigger where tgrelid = '_mark'::regclass and tgname = '_stop_runner') then
-        create trigger _stop_runner after insert on _mark
-        for each row when (new.kind = 'stop') execute function _pass_on_stop();
-    end if;
+    create or replace trigger _stop_runner after insert on _mark
+    for each row when (new.kind in ('stop', 'give_way')) execute function _pass_on_stop();
 end $$;
