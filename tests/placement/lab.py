@@ -71,9 +71,9 @@ class Lab(Kernel):
         """Its worker dies, and its leases expire."""
         del self.workers[host]
         self.running = {id: job for id, job in self.running.items() if job.host != host}
-        for table, column in (("_lease", "owner"), ("_worker", "owner")):
+        for table in ("_lease", "_worker"):
             self.conn.execute(
-                f"update coordinator.{table} set expires_at = coordinator._now() where {column} = %s",
+                f"update coordinator.{table} set expires_at = coordinator._now() where owner = %s",
                 [host],
             )
         self.call("recover")
