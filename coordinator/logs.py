@@ -26,6 +26,13 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def printable_output(text: str) -> str:
+    """`printable`, but with the line ends, tabs and carriage returns that programs print."""
+    return _UNPRINTABLE.sub(
+        lambda found: found[0] if found[0] in "\n\r\t" else printable(found[0]), text
+    )
+
+
 def printable_lines(text: str) -> str:
     """`printable`, but lines after the first are kept, and indented unless they already are."""
     lines = text.split("\n")

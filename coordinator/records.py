@@ -105,6 +105,19 @@ class Explanation(Record):
     priority: Mapping[str, float] | None
 
 
+class LogChunk(str):
+    """A piece of a job's output. It is its text, with bytes that are not UTF-8 spelled out."""
+
+    data: bytes
+    """Exactly what was printed."""
+    stream: Literal["stdout", "stderr"]
+    attempt: int
+    rank: int | None
+    """Which member of a gang printed it."""
+    dropped: int
+    """How many bytes of its stream are missing just before it."""
+
+
 class CallOutcome(Record):
     """What `cancel` or `retry` did."""
 

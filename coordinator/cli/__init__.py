@@ -4,7 +4,10 @@
 COMMANDS = {
     "run": ("coordinator.cli.run:run", "Wait for a slot, then run a command in it."),
     "batch": ("coordinator.cli.batch.command:batch", "Run each line of a file as a durable job."),
-    "worker": ("coordinator.cli.worker:worker", "Run a module's tasks, or batches' shell lines."),
+    "submit": ("coordinator.cli.submit:submit", "Queue a command for a worker, and print its id."),
+    "logs": ("coordinator.cli.job_output:logs", "Show or follow a job's output."),
+    "wait": ("coordinator.cli.wait:wait", "Wait for jobs, and exit as they did."),
+    "worker": ("coordinator.cli.worker:worker", "Run a module's tasks, or commands."),
     "enqueue": ("coordinator.cli.enqueue:enqueue", "Add a job."),
     "cancel": ("coordinator.cli.cancel_retry:cancel", "Cancel waiting or running requests."),
     "retry": ("coordinator.cli.cancel_retry:retry", "Run ended jobs again."),

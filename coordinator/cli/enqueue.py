@@ -2,7 +2,7 @@
 
 import sys
 from datetime import datetime
-from typing import Annotated, Unpack
+from typing import Annotated, Any, TypedDict, Unpack
 
 import typer
 
@@ -16,7 +16,9 @@ from coordinator.errors import TooLarge
 _MAX_INPUT_BYTES = 16 * MAX_BYTES  # leaves room for indentation and escapes
 
 
-class EnqueueFlags(JobFlags):
+class StartFlags(TypedDict):
+    """When and where one job may start. For `enqueue` and `submit`."""
+
     delay: Annotated[float | None, o.duration_option(help="Start no sooner than this.")]
     run_at: Annotated[
         datetime | None,
@@ -38,6 +40,17 @@ class EnqueueFlags(JobFlags):
     idempotency_key: IdempotencyKey
 
 
+class EnqueueFlags(JobFlags, StartFlags):
+    pass
+
+
+def check_start_flags(options: dict[str, Any]) -> None:
+    if "on_dependency_failure" in options and "depends_on" not in options:
+        raise typer.BadParameter("--on-dependency-failure needs --depends-on ID")
+    if "labels" in options and "release" in options:
+        raise typer.BadParameter("give --label or --release: a runner has no release")
+
+
 @o.expand_flags
 def enqueue(
     task: Annotated[str, typer.Argument(metavar="TASK")],
@@ -51,10 +64,7 @@ def enqueue(
     """Add a job, and print its id. ARGS is a JSON object, or - to read one from standard input."""
     arguments = o.parse_object(_standard_input() if args == "-" else args, "ARGS")
     options = request_options(flags)
-    if "on_dependency_failure" in options and "depends_on" not in options:
-        raise typer.BadParameter("--on-dependency-failure needs --depends-on ID")
-    if "labels" in options and "release" in options:
-        raise typer.BadParameter("give --label or --release: a runner has no release")
+    check_start_flags(options)
     with Coordinator() as coordinator:
         job = coordinator.enqueue(task, arguments, **options)
         if not wait:

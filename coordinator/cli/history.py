@@ -18,8 +18,8 @@ from coordinator.db.schema.views import view_columns
 from coordinator.logs import printable
 
 _COLUMNS = (
-    *("id", "attempt:try", "state", "resource", "slots", "tenant", "finished_at:finished"),
-    *("waited", "ran", "detail", "work"),
+    *("id", "attempt:try", "state", "resource", "slots", "tenant", "submitted_by:by"),
+    *("finished_at:finished", "waited", "ran", "detail", "work"),
 )
 _TABLE_PAGE = 1000
 _CAUSES = {

@@ -1,5 +1,6 @@
 """`coordinator status`, `queue` and `why`: the present."""
 
+import shlex
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -30,6 +31,10 @@ def describe_work(request: Row) -> str:
     task, args = request["task"], request["args"]
     if task is None:
         return shorten(str((request["metadata"] or {}).get("program", "(ticket)")), 60)
+    if task == "shell":
+        name, command = (request["metadata"] or {}).get("name"), (args or {}).get("command")
+        command = shlex.join(map(str, command)) if isinstance(command, list) else command
+        return shorten(": ".join(str(part) for part in (name, command) if part) or task, 60)
     if task.startswith("shell:") and args and "command" in args:
         return shorten(f"line {args.get('line')}: {args['command']}", 60)
     return shorten(f"{task} {to_json(args, ensure_ascii=False)}" if args else task, 60)
@@ -63,7 +68,10 @@ def status(resource: o.OptionalResource = None, as_json: o.Json = False) -> None
         running = [_brief(row) | {"stopping": row["cancel_requested"] or None} for row in leases]
 
     print_resources(resources)
-    holder = ("id", "resource", "slots", "tenant", "host", "admitted_at:since", "stopping", "work")
+    holder = (
+        *("id", "resource", "slots", "tenant", "submitted_by:by", "host"),
+        *("admitted_at:since", "stopping", "work"),
+    )
     for title, rows, columns in (
         ("Running", running, holder),
         ("Workers", workers, ("host", "running", "idle", "started_at:since", "resources", "tasks")),
@@ -121,7 +129,7 @@ def queue(
             }
             for row in shown
         ],
-        (*columns, "enqueued_at:enqueued", "delayed_until", "waits_for", "work"),
+        (*columns, "submitted_by:by", "enqueued_at:enqueued", "delayed_until", "waits_for", "work"),
         empty="Nothing waits.",
     )
     if len(rows) > len(shown):

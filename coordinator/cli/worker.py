@@ -17,7 +17,7 @@ from coordinator.errors import ConfigurationError
 from coordinator.process.forced_exit import Invocation
 from coordinator.process.reloading import follow_parent, run_reloading
 from coordinator.worker.loop.worker import DEFAULT_CONCURRENCY
-from coordinator.worker.shell import serving_shell_lines
+from coordinator.worker.shell import serving_shell_commands
 
 Processes = Annotated[
     bool, typer.Option("--processes", help="Run every handler in a child process.")
@@ -41,7 +41,7 @@ def worker(
         bool,
         typer.Option(
             "--shell",
-            help="Run batches' shell lines. Whoever can enqueue can then run any command here.",
+            help="Run commands and batches. Whoever can enqueue can then run any command here.",
         ),
     ] = False,
     processes: Processes = False,
@@ -66,7 +66,7 @@ def worker(
 ) -> None:
     """Run the tasks of the Coordinator named ATTR in MODULE, which is looked for here first.
 
-    With --shell, run the lines of batches, in this directory and environment. SIGTERM or Ctrl-C
+    With --shell, run submitted commands and the lines of batches, as this user. SIGTERM or Ctrl-C
     lets running jobs finish; a second one stops them and puts them back.
     """
     check_target(context, target, shell)
@@ -82,8 +82,8 @@ def worker(
 
     with contextlib.ExitStack() as stack:
         if shell:
-            shell_task = stack.enter_context(serving_shell_lines(coordinator))
-            tasks = tasks and [*tasks, shell_task]
+            shell_tasks = stack.enter_context(serving_shell_commands(coordinator))
+            tasks = tasks and [*tasks, *shell_tasks]
         worker = coordinator.worker(
             concurrency,
             resources=resources,

@@ -8,6 +8,7 @@ from coordinator.client.base import BaseClient, withdraw_all
 from coordinator.client.core import Core
 from coordinator.client.features import (
     budgets,
+    commands,
     locks,
     rates,
     residency,
@@ -60,6 +61,7 @@ class AsyncClient(BaseClient):
 
     enqueue = awaitable(returning(_job, jobs.enqueue))
     enqueue_many = awaitable(returning(_jobs, jobs.enqueue_many))
+    submit = awaitable(returning(_job, commands.submit))
     authority = awaitable(authority)
     inspect = awaitable(jobs.inspect)
     why = awaitable(jobs.why)

@@ -5,10 +5,11 @@ from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, overload
 
 from coordinator.client import jobs, results
 from coordinator.client.core import Core
+from coordinator.client.features import commands
 from coordinator.client.options import Duration
 from coordinator.client.results import Reader
 from coordinator.errors import CoordinatorError, InvalidArgument
-from coordinator.records import Admission, CallOutcome, Explanation
+from coordinator.records import Admission, CallOutcome, Explanation, LogChunk
 
 R = TypeVar("R")
 
@@ -56,6 +57,15 @@ class Job(BaseJob, Generic[R]):
         """What holds the job back."""
         return self._core.drive(jobs.why(self._core, self.id))
 
+    def logs(
+        self, *, follow: bool = False, attempt: int | None = None, rank: int | None = None
+    ) -> Iterator[LogChunk]:
+        """Yield what the job has printed, in all attempts unless one is named.
+
+        With `follow`, wait for more until the job, or that attempt, has ended.
+        """
+        return self._core.iterate(commands.logs(self.id, follow, attempt, rank))
+
     def cancel(self) -> CallOutcome:
         """Cancel the job, or tell it to stop if it runs."""
         return self._core.drive(jobs.cancel(self._core, self.id))
@@ -89,6 +99,15 @@ class AsyncJob(BaseJob, Generic[R]):
     async def why(self) -> Explanation:
         """What holds the job back."""
         return await self._core.adrive(jobs.why(self._core, self.id))
+
+    def logs(
+        self, *, follow: bool = False, attempt: int | None = None, rank: int | None = None
+    ) -> AsyncIterator[LogChunk]:
+        """Yield what the job has printed, in all attempts unless one is named.
+
+        With `follow`, wait for more until the job, or that attempt, has ended.
+        """
+        return self._core.aiterate(commands.logs(self.id, follow, attempt, rank))
 
     async def cancel(self) -> CallOutcome:
         """Cancel the job, or tell it to stop if it runs."""

@@ -72,6 +72,7 @@ class BulkOptions(RequestOptions, total=False):
     max_attempts: int | None
     hosts: int | None
     timeout: Duration | None
+    submitted_by: str | None
     backoff: Duration | None
     max_backoff: Duration | None
     run_at: datetime | str | None

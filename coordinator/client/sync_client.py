@@ -8,6 +8,7 @@ from coordinator.client.base import BaseClient, withdraw_all
 from coordinator.client.core import Core
 from coordinator.client.features import (
     budgets,
+    commands,
     locks,
     rates,
     residency,
@@ -59,6 +60,7 @@ class SyncClient(BaseClient):
 
     enqueue = blocking(returning(_job, jobs.enqueue))
     enqueue_many = blocking(returning(_jobs, jobs.enqueue_many))
+    submit = blocking(returning(_job, commands.submit))
     authority = blocking(authority)
     inspect = blocking(jobs.inspect)
     why = blocking(jobs.why)

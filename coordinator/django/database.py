@@ -22,7 +22,7 @@ from coordinator.django.isolation import detection
 from coordinator.django.isolation.pool import TestPool, pass_on_hints
 from coordinator.django.statements import run_on
 
-_WRITES = frozenset({"enqueue", "enqueue_many", "signal"})
+_WRITES = frozenset({"enqueue", "enqueue_many", "signal", "submit"})
 # So that a transaction can ask about the jobs that it has added.
 _READS = frozenset({"inspect", "why"})
 _NOT_FOR_LIBPQ = ("context", "cursor_factory", "prepare_threshold", "row_factory", "autocommit")

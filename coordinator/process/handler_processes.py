@@ -7,6 +7,8 @@ a process group of its own, so killing it also kills what it started.
 import asyncio
 import contextlib
 import fcntl
+import functools
+import io
 import os
 import pickle
 import signal
@@ -15,10 +17,10 @@ import struct
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from coordinator.errors import JobError
-from coordinator.process.output import flush_output
+from coordinator.process.output import LOG, Sink, Tee, flush_output
 from coordinator.process.signals import catch_stop_signals
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 _LENGTH = struct.Struct("!Q")
 _POLL_SECONDS = 0.002
+_LOG_PIPE = "COORDINATOR_LOG_PIPE"
 
 # The worker's sys.path comes first, since this package itself may be found only through it.
 _CODE = "import sys; sys.path[:] = sys.argv[4:]; from {} import main; main()"
@@ -56,18 +59,25 @@ class HandlerProcess:
         self._open.callback(ours.close)
         self._notices, their_notices = socket.socketpair()  # which it reads while a job runs
         self._open.callback(self._notices.close)
+        self.tee = Tee("stdout", "stderr", LOG)
+        self._open.callback(self.tee.close)
+        pipes = self.tee.writers
         try:
             descriptors = (theirs.fileno(), worker_pipe, their_notices.fileno())
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-c", _CODE.format(module), *map(str, [*descriptors, *sys.path])),
                 stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=descriptors,
+                stdout=pipes["stdout"],
+                stderr=pipes["stderr"],
+                env=os.environ | {_LOG_PIPE: str(pipes[LOG])},
+                pass_fds=(*descriptors, pipes[LOG]),
                 start_new_session=True,
             )
         finally:
             theirs.close()
             their_notices.close()
-            os.close(worker_pipe)
+            for descriptor in (worker_pipe, *pipes.values()):
+                os.close(descriptor)
         self._exited = asyncio.create_task(self._reap(self._process))
         self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
         self._open.callback(self._writer.transport.abort)
@@ -176,7 +186,7 @@ class HandlerProcesses:
         self._idle: list[HandlerProcess] = []
 
     @contextlib.asynccontextmanager
-    async def lend(self, code: Hashable) -> AsyncIterator[HandlerProcess]:
+    async def lend(self, code: Hashable, sink: Sink) -> AsyncIterator[HandlerProcess]:
         """One that has loaded `code`. Any exception, cancellation too, kills it.
 
         So does `terminate`, in the end: the job's memory and programs must go with it.
@@ -187,13 +197,17 @@ class HandlerProcesses:
             if not process.alive:
                 await process.start(self._module)
             await process.load(code)
+            process.tee.drain()
+            process.tee.sink = sink  # for what it prints from here on
             yield process
+            process.tee.drain()
         except BaseException:
             await process.kill()
             raise
         if process.terminated:
             await process.kill()
         else:
+            process.tee.sink = None
             self._idle.append(process)
 
     async def close(self) -> None:
@@ -209,6 +223,9 @@ def serve(
     """Answer the worker, one request at a time. `load` returns what went wrong, if anything."""
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
+    log_pipe()  # before a job can pass it on
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # so that output is seen as it comes
     _die_with_worker(int(sys.argv[2]))
     _await_notice(socket.socket(fileno=int(sys.argv[3])), on_notice)
     # A service manager may signal every process of the unit; draining is the worker's decision.
@@ -230,6 +247,14 @@ def _await_notice(notices: socket.socket, on_notice: Callable[[Any], None]) -> N
 
     notices.set_inheritable(False)
     threading.Thread(target=watch, name="coordinator-notice", daemon=True).start()
+
+
+@functools.cache
+def log_pipe() -> BinaryIO:
+    """In a handler's own process: to its job's output, and not to the worker's terminal."""
+    descriptor = int(os.environ.pop(_LOG_PIPE))
+    os.set_inheritable(descriptor, False)
+    return os.fdopen(descriptor, "wb", buffering=0)
 
 
 def _die_with_worker(worker_pipe: int) -> None:

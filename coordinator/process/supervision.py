@@ -118,6 +118,7 @@ class Launcher:
         deadline: float,
         grace: float,
         foreground: bool,
+        directory: str | None = None,
     ) -> "Command":
         """Start a command that is dead by `deadline`, on the monotonic clock, unless extended.
 
@@ -141,6 +142,7 @@ class Launcher:
             "expiry_grace": expiry_grace,
             "grace": grace,
             "foreground": foreground,
+            "directory": directory,
         }
         return Command(ours, settings, expiry_grace)
 

@@ -122,6 +122,12 @@ class _Watchdog:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         try:
+            if directory := self.settings["directory"]:
+                os.chdir(directory)
+        except OSError as error:
+            os.write(2, f"coordinator: cannot enter {directory!r}: {error.strerror}\n".encode())
+            os._exit(125)
+        try:
             os.setpgid(0, self.holder_group if self.settings["foreground"] else 0)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             try:

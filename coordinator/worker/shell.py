@@ -1,12 +1,12 @@
-"""The tasks that run shell commands. A worker or runner has them only when asked, by `--shell`."""
+"""The tasks that run commands. A worker or runner has them only when asked, by `--shell`."""
 
 import asyncio
 import contextlib
 import functools
 import itertools
+import math
 import os
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,87 +18,162 @@ from coordinator.process.supervision import Command, Exit, Launcher, grant_envir
 from coordinator.shelltext import uses_bash_redirect
 from coordinator.worker.app import App
 from coordinator.worker.execution.current import current_job
+from coordinator.worker.execution.printing import send_rest
 from coordinator.worker.job.gangs import gang_environment
 from coordinator.worker.job.outcomes import Outcome, outcome_of
+from coordinator.worker.job.output import STREAMS, Output
 from coordinator.worker.job.running import RunningJob
 
-STREAMS = ("stdout", "stderr")
-MAX_OUTPUT_BYTES = 1 << 30  # of each stream
-PART_BYTES = 1 << 20
+_READ_BYTES = 1 << 20
+_PAUSE_SECONDS = 0.02
 # JSON may spend six bytes on one, and both streams must fit in a result of 1 MiB.
 _INLINE_BYTES = 1 << 16
 
 
 @contextlib.contextmanager
-def serving_shell_lines(app: App, batch: str = "*") -> Iterator[str]:
-    """Declare the task for one batch's lines, or for any batch's, and give its name."""
+def serving_shell_lines(app: App, batch: str) -> Iterator[None]:
+    """Declare the task for one batch's lines."""
     with contextlib.closing(Launcher()) as launcher:
-
-        @app.task(name=f"shell:{batch}", process=False)
-        async def run_line(
-            command: str,
-            retries: int = 0,
-            timeout: float | None = None,
-            slots_variable: str | None = None,
-            **_: Any,
-        ) -> dict[str, Any]:
-            job = current_job()
-            if batch != "*":
-                await _require_line_of(batch, job)
-            with contextlib.closing(_Line(job)) as line:
-                result = await line.run(launcher, command, timeout, slots_variable)
-            if line.failure is None:
-                return result
-            error, cause = line.failure
-            kind = JobError if await _may_retry(job, retries) else PermanentFailure
-            raise kind(error, result=result, cause=cause)
-
-        run_line._reports_failures = False  # its batch does
-        yield run_line.name
+        _declare_lines(app, launcher, batch)
+        yield
 
 
 @contextlib.contextmanager
-def serving_shell_commands(app: App) -> Iterator[None]:
-    """Declare a runner's tasks: batches' lines, and `shell`, which prints where the runner does."""
-    with serving_shell_lines(app), contextlib.closing(Launcher()) as launcher:
+def serving_shell_commands(app: App) -> Iterator[list[str]]:
+    """Declare the tasks for submitted commands and for any batch's lines, and give their names."""
+    with contextlib.closing(Launcher()) as launcher:
+        yield [_declare_commands(app, launcher), _declare_lines(app, launcher, "*")]
 
-        @app.task(name="shell", process=False)
-        async def run_command(command: str, slots_variable: str | None = None) -> dict[str, Any]:
-            with contextlib.closing(_Line(current_job(), captured=())) as line:
-                result = await line.run(launcher, command, None, slots_variable)
-            if line.failure is None:
-                return result
-            error, cause = line.failure
-            raise JobError(error, result=result, cause=cause)
 
-        yield
+def _declare_commands(app: App, launcher: Launcher) -> str:
+    @app.task(name="shell", process=False)
+    async def run_command(
+        command: str | list[str],
+        directory: str | None = None,
+        env: dict[str, str] | None = None,
+        retries: int | None = None,
+        slots_variable: str | None = None,
+    ) -> dict[str, Any]:
+        job = current_job()
+        job._attempt.runs_command = True
+        if directory is not None and not await asyncio.to_thread(os.path.isdir, directory):
+            raise _not_run(job, f"there is no directory {directory} on {job._attempt.core.host}")
+        environment = _environment(job, slots_variable, directory) | (env or {})
+        with contextlib.closing(_Run(job)) as run:
+            status = await run.run(launcher, _argv(job, command), environment, directory=directory)
+        return await _conclude(job, {"status": status}, run.failure, retries)
+
+    run_command._prints_failures = False
+    return run_command.name
+
+
+def _declare_lines(app: App, launcher: Launcher, batch: str) -> str:
+    @app.task(name=f"shell:{batch}", process=False)
+    async def run_line(
+        command: str,
+        retries: int = 0,
+        timeout: float | None = None,  # of a batch made by format 1
+        slots_variable: str | None = None,
+        **_: Any,
+    ) -> dict[str, Any]:
+        job = current_job()
+        job._attempt.runs_command = True
+        if batch != "*":
+            await _require_line_of(batch, job)
+        output = job._attempt.open_output()
+        output.exact = True
+        with contextlib.closing(_Run(job)) as run:
+            environment = _environment(job, slots_variable, None)
+            status = await run.run(launcher, _argv(job, command), environment, timeout=timeout)
+        result: dict[str, Any] = {"status": status}
+        for pipe in run.pipes:
+            result |= pipe.summary()
+        if job._attempt.drain_streams:
+            job._attempt.drain_streams()
+        await send_rest(job._attempt, math.inf)
+        failure = run.failure
+        if not failure and not output.sent.is_set:
+            failure = "its output could not be stored", "error"
+        elif not failure and output.cut:
+            failure = f"its {min(output.cut)} was too long or could not be stored whole", "error"
+        return await _conclude(job, result, failure, retries)
+
+    run_line._reports_failures = False  # its batch does
+    run_line._prints_failures = False
+    return run_line.name
+
+
+async def _conclude(
+    job: RunningJob, result: dict[str, Any], failure: tuple[str, str] | None, retries: int | None
+) -> dict[str, Any]:
+    """Without `retries`, any failure is retried while the job has attempts."""
+    if failure is None:
+        return result
+    error, cause = failure
+    kind = JobError if retries is None or await _may_retry(job, retries) else PermanentFailure
+    raise kind(error, result=result, cause=cause)
+
+
+def _argv(job: RunningJob, command: str | list[str]) -> list[str]:
+    if not command and isinstance(command, list):
+        raise _not_run(job, "the command is empty")
+    if isinstance(command, list):
+        return command
+    if uses_bash_redirect(command) and not _sh_supports_bash_redirect():
+        raise _not_run(
+            job,
+            "this /bin/sh reads &> as &, and would report success without waiting "
+            "(write >FILE 2>&1)",
+        )
+    return ["/bin/sh", "-c", command]
+
+
+def _not_run(job: RunningJob, reason: str) -> PermanentFailure:
+    if job.task == "shell":  # a batch tells of its lines' errors itself
+        job._attempt.print("stderr", f"coordinator: not run: {reason}\n".encode())
+    return PermanentFailure(f"not run: {reason}")
 
 
 async def _require_line_of(batch: str, job: RunningJob) -> None:
     if "batch" not in job._attempt.options:  # see sql/features/commands/batches.sql
         (row,) = await job._attempt.core.arun(Call("is_batch_line", {"batch": batch, "id": job.id}))
         if not row["is_batch_line"]:
-            raise PermanentFailure(f"not run: it is not a line of batch {batch}")
+            raise _not_run(job, f"it is not a line of batch {batch}")
 
 
 async def _may_retry(job: RunningJob, retries: int) -> bool:
-    """Only failures use up retries, and a line that was run again by hand has them all again."""
+    """Only failures use up retries, and a job that was run again by hand has them all again."""
+    attempt = job._attempt
     if (
         job.attempt <= retries
         or not retries
-        or job._attempt.stopped
-        or "service" in job._attempt.grant
+        or (attempt.stopped and attempt.stopped.cause != "timeout")
+        or "service" in attempt.grant
     ):
         return job.attempt <= retries  # an attempt's token cannot read history
     past = Read("history", [("id", "=", job.id)], ["-attempt"], columns=["state", "final"])
-    rows = itertools.takewhile(lambda row: not row["final"], await job._attempt.core.arun(past))
+    rows = itertools.takewhile(lambda row: not row["final"], await attempt.core.arun(past))
     return sum(row["state"] == "failed" for row in rows) < retries
+
+
+def _environment(
+    job: RunningJob, slots_variable: str | None, directory: str | None
+) -> dict[str, str]:
+    return {
+        "PYTHONUNBUFFERED": "1",  # or Python holds back what it prints to a pipe
+        **_inherited_environment(job),
+        **({"PWD": directory} if directory else {}),
+        **grant_environment(job, slots_variable),
+        **gang_environment(job),
+        "COORDINATOR_ATTEMPT": str(job.attempt),
+        "COORDINATOR_WORKER_PID": str(os.getpid()),
+    }
 
 
 def _inherited_environment(job: RunningJob) -> dict[str, str]:
     """Only the installation's own users, who have its credentials, get this process's."""
-    options, service = job._attempt.options, job._attempt.grant.get("service")
-    from_token = "batch" not in options and options.keys() & {"tenant", "enqueued_by", "parent"}
+    given, service = job._attempt.options.keys(), job._attempt.grant.get("service")
+    from_token = not given & {"batch", "trusted"} and given & {"tenant", "enqueued_by", "parent"}
     if not (service or from_token):
         return dict(os.environ)
     watchdog.hide_this_process()
@@ -114,70 +189,65 @@ def _sh_supports_bash_redirect() -> bool:
     return subprocess.call(["/bin/sh", "-c", "false &>/dev/null"], env={}) != 0
 
 
-class _LineStopped(Exception):
-    """The line was stopped through no fault of its own."""
+class _CommandStopped(Exception):
+    """The command was stopped through no fault of its own."""
 
 
 @outcome_of.register
-def _line_stopped(error: _LineStopped) -> Outcome:
+def _command_stopped(error: _CommandStopped) -> Outcome:
     return Outcome("interrupted", str(error), "lease_expired")
 
 
-class _Line:
-    """One attempt at a shell line."""
+class _Run:
+    """One attempt at a command."""
 
-    def __init__(self, job: RunningJob, captured: tuple[str, ...] = STREAMS) -> None:
-        self._captured = captured
+    def __init__(self, job: RunningJob) -> None:
         self.failure: tuple[str, str] | None = None  # the error and its cause
+        self.pipes: list[_Pipe] = []
         self._job = job
-        job._attempt.runs_command = True
-        self._captures: list[_Capture] = []
         self._command: Command | None = None
 
     async def run(
-        self, launcher: Launcher, text: str, timeout: float | None, slots_variable: str | None
-    ) -> dict[str, Any]:
-        if uses_bash_redirect(text) and not _sh_supports_bash_redirect():
-            raise PermanentFailure(
-                "not run: this /bin/sh reads &> as &, and would report success without waiting "
-                "(write >FILE 2>&1)"
-            )
-        environment = _inherited_environment(self._job) | {
-            **grant_environment(self._job, slots_variable),
-            **gang_environment(self._job),
-            "COORDINATOR_ATTEMPT": str(self._job.attempt),
-            "COORDINATOR_WORKER_PID": str(os.getpid()),
-        }
+        self,
+        launcher: Launcher,
+        argv: list[str],
+        environment: dict[str, str],
+        *,
+        directory: str | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Returns its status."""
+        attempt = self._job._attempt
+        output = attempt.open_output()
         with contextlib.ExitStack() as theirs:
             streams = [os.open(os.devnull, os.O_RDONLY)]
             theirs.callback(os.close, streams[0])
             for number, name in enumerate(STREAMS, 1):
-                if name not in self._captured:
-                    streams.append(number)
+                if attempt.drain_streams and not output.exact:
+                    streams.append(number)  # a runner's, which it both stores and shows
                     continue
                 # Pipes, because `> /dev/stderr` would empty a file.
                 reader, writer = os.pipe()
                 theirs.callback(os.close, writer)
                 streams.append(writer)
-                self._captures.append(_Capture(self, name, reader))
+                self.pipes.append(_Pipe(output, name, reader))
             self._command = launcher.start(
-                ["/bin/sh", "-c", text],
+                argv,
                 environment,
                 streams=streams,
-                deadline=self._job._attempt.deadline,
-                grace=self._job._attempt.stop_grace,
+                deadline=attempt.deadline,
+                grace=attempt.stop_grace,
                 foreground=False,
+                directory=directory,
             )
         exited = await self._supervise(self._command, timeout)
+        for pipe in self.pipes:
+            pipe.read()  # the rest: no pipe holds more than one read takes
         if exited.interruption:
-            raise _LineStopped(exited.interruption)
-
-        result: dict[str, Any] = {"status": exited.status}
-        for capture in self._captures:
-            result |= await capture.store(self._job)
+            raise _CommandStopped(exited.interruption)
         if not (exited.succeeded or self.failure):
             self.failure = str(exited), "error"
-        return result
+        return exited.status
 
     def fail(self, error: str, cause: str) -> None:
         if self._command and not self.failure:
@@ -187,8 +257,8 @@ class _Line:
     def close(self) -> None:
         if self._command:
             self._command.close()
-        for capture in self._captures:
-            capture.close()
+        for pipe in self.pipes:
+            pipe.close()
 
     async def _supervise(self, command: Command, timeout: float | None) -> Exit:
         """Wait until nothing of the command runs, even if cancelled: the slot is freed next."""
@@ -218,56 +288,51 @@ class _Line:
                 timer.cancel()
 
 
-class _Capture:
-    """One of a line's output streams, kept in a temporary file once it is long."""
+class _Pipe:
+    """Carries one of a command's streams to its job's output."""
 
-    def __init__(self, line: _Line, name: str, reader: int) -> None:
-        self._line = line
+    def __init__(self, output: Output, name: str, reader: int) -> None:
+        self._output = output
         self._name = name
         self._reader = reader
-        self._file = tempfile.SpooledTemporaryFile(_INLINE_BYTES)  # noqa: SIM115 (see `close`)
+        self._size = 0
+        self._beginning = b""
         self._loop = asyncio.get_running_loop()
+        self._pause: asyncio.TimerHandle | None = None
         os.set_blocking(reader, False)
-        self._loop.add_reader(reader, self._read)
+        self._resume()
 
-    def _read(self) -> bool:
+    def read(self) -> None:
         try:
-            data = os.read(self._reader, PART_BYTES)
-            room = MAX_OUTPUT_BYTES - self._file.tell()
-            self._file.write(data[:room])
+            data = os.read(self._reader, _READ_BYTES)
         except BlockingIOError:
-            return False
-        except OSError as error:
-            self._line.fail(f"its {self._name} could not be kept: {error.strerror}", "error")
-            return False
-        if len(data) > room:
-            limit = f"{MAX_OUTPUT_BYTES:,} bytes"
-            self._line.fail(f"its {self._name} is over the limit of {limit}", "error")
-        elif not data:
+            return
+        if not data:
             self._loop.remove_reader(self._reader)
-        return 0 < len(data) <= room
+        self._output.write(self._name, data)
+        self._size += len(data)
+        if self._size <= _INLINE_BYTES:
+            self._beginning += data
 
-    async def store(self, job: RunningJob) -> dict[str, Any]:
-        """The stream's entry in the result: its text, or the size of what was stored beside it."""
-        while self._read():
-            pass
-        self._loop.remove_reader(self._reader)
-        size = self._file.tell()
-        self._file.seek(0)
-        if size <= _INLINE_BYTES and b"\0" not in (data := self._file.read()):
+    def summary(self) -> dict[str, Any]:
+        """The stream's entry in a line's result: its text if that is short, or else its size."""
+        if self._size <= _INLINE_BYTES and b"\0" not in self._beginning:
             with contextlib.suppress(UnicodeDecodeError):
-                return {self._name: data.decode()}
-        if job._attempt.stopped:
-            return {}  # the worker must not wait for an upload
-        self._file.seek(0)
-        for part, data in enumerate(iter(lambda: self._file.read(PART_BYTES), b"")):
-            place = job._attempt.lease_args | {"stream": self._name, "part": part}
-            await job._attempt.core.arun(
-                Call("write_batch_output", place | {"bytes": rf"\x{data.hex()}"})
-            )
-        return {f"{self._name}_bytes": size}
+                return {self._name: self._beginning.decode()}
+        return {f"{self._name}_bytes": self._size}
 
     def close(self) -> None:
+        if self._pause:
+            self._pause.cancel()
         self._loop.remove_reader(self._reader)
         os.close(self._reader)
-        self._file.close()
+
+    def _resume(self) -> None:
+        self._loop.add_reader(self._reader, self._read_unless_behind)
+
+    def _read_unless_behind(self) -> None:
+        if self._output.exact and self._output.is_behind:
+            self._loop.remove_reader(self._reader)
+            self._pause = self._loop.call_later(_PAUSE_SECONDS, self._resume)
+        else:
+            self.read()

@@ -12,6 +12,7 @@ language sql immutable as $$ select '{
     await_children, child_outcomes, sleep, lock, meet, signal, wait_for_signal,
     charge_tree, tree, tree_totals, set_schedule, cron_times, issue_attempt_token, job_authority,
     create_batch, add_batch_lines, open_batch, batch_outcomes, batch_progress, batch_summary, change_batch,
+    submit, append_output,
     write_batch_output, read_batch_output, is_batch_line, prune_batches, plan_residency, plan_model, explain_residency,
     report_runtime_failure, report_inference_backpressure, register_model_host, sync_model_host
 }'::text[] $$;
@@ -44,6 +45,7 @@ language sql stable as $$
     select format('execute on routine %s', oid::regprocedure) from pg_proc
     where pronamespace = _namespace() and oid <> all(p_theirs) and p_level <> 'payloads' and (
         (tableoid, oid) in (table used) or proname in ('schema_version', 'why', 'history_of', 'attempt_times')
+        or proname in ('logs', 'poll_logs')  -- which ask whether their caller may see payloads
         or (p_level = 'worker' and proname = any(_worker_functions()))
         or (p_level = 'admin' and proname !~ '^_'))
 $$;

@@ -3,7 +3,7 @@
 create or replace function _feature_options() returns jsonb
 language plpgsql immutable as $$
 begin
-    return _workspaces_options() || _authority_options() || _batches_options() || _releases_options()
+    return _workspaces_options() || _authority_options() || _batches_options() || _submit_options() || _releases_options()
         || _trees_options() || _on_failure_options();
 end $$;
 
@@ -246,6 +246,6 @@ create or replace function _prune_features(p_now timestamptz) returns boolean
 language plpgsql as $$
 begin
     return true = any(array[
-        _prune_dead_tokens(p_now), _prune_steps(p_now), _prune_receipts(p_now), _prune_trees(p_now),
+        _prune_dead_tokens(p_now), _prune_steps(p_now), _prune_receipts(p_now), _prune_trees(p_now), _prune_output(p_now),
         _prune_signals(p_now), _prune_releases(p_now), _prune_attempt_tokens(p_now), _maintain_fleet(p_now)]);
 end $$;

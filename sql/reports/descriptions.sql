@@ -36,6 +36,7 @@ language sql as $$ select _describe_columns(p_view, '{
     "unique_key": "The key under which enqueues are merged into it. Null without the right to read payloads.",
     "merged": "How many later enqueues were merged into it.",
     "follows": "The job that its enqueue was merged into, if that started before the enqueue committed.",
+    "submitted_by": "Who submitted it, as the submitter said: user@host, or else the role or token.",
     "failure_of": "The job whose on_failure enqueued it."
 }') $$;
 select _describe_keys(relation) from unnest(array['queue', 'leases', 'history']) relation;

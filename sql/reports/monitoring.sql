@@ -32,7 +32,7 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant, w.att
     case when (table _payloads_shown) then w.options ->> 'serial_key' end as serial_key,
     case when (table _payloads_shown) then w.options ->> 'unique_key' end as unique_key,
     coalesce((w.options -> 'merged')::bigint, 0) as merged, (w.options -> 'follows')::bigint as follows,
-    (w.options -> 'failure_of')::bigint as failure_of
+    (w.options -> 'failure_of')::bigint as failure_of, w.options ->> 'submitted_by' as submitted_by
 from _waiting w
 join _resource r on r.id = w.resource_id;
 comment on view waiting is 'The rows of queue without their order, so that finding one by id reads only it.';

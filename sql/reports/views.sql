@@ -56,7 +56,7 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant,
     case when (table _payloads_shown) then w.options ->> 'serial_key' end as serial_key,
     case when (table _payloads_shown) then w.options ->> 'unique_key' end as unique_key,
     coalesce((w.options -> 'merged')::bigint, 0) as merged, (w.options -> 'follows')::bigint as follows,
-    (w.options -> 'failure_of')::bigint as failure_of
+    (w.options -> 'failure_of')::bigint as failure_of, w.options ->> 'submitted_by' as submitted_by
 from _waiting w
 join _resource r on r.id = w.resource_id
 cross join lateral (select _static_priority(r, w.options) as static) ranked;
@@ -78,7 +78,7 @@ select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.att
     case when (table _payloads_shown) then s.options ->> 'serial_key' end as serial_key,
     case when (table _payloads_shown) then s.options ->> 'unique_key' end as unique_key,
     coalesce((s.options -> 'merged')::bigint, 0) as merged, (s.options -> 'follows')::bigint as follows,
-    (s.options -> 'failure_of')::bigint as failure_of
+    (s.options -> 'failure_of')::bigint as failure_of, s.options ->> 'submitted_by' as submitted_by
 from _lease s
 join _resource r on r.id = s.resource_id;
 comment on column leases.labels is 'What a runner must have to claim it. Null: not a runner job.';
@@ -105,7 +105,7 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     case when (table _payloads_shown) then h.options ->> 'serial_key' end as serial_key,
     case when (table _payloads_shown) then h.options ->> 'unique_key' end as unique_key,
     coalesce((h.options -> 'merged')::bigint, 0) as merged, (h.options -> 'follows')::bigint as follows,
-    (h.options -> 'failure_of')::bigint as failure_of
+    (h.options -> 'failure_of')::bigint as failure_of, h.options ->> 'submitted_by' as submitted_by
 from _attempts h
 join _resource r on r.id = h.resource_id;
 comment on column history.labels is 'What a runner must have to claim it. Null: not a runner job.';

@@ -89,6 +89,7 @@ def test_a_line_over_its_time_limit_fails_with_its_output(cli, rows):
     done = cli("batch", "--timeout", 1.5, feed="echo so far; sleep 600\n", status=1)
     assert done.stdout == "so far\n"
     assert [(row.state, row.cause) for row in rows("history")] == [("failed", "timeout")]
+    assert "timeout" not in rows("history")[0].args  # it is the job's own, which SQL plans with
 
 
 @pytest.mark.slow
@@ -110,14 +111,20 @@ def test_output_of_any_size_and_encoding_is_printed_exactly(cli):
 
 
 @pytest.mark.slow
-def test_a_line_whose_output_is_over_the_limit_fails(cli):
-    cli("batch", write(cli, "yes"), "--detach", "--name", "b", inline=True)
-    small = "import coordinator.worker.shell as s, coordinator.cli as c; s.MAX_OUTPUT_BYTES = 6"
-    worker = [sys.executable, "-c", f"{small}; c.main()", "worker", "--shell", "--until-empty"]
-    subprocess.run(worker, env=cli.env, check=True, capture_output=True, timeout=60)
-    done = cli("batch", "--resume", "b", status=1)
-    assert done.stdout == "y\ny\ny\n"
-    assert "its stdout is over the limit of 6 bytes" in done.stderr
+def test_a_line_whose_output_is_over_the_limit_fails_and_keeps_its_end(cli, sql):
+    sql.execute(
+        "create or replace function coordinator._output_limit(p_id bigint) returns bigint"
+        " language sql return 200000"
+    )
+    done = cli("batch", write(cli, "seq 100000"), "--name", "b", status=1)
+    whole = "".join(f"{n}\n" for n in range(1, 100_001))
+    assert 0 < len(done.stdout) < 200_000
+    assert whole.endswith(done.stdout)
+    dropped = len(whole) - len(done.stdout)
+    assert f"line 1 (job 1): {dropped:,} bytes of its stdout were dropped" in done.stderr
+    assert "its stdout was too long" in done.stderr
+    report = cli("batch", "--resume", "b", "--replay", "--json", status=1, inline=True).stdout
+    assert json.loads(report.splitlines()[0])["stdout_dropped"] == dropped
 
 
 @pytest.mark.slow
@@ -268,7 +275,6 @@ def test_a_batch_is_forgotten_after_its_history(cli, sql, clock):
     sql.execute("select coordinator.prune_history()")
     assert "1 forgotten" in cli("batch", "--resume", "ended", "--replay", status=1).stderr
     assert prune() == {"waiting"}
-    assert sql.execute("table coordinator._batch_output").fetchall() == []
 
 
 @pytest.mark.slow

@@ -14,7 +14,6 @@ from coordinator.db.target import resolve_schema
 from coordinator.durations import parse_seconds
 from coordinator.runners.provisioner import config as provisioner_config
 from coordinator.tomlfile import read_toml
-from coordinator.worker import shell
 from tests.promises.sample import take
 from tests.protocol.world import template
 
@@ -206,13 +205,22 @@ def a_report(rig, count):
     return served(rig.provisioner.post(f"{INSTANCES}/report", json={"events": events}))
 
 
-def a_runners_output(rig, size):
+def a_jobs_output(rig, size):
     kernel, labels = rig.kernel, Jsonb(["printing"])
     rig.enqueue(labels=["printing"])
     session = kernel.register_runner(kernel.create_token("runner").id, labels)["session_id"]
     kernel.claim_job(session)
     execution = kernel.value("select id from coordinator._execution where session_id = %s", session)
     return not kernel.write_output(execution, 0, "stdout", "x" * (size - 64))["truncated"]
+
+
+def a_lines_output(rig, size):
+    name = f"printing-{size}"
+    rig.kernel.create_batch(name, "default", "/")
+    rig.kernel.add_batch_lines(name, Jsonb([{"line": 1, "command": "yes"}]))
+    with rig.kernel.conn.transaction():
+        rig.kernel.run("set local search_path = coordinator")
+        return size <= rig.kernel.value("select _output_limit(max(job_id)) from _batch_line")
 
 
 def a_batch_line(rig, size):
@@ -246,6 +254,7 @@ PROBES = {
     "A name": a_name,
     "A job's arguments": a_jobs_arguments,
     "A job's result": lambda rig, n: rig.ends(result=sized(n)).state == "completed",
+    "A job's output": a_jobs_output,
     "A step's result": lambda rig, n: rig.kernel.record_step(*rig.running(), "step", sized(n)),
     "A signal's payload": lambda rig, n: rig.co.signal(rig.enqueue(), "go", sized(n)),
     "Signals that a job has yet to take": signals_kept,
@@ -310,10 +319,9 @@ PROBES = {
             f"{INSTANCES}/reconcile", json={"observed_provider_runner_ids": names(n)}
         )
     ),
-    "A runner job's output": a_runners_output,
     "A line of a batch": a_batch_line,
     # Too large to print here. tests/cli/test_batch.py lowers this number, and passes it.
-    "A line's output": lambda rig, n: n <= shell.MAX_OUTPUT_BYTES,
+    "A line's output": a_lines_output,
     "A TOML file": lambda rig, n: toml("k = 1 #".ljust(n)),
     "Parts of a TOML key": lambda rig, n: toml(".".join(["k"] * n) + " = 1"),
     "Machines of a provisioner": a_provisioners_machines,

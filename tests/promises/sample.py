@@ -144,6 +144,7 @@ def _batches(kernel):
     job = take(kernel, "shell:lines")
     kernel.write_batch_output(*job, "stdout", 0, b"\0\xff")
     kernel.release(*job)
+    kernel.submit("default", ["make", TEXT], "/srv", {"CC": "gcc"}, "build")
 
 
 def _runners(kernel):
@@ -205,6 +206,8 @@ def carry_on(kernel):
     assert kernel.read_output(held["build"][0])["chunks"][0]["text"] == TEXT
     line = kernel.batch_outcomes("lines")
     assert kernel.read_batch_output(line.id, line.token, "stdout", 0) == b"\0\xff"
+    assert kernel.logs(line.id).text == r"\x00\xff"
+    assert kernel.logs(held["build"][0]).text == TEXT
 
     kernel.release(*take(kernel, "part"), result=Jsonb(1))
     root = take(kernel, "root")

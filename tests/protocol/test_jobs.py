@@ -152,7 +152,8 @@ def test_output_is_stored_once_in_order_and_within_a_limit(world):
     assert flood == [False] * 16 + [True] * 2
     lease.finish()
     assert write(20, "late") == NO_LEASE
-    assert reader.get(path, start=18) == {
+    assert [chunk["sequence"] for chunk in reader.get(path)["chunks"]] == [1, *range(4, 20)]
+    assert reader.get(path, start=20) == {
         "attempt": 1,
         "chunks": [],
         "truncated": True,

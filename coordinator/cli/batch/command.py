@@ -103,14 +103,12 @@ def batch(
     crash, --resume NAME continues without the file, and repeats no finished line.
     """
     _refuse_unused_flags(context)
-    options = request_options(flags)
+    options = request_options({**flags, "timeout": timeout})
     if type(attempts := options.get("max_attempts")) is int:
         if (retries or 0) >= attempts > 0:
             raise typer.BadParameter(f"max_attempts={attempts} leaves no room for --retries")
         retries = attempts - 1 if retries is None else retries
-    settings = request_options(
-        {"retries": retries, "timeout": timeout, "slots_variable": slots_variable}
-    )
+    settings = request_options({"retries": retries, "slots_variable": slots_variable})
     if (retry_failed or replay) and resume is None:
         raise typer.BadParameter("--retry-failed and --replay need --resume NAME")
     if capacity is not None and resource is None and resume is None:
@@ -172,7 +170,7 @@ def batch(
         )
     if follower.stopped_by:
         raise typer.Exit(128 + follower.stopped_by)
-    raise typer.Exit(0 if summary["completed"] == summary["lines"] else 1)
+    raise typer.Exit(0 if summary["completed"] == summary["lines"] and not follower.cut else 1)
 
 
 def _refuse_unused_flags(context: typer.Context) -> None:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from coordinator import Coordinator
 from coordinator.cli.batch.display import Display, describe_failure
 from coordinator.cli.batch.workers import LocalWorkers
-from coordinator.cli.output import Row, to_json
+from coordinator.cli.output import Row, plural, to_json
 from coordinator.cli.queries import call
 from coordinator.cli.signals import handling_signals
-from coordinator.errors import CoordinatorError, UnknownRequest
-from coordinator.worker.shell import PART_BYTES, STREAMS
+from coordinator.errors import UnknownRequest
+from coordinator.worker.job.output import STREAMS
 
 _FASTEST_POLL = 0.03
 _SLOWEST_POLL = 0.5
@@ -30,6 +30,7 @@ class Follower:
     in_order: bool
     as_json: bool
     stopped_by: int | None = None  # a signal's number
+    cut: bool = False  # some output was not printed whole
 
     def follow(self, workers: LocalWorkers, count: int) -> None:
         with self._noting_signals(), contextlib.closing(workers):
@@ -81,37 +82,48 @@ class Follower:
         return len(printed), progress
 
     def _print(self, outcome: Row) -> None:
+        dropped: dict[str, int] = {}
         if self.as_json:
-            self.display.write("stdout", self._json_line(outcome))
+            self.display.write("stdout", self._json_line(outcome, dropped))
         else:
             for stream in STREAMS:
-                self.display.write(stream, self._output(outcome, stream))
+                self.display.write(stream, self._output(outcome, stream, dropped))
+        for stream, count in dropped.items():
+            self.cut = True
+            line = f"line {outcome['line']} (job {outcome['id']})"
+            self.display.note(f"{line}: {plural(count, 'byte')} of its {stream} were dropped")
         self.display.ended += 1
         if outcome["state"] != "completed":
             self.display.failed += 1
         if outcome["state"] in ("failed", "interrupted"):
             self.display.note(describe_failure(outcome))
 
-    def _output(self, outcome: Row, stream: str) -> Iterator[bytes]:
-        result = outcome["result"] or {}
-        if result.get(stream):
-            yield result[stream].encode()
-        for part, _ in enumerate(range(0, result.get(f"{stream}_bytes", 0), PART_BYTES)):
-            place = {"id": outcome["id"], "token": outcome["token"], "stream": stream, "part": part}
-            (row,) = call(self.coordinator, "read_batch_output", **place)
-            if row["read_batch_output"] is None:
-                raise CoordinatorError(f"the output of job {outcome['id']} is no longer stored")
-            yield row["read_batch_output"]
+    def _output(self, outcome: Row, stream: str, dropped: dict[str, int]) -> Iterator[bytes]:
+        """What is stored of it. How much is not goes into `dropped`."""
+        result, details = outcome["result"] or {}, outcome["details"]
+        if stream in result:  # it is short, and this spares a call
+            yield from filter(None, [result[stream].encode()])
+            return
+        missing = result.get(f"{stream}_bytes") or (details["printed"] or {}).get(stream)
+        if not missing:
+            return
+        for chunk in self.coordinator.job(outcome["id"]).logs(attempt=details["attempt"]):
+            if chunk.stream == stream:
+                missing -= len(chunk.data)
+                yield chunk.data
+        if missing > 0:
+            dropped[stream] = missing
 
-    def _json_line(self, outcome: Row) -> Iterator[bytes]:
+    def _json_line(self, outcome: Row, dropped: dict[str, int]) -> Iterator[bytes]:
         record = {key: outcome[key] for key in ("line", "id", "command", "state", "error")}
         record["status"] = (outcome["result"] or {}).get("status")
         for stream in STREAMS:
-            data = b"".join(self._output(outcome, stream))
+            data = b"".join(self._output(outcome, stream, dropped))
             try:
                 record[stream] = data.decode()
             except UnicodeDecodeError:
                 record[f"{stream}_base64"] = base64.b64encode(data).decode()
+        record |= {f"{stream}_dropped": count for stream, count in dropped.items()}
         yield f"{to_json(record)}\n".encode()
 
     def _explain_wait(self, job_id: int, explained: str | None) -> str | None:

@@ -98,8 +98,9 @@ class ClaimedJob:
         os.environ["COORDINATOR_API_TOKEN"] = self._calls.attempt_token()
         log.info("job %d (%s): attempt %d starts", grant["id"], grant["task"], grant["attempt"])
         ended = threading.Event()
-        with contextlib.closing(OutputCapture(self._calls)) as output:
-            self._attempt = attempt = Attempt(task, grant, lease)
+        attempt = Attempt(task, grant, lease)
+        with contextlib.closing(OutputCapture(attempt)) as output:
+            self._attempt = attempt
             self._stop_if_lost_or_asked()
             watcher = threading.Thread(
                 target=self._watch, args=[attempt, output, ended], daemon=True

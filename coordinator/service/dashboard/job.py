@@ -2,9 +2,13 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Response
+from fastapi import APIRouter, Path, Query, Response
 
+from coordinator.client.features.commands import ChunkReader, RankLabels
 from coordinator.db.operations import Call, Filter, Read, Row
+from coordinator.db.postgres.statements import hiding_payloads
+from coordinator.errors import InvalidArgument
+from coordinator.logs import printable_output
 from coordinator.service.backend import Queries, Reports
 from coordinator.service.dashboard.rendering import Page
 from coordinator.service.errors import ApiError
@@ -15,6 +19,7 @@ _ATTEMPTS = 50
 _STEPS = 100
 _SIGNALS = 20
 _TREE_ROWS = 200
+_OUTPUT_BYTES = 32 << 10
 _COUNTED_POSITIONS = 10_000  # `inspect` stops counting here, but `why` does not
 _ATTEMPT_COLUMNS = (
     *("attempt", "state", "cause", "error", "host", "slots", "admitted_at", "finished_at"),
@@ -24,7 +29,11 @@ _ATTEMPT_COLUMNS = (
 
 @router.get("/dashboard/pages/jobs/{id}")
 async def job(
-    page: Page, db: Reports, id: Annotated[int, Path(ge=0, lt=2**63)], step: str | None = None
+    page: Page,
+    db: Reports,
+    id: Annotated[int, Path(ge=0, lt=2**63)],
+    step: str | None = None,
+    attempt: Annotated[int | None, Query(ge=1, lt=2**63)] = None,
 ) -> Response:
     status = await db.row("inspect", id=id)
     if status["status"] == "unknown":
@@ -51,6 +60,7 @@ async def job(
         step=await db.run(Read("steps", [*this, ("name", "=", step)], limit=1)) if step else [],
         tree=await _tree(db, id) if "task" in details else [],
         max_tree_rows=_TREE_ROWS,
+        output=await _output(db, id, attempt) if "task" in details else None,
     )
 
 
@@ -61,6 +71,27 @@ async def _request(db: Queries, this: list[Filter]) -> Row:
         if rows := await db.run(place):
             return rows[0]
     raise ApiError(404, "not-found", "Its history has just expired.")
+
+
+async def _output(db: Queries, id: int, attempt: int | None) -> Row | None:
+    """The end of that attempt's output, or of the latest that has any."""
+    if hiding_payloads.get():
+        return None
+    try:
+        page = await db.row("poll_logs", id=id, attempt=attempt, tail=_OUTPUT_BYTES)
+    except InvalidArgument as error:
+        raise ApiError(404, "not-found", str(error)) from None
+    reader, labels = ChunkReader(), RankLabels()
+    chunks = [reader.read(stored) for stored in page["chunks"]]
+    data = b"".join([*map(labels.label, chunks), *(rest for _, rest in labels.rest())])
+    text = printable_output(data[-2 * _OUTPUT_BYTES :].decode(errors="backslashreplace"))
+    # As a terminal would leave a progress bar.
+    lines = (line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    return {
+        "attempt": chunks[-1].attempt if chunks else attempt,
+        "text": "\n".join(lines),
+        "is_partial": len(data) > 2 * _OUTPUT_BYTES or any(chunk.dropped for chunk in chunks),
+    }
 
 
 async def _tree(db: Queries, id: int) -> list[Row]:

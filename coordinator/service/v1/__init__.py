@@ -10,6 +10,7 @@ from coordinator.service.bodies import MIB
 from coordinator.service.v1 import (
     attempts,
     authority,
+    commands,
     jobs,
     limits,
     operations,
@@ -23,6 +24,7 @@ from coordinator.service.v1.access import translate_errors
 router = APIRouter(prefix="/v1", dependencies=[Depends(translate_errors)])
 for _part in (tickets, jobs, signals, reports, attempts, limits, workspaces, authority, operations):
     router.include_router(_part.router)
+router.include_router(commands.router)
 router.include_router(tickets.locks)
 
 # A result of 1 MiB must fit with its envelope, and the library's pages with their JSON quoted.

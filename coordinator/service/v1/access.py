@@ -136,6 +136,8 @@ def _rule_for(caller: Caller, function: str) -> Rule:
         raise errors.NotAuthorized(f"an observer's token cannot call {function}")
     if function == "watch" and hiding_payloads.get():
         raise payloads_forbidden("wait for results")
+    if function == "poll_logs" and hiding_payloads.get():
+        raise payloads_forbidden("read output")
     if caller.suspended and rule.retries:
         raise errors.NotAuthorized(
             f'workspace "{caller.tenant}" is suspended, and can queue nothing'
@@ -190,6 +192,8 @@ async def _confine(caller: Caller, function: str, rule: Rule, given: dict[str, A
             await caller.db.value("check_lease_ttl", workspace=caller.tenant, lease_ttl=ttl)
         elif place == "options":
             options["by_workspace"] = True
+    if function == "submit":
+        options.setdefault("submitted_by", caller.description)
     if (awaited := options.get("depends_on")) is not None:
         ids = _ids("depends_on", awaited if isinstance(awaited, list) else [awaited])
         if unknown := set(ids) - await _reachable(caller, ids, holding=False):

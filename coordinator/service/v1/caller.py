@@ -29,10 +29,15 @@ class Caller:
     has_max_priority: bool = False
     """Only the inference gateway applies that setting of a token."""
     suspended: bool = False
+    token_id: object = None
 
     @property
     def confined(self) -> bool:
         return self.tenant is not None or self.attempt is not None
+
+    @property
+    def description(self) -> str:
+        return f"job {self.attempt['id']}" if self.attempt else f"token {self.token_id}"
 
     @property
     def owner_prefix(self) -> str:
@@ -86,6 +91,7 @@ async def _caller_of(db: Backend, who: Principal) -> Caller:
         read_only=who.settings.get("role") == "admin-observer",
         has_max_priority="max_priority" in who.settings,
         suspended=who.suspended,
+        token_id=who.token_id,
     )
 
 

@@ -28,7 +28,6 @@ router = APIRouter(prefix="/jobs", tags=["jobs"])
 
 
 class JobSettings(RequestBody):
-    task: Name
     resource: Name = "default"
     labels: list[str] | None = Field(None, description="Only a runner with all of them may run it.")
     depends_on: list[Id] | None = Field(None, description="Jobs that must complete first.")
@@ -44,6 +43,7 @@ class JobSettings(RequestBody):
 
 
 class JobBody(JobSettings):
+    task: Name
     args: dict[str, Any] = Field({})
     idempotency_key: Name | None = None
     unique_key: Name | None = Field(None, description="While such a job waits, this is that job.")
@@ -52,6 +52,7 @@ class JobBody(JobSettings):
 
 
 class JobsBody(JobSettings):
+    task: Name
     args: list[dict[str, Any]] = Field(max_length=10_000, description="One object for each job.")
     idempotency_keys: list[Name | None] | None = None
 

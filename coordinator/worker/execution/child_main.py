@@ -9,7 +9,7 @@ from typing import Any
 
 from coordinator.process.exception_copies import Packed, pack
 from coordinator.process.handler_processes import serve
-from coordinator.worker.execution import django_connections, garbage
+from coordinator.worker.execution import django_connections, garbage, printing
 from coordinator.worker.execution.current import Execution, current, track_thread_calls
 from coordinator.worker.execution.handlers import call_async, call_plain
 from coordinator.worker.execution.loading import Location, load
@@ -72,6 +72,7 @@ class _Server:
 
     def _call(self, execution: Execution) -> Outcome:
         current.set(execution)
+        printing.print_through_worker(execution.attempt)
         if execution.attempt.task._is_async:
             return self._finish(execution, call_async(execution))
         return call_plain(execution, self._finish)
@@ -81,5 +82,6 @@ class _Server:
 
 
 def main() -> None:
+    printing.watch_printing()
     server = _Server()
     serve(server.load, server.run, server.give_way)

@@ -14,7 +14,7 @@ from typing import Any
 from coordinator.errors import CoordinatorError
 from coordinator.process.exception_copies import Packed, unpack
 from coordinator.process.handler_processes import HandlerProcesses
-from coordinator.worker.execution import child_main, django_connections, garbage, verdicts
+from coordinator.worker.execution import child_main, django_connections, garbage, printing, verdicts
 from coordinator.worker.execution.current import Execution, current, track_thread_calls
 from coordinator.worker.execution.handlers import call_async, call_plain, conclude, failed
 from coordinator.worker.execution.loading import locate
@@ -54,6 +54,7 @@ class Executor:
         self._collector = garbage.Collector()
         self._begun = self._ended = 0
         track_thread_calls(self._loop)
+        printing.watch_printing()
         self._locations = {  # of the tasks that run in processes of their own
             task: locate(task)
             for task in self.tasks.values()
@@ -101,7 +102,8 @@ class Executor:
             if attempt.stopped is not None:
                 outcome = attempt.stopped
             elif location:
-                async with self._processes.lend(location) as execution.process:
+                sink = printing.sink_for_child(attempt)
+                async with self._processes.lend(location, sink) as execution.process:
                     timer = timer or self._start_timeout(attempt)
                     outcome = _from_child(*await execution.process.run(location, attempt.grant))
                 if attempt.stopped and attempt.stopped._gives_way:
@@ -130,6 +132,8 @@ class Executor:
             garbage.release_frames(outcome.exception)
             outcome = replace(outcome, exception=None)
         execution.end()
+        if attempt.output or attempt.drain_streams or outcome.state == "failed":
+            await printing.finish_output(attempt, outcome)
         if thread:
             if django_connections.in_use():
                 await _close_stale_connections(thread, before_job=False)

@@ -10,6 +10,7 @@ from coordinator.client.renewal import HeldLease, StopReason
 from coordinator.db.waiting import Flag
 from coordinator.errors import JobStopped
 from coordinator.logs import printable
+from coordinator.process.output import LOG
 from coordinator.process.supervision import STOP_GRACE
 from coordinator.worker.job.outcomes import (
     CANCELLED,
@@ -19,6 +20,7 @@ from coordinator.worker.job.outcomes import (
     Outcome,
     timed_out,
 )
+from coordinator.worker.job.output import Output
 from coordinator.worker.tasks.task import Task
 
 
@@ -36,6 +38,8 @@ class Attempt:
     usage: dict[str, float] | None = None
     on_stop: Callable[[Outcome], None] | None = None  # set while the handler runs
     raise_if_overdue: Callable[[], None] | None = None  # set once it is past a limit
+    output: Output | None = None  # once it has printed
+    drain_streams: Callable[[], None] | None = None  # set if all of this process's output is its
     _causes: tuple[str | None, ...] = ()
 
     def __init__(
@@ -75,6 +79,15 @@ class Attempt:
     @property
     def stop_grace(self) -> float:
         return float(self.options.get("stop_grace", STOP_GRACE))
+
+    def open_output(self) -> Output:
+        if self.output is None:  # two threads may come here at once
+            vars(self).setdefault("output", Output(self.core, self.id, self.token))
+        assert self.output
+        return self.output
+
+    def print(self, stream: str, data: bytes) -> None:
+        self.open_output().write("stderr" if stream == LOG else stream, data)
 
     def answer_check(self, must_stop: bool) -> bool:
         """Answer a handler's question, and remember if it now knows that it must stop."""

@@ -39,6 +39,7 @@ class Task(Generic[P, R]):
     """A function that workers run as jobs. Calling it runs it here and now, as before."""
 
     _reports_failures = True
+    _prints_failures = True  # in its job's output
 
     def __init__(
         self,

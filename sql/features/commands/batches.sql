@@ -157,7 +157,10 @@ begin
         end if;
         return query
         select v_line.line, v_line.job_id, latest.args ->> 'command', coalesce(latest.state, 'forgotten'),
-            coalesce(latest.error, latest.cause), latest.token, _payload(latest.result), '{}'::jsonb
+            coalesce(latest.error, latest.cause), latest.token, _payload(latest.result),
+            jsonb_build_object('attempt', latest.attempt, 'printed', (
+                select jsonb_object_agg(stream, written) from _output_stream
+                where _output_stream.id = v_line.job_id and attempt = latest.attempt))
         from (select) as one left join _batch_attempt(v_line.job_id) latest on true;
         v_returned := v_returned + 1;
         exit when v_returned = 200;
@@ -281,21 +284,22 @@ begin
     return next;
 end $$;
 
--- A part of a running line's output. The token keeps each attempt's output apart.
+-- A line's stored output as parts of 1 MiB. Their numbers stay clear of those of a runner's own chunks.
 create or replace function write_batch_output(
     id bigint, token bigint, stream text, part integer, bytes bytea
 ) returns void
 language sql security definer set search_path from current as $$
-    insert into _batch_output (job_id, token, stream, part, bytes)
-    select job_id, token, stream, part, bytes from _batch_line where job_id = id
-    on conflict do nothing
+    select _store_chunk(id, attempt, (1::bigint << 40) + 2 * part + (stream = 'stderr')::integer, stream, null, bytes)
+    from _batch_line, _attempt_of_token(id, token) attempt where job_id = id and attempt is not null
 $$;
 
 create or replace function read_batch_output(id bigint, token bigint, stream text, part integer)
 returns bytea
 language sql stable security definer set search_path from current as $$
-    select _batch_output.bytes from _batch_output
-    where (_batch_output.job_id, _batch_output.token, _batch_output.stream, _batch_output.part) = ($1, $2, $3, $4)
+    select string_agg(substring(bytes from (low - start + 1)::integer for 1 << 20), ''::bytea order by sequence)
+    from _output_stream stored join _output_chunk chunk using (id, attempt, stream), lateral (select $4::bigint << 20 as low) asked
+    where (stored.id, stored.attempt, stored.stream) = ($1, (select _attempt_of_token($1, $2)), $3) and written = kept
+        and start < low + (1 << 20) and start + octet_length(bytes) > low
 $$;
 
 -- A batch is forgotten once history has forgotten all of its lines. Each new batch prunes a few.
@@ -319,7 +323,7 @@ comment on function batch_progress is 'Records that lines were printed, and says
 comment on function batch_summary is 'A batch''s outcomes, slot use and waits.';
 comment on function change_batch is 'Cancels or retries up to 200 lines. Call it again from next_line until that is null.';
 comment on function write_batch_output is 'Stores a part of a running line''s output.';
-comment on function read_batch_output is 'A stored part of a line''s output.';
+comment on function read_batch_output is 'One MiB of a line''s output, or null unless all of that stream is stored.';
 comment on function prune_batches is 'Forgets a few batches whose lines history has forgotten.';
 comment on view batches is 'Each batch of shell lines.';
 select _describe_columns('batches', '{

@@ -201,24 +201,23 @@ returns jsonb language plpgsql security definer set search_path from current set
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
-    v_size bigint := octet_length(text) + 64;  -- so that empty chunks are limited too
     e _execution;
 begin
     select * into e from _execution where _execution.id = execution and _execution.ended_at is null for no key update;
     if not found then
         return _refused('running-job-execution-not-found');
-    elsif not e.output_truncated
-        and not exists (select from _output where _output.execution = execution and _output.sequence = sequence)
-    then
-        e.output_truncated := e.output_bytes + v_size > 16 * 1024 * 1024;
-        insert into _output select execution, sequence, stream, text, _now() where not e.output_truncated;
-        update _execution set output_bytes = _execution.output_bytes + v_size, output_truncated = e.output_truncated
-        where _execution.id = execution;
     end if;
-    return jsonb_build_object('truncated', e.output_truncated);
+    perform _store_chunk(e.request_id, e.attempt, sequence, stream, null, convert_to(text, 'UTF8'));
+    return jsonb_build_object('truncated', _is_truncated(e));
 end $$;
 comment on function write_output is
-    'Stores one numbered chunk of an attempt''s output, once. Past 16 MiB, chunks are dropped.';
+    'Stores one numbered chunk of an attempt''s output, once. Past the limit, the first chunks are dropped.';
+
+create or replace function _is_truncated(e _execution) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (select from _output_stream where id = e.request_id and attempt = e.attempt and written > kept);
+end $$;
 
 create or replace function read_output(
     id bigint, attempt bigint default null, start bigint default 0, workspace uuid default null
@@ -228,10 +227,12 @@ set plan_cache_mode = force_generic_plan as $$
 begin
     return coalesce((
         select jsonb_build_object(
-            'attempt', e.attempt, 'truncated', e.output_truncated, 'ended', e.ended_at is not null,
+            'attempt', e.attempt, 'truncated', _is_truncated(e), 'ended', e.ended_at is not null,
             'chunks', array(
-                select jsonb_build_object('sequence', _output.sequence, 'stream', _output.stream, 'text', _output.text)
-                from _output where _output.execution = e.id and _output.sequence >= start order by _output.sequence))
+                select jsonb_build_object('sequence', chunk.sequence, 'stream', chunk.stream, 'text', _output_text(chunk.bytes))
+                from _output_chunk chunk
+                where chunk.id = e.request_id and chunk.attempt = e.attempt and chunk.sequence >= start
+                order by chunk.sequence))
         from _execution e
         where e.request_id = id and e.token is not null and e.attempt = coalesce(attempt, e.attempt)
             and e.workspace_id = coalesce(workspace, e.workspace_id)
