@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 TEST_PROCESSES ?= 4
 NEWEST_PYTHON ?= 3.14
 
-.PHONY: setup test test-slow test-install test-inference test-pgbouncer test-pgbouncer-short test-oldest test-newest test-rest freeze model test-chaos chaos recovery reference lint format run bench
+.PHONY: setup test test-slow test-install test-inference test-torch test-pgbouncer test-pgbouncer-short test-oldest test-newest test-rest freeze model test-chaos chaos recovery reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -39,7 +39,7 @@ DEPENDENT = $(addprefix tests/, \
 test-oldest: PART = $(DEPENDENT)
 # Django 6 needs a newer Python than the other targets may have, so its slow tests run here too.
 test-newest: PART = $(DEPENDENT) $(wildcard tests/django)
-test-newest: MARKS = -m '(django or not slow) and not network and not inference and not chaos'
+test-newest: MARKS = -m '(django or not slow) and not network and not inference and not chaos and not torch'
 test-oldest test-newest: test-%: $(VENV)/%/.ready
 	$(VENV)/$*/bin/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(MARKS) $(PART) $(ARGS)
 
@@ -75,6 +75,16 @@ test-install: $(VENV)/.dev
 test-inference: $(VENV)/.dev
 	$(BIN)/python tests/support/inference_setup.py
 	$(BIN)/python -m pytest -m inference tests/residency $(ARGS)
+
+# A real torch.distributed gang on the CPU. PyTorch has an environment of its own.
+TORCH_VENV ?= $(VENV)/torch
+test-torch: $(VENV)/.test $(TORCH_VENV)/.ready
+	TORCH_BIN=$(abspath $(TORCH_VENV))/bin $(BIN)/python -m pytest -m torch tests/cli/test_torch.py $(ARGS)
+
+$(TORCH_VENV)/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	touch $@
 
 # Writes the SQL reference and the list of views from the schema's comments.
 reference: $(VENV)/.dev

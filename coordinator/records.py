@@ -149,6 +149,12 @@ class Resource(Record):
     state: Literal["available", "paused", "draining"]
     capacity: int | None
     per_host: int | None
+    slots_per_device: int | None
+    backfill: bool
+    default_time_limit: timedelta | None
+    max_time_limit: timedelta | None
+    declared_hosts_only: bool
+    declared_tenants_only: bool
     busy: int
     idle: int | None
     queued: int
@@ -185,6 +191,9 @@ class _Request(Record):
     parent: int | None
     root: int
     release: str | None
+    time_limit: timedelta | None
+    preemptible: bool
+    hosts: int | None
 
 
 class QueueEntry(_Request):
@@ -195,6 +204,7 @@ class QueueEntry(_Request):
     position: int | None
     effective_priority: float
     ready_at: datetime | None
+    promised_start: datetime | None
 
 
 class LeaseEntry(_Request):
@@ -209,6 +219,10 @@ class LeaseEntry(_Request):
     admitted_at: datetime
     expires_at: datetime
     cancel_requested: bool
+    stop_reason: str | None
+    stopped_for: int | None
+    gang: int | None
+    rank: int | None
 
 
 class HistoryEntry(_Request):

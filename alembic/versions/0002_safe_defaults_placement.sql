@@ -16,6 +16,7 @@ alter table _host
     add usable int4multirange not null default '{}',  -- this and the next two follow from the rest
     add size integer not null default 0,              -- the largest weight that it could ever take
     add room bigint not null default 0;               -- the largest that fits now
+alter table _host add disabled_by_apply int4multirange not null default '{}';  -- the rest were disabled by hand
 insert into _host (resource_id, host)
 select distinct r.id, k.host from _worker k join _resource r on r.id = any(k.resources)
 where r.per_host is not null and k.host is not null on conflict do nothing;

@@ -61,7 +61,7 @@ def _with_times_as_text(value: Any) -> Any:
 def _describe(change: Row) -> str:
     thing = " ".join(filter(None, [change["kind"], change["name"], change["part"]]))
     if reason := change["details"].get("kept"):
-        return f"! {thing}: {change['setting']} stays {change['old']}, since {reason}"
+        return f"! {thing}: {change['setting']} stays {to_json(change['old'])}, since {reason}"
     old, new = (to_json(change[side], ensure_ascii=False) for side in ("old", "new"))
     if change["old"] is None:
         return f"+ {thing}: {change['setting']} = {new}"

@@ -30,6 +30,9 @@ def _parse_aging(text: str) -> float | str:
 
 
 Description = Annotated[str | None, o.text_option(metavar="TEXT", help="Describes the resource.")]
+Declared = Annotated[
+    bool | None, typer.Option(help="--no-declared forgets all that was set for it.")
+]
 Reset = Annotated[
     list[str] | None,
     o.text_option(
@@ -103,7 +106,16 @@ class ResourceFlags(TypedDict):
     reset: Reset
 
 
-HOST_COLUMNS = ("resource", "host", "capacity", "busy", "idle")
+HOST_COLUMNS = (
+    "resource",
+    "host",
+    "capacity",
+    "busy",
+    "idle",
+    "disabled_slots:disabled",
+    "tags",
+    "note",
+)
 TENANT_COLUMNS = ("resource", "tenant", "slot_limit:limit", "share", "busy", "queued")
 
 
@@ -111,6 +123,14 @@ def print_resources(rows: Sequence[Row]) -> None:
     shown = [{**row, "slots": _slots(row), "delayed": row["delayed"] or None} for row in rows]
     counts = ("busy", "queued", "delayed", "completed", "failed", "cancelled", "interrupted")
     print_table(shown, ("name", "state", "slots", *counts))
+
+
+def describe_hosts(hosts: Sequence[Row], resources: Sequence[Row]) -> list[dict[str, Any]]:
+    strict = {row["name"] for row in resources if row["declared_hosts_only"]}
+    return [
+        {**row, "note": "not declared" * (row["resource"] in strict and not row["declared"])}
+        for row in hosts
+    ]
 
 
 def _slots(resource: Row) -> str:
@@ -138,7 +158,7 @@ def show(name: o.Name, as_json: o.Json = False) -> None:
         print_json({**record, "hosts": hosts, "tenants": tenants})
     else:
         print_record(record)
-        print_table(hosts, HOST_COLUMNS[1:], title="Hosts")
+        print_table(describe_hosts(hosts, [record]), HOST_COLUMNS[1:], title="Hosts")
         print_table(tenants, TENANT_COLUMNS[1:], title="Tenants")
 
 
@@ -193,9 +213,7 @@ def set_host(
         list[str] | None,
         o.text_option(metavar="N,...", help="All the slots that nobody gets; '' for none."),
     ] = None,
-    declared: Annotated[
-        bool | None, typer.Option(help="Only declare it, or forget all that was set for it.")
-    ] = None,
+    declared: Declared = None,
     as_json: o.Json = False,
 ) -> None:
     """Declare a host, and set its number of slots, its tags or its disabled slots."""
@@ -204,17 +222,18 @@ def set_host(
         "disabled_slots": _slot_numbers(_listed(disabled_slots)),
         "declared": declared,
     }
-    changes = capacity is not None or any(value is not None for value in settings.values())
     if reset and (capacity is not None or declared is False):
         raise typer.BadParameter("--reset goes with neither --capacity nor --no-declared")
+    changes = capacity is not None or any(value is not None for value in settings.values())
     if not (changes or reset):
-        raise typer.BadParameter("give --capacity, --reset, --tags, --disabled-slots or --declared")
+        changes = settings["declared"] = True
     with Coordinator() as coordinator:
         if changes:
             coordinator.set_host(name, host, capacity, **settings)
         if reset:
             coordinator.set_host(name, host)
         rows = read(coordinator, "hosts", resource=name, host=host)
+        rows = rows if as_json else describe_hosts(rows, [coordinator.resource(name)])
     _print_override(rows, HOST_COLUMNS, as_json)
 
 
@@ -238,13 +257,14 @@ def set_tenant(
     ] = None,
     share: Annotated[float | None, o.fraction_option(help="Its fair share. Default: 1.")] = None,
     reset: Reset = None,
+    declared: Declared = None,
     as_json: o.Json = False,
 ) -> None:
-    """Give one tenant its own limit or share."""
-    if slot_limit is None and share is None and not reset:
-        raise typer.BadParameter("give --limit, --share or --reset")
+    """Declare a tenant, and set its own limit or share."""
     with Coordinator() as coordinator:
-        coordinator.set_tenant(name, tenant, slot_limit=slot_limit, share=share, reset=reset)
+        coordinator.set_tenant(
+            name, tenant, slot_limit=slot_limit, share=share, reset=reset, declared=declared
+        )
         rows = read(coordinator, "tenants", resource=name, tenant=tenant)
     _print_override(rows, TENANT_COLUMNS, as_json)
 

@@ -10,6 +10,7 @@ from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.output import (
     Row,
+    plural,
     print_json,
     print_json_array,
     print_record,
@@ -19,7 +20,7 @@ from coordinator.cli.output import (
     to_json,
 )
 from coordinator.cli.queries import read
-from coordinator.cli.resource import HOST_COLUMNS, TENANT_COLUMNS, print_resources
+from coordinator.cli.resource import HOST_COLUMNS, TENANT_COLUMNS, describe_hosts, print_resources
 from coordinator.client import reports
 from coordinator.durations import duration
 
@@ -40,8 +41,22 @@ def describe_work(request: Row) -> str:
     return shorten(f"{task} {to_json(args, ensure_ascii=False)}" if args else task, 60)
 
 
+def describe_stop(lease: Row) -> str | None:
+    """Why a row of leases must stop."""
+    stopped_for, reason = lease["stopped_for"], lease["stop_reason"]
+    return f"preempted for {stopped_for}" if stopped_for and reason == "preempted" else reason
+
+
+def describe_gang(request: Row) -> str | None:
+    if request.get("gang"):
+        return f"rank {request['rank']} of {request['gang']}"
+    return plural(request["hosts"], "host") if request["hosts"] else None
+
+
 def _brief(request: Row) -> dict[str, Any]:
-    return {**request, "work": describe_work(request), "args": None, "metadata": None}
+    shown = {"work": describe_work(request), "gang": describe_gang(request)}
+    shown["preemptible"] = "yes" if request["preemptible"] else None
+    return {**request, **shown, "args": None, "metadata": None}
 
 
 def status(resource: o.OptionalResource = None, as_json: o.Json = False) -> None:
@@ -54,28 +69,31 @@ def status(resource: o.OptionalResource = None, as_json: o.Json = False) -> None
         workers = [row for row in workers if resource is None or resource in row["resources"]]
         hosts = read(coordinator, "hosts", "resource", "host", resource=resource)
         tenants = read(coordinator, "tenants", "resource", "tenant", resource=resource)
+        promises = read(coordinator, "promises", "resource", "id", "host", resource=resource)
         agents = read(coordinator, "agents", "agent") if resource is None else []
         totals = read(coordinator, "totals")[0] if resource is None else None
         leases = coordinator._core.iterate(reports.each_running(resource))
         if as_json:
             parts = {"totals": totals, "resources": resources, "workers": workers, "hosts": hosts}
-            opening = to_json({**parts, "tenants": tenants, "agents": agents}).removesuffix("}")
+            parts |= {"tenants": tenants, "agents": agents, "promises": promises}
+            opening = to_json(parts).removesuffix("}")
             print(f'{opening}, "leases": [', end="")
             for n, row in enumerate(leases):  # one at a time: each has its job's arguments
                 print(", " if n else "", to_json(row), sep="", end="")
             print("]}")
             return
-        running = [_brief(row) | {"stopping": row["cancel_requested"] or None} for row in leases]
+        running = [_brief(row) | {"stopping": describe_stop(row)} for row in leases]
 
     print_resources(resources)
     holder = (
         *("id", "resource", "slots", "tenant", "submitted_by:by", "host"),
-        *("admitted_at:since", "stopping", "work"),
+        *("admitted_at:since", "time_limit:limit", "preemptible", "gang", "stopping", "work"),
     )
     for title, rows, columns in (
         ("Running", running, holder),
+        ("Held back", promises, ("id:for", "resource", "host", "slots", "tenant", "starts_by")),
         ("Workers", workers, ("host", "running", "idle", "started_at:since", "resources", "tasks")),
-        ("Hosts", hosts, HOST_COLUMNS),
+        ("Hosts", describe_hosts(hosts, resources), HOST_COLUMNS),
         ("Tenants", tenants, TENANT_COLUMNS),
         ("Agents", agents, ("agent", "running", "waiting")),
     ):
@@ -119,6 +137,8 @@ def queue(
         rows = [_brief(row) for row in coordinator._core.iterate(waiting)]
     shown = rows[: limit or None]
     columns = ("resource", "position", "id", "effective_priority:priority", "tenant", "weight")
+    asks = ("gang", "requires", "time_limit:limit", "preemptible")
+    waits = ("delayed_until", "waits_for", "promised_start")
     print_table(
         [
             {
@@ -129,7 +149,7 @@ def queue(
             }
             for row in shown
         ],
-        (*columns, "submitted_by:by", "enqueued_at:enqueued", "delayed_until", "waits_for", "work"),
+        (*columns, "submitted_by:by", "enqueued_at:enqueued", *asks, *waits, "work"),
         empty="Nothing waits.",
     )
     if len(rows) > len(shown):

@@ -21,6 +21,7 @@ from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.output import Row, cell, describe_error
 from coordinator.cli.queries import call
+from coordinator.cli.status import describe_gang, describe_stop
 from coordinator.db.operations import Read
 from coordinator.durations import duration
 from coordinator.errors import DatabaseUnavailable
@@ -102,7 +103,10 @@ def _screen(coordinator: Coordinator, only: str | None, height: int) -> Renderab
     shown = resources[: max(room // 3, 1)]
     room -= len(shown)
 
-    columns = ("id", "resource", "task", "tenant", "host", "slots", "admitted_at")
+    columns = (
+        *("id", "resource", "task", "tenant", "host", "slots", "admitted_at", "time_limit"),
+        *("preemptible", "stop_reason", "stopped_for", "hosts", "gang", "rank"),
+    )
     oldest = Read("leases", [("resource", "=", only)], ["admitted_at"], room // 2, 0, columns)
     running = coordinator._core.run(oldest)
     room -= len(running)
@@ -130,11 +134,13 @@ def _screen(coordinator: Coordinator, only: str | None, height: int) -> Renderab
         ),
         _table(
             "Running, longest first",
-            ">id resource task tenant host slots >for",
+            ">id resource task tenant host slots >for >limit note",
             [
                 [
                     *(row["id"], row["resource"], row["task"] or "(ticket)", row["tenant"]),
                     *(row["host"], row["slots"], max(now - row["admitted_at"], timedelta())),
+                    row["time_limit"],
+                    describe_stop(row) or describe_gang(row) or row["preemptible"] * "preemptible",
                 ]
                 for row in running
             ],

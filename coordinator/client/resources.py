@@ -108,9 +108,13 @@ def set_tenant(
     slot_limit: int | None = None,
     share: float | None = None,
     reset: Sequence[str] | None = None,
+    declared: bool | None = None,
 ) -> Plan[None]:
-    """Give one tenant its own limit or fair share. `reset` names settings to clear."""
-    settings = {"slot_limit": slot_limit, "share": share, "reset": reset}
+    """Declare a tenant, with its own limit or fair share. `reset` names settings to clear.
+
+    `declared=False` forgets the tenant, and both settings.
+    """
+    settings = {"slot_limit": slot_limit, "share": share, "reset": reset, "declared": declared}
     yield Call("set_tenant", {"resource": resource, "tenant": tenant, **settings})
 
 

@@ -23,7 +23,8 @@ async def resources_with_vitals(db: Queries, name: str | None = None) -> list[Ro
     on_hosts: Counter[str] = Counter()
     if any(row["per_host"] for row in rows):
         for host in await db.read("hosts", resource=name):
-            on_hosts[host["resource"]] += host["capacity"]
+            disabled = sum(slot < host["capacity"] for slot in host["disabled_slots"])
+            on_hosts[host["resource"]] += host["capacity"] - disabled
     for row in rows:
         row["slots"] = min(filter(None, (row["capacity"], on_hosts[row["name"]])), default=None)
     return [row | vitals[row["name"]] for row in rows if row["name"] in vitals]

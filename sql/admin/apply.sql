@@ -52,7 +52,7 @@ begin
     loop
         v_where := _key_path(p_path, v.key);
         v_text := case when v.type = 'jsonb'::regtype then v.value::text
-            when v.type = 'text[]'::regtype then array(select jsonb_array_elements_text(v.value))::text
+            when v.type in ('text[]'::regtype, 'integer[]'::regtype) then array(select jsonb_array_elements_text(v.value))::text
             when v.type = 'text'::regtype and jsonb_typeof(v.value) <> 'string' then null
             else v.value #>> '{}' end;
         if v_text is null then
@@ -92,35 +92,84 @@ language sql immutable as $$
     select array(select key from unnest(p_keys) key where coalesce(p_settings -> key, 'null') = 'null')
 $$;
 
--- Returns the hosts that are declared with slots and stay out of service, since an operator took them out.
-create or replace function _apply_hosts(p_name text, p_path text, p_hosts jsonb) returns text[]
+-- A host's entry, which is a table or its number of slots.
+create or replace function _host_settings(p_path text, p_value jsonb) returns jsonb
 language plpgsql as $$
 declare
-    r constant _resource := _find_resource(p_name);
-    v_out constant text[] := array(select host from _host where resource_id = r.id and capacity = 0 and not out_by_apply);
-    v_kept text[] := '{}';
+    v_given constant jsonb := jsonb_strip_nulls(case when jsonb_typeof(p_value) = 'object'
+        then _settings(p_path, p_value, _settings_of('set_host', '{resource,host}'))
+        else jsonb_build_object('capacity', p_value) end);
+begin
+    if v_given ->> 'capacity' !~ '^[0-9]{1,9}$' then
+        perform _refuse(format('%s must be a number of slots, not %s',
+            case when jsonb_typeof(p_value) = 'object' then _key_path(p_path, 'capacity') else p_path end,
+            left((v_given -> 'capacity')::text, 80)));
+    elsif v_given ->> 'disabled_slots' !~ '^\[([0-9]{1,9}(, [0-9]{1,9})*)?\]$' then
+        perform _refuse(format('%s must be a list of slot numbers, not %s',
+            _key_path(p_path, 'disabled_slots'), left((v_given -> 'disabled_slots')::text, 80)));
+    elsif jsonb_typeof(v_given -> 'tags') <> 'array' then
+        return v_given || jsonb_build_object('tags', jsonb_build_array(v_given -> 'tags'));
+    end if;
+    return v_given;
+end $$;
+
+-- Returns what stays as an operator left it: a host that was taken out of service, and slots that were disabled.
+-- A null p_value is a host that the settings do not name.
+create or replace function _apply_host(r _resource, p_host text, p_path text, p_value jsonb) returns jsonb
+language plpgsql as $$
+declare
+    v_host constant _host := _host_of(r, p_host);
+    v_given constant jsonb := _host_settings(p_path, p_value);
+    v_is_named constant boolean := p_value is not null and v_given -> 'declared' is distinct from 'false';
+    v_is_out constant boolean := v_host.capacity is not distinct from 0 and not v_host.out_by_apply;
+    v_capacity constant integer := case when v_is_out then 0 else (v_given ->> 'capacity')::integer end;
+    v_listed constant int4multirange := _as_ranges(array(select jsonb_array_elements_text(v_given -> 'disabled_slots')::integer));
+    v_by_hand int4multirange := v_host.disabled - v_host.disabled_by_apply;
+    v_call jsonb := v_given || jsonb_build_object('resource', r.name, 'host', p_host);
+begin
+    if v_capacity is distinct from 0 then
+        v_by_hand := v_by_hand * _slots_below(coalesce(v_capacity, r.per_host, 0));
+    end if;
+    -- Under declared_hosts_only, keeping such a host would leave it its other slots.
+    if not v_is_named and not v_is_out and (v_by_hand = '{}' or r.declared_hosts_only) then
+        perform _apply_call(p_path, 'set_host', v_call || '{"declared": false}');
+        return '[]';
+    end if;
+    -- In one call, since each is a turn that could give out a slot which is about to be disabled.
+    update _host set capacity = null where resource_id = r.id and host = p_host and v_capacity is null;
+    perform _apply_call(p_path, 'set_host', '{"tags": []}' || v_call || jsonb_build_object(
+        'capacity', v_capacity, 'disabled_slots', _slot_list(v_listed + v_by_hand),
+        'declared', case when v_is_named then v_given -> 'declared' end));
+    update _host set out_by_apply = v_capacity is not distinct from 0 and not v_is_out, disabled_by_apply = v_listed - v_by_hand
+    where resource_id = r.id and host = p_host;
+    return (
+        select coalesce(jsonb_agg(jsonb_build_object('host', p_host, 'setting', setting, 'value', value, 'why', why)), '[]')
+        from (values
+            (v_is_out and v_is_named and v_given ->> 'capacity' is distinct from '0',
+                'capacity', '0'::jsonb, 'an operator took it out of service'),
+            (not v_listed @> v_by_hand, 'disabled_slots', to_jsonb(_slot_list(v_listed + v_by_hand)),
+                'an operator disabled ' || array_to_string(_slot_list(v_by_hand - v_listed), ', '))
+        ) kept (differs, setting, value, why) where differs);
+end $$;
+
+create or replace function _apply_hosts(r _resource, p_path text, p_hosts jsonb) returns jsonb
+language plpgsql as $$
+declare
+    v_kept jsonb := '[]';
     v record;
 begin
     for v in
         select * from _named(_key_path(p_path, 'hosts'), p_hosts)
         union all
         select host, p_path, null from _host
-        where resource_id = r.id and capacity is not null and r.per_host is not null
-            and (p_hosts ? host) is not true and host <> all(v_out)
+        where resource_id = r.id and declared and r.per_host is not null and (p_hosts ? host) is not true
     loop
-        if v.name = any(v_out) and r.per_host is not null and coalesce(v.value #>> '{}', '1') ~ '^[0-9]{1,9}$' then
-            v_kept := v_kept || array(select v.name where v.value #>> '{}' is distinct from '0');
-        elsif v.name = any(v_out) and r.per_host is not null then
-            perform _refuse(format('%s must be a number of slots, not %s', v.path, left(v.value::text, 80)));
-        else
-            perform _apply_call(v.path, 'set_host', jsonb_build_object('resource', p_name, 'host', v.name, 'capacity', v.value));
-            update _host set out_by_apply = true where resource_id = r.id and host = v.name and capacity = 0;
-        end if;
+        v_kept := v_kept || _apply_host(r, v.name, v.path, v.value);
     end loop;
     return v_kept;
 end $$;
 
-create or replace function _apply_resource(p_name text, p_path text, p_value jsonb) returns text[]
+create or replace function _apply_resource(p_name text, p_path text, p_value jsonb) returns jsonb
 language plpgsql as $$
 declare
     v_rate_keys constant text[] := _settings_of('set_rate', '{resource,tenant,per_tenant}');
@@ -170,7 +219,7 @@ begin
         perform _apply_call(v.path, 'set_rate',
             v_this || _only(v_own, v_rate_keys) || jsonb_build_object('tenant', v.name));
     end loop;
-    return _apply_hosts(p_name, p_path, v_given -> 'hosts');
+    return _apply_hosts(_find_resource(p_name), p_path, v_given -> 'hosts');
 end $$;
 
 create or replace function _apply_budget(p_name text, p_path text, p_value jsonb) returns void
@@ -248,11 +297,13 @@ begin
         from unnest(v_changes) made group by kind, name, part, setting) net
     where before is distinct from after order by id;
     return query
-    select 'host', key, host, 'capacity', '0'::jsonb, '0'::jsonb, '{"kept": "an operator took it out of service"}'::jsonb
-    from jsonb_each(v_kept), jsonb_array_elements_text(value) host;
+    select 'host', key, kept ->> 'host', kept ->> 'setting', kept -> 'value', kept -> 'value',
+        jsonb_build_object('kept', kept -> 'why')
+    from jsonb_each(v_kept), jsonb_array_elements(value) kept;
 end $$;
 
 comment on function apply is
     'Makes the resources, budgets, workspaces and schedules in `settings` as declared, all or none, and returns what changed. '
-    'What is not named is left alone. So is a host that an operator took out: its row has `kept` in details. '
+    'What is not named is left alone. So are a host that an operator took out and a slot that one disabled: '
+    'their rows have `kept` in details. '
     'With dry_run it returns the same and changes nothing.';

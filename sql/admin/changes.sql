@@ -9,6 +9,14 @@ begin
         nullif(current_setting('application_name'), ''), p_kind, p_name, p_part, p_setting, p_old, p_new);
 end $$;
 
+-- A host's settings, as set_host takes them.
+create or replace function _host_as_set(p_host _host) returns jsonb
+language sql immutable as $$
+    select jsonb_strip_nulls(jsonb_build_object(
+        'declared', nullif(p_host.declared, false), 'capacity', p_host.capacity, 'tags', nullif(p_host.tags, '{}'),
+        'disabled_slots', nullif(_slot_list(p_host.disabled), '{}')))
+$$;
+
 -- The arguments are the kind of thing, then the columns that are its settings.
 create or replace function _record_change() returns trigger
 language plpgsql security definer set search_path from current set intervalstyle = 'postgres' as $$
@@ -21,6 +29,15 @@ begin
     if v_kind = 'rate' then  -- its settings are in one column
         v_old := v_old -> 'given';
         v_new := v_new -> 'given';
+    elsif v_kind = 'host' then
+        v_old := case when tg_op <> 'INSERT' then _host_as_set(old) end;
+        v_new := case when tg_op <> 'DELETE' then _host_as_set(new) end;
+        if (coalesce(v_old, '{}') || coalesce(v_new, '{}')) - 'declared' <> '{}'
+            and not (select declared_hosts_only from _resource where id = (v_row -> 'resource_id')::bigint)
+        then  -- its settings say enough
+            v_old := v_old - 'declared';
+            v_new := v_new - 'declared';
+        end if;
     elsif v_kind = 'schedule' then
         v_old := v_old || jsonb_build_object('args', _payload(v_old -> 'args'));
         v_new := v_new || jsonb_build_object('args', _payload(v_new -> 'args'));
@@ -38,7 +55,7 @@ begin
             when 'rate' then coalesce(nullif(v_row ->> 'tenant', ''), case when v_row -> 'per_tenant' = 'true' then '*' end)
             else v_row ->> 'tenant' end,
         setting, before, after)
-    from unnest(case when v_kind = 'rate'
+    from unnest(case when v_kind in ('rate', 'host')
             then array(select jsonb_object_keys(coalesce(v_old, '{}') || coalesce(v_new, '{}')))
             else tg_argv[1:] end) setting,
         nullif(v_old -> setting, 'null') before, nullif(v_new -> setting, 'null') after
@@ -61,7 +78,7 @@ begin
                 'model, location, metadata, backfill, slots_per_device, default_time_limit, max_time_limit, '
                 'declared_hosts_only, declared_tenants_only'),
             ('_tenant', 'tenant', 'num_nonnulls(%1$s.slot_limit, %1$s.share) > 0', 'slot_limit, share'),
-            ('_host', 'host', '%1$s.declared', 'capacity, tags, disabled'),
+            ('_host', 'host', '%1$s.declared', 'capacity, tags, disabled, declared'),
             ('_rate', 'rate', 'true', 'given'),
             ('_budget', 'budget', '%1$s.name is not null', 'limits, per_tenant, period, time_zone, retired_at'),
             ('_account', 'budget', '%1$s.limits is not null', 'limits'),

@@ -25,7 +25,7 @@ declare
 begin
     select * into v_host from _host where resource_id = r.id and host = p_host;
     return case when found then v_host
-        else _measured(r, row(r.id, p_host, null, 0, '{}', false, false, '{}', '{}', null, null, null)::_host) end;
+        else _measured(r, row(r.id, p_host, null, 0, '{}', false, false, '{}', '{}', null, null, null, '{}')::_host) end;
 end $$;
 
 -- Stores what is held of a host.
@@ -258,3 +258,13 @@ end $$;
 comment on function set_host is
     'Declares a host, with its own number of slots, its tags and its disabled slots. What is not given stays, except '
     'that a call with none of them goes back to the resource''s per_host. declared => false forgets all of it.';
+
+create or replace function closed_to_host(resources text[], host text) returns text[]
+language plpgsql stable security definer set search_path from current as $$
+begin
+    return array(
+        select r.name from _resource r
+        where r.name = any(resources) and r.declared_hosts_only and r.per_host is not null
+            and not (_host_of(r, host)).declared);
+end $$;
+comment on function closed_to_host is 'Those of the resources that have no slots on this host, since it is not declared.';

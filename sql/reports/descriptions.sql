@@ -41,6 +41,28 @@ language sql as $$ select _describe_columns(p_view, '{
 }') $$;
 select _describe_keys(relation) from unnest(array['queue', 'leases', 'history']) relation;
 
+create or replace function _describe_placement(p_view text) returns void
+language sql as $$ select _describe_columns(p_view, '{
+    "time_limit": "How long an attempt may run. A waiting job may yet get its task''s or its resource''s.",
+    "preemptible": "Whether more urgent work may stop it.",
+    "requires": "The tags that its host must have.",
+    "hosts": "For a gang''s job: on how many hosts it runs. Its members hold the slots, and have rows of their own.",
+    "promised_start": "When the slots that are held back for it will be free at the latest, if that is known.",
+    "devices": "The devices that its slots lie on, under slots_per_device.",
+    "members": "For a gang''s job: the ids of its members, by rank.",
+    "gang": "For a member of a gang: the job''s id.",
+    "rank": "For a member of a gang: its number, from 0."
+}') $$;
+select _describe_placement(relation) from unnest(array['queue', 'leases', 'history']) relation;
+
+comment on view promises is 'The slots that are held back for a waiting request, with a row for each host.';
+select _describe_columns('promises', '{
+    "id": "The request that they are for.", "resource": "The resource.", "task": "Its task. Null for a ticket.",
+    "tenant": "Its tenant.", "host": "Null without slots per host, or if only its tenant''s slots are held back.",
+    "slots": "Their numbers.", "weight": "How many it needs there.",
+    "starts_by": "When they will be free at the latest. Null if work without a time limit holds some.",
+    "preempts": "Whether work was preempted for it."}');
+
 comment on view queue is 'Each waiting request. Positions are computed over the whole of its resource''s queue.';
 select _describe_columns('queue', '{
     "position": "Its place in the order of admission; under fair share, within its tenant. Null while waits_for is set.",
@@ -57,7 +79,9 @@ select _describe_columns('queue', '{
 comment on view leases is 'Each request that holds slots now.';
 select _describe_columns('leases', '{
     "expires_at": "When the lease can be recovered, unless it is renewed.",
-    "cancel_requested": "Whether somebody has asked it to stop.",
+    "cancel_requested": "Whether somebody has cancelled it.",
+    "stop_reason": "Why it must stop, if it must: cancelled, preempted, gang or timeout.",
+    "stopped_for": "The request that has preempted it.",
     "lease_ttl": "How far each renewal moves the expiry."
 }');
 
@@ -69,7 +93,7 @@ select _describe_columns('history', '{
     "admitted_at": "When it got its lease. Null if it never ran.",
     "finished_at": "When it ended.",
     "error": "What went wrong, in at most 16,384 characters. Only its type without the right to read payloads.",
-    "cause": "Why it ended so, such as error, timeout, cancelled, deadline, lease_expired, shutdown or backpressure.",
+    "cause": "Why it ended so, such as error, timeout, cancelled, deadline, lease_expired, shutdown, preempted, gang or backpressure.",
     "final": "Whether no further attempt followed by itself.",
     "retry_at": "When the next attempt could start.",
     "waited": "From ready_at to its admission, or to its end if it never ran.",
@@ -125,17 +149,24 @@ select _describe_columns('resources', '{
     "max_depth": "The longest queue that it accepts.",
     "queue_timeout": "The queue deadline of requests that give none.",
     "key_ttl": "How long an idempotency key outlasts its request.",
-    "notify": "Whether waiters are woken by NOTIFY."
+    "notify": "Whether waiters are woken by NOTIFY.",
+    "backfill": "Whether held-back slots go meanwhile to work that ends in time.",
+    "slots_per_device": "How many slots make one device.",
+    "default_time_limit": "The time limit of requests that give none.",
+    "max_time_limit": "The longest time limit that it accepts.",
+    "declared_hosts_only": "Whether only declared hosts have slots.",
+    "declared_tenants_only": "Whether only declared tenants may ask."
 }');
 
 comment on view agents is 'Live requests, by their label `agent`.';
 select _describe_columns('agents', '{
     "agent": "The label.", "running": "Requests that hold slots.", "waiting": "Requests that wait."}');
 
-comment on view hosts is 'Each host that uses a resource with slots per host, or has a number of its own.';
+comment on view hosts is 'Each host of a resource with slots per host that is declared, holds slots or has a worker.';
 select _describe_columns('hosts', '{
     "resource": "The resource.", "host": "The host.", "capacity": "Its slots.", "busy": "Slots in use.",
-    "idle": "Free slots."}');
+    "idle": "Free slots, without the disabled ones.", "declared": "Whether set_host has named it.",
+    "tags": "What requests can require.", "disabled_slots": "The slots that nobody gets."}');
 
 comment on view tenants is 'Each tenant that has requests or settings on a resource.';
 select _describe_columns('tenants', '{

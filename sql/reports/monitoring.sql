@@ -32,11 +32,14 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant, w.att
     case when (table _payloads_shown) then w.options ->> 'serial_key' end as serial_key,
     case when (table _payloads_shown) then w.options ->> 'unique_key' end as unique_key,
     coalesce((w.options -> 'merged')::bigint, 0) as merged, (w.options -> 'follows')::bigint as follows,
-    (w.options -> 'failure_of')::bigint as failure_of, w.options ->> 'submitted_by' as submitted_by
+    (w.options -> 'failure_of')::bigint as failure_of, w.options ->> 'submitted_by' as submitted_by,
+    _own_time_limit(w.options) as time_limit, w.options ? 'preemptible' as preemptible, w.options -> 'requires' as requires,
+    (w.options -> 'hosts')::integer as hosts,
+    (select max(starts_by) from _promise where (resource_id, id) = (w.resource_id, w.id)) as promised_start
 from _waiting w
 join _resource r on r.id = w.resource_id;
 comment on view waiting is 'The rows of queue without their order, so that finding one by id reads only it.';
-select _describe_keys('waiting');
+select _describe_keys('waiting'), _describe_placement('waiting');
 comment on column waiting.id is 'The request''s id.';
 comment on column waiting.resource is 'What it waits for.';
 comment on column waiting.task is 'Null for a ticket.';

@@ -1,5 +1,13 @@
 -- The public views of the kernel. A view only ever gains columns, at its end.
 
+create or replace function _own_time_limit(p_options jsonb) returns interval
+language sql immutable
+return coalesce(p_options -> 'timeout', p_options -> 'time_limit')::double precision * interval '1 second';
+
+create or replace function _slot_list(p_slots int4multirange) returns integer[]
+language sql immutable
+return array(select generate_series(lower(run), upper(run) - 1) from unnest(p_slots) run);
+
 create or replace view resources as
 select r.name, r.state, r.capacity, r.per_host, l.busy,
     case when r.per_host is null and r.capacity is not null then greatest(r.capacity - l.busy, 0) end as idle,
@@ -14,7 +22,9 @@ select r.name, r.state, r.capacity, r.per_host, l.busy,
     r.backend, r.model, r.location, r.metadata, r.capacity is null as unlimited, r.tenant_limit,
     r.fair_share, r.lease_ttl, r.aging, r.aging is null as strict_priority, r.interactive_bonus,
     r.verification_bonus, r.unblock_bonus, r.unblock_cap, r.max_depth, r.queue_timeout, r.key_ttl, r.notify,
-    l.missed_wakeups
+    l.missed_wakeups,
+    r.backfill, r.slots_per_device, r.default_time_limit, r.max_time_limit, r.declared_hosts_only,
+    r.declared_tenants_only
 from _resource r
 join _ledger l on l.resource_id = r.id
 cross join lateral (
@@ -56,7 +66,10 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant,
     case when (table _payloads_shown) then w.options ->> 'serial_key' end as serial_key,
     case when (table _payloads_shown) then w.options ->> 'unique_key' end as unique_key,
     coalesce((w.options -> 'merged')::bigint, 0) as merged, (w.options -> 'follows')::bigint as follows,
-    (w.options -> 'failure_of')::bigint as failure_of, w.options ->> 'submitted_by' as submitted_by
+    (w.options -> 'failure_of')::bigint as failure_of, w.options ->> 'submitted_by' as submitted_by,
+    _own_time_limit(w.options) as time_limit, w.options ? 'preemptible' as preemptible, w.options -> 'requires' as requires,
+    (w.options -> 'hosts')::integer as hosts,
+    (select max(starts_by) from _promise where (resource_id, id) = (w.resource_id, w.id)) as promised_start
 from _waiting w
 join _resource r on r.id = w.resource_id
 cross join lateral (select _static_priority(r, w.options) as static) ranked;
@@ -78,7 +91,16 @@ select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.att
     case when (table _payloads_shown) then s.options ->> 'serial_key' end as serial_key,
     case when (table _payloads_shown) then s.options ->> 'unique_key' end as unique_key,
     coalesce((s.options -> 'merged')::bigint, 0) as merged, (s.options -> 'follows')::bigint as follows,
-    (s.options -> 'failure_of')::bigint as failure_of, s.options ->> 'submitted_by' as submitted_by
+    (s.options -> 'failure_of')::bigint as failure_of, s.options ->> 'submitted_by' as submitted_by,
+    _own_time_limit(coalesce(s.declared, '{}') || s.options) as time_limit, s.options ? 'preemptible' as preemptible,
+    s.options -> 'device_indexes' as devices, jsonb_array_length(s.options -> 'members') as hosts,
+    s.options -> 'members' as members,
+    (s.options #> '{gang,id}')::bigint as gang, (s.options #> '{gang,rank}')::integer as rank,
+    (select case kind when 'stop' then 'cancelled' when 'time_up' then 'timeout' else data ->> 'cause' end
+        from _mark where _mark.id = s.id and kind in ('stop', 'time_up', 'give_way')
+            and case when kind = 'time_up' then (data #>> '{}')::timestamptz <= (select _now()) else true end
+        order by kind = 'stop' desc, kind desc limit 1) as stop_reason,
+    (select stopped_for from _running where (id, resource_id) = (s.id, s.resource_id)) as stopped_for
 from _lease s
 join _resource r on r.id = s.resource_id;
 comment on column leases.labels is 'What a runner must have to claim it. Null: not a runner job.';
@@ -105,7 +127,11 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     case when (table _payloads_shown) then h.options ->> 'serial_key' end as serial_key,
     case when (table _payloads_shown) then h.options ->> 'unique_key' end as unique_key,
     coalesce((h.options -> 'merged')::bigint, 0) as merged, (h.options -> 'follows')::bigint as follows,
-    (h.options -> 'failure_of')::bigint as failure_of, h.options ->> 'submitted_by' as submitted_by
+    (h.options -> 'failure_of')::bigint as failure_of, h.options ->> 'submitted_by' as submitted_by,
+    _own_time_limit(h.options) as time_limit, h.options ? 'preemptible' as preemptible,
+    h.options -> 'device_indexes' as devices, jsonb_array_length(h.options -> 'members') as hosts,
+    h.options -> 'members' as members,
+    (h.options #> '{gang,id}')::bigint as gang, (h.options #> '{gang,rank}')::integer as rank
 from _attempts h
 join _resource r on r.id = h.resource_id;
 comment on column history.labels is 'What a runner must have to claim it. Null: not a runner job.';
@@ -120,11 +146,22 @@ where agent is not null
 group by agent;
 
 create or replace view hosts as
-select r.name as resource, _host.host, coalesce(_host.capacity, r.per_host) as capacity, _host.busy,
-    greatest(coalesce(_host.capacity, r.per_host) - _host.busy, 0) as idle
+select r.name as resource, _host.host, own.capacity, _host.busy,
+    greatest(least(own.capacity - _host.busy, _count_slots(_host.usable - _host.held)), 0) as idle,
+    _host.declared, _host.tags, _slot_list(_host.disabled) as disabled_slots
 from _host
 join _resource r on r.id = _host.resource_id
+cross join lateral (
+    select case when r.declared_hosts_only and not _host.declared then 0
+        else coalesce(_host.capacity, r.per_host) end as capacity) own
 where r.per_host is not null;
+
+create or replace view promises as
+select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant, nullif(_promise.host, '') as host,
+    _slot_list(_promise.slots) as slots, _promise.weight, _promise.starts_by, _promise.stops as preempts
+from _promise
+join _waiting w on w.id = _promise.id
+join _resource r on r.id = _promise.resource_id;
 
 -- Counted from lanes and leases, so that it also covers resources that set no tenant limit.
 create or replace view tenants as

@@ -241,3 +241,16 @@ def test_a_command_gets_its_attempts_token_and_no_other_credential(site, yard):
     assert "COORDINATOR_API_TOKEN=co_at_" in seen
     with pytest.raises(JobFailed, match="left running"):
         yard.enqueue("shell", options=ONCE, command="sleep 600 &").result(60)
+
+
+@pytest.mark.slow
+def test_a_preempted_job_gives_way_and_runs_again(yard):
+    yard.co.register_resource(yard.workspace, capacity=1)
+    runner = yard.runner()
+    options = {"resource": yard.workspace, "preemptible": True, "stop_grace": 0.1}
+    held = yard.hold(options=ONCE | options)
+    held.runner()
+    yard.co.acquire(yard.workspace, priority=1000, timeout=60).release()
+    held.job.result(60)
+    assert yard.attempts(held.job) == [("interrupted", "preempted"), ("completed", None)]
+    assert "preempted by more urgent work" in runner.log()

@@ -173,3 +173,29 @@ def test_a_jobs_page_shows_its_keys_and_sends_signals(service, sql):
     assert MARKUP not in page
     act(http, "cancel", id=job)
     assert act(http, "signal", id=job, name="late")[0] == 409
+
+
+def test_a_resource_shows_its_hosts_gangs_and_what_is_held_back(service, sql):
+    http = service.client(service.token("operator"))
+    settings = {"name": "gpu", "per_host": 2, "backfill": True, "default_time_limit": 600}
+    assert http.post("/v1/resources", json=settings).status_code == 204
+    for host in ("h1", "h2"):
+        declared = {"resource": "gpu", "host": host, "tags": ["a100"], "disabled_slots": [0]}
+        assert http.post("/v1/hosts", json=declared).status_code == 204
+        query = "select coordinator.register_worker(%s, '{gpu}', '{\"train\": {}}', %s)"
+        sql.execute(query, [host, host])
+    assert [row["idle"] for row in http.get("/v1/hosts").json()] == [1, 1]
+    asked = {"resource": "gpu", "requires": ["a100"], "devices": 1}
+    gang = asked | {"task": "train", "hosts": 2, "preemptible": True}
+    job = http.post("/v1/jobs", json=gang).json()["id"]
+    for host in ("h1", "h2"):
+        sql.execute("select coordinator.exchange(%s, want => 1)", [host])
+    urgent = asked | {"host": "h1", "priority": 1000, "time_limit": 5}
+    ticket = http.post("/v1/tickets", json=urgent).json()["id"]
+
+    page = " ".join(re.sub("<[^>]*>", " ", get(http, "resource", name="gpu")).split())
+    for text in (f"rank 1 of {job}", f"preempted for {ticket}", "h2 1 of 2 0 a100"):
+        assert text in page
+    assert f"Until {ticket} ticket h1 1 preempted work has stopped" in page
+    members = get(http, f"jobs/{job}").partition("<h2>Members")[2]
+    assert members.count("preempted") == 2

@@ -147,3 +147,46 @@ def test_what_an_operator_paused_drained_or_suspended_stays_so(apply, cli, sql):
         *("lease_ttl", "cron", "max_priority")
     }
     assert "state is not a setting" in apply(declared + 'state = "active"', run=cli.refuses)
+
+
+LAB = """
+[resources.gpu]
+per_host = 4
+backfill = true
+max_time_limit = "1d"
+declared_hosts_only = true
+hosts.a = { capacity = 8, tags = ["a100"], disabled_slots = [5] }
+hosts.b = {}
+"""
+
+
+def test_the_file_declares_hosts_with_their_tags_and_leaves_slots_that_an_operator_disabled(
+    apply, sql, cli
+):
+    def hosts():
+        query = "select host, capacity, tags, disabled_slots from coordinator.hosts where declared"
+        return {host: rest for host, *rest in sql.execute(query)}
+
+    assert {
+        '+ resource gpu: max_time_limit = "1 day"',
+        '+ host gpu a: tags = ["a100"]',
+        "+ host gpu a: disabled_slots = [5]",
+        "+ host gpu b: declared = true",
+    } <= set(apply(LAB).stdout.splitlines())
+    assert apply(LAB).stdout == "Nothing to change.\n"
+    assert hosts() == {"a": [8, ["a100"], [5]], "b": [4, [], []]}
+
+    cli("resource", "host", "gpu", "a", "--disabled-slots", "1,5")
+    kept = "! host gpu a: disabled_slots stays [1, 5], since an operator disabled 1"
+    assert apply(LAB).stdout.splitlines() == [kept, "Nothing to change."]
+    smaller = LAB.partition("hosts.a")[0] + "hosts.a = {}"
+    assert "- host gpu b: declared = true" in apply(smaller).stdout
+    assert hosts() == {"a": [4, [], [1]]}
+
+    for wrong, message in {
+        ("[5]", '"5"'): "hosts.a.disabled_slots must be a list of slot numbers",
+        ("[5]", "[8]"): 'hosts.a: host "a" has the slots 0 to 7',
+        ("= 8", "= 1.5"): "hosts.a.capacity must be a number of slots",
+        ("tags", "tag"): "hosts.a.tag is not a setting",
+    }.items():
+        assert message in apply(LAB.replace(*wrong), run=cli.refuses)

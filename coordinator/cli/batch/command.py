@@ -18,7 +18,7 @@ from coordinator.cli.batch.display import Display, print_summary
 from coordinator.cli.batch.follow import Follower
 from coordinator.cli.batch.lines import spool_lines
 from coordinator.cli.batch.resuming import connection_flags, resume_command
-from coordinator.cli.batch.workers import LocalWorkers
+from coordinator.cli.batch.workers import LocalWorkers, can_work_here
 from coordinator.cli.output import Row, plural, print_json, print_rows, say
 from coordinator.cli.queries import call, change_batch, read
 from coordinator.cli.request_flags import JobTimeLimit, RequestFlags, request_options
@@ -146,6 +146,7 @@ def batch(
         # Nothing is left to run if others have finished the lines, and only printing remains.
         (state,) = read(coordinator, "batches", name=name)
         count = 0 if not state["unfinished"] else 1 if workers is None else workers
+        count = count if count and can_work_here(coordinator, opened["resource"]) else 0
         cwd = _checked_directory(directory or opened["directory"]) if count else ""
         done = f", {opened['ended']:,} done" if opened["ended"] else ""
         say(f"batch {name}: {plural(opened['lines'], 'line')} on {opened['resource']}{done}")

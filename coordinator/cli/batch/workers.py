@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from coordinator import Coordinator
 from coordinator.cli.output import describe_error, say
+from coordinator.cli.queries import call
 from coordinator.errors import CoordinatorError
 from coordinator.worker.shell import serving_shell_lines
 
@@ -85,6 +87,18 @@ class LocalWorkers:
             process.stdin.close()
         for process in self._processes:
             process.wait()
+
+
+def can_work_here(coordinator: Coordinator, resource: str) -> bool:
+    """Says why, if not."""
+    host = coordinator._core.host
+    (row,) = call(coordinator, "closed_to_host", resources=[resource], host=host)
+    if row["closed_to_host"]:
+        say(
+            f"no line runs here: {resource} has slots on declared hosts only, and {host} is not"
+            f" one. On those, run: coordinator worker --shell -r {shlex.quote(resource)}"
+        )
+    return not row["closed_to_host"]
 
 
 def serve() -> None:

@@ -47,7 +47,7 @@ async def history(page: Page, db: Reports, search: Annotated[Search, Query()]) -
     where: list[Filter] = [(name, "=", value) for name, value in asked.items() if name != "error"]
     where += [("error", "ilike", _containing(search.error)), ("finished_at", "<=", search.until)]
     start = [search.until, search.from_id] if search.until and search.from_id else []
-    columns = (*_COLUMNS, "finished_at", "waited", "ran", "error")
+    columns = (*_COLUMNS, "finished_at", "waited", "ran", "error", "hosts", "gang", "rank")
     for limit in SCAN_LIMITS if any(asked.values()) else (PAGE, *SCAN_LIMITS):
         since = await nth_latest_end(db, limit, until=search.until)
         bounded = [*where, ("finished_at", ">=", since)]

@@ -53,6 +53,7 @@ async def job(
         estimate=(await db.row("why", id=id))["estimated_start"] if counted else None,
         request=await _request(db, this),
         attempts=await db.run(Read("history", this, ["-attempt"], _ATTEMPTS, 0, _ATTEMPT_COLUMNS)),
+        members=await _members(db, id),
         progress=await db.run(Read("progress", this)),
         steps=await db.run(steps),
         signals=await db.run(Read("signals", this, ["-sent_at", "-awaited_at"], _SIGNALS)),
@@ -92,6 +93,22 @@ async def _output(db: Queries, id: int, attempt: int | None) -> Row | None:
         "text": "\n".join(lines),
         "is_partial": len(data) > 2 * _OUTPUT_BYTES or any(chunk.dropped for chunk in chunks),
     }
+
+
+async def _members(db: Queries, id: int) -> list[Row]:
+    """Of a gang's latest attempt."""
+    this: list[Filter] = [("id", "=", id)]
+    columns = ("attempt", "members")
+    jobs = await db.run(Read("leases", this, columns=columns))
+    jobs = jobs or await db.run(Read("history", this, ["-attempt"], 1, 0, columns))
+    if not (jobs and jobs[0]["members"]):
+        return []
+    theirs: list[Filter] = [("id", "in", jobs[0]["members"]), ("attempt", "=", jobs[0]["attempt"])]
+    shown = ("id", "rank", "host", "slots")
+    running = await db.run(Read("leases", theirs, columns=(*shown, "stop_reason")))
+    ended = await db.run(Read("history", theirs, columns=(*shown, "state", "cause")))
+    members = {row["rank"]: row for row in (*running, *ended)}
+    return [members[rank] for rank in sorted(members)]
 
 
 async def _tree(db: Queries, id: int) -> list[Row]:

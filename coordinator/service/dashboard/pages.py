@@ -34,7 +34,10 @@ _QUEUE_RESOURCES = 10
 _SCHEDULE_COLUMNS = [
     name for name in view_columns()["schedules"] if name not in ("args", "options")
 ]
-_LEASE_COLUMNS = ("id", "task", "tenant", "host", "slots", "admitted_at", "cancel_requested")
+_LEASE_COLUMNS = (
+    *("id", "task", "tenant", "host", "slots", "admitted_at", "cancel_requested", "time_limit"),
+    *("preemptible", "stop_reason", "stopped_for", "hosts", "gang", "rank"),
+)
 
 
 @router.get("/overview")
@@ -67,6 +70,7 @@ async def resource(page: Page, db: Reports, name: str, window: Window = "5m") ->
         charts=await load_charts(db, name, page.now, span),
         leases=await db.run(Read("leases", where, ["slot", "id"], _ROWS + 1, 0, _LEASE_COLUMNS)),
         hosts=await _list(db, "hosts", where, "host"),
+        promises=await _list(db, "promises", where, "starts_by", "id", "host"),
     )
 
 

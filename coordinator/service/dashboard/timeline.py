@@ -27,6 +27,8 @@ _COLUMNS = (
     "host",
     "slots",
     "also",
+    "hosts",
+    "gang",
     "admitted_at",
 )
 
@@ -62,7 +64,7 @@ async def read_holders(
             for lease in await db.run(Read("leases", [which], (), _MAX_LEASES, columns=_COLUMNS)):
                 attempts[lease["id"], lease["attempt"]] = lease | {"state": "running"}
             where: list[Filter] = [which, ("finished_at", ">=", since), ("token", ">", 0)]
-            columns = (*_COLUMNS, "finished_at", "state")
+            columns = (*_COLUMNS, "finished_at", "state", "cause")
             ended = await db.run(Read("history", where, ["-finished_at"], limit, columns=columns))
             attempts |= {(row["id"], row["attempt"]): row for row in ended}
             if len(ended) == limit:
@@ -111,6 +113,8 @@ def _by_slot(
     if not resource["per_host"]:
         by_slot |= {Slot("", n): [] for n in range(min(resource["capacity"] or 0, max_rows))}
     for attempt in attempts:
+        if attempt["hosts"]:
+            continue  # its members hold the slots
         own = attempt["resource"] == resource["name"]
         numbers = attempt["slots"] if own else attempt["also"][resource["name"]]
         host = attempt["host"] or "" if resource["per_host"] else ""
@@ -141,15 +145,17 @@ def _bar(
     width = max((ended - start) / span * 100 - left, 0.2)
     name = escape(attempt["task"] or "ticket")
     whose = f" for {escape(attempt['tenant'])}" if attempt["tenant"] else ""
-    title = f"{attempt['id']}: {name}{whose}, {state}, {duration(max(ended - began, timedelta()))}"
+    gave_way = attempt.get("cause") == "preempted"
+    job, ending = attempt["gang"] or attempt["id"], "preempted" if gave_way else state
+    title = f"{job}: {name}{whose}, {ending}, {duration(max(ended - began, timedelta()))}"
     place = f'x="{left:.2f}%" width="{width:.2f}%"'
     shapes = f'<rect {place} height="100%" rx="3"/>'
-    if state in ("failed", "interrupted"):
+    if ending in ("failed", "interrupted"):
         shapes += f'<rect class="fault" {place} y="75%" height="25%"/>'
     if width >= _LABELLED_FROM:
         shapes += f'<svg {place}><text x="5" y="50%">{name}</text></svg>'
     return (
-        f'<a href="#/jobs/{attempt["id"]}" data-key="{attempt["id"]}/{attempt["attempt"]}"'
+        f'<a href="#/jobs/{job}" data-key="{attempt["id"]}/{attempt["attempt"]}"'
         f' class="{colours.get(_holder(attempt), "other")} {state}" tabindex="-1">'
         f"<title>{title}</title>{shapes}</a>"
     )

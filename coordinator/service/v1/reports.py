@@ -38,6 +38,12 @@ class ResourceBody(Body):
     capacity: int | None = None
     unlimited: bool | None = None
     per_host: int | None = None
+    slots_per_device: int | None = None
+    backfill: bool | None = None
+    default_time_limit: Interval | None = None
+    max_time_limit: Interval | None = None
+    declared_hosts_only: bool | None = None
+    declared_tenants_only: bool | None = None
     tenant_limit: int | None = None
     fair_share: bool | None = None
     max_depth: int | None = None
@@ -46,6 +52,31 @@ class ResourceBody(Body):
     queue_timeout: Interval | None = None
     state: Literal["available", "paused", "draining"] | None = None
     reset: list[Name] | None = Field(None, description="Settings to return to their defaults.")
+
+
+class Host(ViewRow):
+    resource: str
+    host: str
+    capacity: int
+    busy: int
+
+
+class HostBody(Body):
+    resource: Name
+    host: Name
+    capacity: int | None = None
+    tags: list[Name] | None = None
+    disabled_slots: list[int] | None = None
+    declared: bool | None = Field(None, description="False forgets all that was set for it.")
+
+
+class TenantBody(Body):
+    resource: Name
+    tenant: Name
+    slot_limit: int | None = None
+    share: float | None = None
+    declared: bool | None = Field(None, description="False forgets it, and both settings.")
+    reset: list[Name] | None = None
 
 
 class Entry(ViewRow):
@@ -119,6 +150,24 @@ async def resources(caller: AnyCaller, page: Page, name: NameFilter = None) -> l
 async def register_resource(caller: OperatorCaller, body: ResourceBody) -> None:
     """Create a resource, or change the settings that are given."""
     await call(caller, "register_resource", **body.model_dump())
+
+
+@router.get("/hosts", response_model=list[Host])
+async def hosts(caller: ClientCaller, page: Page, resource: NameFilter = None) -> list[Row]:
+    """The hosts of resources with slots per host. A workspace's token sees none."""
+    return await page(caller, "hosts", [("resource", "=", resource)], ["resource", "host"])
+
+
+@router.post("/hosts", status_code=204)
+async def set_host(caller: OperatorCaller, body: HostBody) -> None:
+    """Declare a host, and change the settings that are given. An empty list clears one."""
+    await call(caller, "set_host", **body.model_dump())
+
+
+@router.post("/tenants", status_code=204)
+async def set_tenant(caller: OperatorCaller, body: TenantBody) -> None:
+    """Declare a tenant on a resource, and change the settings that are given."""
+    await call(caller, "set_tenant", **body.model_dump())
 
 
 @router.get("/queue", response_model=list[Waiting])

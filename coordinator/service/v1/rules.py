@@ -45,7 +45,9 @@ FUNCTIONS: dict[str, Rule] = {
     "cancel_where": Rule("workspace", tenant_in="filter"),
     "retry_where": Rule("workspace", tenant_in="filter", retries=True),
     "retry": Rule("workspace", ids="visible", retries=True),
-    **_each("channel resource_for attempt_authority schema_version", Rule(reads=True)),
+    **_each(
+        "channel resource_for closed_to_host attempt_authority schema_version", Rule(reads=True)
+    ),
     **_each("plan_residency explain_residency", Rule(reads=True)),
     "cron_times": Rule(reads=True, unbounded=True),
     "suggested_parallelism": Rule(reads=True, tenant_in="argument"),
@@ -89,7 +91,7 @@ with its name; the rows of one of its jobs; the columns below; or no rows."""
 VIEWS: dict[str, View] = {
     **_each(
         "queue waiting backlog leases history model_calls tenants receipts progress budgets"
-        " charges holds hourly_use daily_use hourly_failures",
+        " charges holds promises hourly_use daily_use hourly_failures",
         "tenant",
     ),
     "rates": "tenant_or_all",
@@ -116,5 +118,7 @@ SHARED_COLUMNS = frozenset(
         *("resources", "backend", "model", "tenant_limit", "fair_share", "lease_ttl", "aging"),
         *("strict_priority", "interactive_bonus", "verification_bonus", "unblock_bonus"),
         *("unblock_cap", "max_depth", "queue_timeout", "key_ttl", "notify", "rate", "burst"),
+        *("backfill", "slots_per_device", "default_time_limit", "max_time_limit"),
+        *("declared_hosts_only", "declared_tenants_only"),
     }
 )

@@ -62,7 +62,9 @@ class ReleaseBody(Fence):
 class Renewal(Outcome):
     status: Literal["renewed", "lease_lost"]
     expires_at: datetime | None
-    cancel_requested: bool
+    cancel_requested: bool = Field(
+        description="Stop, then release. `details.stop` may say why: `preempted` or `timeout`."
+    )
 
 
 class Release(Outcome):

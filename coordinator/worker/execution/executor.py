@@ -87,7 +87,7 @@ class Executor:
         attempt.on_stop = functools.partial(self._on_stop, execution)
         try:
             options = attempt.options
-            if "time_limit" in options:  # others plan with it, from the admission on
+            if "lasts" in options:  # others count on its end, so its time runs from here
                 timer = self._start_timeout(attempt)
             if "gang" in options:
                 await meet(attempt, self._address)

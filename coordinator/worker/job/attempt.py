@@ -113,7 +113,7 @@ class Attempt:
     def ask_to_stop(self, reason: StopReason) -> None:
         """Pass on what the database says."""
         if reason == "timeout":
-            self.stop(timed_out(self.options.get("timeout") or self.options["time_limit"]))
+            self.stop(timed_out(self.options["timeout"]))
         elif reason == "cancelled":
             self.stop(CANCELLED)
             self.cancel_requested = True

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import functools
 import ipaddress
+import math
 import os
 import socket
 from typing import Any
@@ -62,6 +63,8 @@ def gang_environment(job: RunningJob) -> dict[str, str]:
     variables = {
         **launch,
         **{f"PET_{name}": value for name, value in launch.items()},
+        # Or torchrun would kill its workers 30 s into a longer grace.
+        "PET_SHUTDOWN_TIMEOUT": max(math.ceil(job._attempt.stop_grace), 30),
         "RANK": job.rank,
         "WORLD_SIZE": len(job.peers),
         "LOCAL_RANK": 0,

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import queue
+import shlex
 import signal
 import threading
 import time
@@ -15,7 +16,7 @@ from datetime import timedelta
 from typing import Any, NoReturn, TypedDict
 
 from coordinator.client.options import options_json, seconds
-from coordinator.errors import ConfigurationError, InvalidArgument
+from coordinator.errors import ConfigurationError, CoordinatorError, InvalidArgument
 from coordinator.process.forced_exit import UNWIND_SECONDS, Invocation, exit_deadline, force_exit
 from coordinator.process.signals import Signals, watching_stop_signals
 from coordinator.worker.app import App
@@ -32,6 +33,7 @@ DEFAULT_CONCURRENCY = 8
 MAX_CONCURRENCY = 100_000
 
 _POLL_SECONDS = 0.1
+_DECLARATION_POLL_SECONDS = 60
 _HURRIED_UNWIND_SECONDS = 1.0  # after a second signal
 
 _running: set["Worker"] = set()
@@ -193,6 +195,8 @@ class Worker:
                 self._invocation.keep_present_children()
                 executor.on_stuck = self._on_stuck
             self._drain()  # `stop` may have come first
+            closed = await _tell_if_undeclared(self._calls, [])
+            watching = asyncio.create_task(_watch_declaration(self._calls, closed))
             working = asyncio.create_task(self._exchange.run())
             try:
                 await asyncio.shield(working)
@@ -200,6 +204,8 @@ class Worker:
                 self.stop(0)
                 await working
                 raise
+            finally:
+                watching.cancel()
         log.info("worker %s stopped", self._calls.owner)
 
     def _on_stuck(self) -> None:
@@ -266,6 +272,29 @@ class Worker:
             if name not in declared:
                 raise InvalidArgument(f"unknown task {name!r}; declared: {', '.join(declared)}")
         return [declared[name] for name in self._task_names or declared]
+
+
+async def _tell_if_undeclared(calls: WorkerCalls, known: list[str]) -> list[str]:
+    try:
+        closed = await calls.closed_to_host()
+    except CoordinatorError:
+        return known  # the main loop tells of that
+    host = calls.registration["host"]
+    for name in sorted(set(closed) - set(known)):
+        log.warning(
+            "this worker gets no jobs of %s, which has slots on declared hosts only, until its host"
+            " is declared: coordinator resource host %s",
+            *(name, shlex.join([name, host])),
+        )
+    for name in sorted(set(known) - set(closed)):
+        log.info("host %s has slots of %s now", host, name)
+    return closed
+
+
+async def _watch_declaration(calls: WorkerCalls, closed: list[str]) -> None:
+    while True:
+        await asyncio.sleep(_DECLARATION_POLL_SECONDS)
+        closed = await _tell_if_undeclared(calls, closed)
 
 
 def workers_of(app: App) -> list[Worker]:

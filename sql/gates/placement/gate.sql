@@ -110,7 +110,7 @@ end $$;
 create or replace function _only_host(r _resource, l _ledger) returns _host
 language sql immutable as $$
     select _measured(r, row(r.id, '', coalesce(r.capacity, 2147483647), l.busy, l.held, false, true, '{}', '{}',
-        null, null, null)::_host)
+        null, null, null, '{}')::_host)
 $$;
 
 create or replace function _place_named(r _resource, l _ledger, p_host text) returns _host
