@@ -119,13 +119,15 @@ class LogChunk(str):
 
 
 class CallOutcome(Record):
-    """What `cancel` or `retry` did."""
+    """What `cancel`, `retry` or `update` did."""
 
     __slots__ = ()
 
     status: str
     details: Mapping[str, Any]
     state: str | None
+    started: bool | None
+    """Whether an update let the request start at once."""
 
 
 class Recovery(Record):

@@ -11,6 +11,7 @@ COMMANDS = {
     "enqueue": ("coordinator.cli.enqueue:enqueue", "Add a job."),
     "cancel": ("coordinator.cli.cancel_retry:cancel", "Cancel waiting or running requests."),
     "retry": ("coordinator.cli.cancel_retry:retry", "Run ended jobs again."),
+    "update": ("coordinator.cli.update:update", "Change a priority, time limit or start time."),
     "signal": ("coordinator.cli.send_signal:signal", "Send a job a signal."),
     "schedule": ("coordinator.cli.schedule:app", "List, set, pause and run cron schedules."),
     "resource": ("coordinator.cli.resource:app", "List, create, change and pause resources."),

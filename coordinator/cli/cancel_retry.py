@@ -63,6 +63,20 @@ def retry(
     _change("retry", ids, state=state, cause=cause, since=since, until=until, **selection)
 
 
+def checked_filters(
+    ids: list[int] | None, batch: str | None, everything: bool, filters: dict[str, Any]
+) -> dict[str, Any]:
+    """The filters that were given, which are none if ids or a batch were."""
+    if filters["metadata"] == {}:
+        raise typer.BadParameter("it is empty", param_hint="--metadata")
+    if everything and any(filters[name] for name in filters.keys() - {"state"}):
+        raise typer.BadParameter("give --all or filters such as --task, not both")
+    where = {name: value for name, value in (filters | {"all": everything}).items() if value}
+    if bool(ids) + (batch is not None) + bool(where) != 1:
+        raise typer.BadParameter("give either ids, or --batch NAME, or filters such as --task")
+    return where
+
+
 def _change(
     action: Action,
     ids: list[int] | None,
@@ -72,13 +86,7 @@ def _change(
     as_json: bool,
     **filters: Any,
 ) -> None:
-    if filters["metadata"] == {}:
-        raise typer.BadParameter("it is empty", param_hint="--metadata")
-    if everything and any(filters[name] for name in filters.keys() - {"state"}):
-        raise typer.BadParameter("give --all or filters such as --task, not both")
-    where = {name: value for name, value in (filters | {"all": everything}).items() if value}
-    if bool(ids) + (batch is not None) + bool(where) != 1:
-        raise typer.BadParameter("give either ids, or --batch NAME, or filters such as --task")
+    where = checked_filters(ids, batch, everything, filters)
     if dry_run and not where:
         raise typer.BadParameter("--dry-run goes with filters")
     with Coordinator() as coordinator:

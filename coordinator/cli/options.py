@@ -47,7 +47,9 @@ _parse_fraction = parser_of(lambda text: float(check_decimal_point(text)))
 
 
 def parse_time(text: str) -> datetime:
-    """An ISO 8601 time, local unless it names an offset."""
+    """An ISO 8601 time, local unless it names an offset, or `now`."""
+    if text.strip().lower() == "now":
+        return datetime.now(UTC)
     try:
         return datetime.fromisoformat(text.strip()).astimezone()
     except (ValueError, OverflowError):
@@ -172,7 +174,7 @@ SlotsVariable = Annotated[
 
 
 class FilterFlags(TypedDict):
-    """For `history`, `cancel` and `retry`."""
+    """For `history`, `cancel`, `retry` and `update`."""
 
     resource: Annotated[list[str] | None, text_option("--resource", "-r", help=ONLY)]
     task: Filter

@@ -1,12 +1,12 @@
 """Handles on jobs. A handle is only an id: any process can make one, and dropping it is free."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, overload
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from coordinator.client import jobs, results
 from coordinator.client.core import Core
 from coordinator.client.features import commands
-from coordinator.client.options import Duration
+from coordinator.client.options import Changes, Duration
 from coordinator.client.results import Reader
 from coordinator.errors import CoordinatorError, InvalidArgument
 from coordinator.records import Admission, CallOutcome, Explanation, LogChunk
@@ -74,6 +74,10 @@ class Job(BaseJob, Generic[R]):
         """Run the job again, if it failed or was interrupted or cancelled."""
         return self._core.drive(jobs.retry(self._core, self.id))
 
+    def update(self, **changes: Unpack[Changes]) -> CallOutcome:
+        """Change the job's priority, time limit or start time, if it waits."""
+        return self._core.drive(jobs.update(self._core, self.id, **changes))
+
 
 class AsyncJob(BaseJob, Generic[R]):
     """A `Job` for async callers."""
@@ -116,6 +120,10 @@ class AsyncJob(BaseJob, Generic[R]):
     async def retry(self) -> CallOutcome:
         """Run the job again, if it failed or was interrupted or cancelled."""
         return await self._core.adrive(jobs.retry(self._core, self.id))
+
+    async def update(self, **changes: Unpack[Changes]) -> CallOutcome:
+        """Change the job's priority, time limit or start time, if it waits."""
+        return await self._core.adrive(jobs.update(self._core, self.id, **changes))
 
 
 J = TypeVar("J", bound=BaseJob)

@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from coordinator.client.core import Core
 from coordinator.client.features import tracing
-from coordinator.client.options import BulkOptions, JobOptions, as_name, options_json
+from coordinator.client.options import BulkOptions, Changes, JobOptions, as_name, options_json
 from coordinator.client.plans import Plan, T, one
 from coordinator.db.jsontext import MAX_BYTES, Json, encode
 from coordinator.db.operations import Call
@@ -155,6 +155,15 @@ def retry(core: Core, id: int) -> Plan[CallOutcome]:
     if call.sent > 1 and outcome.status == "not_ended":
         return CallOutcome({**outcome, "status": "queued"})  # by the call whose reply was lost
     return outcome
+
+
+def update(core: Core, id: int, **changes: Unpack[Changes]) -> Plan[CallOutcome]:
+    """Change the priority, time limit or start time of a request that waits.
+
+    `delay=0` is now. The status is `updated`, `running`, `ended` or `not_found`.
+    """
+    call = Call("update", {"id": id, "options": options_json(changes)})
+    return CallOutcome((yield from one(call)))
 
 
 def _chunks(task: str, args: Iterable[Arguments]) -> Iterator[tuple[str, int]]:

@@ -102,6 +102,16 @@ class JobOptions(TaskOptions, total=False):
     idempotency_key: str | None
 
 
+class Changes(TypedDict, total=False):
+    """What `update` can change. `timeout` and `time_limit` are two names for the time limit."""
+
+    priority: int | None
+    timeout: Duration | None
+    time_limit: Duration | None
+    run_at: datetime | str | None
+    delay: Duration | None
+
+
 class ResourceSettings(TypedDict, total=False):
     unlimited: bool | None
     per_host: int | None

@@ -6,13 +6,15 @@ import os
 import time
 import weakref
 from collections.abc import Coroutine, Generator
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 from uuid import uuid4
 
+from coordinator.client import jobs
 from coordinator.client.core import Core
 from coordinator.client.failures import ticket_error
 from coordinator.client.leases import AsyncLease, BaseLease, Lease, LeaseState
 from coordinator.client.options import (
+    Changes,
     Duration,
     TicketOptions,
     as_name,
@@ -35,7 +37,7 @@ from coordinator.errors import (
     ResourceLocked,
     TicketLapsed,
 )
-from coordinator.records import Admission
+from coordinator.records import Admission, CallOutcome
 
 L = TypeVar("L", bound=BaseLease)
 TicketT = TypeVar("TicketT", bound="BaseTicket[Any]")
@@ -191,6 +193,10 @@ class Ticket(BaseTicket[Lease]):
         """Where the ticket stands, with its position and why it waits."""
         return self._core.drive(self._status())
 
+    def update(self, **changes: Unpack[Changes]) -> CallOutcome:
+        """Change the ticket's priority or time limit, if it still waits."""
+        return self._core.drive(jobs.update(self._core, self.id, **changes))
+
     def cancel(self) -> None:
         """Leave the queue, and give back a grant that has not been taken up."""
         self._core.drive(self._cancel())
@@ -218,6 +224,10 @@ class AsyncTicket(BaseTicket[AsyncLease]):
     async def status(self) -> Admission:
         """Where the ticket stands, with its position and why it waits."""
         return await self._core.adrive(self._status())
+
+    async def update(self, **changes: Unpack[Changes]) -> CallOutcome:
+        """Change the ticket's priority or time limit, if it still waits."""
+        return await self._core.adrive(jobs.update(self._core, self.id, **changes))
 
     async def cancel(self) -> None:
         """Leave the queue, and give back a grant that has not been taken up."""

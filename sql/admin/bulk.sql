@@ -1,4 +1,4 @@
--- Cancelling and retrying by filter. Each call looks at a bounded stretch of ids and says where the
+-- Filters, and cancelling and retrying by them. Each call looks at a bounded stretch of ids and says where the
 -- next should go on, so that no ledger is held for long however many requests match.
 
 -- Makes a list of each name. An empty filter is refused, since it is more often a slip than meant.
@@ -13,7 +13,7 @@ begin
         perform _refuse('the filter must be a JSON object');
     end if;
     for v_name, v_value in select * from jsonb_each(p_filter) where value <> 'null' loop
-        if v_name in ('resource', 'task', 'tenant', 'agent', 'mission', 'assignment', 'execution', 'state')
+        if v_name in ('resource', 'task', 'tenant', 'agent', 'mission', 'assignment', 'execution', 'batch', 'state')
             or (v_name = 'cause' and 'failed' = any(p_states))
         then
             v_value := case when jsonb_typeof(v_value) = 'array' then v_value else jsonb_build_array(v_value) end;
@@ -25,6 +25,7 @@ begin
             end if;
             perform _find_resource(asked) from jsonb_array_elements_text(v_value) asked
             where v_name = 'resource' and not exists (select from _resource r where r.name = asked);
+            perform _find_batch(asked) from jsonb_array_elements_text(v_value) asked where v_name = 'batch';
         elsif v_name in ('since', 'until', 'metadata', 'all') then
             perform _refuse(format('the filter''s %s %s', v_name, fault))
             from _option_fault(jsonb_build_object('type', case v_name
@@ -50,6 +51,13 @@ returns boolean language plpgsql stable as $$
 begin
     if p_filter ? 'resource' then
         if not p_filter -> 'resource' ? (select name from _resource where id = p_resource_id) then
+            return false;
+        end if;
+    end if;
+    if p_filter ? 'batch' then  -- the lines of a batch made by format 1 lack the option
+        if not exists (select from _batch where name = substr(p_task, 7) and starts_with(p_task, 'shell:')
+            and p_filter -> 'batch' ? name and (p_options ? 'batch' or closed is null))
+        then
             return false;
         end if;
     end if;
@@ -120,7 +128,7 @@ end $$;
 comment on function cancel_where is
     'Cancels up to 200 waiting or running requests that match the filter. Call it again, in a new '
     'transaction, with from_id => next_id until that is null. The filter has any of resource, task, '
-    'tenant, agent, mission, assignment, execution and state (each a text or a list), metadata '
+    'tenant, agent, mission, assignment, execution, batch and state (each a text or a list), metadata '
     '(contained in the request''s), since and until (when it was enqueued), or {"all": true}.';
 
 create or replace function retry_where(

@@ -215,3 +215,40 @@ def test_a_key_of_another_task_and_an_option_given_twice_are_refused(ours, gpu):
     assert refusal(ours.http.post("/v1/jobs", json=body | {"task": "u"})) == (409, "key-conflict")
     twice = body | {"priority": 1, "options": {"priority": 2}}
     assert "given twice" in ours.http.post("/v1/jobs", json=twice).text
+
+
+def test_an_update_stays_within_the_workspace_and_its_ceiling(
+    site, ours, theirs, attempt, direct, gpu
+):
+    def priority(id):
+        return direct.why(id).details["priority"]["static"]
+
+    job, other = (each.co.enqueue("t", resource=gpu, interactive=True) for each in (ours, theirs))
+    route = f"/v1/jobs/{job.id}/update"
+    assert ours.http.post(route, json={"priority": -50}).json()["status"] == "updated"
+    assert priority(job.id) == 50
+    assert ours.co.update_where(resource=gpu, priority=100) == 1
+    assert priority(job.id) == 100
+    assert ours.co.update(other.id, priority=-1).status == "not_found"
+    assert ours.http.post(route, json={"priority": 101}).status_code == 403
+    with pytest.raises(NotAuthorized, match="max_priority"):
+        ours.co.update_where(resource=gpu, priority=101)
+    arguments = {"id": job.id, "priority": 101, "by_workspace": False}
+    sent = ours.http.post("/v1/sql/functions/update", json={"arguments": arguments})
+    assert sent.status_code == 403
+    assert attempt(tenant=ours.name).post(route, json={"priority": 1}).status_code == 401
+
+    unbound = direct.enqueue("t", resource=gpu, tenant=ours.name, interactive=True)
+    ours.co.update(unbound.id, priority=100)
+    direct.update(job.id, priority=500)
+    job.update(time_limit=60)
+    assert [priority(each.id) for each in (unbound, job, other)] == [100, 500, 100]
+
+    direct.pause(gpu)
+    with ours.co.request(gpu) as ticket:
+        ticket.update(priority=7)
+        ours.http.post(f"/v1/tickets/{ticket.id}/update", json={"time_limit": 5}).raise_for_status()
+        assert priority(ticket.id) == 7
+    direct.set_workspace(ours.name, state="suspended")
+    with pytest.raises(NotAuthorized, match="suspended"):
+        job.update(delay=0)

@@ -142,7 +142,7 @@ def _rule_for(caller: Caller, function: str) -> Rule:
         raise errors.NotAuthorized(
             f'workspace "{caller.tenant}" is suspended, and can queue nothing'
         )
-    if caller.has_max_priority and (rule.makes_jobs or function == "acquire"):
+    if caller.has_max_priority and (rule.makes_jobs or rule.updates or function == "acquire"):
         raise errors.NotAuthorized("a token with max_priority can queue only through /inference")
     if caller.confined and rule.who == "operator":
         raise errors.NotAuthorized(f"{function} {_OPERATOR_ONLY}")
@@ -169,6 +169,8 @@ def _apply_namespace(caller: Caller, function: str, given: dict[str, Any]) -> No
 
 
 async def _confine(caller: Caller, function: str, rule: Rule, given: dict[str, Any]) -> None:
+    if rule.updates:
+        given["by_workspace"] = True
     if not rule.tenant_in:
         return
     place = "filter" if rule.tenant_in == "filter" else "options"

@@ -62,6 +62,16 @@ class RequestBody(Body):
         return self.options | named
 
 
+class Changes(Body):
+    """What to change of a request that waits."""
+
+    priority: int | None = None
+    timeout: Seconds | None = None
+    time_limit: Seconds | None = Field(None, description="The same as `timeout`.")
+    run_at: str | None = Field(None, description="A job's start: ISO 8601, with an offset.")
+    delay: Seconds | None = Field(None, description="Or from now. 0 lets it start at once.")
+
+
 class Admission(BaseModel):
     """Where a ticket or job stands."""
 

@@ -14,6 +14,7 @@ from coordinator.service.v1.caller import AnyCaller, ClientCaller
 from coordinator.service.v1.common import (
     Admission,
     CallId,
+    Changes,
     Id,
     Name,
     Outcome,
@@ -143,3 +144,9 @@ async def cancel_job(caller: AnyCaller, id: RequestId) -> Row:
 async def retry(caller: ClientCaller, id: RequestId) -> Row:
     """Run an ended job again: `queued`, `not_ended`, `not_retryable` or `not_found`."""
     return await call(caller, "retry", id=id)
+
+
+@router.post("/{id}/update", response_model=Outcome)
+async def update_job(caller: ClientCaller, id: RequestId, body: Changes) -> Row:
+    """Change a job that waits: `updated`, `running`, `ended` or `not_found`."""
+    return await call(caller, "update", id=id, options=body.model_dump())

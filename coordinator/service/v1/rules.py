@@ -20,6 +20,7 @@ class Rule:
     tenant_in: Literal["argument", "options", "filter", None] = None
     makes_jobs: bool = False
     retries: bool = False
+    updates: bool = False
     capability: str | None = None
     """What an attempt needs, where the function has no lease at which to check that itself."""
     slow: bool = False
@@ -45,6 +46,8 @@ FUNCTIONS: dict[str, Rule] = {
     "cancel_where": Rule("workspace", tenant_in="filter"),
     "retry_where": Rule("workspace", tenant_in="filter", retries=True),
     "retry": Rule("workspace", ids="visible", retries=True),
+    "update": Rule("workspace", ids="visible", updates=True),
+    "update_where": Rule("workspace", tenant_in="filter", updates=True),
     **_each(
         "channel resource_for closed_to_host attempt_authority schema_version", Rule(reads=True)
     ),

@@ -12,12 +12,13 @@ from coordinator.db.operations import Row
 from coordinator.db.payloads import restore_payload, stored_result
 from coordinator.service.errors import ApiError
 from coordinator.service.v1.access import call
-from coordinator.service.v1.caller import AnyCaller, Caller
+from coordinator.service.v1.caller import AnyCaller, Caller, ClientCaller
 from coordinator.service.v1.common import (
     Admission,
     Amounts,
     Body,
     CallId,
+    Changes,
     Id,
     Name,
     Outcome,
@@ -140,6 +141,12 @@ async def release(caller: AnyCaller, id: RequestId, body: ReleaseBody) -> Row:
 async def cancel_ticket(caller: AnyCaller, id: RequestId) -> Row:
     """`cancelled`; `running`, if it holds slots and has been asked to stop; or `not_found`."""
     return await call(caller, "cancel", id=id)
+
+
+@router.post("/{id}/update", response_model=Outcome)
+async def update_ticket(caller: ClientCaller, id: RequestId, body: Changes) -> Row:
+    """Change a ticket that waits: `updated`, `running`, `ended` or `not_found`."""
+    return await call(caller, "update", id=id, options=body.model_dump())
 
 
 def admission_or_404(admission: Row) -> Row:

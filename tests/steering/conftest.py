@@ -1,0 +1,3 @@
+from tests.trees.conftest import co, kernel
+
+__all__ = ["co", "kernel"]
