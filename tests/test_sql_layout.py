@@ -16,7 +16,7 @@ GATES_COLUMNS = {"per_host", "tenant_limit", "fair_share"}
 
 def code(*folders):
     texts = (path.read_text() for folder in folders for path in (SQL / folder).rglob("*.sql"))
-    return re.sub(r"--.*", "", "\n".join(texts))
+    return re.sub(r"('[^']*')|--.*", r"\1", "\n".join(texts))
 
 
 def functions(text):

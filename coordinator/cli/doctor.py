@@ -14,7 +14,9 @@ from coordinator.errors import DatabaseUnavailable, PermissionDenied, SchemaErro
 from coordinator.logs import printable
 
 _LISTEN_SECONDS = 15  # the listener gives its own verdict sooner
-_CHECKED = "schema, notifications, snapshots, bloat, durability, workers, ledgers, locks and grants"
+_CHECKED = (
+    "schema, notifications, snapshots, bloat, durability, workers, slots, ledgers, locks and grants"
+)
 
 
 def doctor(as_json: o.Json = False) -> None:

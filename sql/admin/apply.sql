@@ -173,7 +173,7 @@ create or replace function _apply_resource(p_name text, p_path text, p_value jso
 language plpgsql as $$
 declare
     v_rate_keys constant text[] := _settings_of('set_rate', '{resource,tenant,per_tenant}');
-    v_tenant_keys constant text[] := _settings_of('set_tenant', '{resource,tenant,reset}');
+    v_tenant_keys constant text[] := _settings_of('set_tenant', '{resource,tenant,reset,declared}');
     v_modes constant text[] := '{capacity,unlimited,strict_priority}';  -- which `reset` does not take
     v_plain constant text[] := _settings_of('register_resource',
         '{name,state,reset,create_only,tenant_rate}' || v_modes || v_rate_keys);
@@ -208,14 +208,15 @@ begin
         select * from _named(_key_path(p_path, 'tenants'), v_given -> 'tenants')
         union all
         select tenant, p_path, '{}' from (
-            select tenant from _tenant where resource_id = v_id and num_nonnulls(slot_limit, share) > 0
+            select tenant from _tenant where resource_id = v_id and declared
             union
             select tenant from _rate where resource_id = v_id and tenant <> '') overridden
         where (v_given -> 'tenants' ? tenant) is not true
     loop
         v_own := _settings(v.path, v.value, v_tenant_keys || v_rate_keys);
         perform _apply_call(v.path, 'set_tenant', v_this || _only(v_own, v_tenant_keys)
-            || jsonb_build_object('tenant', v.name, 'reset', _left_out(v_own, v_tenant_keys)));
+            || jsonb_build_object('tenant', v.name, 'reset', _left_out(v_own, v_tenant_keys),
+                'declared', (v_given -> 'tenants' ? v.name) is true));
         perform _apply_call(v.path, 'set_rate',
             v_this || _only(v_own, v_rate_keys) || jsonb_build_object('tenant', v.name));
     end loop;

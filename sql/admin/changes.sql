@@ -38,6 +38,12 @@ begin
             v_old := v_old - 'declared';
             v_new := v_new - 'declared';
         end if;
+    elsif v_kind = 'tenant'
+        and num_nonnulls(v_old ->> 'slot_limit', v_old ->> 'share', v_new ->> 'slot_limit', v_new ->> 'share') > 0
+        and not (select declared_tenants_only from _resource where id = (v_row -> 'resource_id')::bigint)
+    then  -- its settings say enough
+        v_old := v_old - 'declared';
+        v_new := v_new - 'declared';
     elsif v_kind = 'schedule' then
         v_old := v_old || jsonb_build_object('args', _payload(v_old -> 'args'));
         v_new := v_new || jsonb_build_object('args', _payload(v_new -> 'args'));
@@ -77,7 +83,7 @@ begin
                 'verification_bonus, unblock_bonus, unblock_cap, max_depth, queue_timeout, key_ttl, notify, backend, '
                 'model, location, metadata, backfill, slots_per_device, default_time_limit, max_time_limit, '
                 'declared_hosts_only, declared_tenants_only'),
-            ('_tenant', 'tenant', 'num_nonnulls(%1$s.slot_limit, %1$s.share) > 0', 'slot_limit, share'),
+            ('_tenant', 'tenant', '%1$s.declared', 'slot_limit, share, declared'),
             ('_host', 'host', '%1$s.declared', 'capacity, tags, disabled, declared'),
             ('_rate', 'rate', 'true', 'given'),
             ('_budget', 'budget', '%1$s.name is not null', 'limits, per_tenant, period, time_zone, retired_at'),

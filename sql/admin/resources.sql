@@ -242,9 +242,10 @@ language sql stable security definer set search_path from current as $$
     order by r.name limit 1
 $$;
 
+-- Any call declares the tenant, unless `declared` is false: that forgets its limit and share too.
 create or replace function set_tenant(
     resource text, tenant text, slot_limit integer default null, share numeric default null,
-    reset text[] default null
+    reset text[] default null, declared boolean default null
 ) returns void language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 declare
@@ -255,10 +256,14 @@ begin
         _check_reset(reset, jsonb_build_object('slot_limit', slot_limit, 'share', share));
     if share not between 0.000001 and 1000000000 then
         perform _refuse(format('share must be from 0.000001 to 1000000000, not %s', share));
+    elsif not declared then
+        perform _refuse('a tenant that is not declared has no slot_limit or share') where num_nonnulls(slot_limit, share) > 0;
+        reset := '{slot_limit,share}';
     end if;
-    insert into _tenant (resource_id, tenant, slot_limit, share, virtual_time, accrued_at)
-    values (l.resource_id, tenant, slot_limit, share, l.virtual_time, l.turn_at)
+    insert into _tenant (resource_id, tenant, slot_limit, share, declared, virtual_time, accrued_at)
+    values (l.resource_id, tenant, slot_limit, share, nullif(declared is not false, false), l.virtual_time, l.turn_at)
     on conflict on constraint _tenant_pkey do update set
+        declared = excluded.declared,
         slot_limit = coalesce(slot_limit, case when 'slot_limit' = any(reset) then null else _tenant.slot_limit end),
         share = coalesce(share, case when 'share' = any(reset) then null else _tenant.share end),
         virtual_time = _virtual_time(_tenant, l.turn_at), accrued_at = l.turn_at;

@@ -100,8 +100,7 @@ begin
     end if;
     if p_changes ? 'time_limit' then
         w.options := _with_time_limit(r, case when w.task is null then 'ticket' else 'job' end,
-            w.options - 'time_limit' || jsonb_build_object(
-                case when w.task is null then 'time_limit' else 'timeout' end, p_changes -> 'time_limit'));
+            w.options || jsonb_build_object(case when w.task is null then 'time_limit' else 'timeout' end, p_changes -> 'time_limit'));
     end if;
     if p_changes ? 'run_at' then
         w := _with_start(w, (p_changes ->> 'run_at')::timestamptz, l.turn_at);

@@ -216,7 +216,7 @@ end $$;
 create or replace function _on_retried(inout l _ledger, h _history)
 language plpgsql as $$
 begin
-    perform _reopen_wait(h.id);
+    perform _check_still_declared(h), _reopen_wait(h.id);
     l := _after_retry(l, h);
 end $$;
 

@@ -22,6 +22,9 @@ begin
     if _is_on('hosts', r, p_options) then
         perform _hosts_check(r, p_kind, p_options);
     end if;
+    if _is_on('tenants', r, p_options) then
+        perform _tenants_check(r, p_kind, p_options);
+    end if;
     if _is_on('placement', r, p_options) then
         perform _placement_check(r, p_kind, p_options);
     end if;

@@ -168,8 +168,9 @@ select _describe_columns('hosts', '{
     "idle": "Free slots, without the disabled ones.", "declared": "Whether set_host has named it.",
     "tags": "What requests can require.", "disabled_slots": "The slots that nobody gets."}');
 
-comment on view tenants is 'Each tenant that has requests or settings on a resource.';
+comment on view tenants is 'Each tenant that has requests or is declared on a resource.';
 select _describe_columns('tenants', '{
+    "declared": "Whether set_tenant has named it.",
     "resource": "The resource.", "tenant": "The tenant.", "slot_limit": "The slots that it may hold.",
     "share": "Its fair share.", "busy": "Slots that it holds.", "queued": "Its requests in the queue."}');
 
@@ -216,7 +217,8 @@ comment on function resume is 'Makes a paused or draining resource available.';
 comment on function drain is 'Refuses new requests, and goes on serving those that wait.';
 comment on function drop_resource is 'Removes a resource on which nothing waits or runs. Its history stays.';
 comment on function resource_for is 'The name of the resource with this backend and model.';
-comment on function set_tenant is 'Gives one tenant its own slot limit or fair share.';
+comment on function set_tenant is
+    'Declares a tenant, and gives it its own slot limit or fair share. declared => false forgets all three.';
 comment on function recover is 'Ends expired leases, mends each ledger from its leases, admits, and reports what it did.';
 comment on function maintain is 'Does the housekeeping that is due and fires schedules. Call it again after wake_in seconds.';
 comment on function prune_history is

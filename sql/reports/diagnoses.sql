@@ -114,15 +114,58 @@ select 'foreign_object', 'warning', name,
     'move it to another schema; a login with the name of the schema makes its tables there unless its search_path is set'
 from _contents where not ours and name !~ '^(index|trigger|policy|rule|table constraint|sequence) ';
 
+-- Workers and requests that the resource's hosts and tenants, as they now are, leave out.
+create or replace view _lab_diagnoses (code, severity, subject, problem, cure) as
+with queued as (
+    select resource_id, shape, sum(depth) as depth
+    from (select resource_id, shape, depth from _lane union all select resource_id, shape, queued from _arrival) n
+    group by resource_id, shape having sum(depth) > 0)
+select 'undeclared_host', 'warning', r.name,
+    format('host %s is not declared, so its workers get nothing of %s', to_json(k.host), to_json(r.name)),
+    format('stop them, or run: coordinator resource host %s %s --declared', _shell_word(r.name), _shell_word(k.host))
+from _worker k join _resource r on r.id = any(k.resources)
+where r.declared_hosts_only and r.per_host is not null and k.expires_at > (select _now())
+    and not exists (select from _host where (resource_id, host) = (r.id, k.host) and declared)
+group by r.name, k.host
+union all
+select 'cannot_run', 'warning', r.name,
+    format('%s waiting for %s with %s, and it is only for declared tenants', sum(depth), to_json(r.name),
+        coalesce('the undeclared tenant ' || (shape -> 'tenant')::text, 'no tenant')),
+    coalesce(
+        'cancel them, or run: coordinator resource tenant ' || _shell_word(r.name) || ' ' || _shell_word(shape ->> 'tenant'),
+        'cancel them, and ask again with a tenant')
+from queued join _resource r on r.id = queued.resource_id or shape -> 'also' ? r.name
+where r.declared_tenants_only
+    and not exists (select from _tenant where (resource_id, tenant) = (r.id, shape ->> 'tenant') and declared)
+group by r.name, shape -> 'tenant', shape ->> 'tenant'
+union all
+select 'cannot_run', 'warning', r.name,
+    format('%s waiting on %s for %s with %s or more slots%s, and it has %s', sum(depth), to_json(r.name),
+        coalesce('host ' || (shape -> 'host')::text, nullif(_members(shape), 1) || ' hosts', 'a host'), _weight(shape),
+        ' and the tags ' || (shape -> 'requires')::text, able),
+    'give hosts those slots and tags with `coordinator resource host`, start their workers, or cancel the requests'
+from queued join _resource r on r.id = queued.resource_id, lateral (
+    select count(*) as able from _host
+    where resource_id = r.id and (size >= _weight(shape) or capacity = 0) and _has_tags(tags, _tag_query(shape))
+        and (host = shape ->> 'host') is not false) counted
+where r.per_host is not null and able < _members(shape)
+    -- Any new host might do for the others.
+    and (r.declared_hosts_only or shape ? 'requires' or _weight(shape) > r.per_host
+        or (_members(shape) > 1 and exists (select from _host where resource_id = r.id)))
+group by r.name, shape -> 'host', _members(shape), _weight(shape), shape -> 'requires', able;
+
 create or replace view diagnoses as
 select code, severity, subject::text collate "default", problem collate "default", cure collate "default"
 from _server_diagnoses
 union all
-select code, severity, subject, problem collate "default", cure collate "default" from _queue_diagnoses;
+select code, severity, subject, problem collate "default", cure collate "default" from _queue_diagnoses
+union all table _lab_diagnoses
+union all table _slot_diagnoses;
 
 comment on view diagnoses is 'What is wrong now, with the cure. It is empty when all is well.';
 comment on column diagnoses.code is
-    'old_snapshot, bloat, durability, no_worker, ledger, locked, maintenance, cron, open_to_public, shared_roles or foreign_object.';
+    'old_snapshot, bloat, durability, no_worker, failing_slot, failing_host, undeclared_host, cannot_run, ledger, locked, '
+    'maintenance, cron, open_to_public, shared_roles or foreign_object.';
 comment on column diagnoses.severity is 'error or warning.';
 comment on column diagnoses.subject is 'The backend, table, setting or resource concerned.';
 comment on column diagnoses.problem is 'The cause, in a sentence.';

@@ -166,10 +166,10 @@ join _resource r on r.id = _promise.resource_id;
 -- Counted from lanes and leases, so that it also covers resources that set no tenant limit.
 create or replace view tenants as
 select r.name as resource, counted.tenant, coalesce(max(counted.slot_limit), r.tenant_limit) as slot_limit,
-    coalesce(max(counted.share), 1) as share, sum(counted.busy)::bigint as busy, sum(counted.queued)::bigint as queued
+    coalesce(max(counted.share), 1) as share, sum(counted.busy)::bigint as busy, sum(counted.queued)::bigint as queued,
+    exists (select from _tenant where (resource_id, tenant) = (r.id, counted.tenant) and declared) as declared
 from (
-    select resource_id, tenant, slot_limit, share, 0 as busy, 0 as queued from _tenant
-    where slot_limit is not null or share is not null
+    select resource_id, tenant, slot_limit, share, 0 as busy, 0 as queued from _tenant where declared
     union all
     select resource_id, tenant, null, null, 0, depth from _lane
     union all
@@ -181,7 +181,7 @@ from (
 ) counted
 join _resource r on r.id = counted.resource_id
 where counted.tenant <> ''
-group by r.name, r.tenant_limit, counted.tenant;
+group by r.id, counted.tenant;
 
 create or replace view workers as
 select k.owner, k.host, array(select name from _resource where id = any(k.resources) order by name) as resources,

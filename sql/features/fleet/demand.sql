@@ -53,7 +53,8 @@ select n.workspace, labels, n.queued,
             from needs join _ledger l on l.resource_id = (resource).id
             union all
             select format('tenant/%s/%s', (resource).id, n.workspace), weight,
-                coalesce(_tenant.slot_limit, (resource).tenant_limit) - coalesce(_tenant.running, 0)
+                case when (resource).declared_tenants_only and _tenant.declared is null then 0
+                    else coalesce(_tenant.slot_limit, (resource).tenant_limit) - coalesce(_tenant.running, 0) end
             from needs left join _tenant on _tenant.resource_id = (resource).id and _tenant.tenant = n.workspace
             union all
             select format('rate/%s/%s/%s/%s', (resource).id, rule.key, own, bucket),
