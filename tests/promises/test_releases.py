@@ -58,6 +58,8 @@ def test_a_released_database_opens_whole(release, empty_dsn, dsn):
         for view, rows in shown["views"].items():
             kept = [{column: row[column] for column in rows[0]} for row in current[view] if rows]
             assert sorted(kept, key=str) == sorted(rows, key=str), view
+        with_settings = "select declared from coordinator.tenants where share <> 1"
+        assert {row[0] for row in kernel.conn.execute(with_settings)} == {True}
         sample.carry_on(kernel)
 
 

@@ -129,6 +129,22 @@ def test_delayed_jobs_are_no_demand_until_their_time(world):
     assert launches(poll.result(timeout=9)) == [(LINUX, 1)]
 
 
+def test_demand_follows_an_update_and_counts_only_declared_tenants(world):
+    provisioner = world.provisioner()
+    resource = f"lab-{world.name}"
+    with Coordinator(world.service.dsn) as co:
+        co.register_resource(resource, capacity=5, declared_tenants_only=True)
+        co.set_tenant(resource, world.name)
+        job = co.enqueue("build", labels=LINUX, resource=resource, tenant=world.name)
+        job.update(delay=600)
+        assert launches(provisioner.poll()) == []
+        co.set_tenant(resource, world.name, declared=False)
+        job.update(delay=0, priority=5)
+        assert launches(provisioner.poll()) == []
+        co.set_tenant(resource, world.name)
+        assert launches(provisioner.poll()) == [(LINUX, 1)]
+
+
 def test_a_job_is_no_demand_until_its_dependency_has_ended(world):
     world.enqueue(depends_on=world.enqueue(1, ["first"]))
     lease = world.manual(["first"]).claim()
