@@ -88,8 +88,6 @@ def _declare_lines(app: App, launcher: Launcher, batch: str) -> str:
         result: dict[str, Any] = {"status": status}
         for pipe in run.pipes:
             result |= pipe.summary()
-        if job._attempt.drain_streams:
-            job._attempt.drain_streams()
         await send_rest(job._attempt, math.inf)
         failure = run.failure
         if not failure and not output.sent.is_set:

@@ -6,7 +6,10 @@ import random
 import pytest
 from psycopg.types.json import Jsonb
 
+from coordinator.db.schema import migration
 from tests.kernel.calls import Kernel, refused
+from tests.placement.lab import Lab
+from tests.promises import frozen
 
 
 @pytest.fixture
@@ -91,6 +94,52 @@ def test_past_the_limit_the_end_of_that_stream_is_kept(kernel):
         (0, "0000000004"),
         (100, "after a gap"),
     ]
+
+
+def test_a_gangs_members_are_told_apart(kernel, sql, clock, cli):
+    lab = Lab(sql, clock).open(2, per_host=1)
+    lab.call("pause", resource="gpu")
+    gang = lab.add(hosts=2)
+    waiting = kernel.poll_logs(gang, rank=1)
+    assert (waiting.status, waiting.chunks) == ("queued", [])
+    lab.call("resume", resource="gpu")
+    lab.settle()
+    first, second = map(vars, lab.members(gang))
+    for member, sequence, data in [
+        (second, 0, b"be"),
+        (first, 0, b"a\n"),
+        (second, 1, b"gun\nend"),
+    ]:
+        clock.advance(1)
+        append(kernel, member, (sequence, data))
+    assert cli("logs", gang).stdout == "[0] a\n[1] begun\n[1] end\n"
+    assert cli("logs", gang, "--rank", 1).stdout == "begun\nend"
+    assert "the ranks 0 to 1" in cli.refuses("logs", gang, "--rank", 2)
+    cursor = kernel.poll_logs(gang, after=waiting.cursor).cursor
+    append(kernel, first, (1, b"more"))
+    assert [(c["rank"], c["start"]) for c in kernel.poll_logs(gang, after=cursor).chunks] == [
+        (0, 2)
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.direct
+def test_an_upgrade_keeps_short_output_and_knows_what_was_cut(empty_dsn):
+    frozen.restore(empty_dsn, frozen.read(frozen.RELEASES / "0.1.0", "database.sql"))
+    kernel = Kernel(empty_dsn)
+    with kernel.conn:
+        line = kernel.value(
+            """update coordinator._history set result = '{"stderr": "short", "stdout_bytes": 2}'
+            where task = 'shell:lines' returning id"""
+        )
+        cut = kernel.value(
+            "update coordinator._execution set output_truncated = true, output_bytes = output_bytes"
+            " + 1064 where output_bytes > 0 returning request_id"
+        )
+        migration.upgrade(empty_dsn)
+        assert logs(kernel, line, "stream, bytes") == [("stdout", b"\0\xff"), ("stderr", b"short")]
+        assert logs(kernel, cut, "dropped") == [(0,), (1000,)]
+        assert kernel.read_output(cut)["truncated"]
 
 
 def test_any_bytes_read_as_python_would_spell_them(kernel):

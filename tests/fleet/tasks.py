@@ -1,6 +1,7 @@
 """What the runners of these tests run. Its DSN leads nowhere: a runner needs only HTTP."""
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -24,6 +25,12 @@ def chatter(size: int = 0):
     print("héllo")
     print("oh\0no", file=sys.stderr)
     sys.stdout.write("x" * size)
+
+
+@co.task
+def complains():
+    logging.getLogger("app").warning("about to fail")
+    raise ValueError("as promised")
 
 
 @co.task

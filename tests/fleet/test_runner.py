@@ -38,6 +38,9 @@ def test_it_runs_tasks_with_all_that_a_worker_offers(yard):
         "truncated": False,
     }
     assert "héllo" in runner.log()
+    told = "".join(yard.enqueue("complains", options=ONCE).logs(follow=True))
+    assert (told.count("WARNING app: about to fail\n"), told.count("Traceback")) == (1, 1)
+    assert told.endswith("ValueError: as promised\n")
 
     seen = yard.enqueue("environment").result(60)
     assert seen["COORDINATOR_DSN"] == yard.url
@@ -93,7 +96,11 @@ def test_it_runs_shell_commands_and_shows_their_output_as_it_comes(yard):
     assert output(yard, job)["stderr"] == "bad\n"
     line = yard.enqueue("shell:nightly", command="echo kept")
     assert line.result(60)["stdout"] == "kept\n"
-    assert yard.enqueue("shell", command="true").result(60) == {"status": 0}
+    submitted = yard.co.submit(
+        ["printf", r"%s\377", "a b"], labels=["linux"], tenant=yard.workspace, directory=None
+    )
+    assert submitted.result(60) == {"status": 0}
+    assert b"".join(chunk.data for chunk in submitted.logs()) == b"a b\xff"
     assert runner.wait(30) == 0
 
 

@@ -107,10 +107,14 @@ class Follower:
         missing = result.get(f"{stream}_bytes") or (details["printed"] or {}).get(stream)
         if not missing:
             return
-        for chunk in self.coordinator.job(outcome["id"]).logs(attempt=details["attempt"]):
-            if chunk.stream == stream:
-                missing -= len(chunk.data)
-                yield chunk.data
+        asked = {"id": outcome["id"], "attempt": details["attempt"]}
+        page: Row = {"more": True, "cursor": None}
+        while page["more"]:  # not `job.logs`, since making text of binary output is slow
+            (page,) = call(self.coordinator, "poll_logs", **asked, after=page["cursor"])
+            for chunk in page["chunks"]:
+                if chunk["stream"] == stream:
+                    yield (data := base64.b64decode(chunk["data"]))
+                    missing -= len(data)
         if missing > 0:
             dropped[stream] = missing
 

@@ -16,7 +16,8 @@ class OutputCapture:
     def __init__(self, attempt: Attempt) -> None:
         flush_output()
         self._tee = Tee(*_DESCRIPTORS, room=_PIPE_BYTES)
-        self._tee.sink = attempt.print
+        self._attempt = attempt
+        self._tee.sink = self._keep
         attempt.drain_streams = self._drain
         for name, number in _DESCRIPTORS.items():
             os.dup2(self._tee.writers[name], number)
@@ -30,6 +31,11 @@ class OutputCapture:
     def restore(self) -> None:
         for name, number in _DESCRIPTORS.items():
             os.dup2(self._tee.originals[name], number)
+
+    def _keep(self, stream: str, data: bytes) -> None:
+        output = self._attempt.output
+        if not (output and output.exact):  # a batch's line has pipes of its own
+            self._attempt.print(stream, data)
 
     def _drain(self) -> None:
         flush_output()
