@@ -261,6 +261,7 @@ class RunnerJobResponse(Open):
     task: str
     args: dict[str, Any]
     attempt: int
+    spent: int = Field(description="The attempts that count against its limit, this one too.")
     resource: str
     tenant: str
     slots: list[int]

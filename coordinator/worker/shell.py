@@ -148,7 +148,8 @@ async def _may_retry(job: RunningJob, retries: int) -> bool:
         or (attempt.stopped and attempt.stopped.cause != "timeout")
         or "service" in attempt.grant
     ):
-        return job.attempt <= retries  # an attempt's token cannot read history
+        # An attempt's token cannot read history, so a runner is told how many attempts count.
+        return bool(attempt.grant.get("spent", job.attempt) <= retries)
     past = Read("history", [("id", "=", job.id)], ["-attempt"], columns=["state", "final"])
     rows = itertools.takewhile(lambda row: not row["final"], await attempt.core.arun(past))
     return sum(row["state"] == "failed" for row in rows) < retries

@@ -108,7 +108,9 @@ def test_a_gangs_commands_find_each_other_and_an_undeclared_host_is_told(cli, co
         co.set_host("gpu", host)
         cli.start("worker", "--shell", "-r", "gpu", "--host", host)
     laptop = cli.start("worker", "--shell", "-r", "gpu", "--host", "laptop")
-    job = co.submit("env > $RANK.env", resource="gpu", hosts=2, weight=2, directory=cli.folder)
+    job = co.submit(
+        ["sh", "-c", "env > $RANK.env"], resource="gpu", hosts=2, weight=2, directory=cli.folder
+    )
     job.result(60)
     first, second = (
         dict(line.partition("=")[::2] for line in cli.read(f"{rank}.env").splitlines())

@@ -197,6 +197,16 @@ def child_runs(code: str):
 
 
 @co.task(process=True)
+async def child_awaits_once():
+    if current_job().attempt == 1:
+        started()
+        try:
+            await asyncio.sleep(600)
+        finally:
+            note("saved", reason=current_job().stop_reason)
+
+
+@co.task(process=True)
 async def child_describes_job():
     job = current_job()
     job.record_usage(input_tokens=7)

@@ -113,10 +113,10 @@ def test_a_job_that_is_cancelled_while_it_gives_way_stays_cancelled(co, working,
 CHILD = """
 if job.attempt == 1:
     signal.signal(signal.SIGTERM, lambda *_: note("term"))
-    stubborn = "trap '' TERM; echo; exec sleep 600"
+    deaf = ["sh", "-c", "trap '' TERM; echo; exec sleep 600"]
     helpers = [
-        subprocess.Popen(["sh", "-c", stubborn], stdout=subprocess.PIPE, start_new_session=apart)
-        for apart in (False, True)
+        subprocess.Popen(deaf, stdout=subprocess.PIPE),
+        subprocess.Popen(deaf, stdout=subprocess.PIPE, start_new_session=True),
     ]
     for helper in helpers:
         helper.stdout.readline()
@@ -139,8 +139,13 @@ def test_a_child_process_gets_its_grace_and_leaves_nothing_behind(co, fleet, att
             assert all(map(dead, [start["pid"], *start["helpers"]]))
         job.result(60)
         assert attempts(job) == AGAIN
+    job = co.enqueue("child_awaits_once", resource="one", preemptible=True, stop_grace=600)
+    fleet.wait_for("start", 3)
+    co.acquire("one", priority=1000, timeout=60).release()
+    job.result(60)
+    assert attempts(job) == AGAIN
     assert fleet.events("term")
-    assert [event["reason"] for event in fleet.events("saved")] == ["preempted"]
+    assert [event["reason"] for event in fleet.events("saved")] == ["preempted"] * 2
 
 
 @pytest.fixture

@@ -171,7 +171,7 @@ begin
     return coalesce((
         select jsonb_build_object(
             'id', s.id, 'token', s.token, 'task', s.task, 'args', _payload(s.args), 'attempt', s.attempt,
-            'notes', _payload_notes(s.args),
+            'spent', s.spent, 'notes', _payload_notes(s.args),
             'resource', r.name, 'tenant', s.options -> 'tenant', 'slots', coalesce(s.slots, '{}'),
             'also', s.also_slots, 'lease_ttl', _seconds(s.ttl), 'options', s.options,
             'job_id', _as_uuid(e.ids ->> 'jobId'), 'job_execution_id', e.execution_id,
