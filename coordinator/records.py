@@ -274,6 +274,7 @@ class Status:
     hosts: list[Record]
     tenants: list[Record]
     workers: list[Record]
+    promises: list[Record] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

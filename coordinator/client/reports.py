@@ -52,7 +52,7 @@ class HistoryFilters(_ListFilters, total=False):
 
 
 def status(core: Core) -> Plan[Status]:
-    """Totals, and the counts by resource, agent, host and tenant, and the workers."""
+    """Totals, and the counts by resource, agent, host and tenant, the workers, and what is held back."""
     return Status(
         totals=Record((yield from one(Read("totals")))),
         resources=(yield from resources.resources(core)),
@@ -60,6 +60,7 @@ def status(core: Core) -> Plan[Status]:
         hosts=(yield from records(Read("hosts", order_by=["resource", "host"]))),
         tenants=(yield from records(Read("tenants", order_by=["resource", "tenant"]))),
         workers=(yield from records(Read("workers", order_by=["owner"]))),
+        promises=(yield from records(Read("promises", order_by=["resource", "id", "host"]))),
     )
 
 

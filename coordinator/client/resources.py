@@ -1,6 +1,6 @@
 """Declaring and controlling resources."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Unpack, get_args
 
@@ -82,8 +82,8 @@ def set_host(
     host: str,
     capacity: int | None = None,
     *,
-    tags: str | Sequence[str] | None = None,
-    disabled_slots: Sequence[int] | None = None,
+    tags: str | Iterable[str] | None = None,
+    disabled_slots: Iterable[int] | None = None,
     declared: bool | None = None,
 ) -> Plan[None]:
     """Declare a host, and change the settings given. An empty list clears one.
@@ -93,11 +93,17 @@ def set_host(
     """
     settings = {
         "capacity": capacity,
-        "tags": [tags] if isinstance(tags, str) else tags,
-        "disabled_slots": disabled_slots,
+        "tags": _as_list(tags),
+        "disabled_slots": _as_list(disabled_slots),
         "declared": declared,
     }
     yield Call("set_host", {"resource": resource, "host": host, **settings})
+
+
+def _as_list(given: object) -> list[object] | None:
+    if given is None:
+        return None
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def set_tenant(

@@ -93,7 +93,7 @@ select s.id, r.name as resource, s.task, s.options ->> 'tenant' as tenant, s.att
     coalesce((s.options -> 'merged')::bigint, 0) as merged, (s.options -> 'follows')::bigint as follows,
     (s.options -> 'failure_of')::bigint as failure_of, s.options ->> 'submitted_by' as submitted_by,
     _own_time_limit(coalesce(s.declared, '{}') || s.options) as time_limit, s.options ? 'preemptible' as preemptible,
-    s.options -> 'device_indexes' as devices, jsonb_array_length(s.options -> 'members') as hosts,
+    s.options -> 'device_indexes' as devices, (s.options -> 'hosts')::integer as hosts,
     s.options -> 'members' as members,
     (s.options #> '{gang,id}')::bigint as gang, (s.options #> '{gang,rank}')::integer as rank,
     (select case kind when 'stop' then 'cancelled' when 'time_up' then 'timeout' else data ->> 'cause' end
@@ -129,7 +129,7 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     coalesce((h.options -> 'merged')::bigint, 0) as merged, (h.options -> 'follows')::bigint as follows,
     (h.options -> 'failure_of')::bigint as failure_of, h.options ->> 'submitted_by' as submitted_by,
     _own_time_limit(h.options) as time_limit, h.options ? 'preemptible' as preemptible,
-    h.options -> 'device_indexes' as devices, jsonb_array_length(h.options -> 'members') as hosts,
+    h.options -> 'device_indexes' as devices, (h.options -> 'hosts')::integer as hosts,
     h.options -> 'members' as members,
     (h.options #> '{gang,id}')::bigint as gang, (h.options #> '{gang,rank}')::integer as rank
 from _attempts h

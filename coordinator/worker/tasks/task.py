@@ -256,6 +256,8 @@ def _check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
             raise InvalidArgument(f"{min(misplaced)} is the task's, and goes in `@co.task(...)`")
         if "idempotency_key" in unknown:
             raise InvalidArgument("idempotency_key is one job's, and goes in `task.options(...)`")
+        if "time_limit" in unknown:
+            raise InvalidArgument("time_limit is a ticket's: a job's time limit is its timeout")
         raise InvalidArgument(f"unknown option {min(unknown)!r}")
     if isinstance(handler := options.get("on_failure"), Task):
         check_on_failure(handler)
