@@ -91,9 +91,15 @@ def pytest_itemcollected(item):
         item.add_marker("django")
 
 
-def pytest_collection_finish():
-    # Or each full collection would walk all tests and modules, and stall every thread meanwhile.
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is loaded stays. Looking for garbage in it would take long, and stall every thread."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_report_header():
