@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 # Tests spend much of their time waiting for other processes, so run more than one per core.
 TEST_PROCESSES ?= 4
 NEWEST_PYTHON ?= 3.14
+WITH_LARGE = -m 'large or not (slow or network or inference or chaos or torch)'
 
-.PHONY: setup test test-slow test-install test-inference test-torch test-pgbouncer test-pgbouncer-short test-oldest test-newest test-rest freeze model test-chaos chaos recovery reference lint format run bench
+.PHONY: setup test test-slow test-install test-inference test-torch test-pgbouncer test-pgbouncer-short test-oldest test-newest test-rest test-rest-sql freeze model test-chaos chaos recovery reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -18,7 +19,7 @@ test-slow: $(VENV)/.dev
 
 # Behind PgBouncer in transaction mode.
 test-pgbouncer: $(VENV)/.dev
-	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal --pgbouncer $(PART) $(ARGS)
+	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal --pgbouncer $(WITH_LARGE) $(PART) $(ARGS)
 
 # A part of each feature, for CI.
 test-pgbouncer-short: PART = $(addprefix tests/, \
@@ -43,11 +44,15 @@ test-newest: MARKS = -m '(django or not slow) and not network and not inference 
 test-oldest test-newest: test-%: $(VENV)/%/.ready
 	$(VENV)/$*/bin/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(MARKS) $(PART) $(ARGS)
 
-# With test-oldest, what CI runs on the oldest PostgreSQL. The client's and the worker's tests reach
-# only SQL that the others run too, and the mutations test the tests.
-test-rest: $(VENV)/.test
-	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(addprefix --ignore=, \
-		$(DEPENDENT) tests/client tests/worker tests/kernel/test_mutations.py) $(ARGS)
+# The quick tests that those two leave out.
+test-rest test-rest-sql: $(VENV)/.test
+	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(MARKS) \
+		$(addprefix --ignore=, $(DEPENDENT) $(LEFT_OUT)) $(ARGS)
+
+# For the oldest PostgreSQL. What this leaves out reaches no SQL, or only what the others run too.
+test-rest-sql: LEFT_OUT = $(addprefix tests/, \
+	client worker fleet chaos/test_checker.py test_layout.py test_sql_layout.py)
+test-rest-sql: MARKS = $(WITH_LARGE)
 
 # Each of our dependencies at its floor. The tests' own are free.
 $(VENV)/oldest/.ready: $(VENV)/.dev

@@ -90,7 +90,7 @@ def main() -> None:
     resource = f"provider-{secrets.token_hex(3)}"
     co.register_resource(resource, adaptive=True)
     calls = [{"url": f"http://127.0.0.1:{provider.server_port}/"}] * int(sum(LIMITS) * seconds * 2)
-    jobs = co.enqueue_many("call_provider", calls, resource=resource, max_attempts=1)
+    co.enqueue_many("call_provider", calls, resource=resource, max_attempts=1)
 
     command = [sys.executable, "-m", "coordinator", "worker", "adaptive_rate:co", "-r", resource]
     workers = [
@@ -107,8 +107,7 @@ def main() -> None:
             worker.terminate()
         for worker in workers:
             worker.wait()
-        for job in jobs:
-            job.cancel()
+        co.cancel_where(resource=resource)
     sys.exit(0 if all(settled) and not co.resource(resource).failed else 1)
 
 

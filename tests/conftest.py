@@ -89,6 +89,8 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if item.nodeid.startswith("tests/django/"):
         item.add_marker("django")
+    if item.get_closest_marker("large"):
+        item.add_marker("slow")
 
 
 @pytest.hookimpl(wrapper=True)

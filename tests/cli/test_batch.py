@@ -32,6 +32,7 @@ def printed_name(stderr):
     return re.search(r"batch (\S+): ", stderr)[1]
 
 
+@pytest.mark.large
 def test_lines_run_under_the_capacity_and_their_output_is_whole(cli, rows):
     line = "mkdir $DEVICE; echo {0} begins; sleep 0.05; echo {0} ends; rmdir $DEVICE"
     jobs = write(cli, "# a comment", "", *map(line.format, range(8)), "  ", "  # another")

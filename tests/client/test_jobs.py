@@ -129,6 +129,7 @@ def test_bulk_enqueue_pages_by_count_and_by_bytes(client, proxy, sql):
     assert proxy.calls("enqueue_many") == 4
 
 
+@pytest.mark.large
 def test_bulk_enqueue_reads_an_iterator_a_page_at_a_time(other):
     def reusing_one_dict():
         args = {"text": "x" * 500_000}

@@ -24,6 +24,7 @@ def test_history_streams_every_row_once_although_times_tie(client, proxy, sql, c
     assert [row.id for row in co.history(newest_first=True, limit=30)] == ids[:-31:-1]
 
 
+@pytest.mark.slow
 def test_history_pages_through_the_attempts_of_one_job(other, clock):
     job = other.enqueue("t")
     for _ in range(25):

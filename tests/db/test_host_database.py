@@ -64,6 +64,7 @@ def test_a_published_database_of_format_1_upgrades_and_works(format_1, connect, 
 @pytest.mark.parametrize(
     "settings", [ODD_SETTINGS[0], pytest.param(ODD_SETTINGS[1], marks=pytest.mark.slow)]
 )
+@pytest.mark.large
 def test_a_sandbox_and_the_library_work_whatever_the_settings(empty_dsn, connect, settings):
     conn = connect(empty_dsn)
     conn.execute("create publication everything for all tables")
@@ -97,6 +98,7 @@ def test_a_sandbox_and_the_library_work_whatever_the_settings(empty_dsn, connect
         assert conn.execute(f"select from {left}", [sandbox.schema]).rowcount == 0
 
 
+@pytest.mark.large
 def test_the_sandbox_imports_without_pytest():
     program = "import sys; sys.modules['pytest'] = None; from coordinator.testing import Sandbox"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

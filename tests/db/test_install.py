@@ -33,6 +33,7 @@ def force_reinstall(conn):
     conn.execute("comment on table coordinator._revision is 'another sql/'")
 
 
+@pytest.mark.large
 def test_the_script_gives_what_alembic_gives(dsn, empty_dsn, psql, dump):
     result = psql(empty_dsn, migration.script())
     assert (result.returncode, result.stderr) == (0, "")
@@ -63,6 +64,7 @@ def test_any_schema_name_works_from_install_to_uninstall(empty_dsn, install, con
     assert dump(empty_dsn) == before
 
 
+@pytest.mark.large
 def test_two_schemas_in_one_database_are_independent(dsn, sql):
     migration.upgrade(dsn, "second")
     assert acquire_a_slot(sql) is not None
@@ -108,6 +110,7 @@ def test_functions_are_closed_to_public_and_pin_their_search_path(sql):
     assert [f.proname for f in functions if f.prosecdef and pinned not in f.proconfig] == []
 
 
+@pytest.mark.large
 def test_an_applications_alembic_history_is_untouched(empty_dsn, install, connect):
     connect(empty_dsn).execute("create table alembic_version as select 'abc123' as version_num")
     install(empty_dsn)
@@ -158,6 +161,7 @@ def test_migrators_that_start_together_install_once(empty_dsn, connect):
     check_schema(empty_dsn)
 
 
+@pytest.mark.large
 def test_clients_keep_working_through_a_reinstall(dsn, sql, connect):
     sql.execute("select coordinator.register_resource('gpu', capacity => 1)")
     done = threading.Event()

@@ -52,6 +52,7 @@ def prefix(dsn, schema="coordinator"):
     return start
 
 
+@pytest.mark.large
 def test_names_follow_the_database_through_dropping_and_renaming(server, small):
     def install(name, schema="coordinator"):
         migration.upgrade(dsn := server.database(name), schema, sources=small)

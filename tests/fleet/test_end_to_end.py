@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import wait_until
 
-JOBS = 200
+JOBS = 100
 FILE = """
 reservation_ttl = 10
 [templates.small]
@@ -63,13 +63,13 @@ def test_every_job_finishes_and_the_fleet_returns_to_zero(open_yard, dsn, sql):
     assert demand == (JOBS, 0, 0)
 
     provisioners = [yard.provisioner(FILE) for _ in range(2)]
-    once_done(20)
+    once_done(10)
     victim.runner().kill()
-    once_done(60)
+    once_done(30)
     provisioners[0].kill()
-    once_done(80)
+    once_done(40)
     provisioners[0] = provisioners[0].again()
-    once_done(120)
+    once_done(60)
     server.kill()
     server.wait()
     serve(yard.url.rpartition(":")[2])

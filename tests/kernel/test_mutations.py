@@ -146,6 +146,7 @@ def mutated(kernel, function, pattern, replacement):
         kernel.conn.execute(undo)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MUTATIONS)
 def test_a_broken_kernel_fails(shared, kernel, name):
     *mutation, check = MUTATIONS[name]

@@ -338,7 +338,9 @@ class Crowd:
                 self.faults.extend(kernel.recover().inconsistent)
 
 
-@pytest.mark.parametrize("rounds", [20, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "rounds", [pytest.param(20, marks=pytest.mark.large), pytest.param(100, marks=pytest.mark.slow)]
+)
 def test_maintenance_completions_cancels_and_linked_requests_never_deadlock(
     kernel, another, rounds
 ):

@@ -15,6 +15,7 @@ def diagnosed(sql):
     return {row.code: row for row in rows}
 
 
+@pytest.mark.large
 @pytest.mark.direct
 def test_a_sound_installation_is_well_until_a_setting_is_unsafe(cli, own_server, connect):
     assert findings(cli, COORDINATOR_DSN=own_server.dsn).keys() == {"durability"}

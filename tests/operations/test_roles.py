@@ -119,6 +119,7 @@ def test_an_admin_sets_things_up_but_cannot_rewrite_the_record(dsn_as, connect):
             admin.execute(f"delete from coordinator.{relation}")
 
 
+@pytest.mark.large
 @pytest.mark.direct
 def test_an_installer_that_may_not_create_roles_prints_what_a_dba_should_run(
     empty_dsn, connect, new_role, tmp_path

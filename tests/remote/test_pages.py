@@ -40,6 +40,7 @@ def add_large(site, connect, ours, gpu):
     return lambda count: [id for (id,) in sql.execute(query, [LARGE, gpu, ours.name, count])]
 
 
+@pytest.mark.large
 def test_a_list_of_large_rows_comes_in_pages(ours, direct, gpu, add_large):
     ids = [job.id for job in ours.co.enqueue_many("t", [{}] * 30, resource=gpu)] + add_large(33)
     path, listed = "/v1/queue?limit=1000", []
@@ -58,6 +59,7 @@ def test_a_list_of_large_rows_comes_in_pages(ours, direct, gpu, add_large):
     assert (list(rows[-1]), len(rows[-1].args["text"])) == (list(direct.queue(limit=1)[0]), LARGE)
 
 
+@pytest.mark.large
 def test_history_results_and_other_views_arrive_whole(site, ours, direct, gpu, connect):
     @direct.task(resource=gpu)
     def large():

@@ -116,7 +116,10 @@ def act_as_client(conn, referee, rng, rounds, done):
 
 @pytest.mark.parametrize(
     ("seed", "rounds"),
-    [(0, 12), *(pytest.param(seed, 40, marks=pytest.mark.slow) for seed in (1, 2, 3))],
+    [
+        pytest.param(0, 12, marks=pytest.mark.large),
+        *(pytest.param(seed, 40, marks=pytest.mark.slow) for seed in (1, 2, 3)),
+    ],
 )
 def test_no_host_goes_over_budget_and_no_model_in_use_is_evicted(seed, rounds, dsn, sql, connect):
     rng = random.Random(seed)

@@ -28,6 +28,7 @@ def test_cancel_takes_all_that_match_and_nothing_else(co):
     assert co.cancel_where(all=True) == 2
 
 
+@pytest.mark.large
 def test_retry_takes_each_jobs_last_ending_once(co):
     @co.task(max_attempts=2, backoff=0)
     async def work(good_from: int):

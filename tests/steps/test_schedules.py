@@ -31,6 +31,7 @@ def tick(sql, clock):
     return tick
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(("day", "hours"), [("2031-03-09", 23), ("2031-11-02", 25)])
 def test_daylight_saving_neither_drops_nor_doubles_a_run(dsn, co, clock, connect, day, hours):
     midnight = datetime.fromisoformat(day).replace(tzinfo=NEW_YORK)

@@ -78,6 +78,7 @@ def test_waits_are_skipped_and_the_application_gets_its_database_back(dsn, sql):
     assert not sql.execute("select from pg_namespace where nspname = %s", [sandbox.schema]).rowcount
 
 
+@pytest.mark.large
 async def test_run_for_stops_at_each_time_that_is_due(sandbox):
     co, ran, loop = sandbox.use(AsyncCoordinator()), [], asyncio.get_running_loop()
 
@@ -112,6 +113,7 @@ def test_a_handler_in_a_child_process_leaves_the_applications_database_alone(
     assert shop.co.job(job.result()).result() == "shipped"
 
 
+@pytest.mark.large
 def test_a_run_that_cannot_end_says_why(sandbox):
     co = sandbox.use(Coordinator())
     with pytest.raises(Exception, match="first `use`"):

@@ -28,6 +28,7 @@ def wide_tree(kernel, resource="default", count=MANY, **options):
     return root, children
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("resource", ["default", "one"])
 def test_no_descendant_starts_while_a_large_tree_is_swept(kernel, resource):
     root, children = wide_tree(kernel, resource, 3100, tenant="acme")
@@ -42,6 +43,7 @@ def test_no_descendant_starts_while_a_large_tree_is_swept(kernel, resource):
     assert totals(kernel, root) == {("leaf", "cancelled"): 3100}
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(("task", "tenant"), [("other", "acme"), ("leaf", "zenith")])
 def test_a_sweep_holds_back_no_other_task_or_tenant(kernel, task, tenant):
     root, _ = wide_tree(kernel, count=3100, tenant="acme")
@@ -64,6 +66,7 @@ def test_a_child_that_its_worker_has_not_fetched_is_taken_back(kernel):
     assert kernel.left_over() == {}
 
 
+@pytest.mark.large
 def test_running_descendants_are_told_at_once_whatever_is_ahead(kernel):
     large, _ = wide_tree(kernel, count=3100)
     root = kernel.start("root", "one")
@@ -99,6 +102,7 @@ def test_a_spawn_that_commits_after_the_cancel_is_undone(kernel, connect):
     assert kernel.take("leaf") == []
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("swept_first", [True, False])
 def test_a_retry_brings_a_large_tree_back(kernel, swept_first):
     root, children = wide_tree(kernel, "other")
@@ -151,6 +155,7 @@ def test_a_retry_brings_back_what_the_cancellation_ended_and_nothing_else(kernel
     }
 
 
+@pytest.mark.large
 def test_one_child_can_be_retried_or_cancelled_while_its_tree_is_on_the_move(kernel):
     root, children = wide_tree(kernel, count=3100)
     kernel.call("cancel", id=root.id)
@@ -166,6 +171,7 @@ def test_one_child_can_be_retried_or_cancelled_while_its_tree_is_on_the_move(ker
     assert totals(kernel, root) == {("leaf", "queued"): 3099, ("leaf", "cancelled"): 1}
 
 
+@pytest.mark.large
 def test_a_second_cancel_stands_when_a_child_stops_only_then(kernel):
     large, _ = wide_tree(kernel, "other", 3100)
     root = kernel.start("root")
@@ -181,6 +187,7 @@ def test_a_second_cancel_stands_when_a_child_stops_only_then(kernel):
     assert kernel.state(slow.id) == "cancelled"
 
 
+@pytest.mark.large
 def test_a_tree_that_was_cancelled_by_filter_comes_back_with_its_root(kernel):
     root, _ = wide_tree(kernel, "one", 250, mission="m")
     page = kernel.call("cancel_where", filter={"mission": "m"})
@@ -190,6 +197,7 @@ def test_a_tree_that_was_cancelled_by_filter_comes_back_with_its_root(kernel):
     assert totals(kernel, root) == {("leaf", "queued"): 250}
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("seed", range(3))
 def test_any_order_of_cancels_and_retries_ends_with_the_whole_tree_done(kernel, seed):
     """Each job has two children, the second after the first, down to depth 3."""

@@ -43,6 +43,7 @@ def fail(kernel, task, **options):
     return job.id
 
 
+@pytest.mark.large
 def test_a_sleeping_parent_finds_its_children_and_steps_and_then_all_goes(kernel, pass_days):
     root = kernel.start("root")
     child = kernel.spawn(root, "a", "part", resource="one")
@@ -71,6 +72,7 @@ def test_a_sleeping_parent_finds_its_children_and_steps_and_then_all_goes(kernel
     )
 
 
+@pytest.mark.large
 def test_a_failed_parent_keeps_its_tree_for_as_long_as_it_can_be_retried(kernel, pass_days):
     root = kernel.start("root", max_attempts=1)
     child = kernel.spawn(root, "a", "part")
@@ -85,6 +87,7 @@ def test_a_failed_parent_keeps_its_tree_for_as_long_as_it_can_be_retried(kernel,
     assert known(kernel, root.id, child) == [False, False]
 
 
+@pytest.mark.large
 def test_a_live_child_keeps_the_ancestors_through_which_it_is_cancelled(kernel, pass_days):
     root = kernel.start("root")
     child = kernel.spawn(root, "a", "part", delay=100 * DAY)
@@ -94,6 +97,7 @@ def test_a_live_child_keeps_the_ancestors_through_which_it_is_cancelled(kernel, 
     assert kernel.state(child) == "cancelled"
 
 
+@pytest.mark.large
 def test_a_retried_job_sees_how_its_dependencies_ended(kernel, pass_days):
     green = kernel.start("green")
     kernel.end(green)
@@ -111,6 +115,7 @@ def test_a_retried_job_sees_how_its_dependencies_ended(kernel, pass_days):
     assert kernel.call("inspect", id=blocked).details["error"].endswith("ended as failed")
 
 
+@pytest.mark.large
 def test_a_dependency_that_completed_long_ago_still_lets_a_retry_run(kernel, pass_days):
     green = kernel.start("green")
     kernel.end(green)
@@ -145,6 +150,7 @@ def test_a_dependency_that_is_not_committed_yet_is_not_pruned(kernel, clock, con
     assert kernel.run("deploy").id == job
 
 
+@pytest.mark.large
 def test_a_batch_keeps_every_line_while_one_is_unfinished(kernel, pass_days):
     kernel.call("create_batch", name="b", resource="default", directory="/")
     lines = Jsonb([{"line": n, "command": "true"} for n in (1, 2)])
@@ -265,7 +271,7 @@ def assert_few_locks(conn, id, queries=LOOKUPS, most=25):
     assert {query: count for query, count in locks.items() if count > most} == {}
 
 
-LENGTHS = [25, pytest.param(400, marks=pytest.mark.slow)]
+LENGTHS = [pytest.param(25, marks=pytest.mark.large), pytest.param(400, marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("days", LENGTHS)
@@ -296,6 +302,7 @@ def test_quiet_days_keep_no_partition(kernel, clock, days):
     assert_few_locks(kernel.conn, first, [*LOOKUPS, "select * from history where id = %(id)s"])
 
 
+@pytest.mark.large
 def test_a_busy_day_is_listed_in_parts(kernel, clock):
     make_every_day_busy(kernel.conn)
     first = fail(kernel, "t")

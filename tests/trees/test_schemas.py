@@ -6,6 +6,7 @@ from coordinator import Coordinator, current_job
 from coordinator.db.schema import migration
 
 
+@pytest.mark.large
 @pytest.mark.direct
 def test_two_schemas_neither_see_nor_wake_each_other(dsn, sql, connect):
     migration.upgrade(dsn, "twin")

@@ -59,6 +59,7 @@ def test_a_job_committed_after_the_worker_went_idle_starts(co, working, connect,
             assert late.result(30) == "ran"
 
 
+@pytest.mark.large
 def test_five_slots_released_at_once_all_refill(co, fleet, connect):
     """With the jobs spread over workers that did not free the slots."""
     co.register_resource("five", capacity=5)

@@ -112,6 +112,7 @@ def test_exit_in_a_task_that_the_handler_started(co):
         failed.result()
 
 
+@pytest.mark.large
 def test_many_large_results(co):
     task = co.task(name="job")(lambda: "x" * 1_000_000)
     jobs = task.enqueue_many([{}] * 20)
