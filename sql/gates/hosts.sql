@@ -1,6 +1,7 @@
 -- The gate of slots per host. Each host numbers its own from 0.
 --
 -- A host has a row while it is declared, holds slots or has a worker, so that an index finds those with room.
+-- Functions that read it in order switch sorting off, or a plan made for three hosts would read a thousand.
 
 create or replace function _hosts_settings(r _resource) returns text[]
 language sql immutable as $$ select case when r.per_host is not null then array['hosts'] end $$;
@@ -79,11 +80,9 @@ end $$;
 
 -- The hosts that have room, or null if those are many.
 create or replace function _hosts_with_room(r _resource) returns text[]
-language plpgsql stable as $$
+language plpgsql stable set enable_sort = off set jit = off as $$
 declare
-    v_hosts text[] := array(
-        select host from _host where resource_id = r.id and (busy = 0) = any('{f,t}') and room > 0
-        order by busy = 0, room limit 33);
+    v_hosts text[] := array(select host from _host where resource_id = r.id and room > 0 order by busy = 0, room limit 33);
 begin
     return case when cardinality(v_hosts) <= 32 then v_hosts end;
 end $$;

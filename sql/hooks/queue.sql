@@ -119,6 +119,18 @@ begin
         and (_weight(p_options) > _largest_weight(r, p_host, p_options ->> 'tenant')) is not true;
 end $$;
 
+-- The job for which a worker of several resources keeps a place: the one given, unless another has a better right.
+create or replace function _owed_place(k _worker, p_resource_ids bigint[], inout id bigint, inout resource_id bigint)
+language plpgsql as $$
+declare
+    v_promise _promise := _promise_for_worker(k, p_resource_ids);
+begin
+    if v_promise.id is not null then
+        id := v_promise.id;
+        resource_id := v_promise.resource_id;
+    end if;
+end $$;
+
 -- Whether some hosts that have a free slot suit a job better than others.
 create or replace function _minds_host(p_shape jsonb) returns boolean
 language sql immutable as $$ select p_shape ?| '{also,memory}' $$;

@@ -62,7 +62,7 @@ begin
     with removed as (
         delete from _waiting w using unnest(p_choices) with ordinality c where w.ctid = c.waiting_row
         returning c.*, w.enqueued_at, w.ready_at, w.spent, w.task, w.args,
-            least(_lease_ttl(r, c.options, c.worker_ttl), _span(c.options -> 'lasts')) as ttl),
+            _lease_ttl(r, c.options, c.worker_ttl) as ttl),
     granted as (
         insert into _lease (
             id, resource_id, token, delivery, enqueued_at, ready_at, admitted_at, expires_at, ttl, attempt, spent,

@@ -207,6 +207,9 @@ begin
             select from _worker where kept_for = passed.id and owner <> k.owner and expires_at > v_now
                 and granted < allowance and not _is_gone(owner, attached) offset 0)
     order by w.id is not distinct from k.kept_for desc, w.queued_at, w.id limit 1;
+    if k.granted < k.allowance then
+        v := _owed_place(k, p_resource_ids, v.id, v.resource_id);
+    end if;
     if v.id is distinct from k.kept_for then
         k.kept_for := v.id;
         k.kept_on := v.resource_id;

@@ -26,11 +26,11 @@ class Lab(Kernel):
             self.add_worker(f"h{number}", places)
         return self
 
-    def add_worker(self, host, places=64, tasks=None):
+    def add_worker(self, host, places=64, tasks=None, resources=("gpu",)):
         self.call(
             "register_worker",
             owner=host,
-            resources=["gpu"],
+            resources=list(resources),
             tasks=tasks or {"t": {}},
             host=host,
             lease_ttl="400 days",

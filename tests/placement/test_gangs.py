@@ -142,3 +142,18 @@ def test_a_gang_that_could_never_run_is_refused(lab):
             lab.enqueue("t", "gpu", **options)
     with refused("22023", "for a resource with slots per host"):
         lab.enqueue("t", hosts=2)
+
+
+def test_workers_that_also_serve_a_busy_resource_keep_a_place_for_a_gang(lab):
+    lab.call("register_resource", name="gpu", per_host=1)
+    for host in ("h0", "h1"):
+        lab.add_worker(host, places=1, resources=["gpu", "default"])
+    for _ in range(6):
+        lab.enqueue("t")
+    lab.settle()
+    gang = lab.add(hosts=2)
+    for _ in range(3):
+        if not lab.members(gang):
+            lab.finish(min(lab.running))
+            lab.clock.advance(HOUR)
+    assert len(lab.members(gang)) == 2

@@ -180,3 +180,13 @@ def test_a_full_worker_hears_of_an_urgent_job(lab, connect):
     assert [hint.payload for hint in listener.notifies(timeout=10, stop_after=1)] == [
         '{"work": true}'
     ]
+
+
+def test_the_victims_place_on_its_worker_does_not_go_to_another_resource(lab):
+    lab.call("register_resource", name="gpu", per_host=1)
+    lab.add_worker("h0", places=1, resources=["gpu", "default"])
+    fill(lab, 1)
+    lab.enqueue("t")
+    urgent = lab.add(priority=1)
+    lab.obey()
+    assert lab.running.keys() == {urgent}

@@ -6,18 +6,46 @@
 -- There is no cycle: priority only ever stops lower priority, and work that has just been preempted stops nobody
 -- for the sake of a share. Nor does preemptible work use its priority to take its tenant above its share.
 
+-- The leases that have been preempted, and are still there.
+create or replace function _leaving(p_resource_id bigint) returns setof _running
+language sql stable as $$
+    select * from (select * from _running where stopped_for > 0 offset 0) told where resource_id = p_resource_id
+$$;
+
+-- The lowest priority of the preemptible work that runs, or null.
+create or replace function _lowest_preemptible(r _resource) returns bigint
+language plpgsql stable set enable_sort = off set jit = off as $$
+begin
+    return (select static from _running where resource_id = r.id and preemptible order by static limit 1);
+end $$;
+
+-- Whether a request of this priority may have anybody to stop.
+create or replace function _may_preempt(r _resource, p_static bigint) returns boolean
+language sql stable as $$
+    select (_lowest_preemptible(r) < case when r.fair_share then 9223372036854775807 else p_static end) is true
+$$;
+
+-- The slots that tenants share: those in use, and the free ones of hosts that have a worker.
+create or replace function _shared_slots(r _resource, l _ledger) returns bigint
+language plpgsql stable set enable_sort = off set jit = off as $$
+begin
+    return coalesce(least(r.capacity, case when r.per_host is not null then l.busy + (
+        select coalesce(sum(room), 0) from (
+            select room from _host where resource_id = r.id and room > 0
+                and (busy > 0 or exists (select from _worker where host = _host.host and expires_at > l.turn_at offset 0))
+            order by busy = 0, room) open_hosts) end), l.busy);
+end $$;
+
 -- Adds whom the request may stop in other tenants.
 create or replace function _with_fair_rights(r _resource, l _ledger, inout p_wish _wish, p_was_preempted boolean)
 language plpgsql stable as $$
 declare
     v_asked bigint := p_wish.members * p_wish.weight;
-    v_slots bigint := coalesce(least(r.capacity, (select sum(size) from _host where resource_id = r.id and r.per_host > 0
-        and (busy > 0 or exists (select from _worker where host = _host.host and expires_at > l.turn_at offset 0)))), l.busy);
+    v_slots bigint := _shared_slots(r, l);
 begin
     with tenants as (
         select tenant, coalesce(share, 1) as share, running
-            - (select coalesce(sum(weight), 0) from _running
-                where stopped_for is not null and resource_id = r.id and tenant = _tenant.tenant)
+            - (select coalesce(sum(weight), 0) from _leaving(r.id) where tenant = _tenant.tenant)
             + (select coalesce(sum(weight), 0) from unnest(p_wish.promises) where stops and tenant = _tenant.tenant) as holds
         from _tenant where resource_id = r.id and (running > 0
             or exists (select from _tenant_queue where resource_id = r.id and tenant = _tenant.tenant offset 0))),
@@ -32,13 +60,16 @@ end $$;
 create or replace function _is_lower(p_wish _wish, p_static bigint, p_tenant text) returns boolean
 language sql immutable as $$ select p_static < p_wish.static and (p_wish.any_tenant or p_tenant = p_wish.tenant) $$;
 
+create or replace function _may_stop(p_wish _wish, p_static bigint, p_tenant text) returns boolean
+language sql immutable as $$ select _is_lower(p_wish, p_static, p_tenant) or p_wish.spare ? p_tenant $$;
+
 -- The leases that a request may stop.
 create or replace function _stoppable(p_resource_id bigint, p_wish _wish) returns setof _running
 language sql stable as $$
     select * from _running
     where resource_id = p_resource_id and preemptible
         and static < case when p_wish.spare is null then p_wish.static else 9223372036854775807 end
-        and (_is_lower(p_wish, static, tenant) or p_wish.spare ? tenant)
+        and _may_stop(p_wish, static, tenant)
 $$;
 
 -- What stopping these frees that a request on one host needs.
@@ -109,8 +140,7 @@ begin
         count(*) filter (where host = p_host.host and owner is not null) as places,
         coalesce(sum(weight) filter (where tenant = p_wish.tenant), 0) as own, coalesce(sum(weight), 0) as total
     into v_leaving from (
-        select * from _running where stopped_for is not null and resource_id = r.id
-        union all select * from _running where job = any(v_jobs) and preemptible and resource_id = r.id) _running;
+        select * from _leaving(r.id) union all select * from _running where job = any(v_jobs) and preemptible) _running;
     v_short.of_tenant := v_short.of_tenant - v_leaving.own;
     v_short.of_total := v_short.of_total - v_leaving.total;
     v_free := v_open - (p_host.held - v_leaving.slots);
@@ -124,7 +154,7 @@ begin
             _is_lower(p_wish, static, tenant), admitted_at)::_victim
         from (
             select *, true as here from (select * from _running where resource_id = r.id and host = p_host.host offset 0) own
-            where preemptible and (_is_lower(p_wish, static, tenant) or p_wish.spare ? tenant)
+            where preemptible and _may_stop(p_wish, static, tenant)
             union all (
                 select *, false from _stoppable(r.id, p_wish)
                 where (v_short.of_tenant > 0 or v_short.of_total > 0) and (v_short.of_total > 0 or tenant = p_wish.tenant)
@@ -158,7 +188,7 @@ end $$;
 
 -- The hosts on which preemption might make room, the most promising first.
 create or replace function _hosts_to_preempt(r _resource, l _ledger, p_wish _wish) returns setof _host
-language plpgsql stable as $$
+language plpgsql stable set enable_sort = off set jit = off as $$
 begin
     if r.per_host is null or not p_wish.shape ? 'task' then
         return query select * from _hosts_to_plan(r, l, p_wish);
@@ -166,7 +196,7 @@ begin
     end if;
     return query (
         select * from _host
-        where resource_id = r.id and (busy = 0) = any('{f,t}') and room >= p_wish.weight and _has_tags(tags, p_wish.tags)
+        where resource_id = r.id and room >= p_wish.weight and _has_tags(tags, p_wish.tags)
             and _has_taker(r, l, p_wish.shape, host)
         order by busy = 0, room, host limit p_wish.members + 2);
     return query
@@ -212,7 +242,7 @@ begin
     if r.fair_share then
         p_wish := _with_fair_rights(r, l, p_wish, w.attempt > 1 and (_last_attempt(w.id)).cause = 'preempted');
     end if;
-    if not exists (select from _stoppable(r.id, p_wish)) then
+    if p_wish.spare is null and not _is_lower(p_wish, _lowest_preemptible(r), p_wish.tenant) then
         return false;
     end if;
 
@@ -242,15 +272,15 @@ begin
     end loop;
     -- With no victim of its own it takes what another's leave over, and must not just jump the queue.
     if cardinality(v_promises) < p_wish.members or (v_chosen = '{}' and not exists (
-        select from _stoppable(r.id, p_wish) leaving, unnest(v_promises) promised
-        where stopped_for is not null and leaving.host = promised.host and leaving.slots && promised.slots))
+        select from _leaving(r.id) leaving, unnest(v_promises) promised
+        where _may_stop(p_wish, leaving.static, leaving.tenant) and leaving.host = promised.host and leaving.slots && promised.slots))
     then
         return false;
     end if;
 
     with told as (
         update _running set stopped_for = w.id
-        where job = any(array(select job from unnest(v_chosen))) and preemptible and resource_id = r.id returning id)
+        where job = any(array(select job from unnest(v_chosen))) and preemptible returning id)
     select array_agg(id) into v_ids from told;
     perform _give_way(r, v_ids, 'preempted', format('it was preempted for request %s', w.id)),
         _make_promise(r, v_promises, false, true);
@@ -262,8 +292,8 @@ create or replace function _awaited_victims(p_resource_id bigint, p_id bigint) r
 language plpgsql stable as $$
 begin
     return array(
-        select distinct job from _running leaving
-        where stopped_for is not null and resource_id = p_resource_id and (stopped_for = p_id or exists (
+        select distinct job from _leaving(p_resource_id) leaving
+        where (stopped_for = p_id or exists (
             select from _promise
             where resource_id = p_resource_id and id = p_id and host = leaving.host and slots && leaving.slots))
         order by job);

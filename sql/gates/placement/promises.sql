@@ -30,7 +30,7 @@ end $$;
 
 -- When so many more slots of the resource, or of one tenant, will have come free. 'infinity': it is not known.
 create or replace function _freed_by(r _resource, p_tenant text, p_count bigint) returns timestamptz
-language plpgsql stable as $$
+language plpgsql stable set enable_sort = off set jit = off as $$
 begin
     if p_count <= 0 then
         return '-infinity';
@@ -75,35 +75,59 @@ begin
     end if;
 end $$;
 
--- The hosts that a plan looks at: those that the request has, the emptiest, and those whose leases end first.
+-- The hosts that a plan looks at: the emptiest, and those whose leases end first. One that has a promise looks
+-- at its own and at those with a free slot, since another's time comes nearer only as a lease ends there.
 create or replace function _hosts_to_plan(r _resource, l _ledger, p_wish _wish) returns setof _host
-language plpgsql stable as $$
+language plpgsql stable set enable_sort = off set jit = off as $$
 declare
     v_names text[] := array(select host from _promise where resource_id = r.id and id = p_wish.id);
-    v_count integer := p_wish.members + least(cardinality(p_wish.promises), 32) + 5;
+    v_count integer := p_wish.members + least(cardinality(p_wish.promises), 32) + 3;
+    v_kept integer := 0;
+    v_host _host;
 begin
     if r.per_host is null or not p_wish.shape ? 'task' then
         return query select * from _place_named(r, l, p_wish.shape ->> 'host') only_one
         where host is not null and p_wish.members = 1 and _has_tags(tags, p_wish.tags) and _has_taker(r, l, p_wish.shape, host);
         return;
     end if;
-    if v_names = '{}' then
-        v_names := array(
-            select host from _running
-            where resource_id = r.id and ends_by is not null and exists (
-                select from _host where resource_id = r.id and host = _running.host and size >= p_wish.weight
-                    and _has_tags(tags, p_wish.tags) offset 0)
-            order by ends_by limit v_count);
-    end if;
-    return query
-    select * from _host
-    where resource_id = r.id and host = any(v_names) and size >= p_wish.weight and _has_tags(tags, p_wish.tags)
-        and _has_taker(r, l, p_wish.shape, host)
-    union (
+    for v_host in
+        select known.* from unnest(v_names) name,
+            lateral (select * from _host where resource_id = r.id and host = name offset 0) known
+        where size >= p_wish.weight and _has_tags(tags, p_wish.tags) and _has_taker(r, l, p_wish.shape, host)
+    loop
+        v_kept := v_kept + 1;
+        return next v_host;
+    end loop;
+    for v_host in
         select * from _host
-        where resource_id = r.id and size + 0 >= p_wish.weight and _has_tags(tags, p_wish.tags)
+        where resource_id = r.id and room >= case when v_kept = p_wish.members then 1 else -2147483647 end
+            and size >= p_wish.weight and _has_tags(tags, p_wish.tags) and host <> all(v_names)
             and _has_taker(r, l, p_wish.shape, host)
-        order by busy = 0 desc, room desc, host desc limit v_count);
+        order by busy = 0 desc, room desc, host desc limit v_count
+    loop
+        v_names := array_append(v_names, v_host.host);
+        return next v_host;
+    end loop;
+    if r.backfill and v_kept < p_wish.members and cardinality(v_names) >= v_count then
+        return query
+        select distinct known.* from (
+            select host from _running where resource_id = r.id and ends_by is not null order by ends_by limit v_count) ending,
+            lateral (select * from _host where resource_id = r.id and host = ending.host offset 0) known
+        where known.host <> all(v_names) and size >= p_wish.weight and _has_tags(tags, p_wish.tags)
+            and _has_taker(r, l, p_wish.shape, known.host);
+    end if;
+end $$;
+
+-- Whether any slot is free that is promised to nobody, and so could be held back.
+create or replace function _has_unpromised(r _resource, l _ledger, p_wish _wish) returns boolean
+language plpgsql stable set enable_sort = off set jit = off as $$
+begin
+    if r.per_host is null then
+        return _open_slots(_only_host(r, l), p_wish.promises) - l.held <> '{}';
+    end if;
+    return p_wish.promises = '{}' or not p_wish.shape ? 'task' or (
+        select true from _host where resource_id = r.id and room > 0 and _open_slots(_host, p_wish.promises) - held <> '{}'
+        order by busy = 0, room limit 1) is not null;
 end $$;
 
 create or replace function _promise_of(
@@ -144,6 +168,31 @@ begin
     delete from _promise where resource_id = r.id and (id = (p_promises[1]).id or (p_firm and firm));
     insert into _promise
     select resource_id, id, host, slots, weight, tenant, static, rank, starts_by, p_firm, p_stops, null from unnest(p_promises);
+end $$;
+
+-- The promise for which a worker keeps a place from its other resources. That is once only its own jobs are in the way,
+-- since others may be waiting for this very worker.
+create or replace function _promise_for_worker(k _worker, p_resource_ids bigint[]) returns _promise
+language plpgsql as $$
+declare
+    v_promise _promise;
+begin
+    for v_promise in
+        select * from _promise where resource_id = any(p_resource_ids) and host in (k.host, '') and (firm or stops)
+    loop
+        if exists (select from _waiting w where id = v_promise.id and _serves(k.task_names, k.options, _shape(task, options)))
+            and not exists (
+                select from _running where resource_id = v_promise.resource_id and host = v_promise.host
+                    and slots && v_promise.slots and owner is distinct from k.owner)
+            and not exists (
+                select from _worker where kept_for = v_promise.id and owner <> k.owner and v_promise.host in (host, '')
+                    and expires_at > _now() and granted < allowance and not _is_gone(owner, attached))
+            and (select state <> 'paused' from _resource where id = v_promise.resource_id)
+        then
+            return v_promise;
+        end if;
+    end loop;
+    return null;
 end $$;
 
 -- Holds back what a promised request needs of rates and budgets, for the rest of the turn.

@@ -61,7 +61,8 @@ begin
         return case when p_refusal.gate = 'workers_busy' or w.options ? 'labels' then p_refusal
             else row('workers_busy', 'lane', 'every worker that can run it is busy, on the hosts that have room', null)::_refusal end;
     end if;
-    v_promise := case when p_position = 1 then v.promises[1] end;
+    v_promise := case when p_position = 1 and (not r.fair_share
+        or ((_next_lanes(r, l, _open_conditions(l, '{}'), '{}', 1))[1].id = w.lane) is not false) then v.promises[1] end;
     return row(case when p_refusal.gate = 'slots' then 'slots' else v_gate end, 'host', concat(
         case when v_wish.members = 1 and v_wish.tags is null and p_refusal.gate in ('slots', 'host_slots') then p_refusal.reason
             else _needs_in_words(r, v_wish) || ', and they are in use' end,

@@ -124,7 +124,7 @@ end $$;
 -- A spot for each member, or null. Hosts in use go first, and the fullest of them, so that whole hosts stay free.
 -- p_closed has the hosts that other gates hold back.
 create or replace function _find_spots(r _resource, l _ledger, p_caller _caller, p_wish _wish, p_closed text[])
-returns _spot[] language plpgsql stable as $$
+returns _spot[] language plpgsql stable set enable_sort = off set jit = off as $$
 declare
     v record := _shortfalls(r, p_wish, p_wish.members);
     v_wanted integer := case when _minds_host(p_wish.shape) then 32 else p_wish.members end;
@@ -140,7 +140,7 @@ begin
     end if;
     for v_host in
         select * from _host
-        where resource_id = r.id and (busy = 0) = any('{f,t}') and room >= p_wish.weight and _has_tags(tags, p_wish.tags)
+        where resource_id = r.id and room >= p_wish.weight and _has_tags(tags, p_wish.tags)
             and _condition('host', host) <> all(p_closed)
             and exists (select from _worker where host = _host.host and granted < allowance offset 0)
         order by busy = 0, room, host

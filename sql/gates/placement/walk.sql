@@ -19,13 +19,6 @@ end $$;
 create or replace function _has_lapsed(l _ledger, p_due_at timestamptz) returns boolean
 language sql immutable as $$ select (p_due_at <= l.turn_at and l.due_at <= l.turn_at) is true $$;
 
-create or replace function _has_preemptible(r _resource, p_below bigint) returns boolean
-language plpgsql stable as $$
-begin
-    return exists (select from _running where resource_id = r.id and preemptible
-        and static < case when r.fair_share or p_below is null then 9223372036854775807 else p_below end);
-end $$;
-
 -- Files a lane where its stop says, and passes it over for the rest of the turn.
 create or replace function _set_aside(
     r _resource, inout l _ledger, inout promotion _promotion, n _front, w _waiting, p_stop _stop
@@ -96,7 +89,7 @@ begin
         update _promise set lapses_at = v_own.lapses_at
         where resource_id = r.id and id = p_id and lapses_at is distinct from v_own.lapses_at;
         l.alarm_at := least(l.alarm_at, case when waits then v_own.lapses_at end);
-    elsif waits and v_spots is null and x.gate is null and _has_preemptible(r, v_wish.static) and _preempt(r, l, w, v_wish) then
+    elsif waits and v_spots is null and x.gate is null and _may_preempt(r, v_wish.static) and _preempt(r, l, w, v_wish) then
         null;
     elsif waits then
         v := _plan_start(r, l, v_wish);
@@ -152,7 +145,7 @@ begin
     if v_total > least(v_tenant.size, r.capacity) then
         v_stop.condition := 'size/' || case when v_total > r.capacity then 'slots/' else v_tenant.condition end || v_total;
         v_stop.sleeps := true;
-    elsif v_tenant.room < 1 and not _has_preemptible(r, n.static) then
+    elsif v_tenant.room < 1 and not _may_preempt(r, n.static) then
         v_stop.condition := v_tenant.condition;
         v_stop.sleeps := true;
     elsif x.gate is not null then
@@ -165,7 +158,9 @@ begin
             promotion := v.promotion;
             v_stop := v.stop;
         end if;
-    elsif p_any_free and (v_total > 1 or not p_has_gap) then
+    elsif p_any_free and (v_total > 1 or not p_has_gap)
+        and ((v_total > 1 and (p_first or p_wish.tenant_room < v_total)) or _has_unpromised(r, l, p_wish))
+    then
         v := _plan_start(r, l, p_wish);
         v_no_taker := case when v.promises is null then (select count(*) < p_wish.members from _hosts_to_plan(r, l, p_wish))
             else v.has_slots and p_wish.members = 1 end and w.task is not null;
@@ -180,7 +175,7 @@ begin
         lacks_place := true;
         v_stop.condition := _condition('place', to_hex(_lane_id(0, jsonb_build_array(
             _terms_of(n.shape, p_offers), n.static, n.shape -> 'host', n.shape -> 'preemptible', n.shape -> 'also',
-            case when 'tenants' = any(r.gates) and (p_wish.promises <> '{}' or _has_preemptible(r, n.static)) then n.tenant end))));
+            case when 'tenants' = any(r.gates) and (p_wish.promises <> '{}' or _may_preempt(r, n.static)) then n.tenant end))));
         if not p_has_gap or cardinality(promotion.skipped) >= 100 then
             promotion.closed := array_append(promotion.closed, v_stop.condition);
         end if;
@@ -249,7 +244,7 @@ begin
             elsif v.scope is not null then
                 v := _set_aside(r, v.l, v.promotion, n, w, v.stop);
             end if;
-        elsif x.gate is null and _has_preemptible(r, n.static) and _preempt(r, l, w, v_wish) then
+        elsif x.gate is null and _may_preempt(r, n.static) and _preempt(r, l, w, v_wish) then
             promotion := _hold_costs(promotion, v_limits, w.options);
             return;
         else
@@ -326,7 +321,7 @@ begin
             end if;
             v_tokens := l.last_token;
         end if;
-        exit when not v_any_free and (v_asked >= 100 or not _has_preemptible(r, null));
+        exit when not v_any_free and (v_asked >= 100 or _lowest_preemptible(r) is null);
         n := _lane_to_consider(r, l, v_promotion);
         if v_firm.id is not null and not coalesce(
             _outranks(r, n.tenant, n.static, _rank(n.static, n.head_at, r.aging), v_firm), false)
