@@ -52,7 +52,7 @@ class HistoryFilters(_ListFilters, total=False):
 
 
 def status(core: Core) -> Plan[Status]:
-    """Totals, and the counts by resource, agent, host and tenant, the workers, and what is held back."""
+    """Totals, counts by resource, agent, host and tenant, workers, and what is held back."""
     return Status(
         totals=Record((yield from one(Read("totals")))),
         resources=(yield from resources.resources(core)),
