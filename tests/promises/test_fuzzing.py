@@ -221,7 +221,7 @@ def test_toml_files(damage, shared, tmp_path, command):
 
         files = [path.read_text().split("```toml")[-1].split("```")[0] for path in ROOT.glob(paths)]
         examples = [re.sub(r"(?m)^#.*\n", "", text) for text in files]
-        share = 0.2 if command == "apply" else 1
+        share = 0.3 if command == "apply" else 1
         readings(
             parse, damage(examples, share), (ConfigurationError, InvalidArgument, UnknownResource)
         )
