@@ -40,10 +40,8 @@ class Cluster:
         self.running: deque[tuple[str, dict[str, Any]]] = deque()
         self.seconds: list[float] = []
         self.granted = 0
-        conn.execute(
-            f"SELECT register_resource(%s, per_host => {SLOTS}, lease_ttl => '1 day'{kind.settings})",
-            [name],
-        )
+        settings = f"per_host => {SLOTS}, lease_ttl => '1 day'{kind.settings}"
+        conn.execute(f"SELECT register_resource(%s, {settings})", [name])
         for host in self.seen:
             conn.execute(
                 "SELECT set_host(%(name)s, %(host)s, tags => '{a100}'), register_worker(%(host)s,"

@@ -30,8 +30,6 @@ begin
         perform _refuse('declared_hosts_only is for a resource with slots per host: set per_host too');
     elsif r.slots_per_device is not null and coalesce(r.per_host, r.capacity) is null then
         perform _refuse('slots_per_device is for a resource with a capacity or with slots per host');
-    elsif coalesce(r.per_host, r.capacity) / r.slots_per_device > 1024 then
-        perform _refuse('with slots_per_device, a host has at most 1024 devices', 'CO009');
     end if;
     perform _check_whole_devices(r, case when r.per_host is null then 'capacity' else 'per_host' end,
         coalesce(r.per_host, r.capacity));

@@ -88,5 +88,7 @@ begin
     if p_slots % r.slots_per_device <> 0 then
         perform _refuse(format('%s counts slots, and %s is no whole number of devices with slots_per_device %s',
             p_what, p_slots, r.slots_per_device));
+    elsif p_slots / r.slots_per_device > 1024 then
+        perform _refuse(format('%s makes more than the limit of 1024 devices', p_what), 'CO009');
     end if;
 end $$;

@@ -66,6 +66,19 @@ def served(response):
     return response.is_success
 
 
+def on_hosts(rig, tags=None, **options):
+    rig.kernel.register_resource(resource := uuid.uuid4().hex, per_host=1)
+    if tags:
+        rig.kernel.set_host(resource, "h1", tags=tags)
+    return rig.kernel.enqueue("idle", resource=resource, options=options)
+
+
+def devices_of_a_host(rig, count):
+    rig.kernel.register_resource("cards", per_host=2 * count, slots_per_device=2)
+    lease = rig.kernel.acquire("cards", host="h1", options={"devices": count})
+    return len(lease.details["device_indexes"]) == count
+
+
 def a_name(rig, length):
     """Four bytes a character that do not compress, since an index entry holds 2,704 bytes."""
     rng, kernel = random.Random(length), rig.kernel
@@ -264,6 +277,10 @@ PROBES = {
     "An error's text": lambda rig, n: len(rig.ends(state="failed", error="é" * n).error) == n,
     "A progress message": a_progress_message,
     "A request's weight": a_requests_weight,
+    "Hosts of a gang": lambda rig, n: on_hosts(rig, hosts=n),
+    "Tags of a host": lambda rig, n: on_hosts(rig, tags=names(n), requires=names(n)),
+    "A tag": lambda rig, n: on_hosts(rig, tags=["x" * n], requires=["x" * n]),
+    "Devices of a host": devices_of_a_host,
     "A `serial_limit`": lambda rig, n: rig.enqueue(serial_key="k", serial_limit=n),
     "Resources in `also`": resources_in_also,
     "Budgets of a request": budgets_of_a_request,
