@@ -98,7 +98,9 @@ def main() -> None:
         for _ in range(WORKERS)
     ]
     try:
-        settled = []
+        settled, provider.limit = [], LIMITS[0]
+        while not provider.served and all(worker.poll() is None for worker in workers):
+            time.sleep(0.1)  # starting them is no part of settling
         for provider.limit in LIMITS:
             settled.append(watch(provider, resource, seconds))
     finally:

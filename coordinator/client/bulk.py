@@ -52,7 +52,7 @@ def update_where(
     """Change the waiting requests that match as `update` does, and return how many there were."""
     changes = {name: value for name, value in given.items() if name in Changes.__annotations__}
     where = {name: value for name, value in given.items() if name not in changes}
-    return _change("update_where", where, dry_run, options=options_json(changes))
+    return _change("update_where", where, dry_run, changes=options_json(changes))
 
 
 def _change(function: str, where: Mapping[str, Any], dry_run: bool, **more: Any) -> Plan[int]:

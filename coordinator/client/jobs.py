@@ -162,7 +162,7 @@ def update(core: Core, id: int, **changes: Unpack[Changes]) -> Plan[CallOutcome]
 
     `delay=0` is now. The status is `updated`, `running`, `ended` or `not_found`.
     """
-    call = Call("update", {"id": id, "options": options_json(changes)})
+    call = Call("update", {"id": id, "changes": options_json(changes)})
     return CallOutcome((yield from one(call)))
 
 

@@ -1,17 +1,17 @@
 -- Changing the priority, time limit or start time of requests that wait.
 
 -- The changes, checked: any of priority, time_limit and run_at.
-create or replace function _checked_changes(p_options jsonb, p_named jsonb) returns jsonb
+create or replace function _checked_changes(p_given jsonb, p_named jsonb) returns jsonb
 language plpgsql as $$
 declare
     v_changes jsonb := '{}';
     v_fault text;
     v record;
 begin
-    if jsonb_typeof(p_options) <> 'object' then
-        perform _refuse('options must be a JSON object');
+    if jsonb_typeof(p_given) <> 'object' then
+        perform _refuse('changes must be a JSON object');
     end if;
-    for v in select * from jsonb_each(_with_named(p_options, p_named)) where value <> 'null' loop
+    for v in select * from jsonb_each(_with_named(p_given, p_named)) where value <> 'null' loop
         if v.key not in ('priority', 'timeout', 'time_limit', 'run_at', 'delay') then
             perform _refuse(format(
                 'update changes priority, timeout, time_limit, run_at or delay, and not %s', _quoted(v.key)));
@@ -135,13 +135,13 @@ end $$;
 
 create or replace function update(
     id bigint, priority integer default null, timeout interval default null, time_limit interval default null,
-    run_at timestamptz default null, delay interval default null, options jsonb default null,
+    run_at timestamptz default null, delay interval default null, changes jsonb default null,
     by_workspace boolean default false, out status text, out details jsonb
 ) language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
-    v_changes constant jsonb := _checked_changes(options, jsonb_build_object('priority', priority,
+    v_changes constant jsonb := _checked_changes(changes, jsonb_build_object('priority', priority,
         'timeout', _seconds(timeout), 'time_limit', _seconds(time_limit), 'run_at', run_at, 'delay', _seconds(delay)));
     v_resource_id constant bigint := _live_resource(id);
     v record;
@@ -170,20 +170,20 @@ begin
 end $$;
 comment on function update is
     'Changes the priority, time limit (timeout or time_limit) or start time (run_at or delay) of a request that waits. '
-    '`options` may give the same as JSON. by_workspace holds it to its workspace''s ceiling. The status is updated, '
+    '`changes` may give the same as JSON. by_workspace holds it to its workspace''s ceiling. The status is updated, '
     'with `started`; running; ended, with `state`; or not_found.';
 
 -- Goes from old to new, so that those which it lets start do so in their order.
 create or replace function update_where(
     filter jsonb, priority integer default null, timeout interval default null, time_limit interval default null,
-    run_at timestamptz default null, delay interval default null, options jsonb default null,
+    run_at timestamptz default null, delay interval default null, changes jsonb default null,
     by_workspace boolean default false, from_id bigint default null, dry_run boolean default false,
     out changed bigint, out next_id bigint, out details jsonb
 ) language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 declare
     v_filter constant jsonb := _checked_filter(filter, '{waiting}');
-    v_changes constant jsonb := _checked_changes(options, jsonb_build_object('priority', priority,
+    v_changes constant jsonb := _checked_changes(changes, jsonb_build_object('priority', priority,
         'timeout', _seconds(timeout), 'time_limit', _seconds(time_limit), 'run_at', run_at, 'delay', _seconds(delay)));
     v_start constant timestamptz := v_changes ->> 'run_at';
     v_since constant timestamptz := coalesce(v_filter ->> 'since', '-infinity');

@@ -149,4 +149,4 @@ async def retry(caller: ClientCaller, id: RequestId) -> Row:
 @router.post("/{id}/update", response_model=Outcome)
 async def update_job(caller: ClientCaller, id: RequestId, body: Changes) -> Row:
     """Change a job that waits: `updated`, `running`, `ended` or `not_found`."""
-    return await call(caller, "update", id=id, options=body.model_dump())
+    return await call(caller, "update", id=id, changes=body.model_dump())

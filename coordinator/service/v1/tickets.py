@@ -146,7 +146,7 @@ async def cancel_ticket(caller: AnyCaller, id: RequestId) -> Row:
 @router.post("/{id}/update", response_model=Outcome)
 async def update_ticket(caller: ClientCaller, id: RequestId, body: Changes) -> Row:
     """Change a ticket that waits: `updated`, `running`, `ended` or `not_found`."""
-    return await call(caller, "update", id=id, options=body.model_dump())
+    return await call(caller, "update", id=id, changes=body.model_dump())
 
 
 def admission_or_404(admission: Row) -> Row:
