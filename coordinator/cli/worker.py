@@ -28,8 +28,14 @@ def worker(
     context: typer.Context,
     target: Annotated[str | None, typer.Argument(metavar="[MODULE:ATTR]")] = None,
     concurrency: Annotated[
-        int, o.number_option("--concurrency", "-c", help="Jobs at once.")
-    ] = DEFAULT_CONCURRENCY,
+        int | None,
+        o.number_option(
+            "--concurrency",
+            "-c",
+            help=f"Jobs at once. Default: {DEFAULT_CONCURRENCY}, or with --shell this host's slots "
+            "if those are more.",
+        ),
+    ] = None,
     resources: Annotated[
         list[str] | None,
         o.text_option("--resource", "-r", help="Serve this. Repeatable. Default: the tasks' own."),
@@ -85,7 +91,7 @@ def worker(
             shell_tasks = stack.enter_context(serving_shell_commands(coordinator))
             tasks = tasks and [*tasks, *shell_tasks]
         worker = coordinator.worker(
-            concurrency,
+            DEFAULT_CONCURRENCY if concurrency is None else concurrency,
             resources=resources,
             tasks=tasks,
             processes=processes,
@@ -96,6 +102,7 @@ def worker(
             release=release,
         )
         worker._invocation = invocation
+        worker._fills_host = shell and concurrency is None
         worker.run()
 
 

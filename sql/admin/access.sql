@@ -6,7 +6,7 @@ language sql immutable as $$ select '{
     acquire, acquire_inference, admission_status, inspect, why, poll_tickets, renew, renew_many, release,
     exchange_tickets, assert_fence, cancel, retry, update, enqueue, enqueue_many, watch, register_worker, unregister_worker,
     exchange, judge_attempt, unfinished, listen, channel, ping, attach, maintain, prune_history, run_maintenance,
-    resource_for, closed_to_host, schema_version, take_permit, report_success, report_backpressure, suggested_parallelism,
+    resource_for, slots_on_host, schema_version, take_permit, report_success, report_backpressure, suggested_parallelism,
     reserve, settle, record_step, record_steps, recorded_steps, claim_receipt, heartbeat_receipt,
     complete_receipt, fail_receipt, skip_receipt, complete, report_progress, spawn, spawn_many, spawned,
     await_children, child_outcomes, sleep, lock, meet, signal, wait_for_signal,

@@ -258,12 +258,12 @@ comment on function set_host is
     'Declares a host, with its own number of slots, its tags and its disabled slots. What is not given stays, except '
     'that a call with none of them goes back to the resource''s per_host. declared => false forgets all of it.';
 
-create or replace function closed_to_host(resources text[], host text) returns text[]
+create or replace function slots_on_host(resources text[], host text) returns jsonb
 language plpgsql stable security definer set search_path from current as $$
 begin
-    return array(
-        select r.name from _resource r
-        where r.name = any(resources) and r.declared_hosts_only and r.per_host is not null
-            and not (_host_of(r, host)).declared);
+    return coalesce((
+        select jsonb_object_agg(r.name, case when known.declared or not r.declared_hosts_only then _count_slots(known.usable) end)
+        from _resource r, _host_of(r, slots_on_host.host) known where r.name = any(resources) and r.per_host is not null), '{}');
 end $$;
-comment on function closed_to_host is 'Those of the resources that have no slots on this host, since it is not declared.';
+comment on function slots_on_host is
+    'How many slots a host has of each of these resources that has slots per host. Null: none, since it is not declared.';

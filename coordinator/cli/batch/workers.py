@@ -92,13 +92,13 @@ class LocalWorkers:
 def can_work_here(coordinator: Coordinator, resource: str) -> bool:
     """Says why, if not."""
     host = coordinator._core.host
-    (row,) = call(coordinator, "closed_to_host", resources=[resource], host=host)
-    if row["closed_to_host"]:
+    (row,) = call(coordinator, "slots_on_host", resources=[resource], host=host)
+    if closed := None in row["slots_on_host"].values():
         say(
             f"no line runs here: {resource} has slots on declared hosts only, and {host} is not"
             f" one. On those, run: coordinator worker --shell -r {shlex.quote(resource)}"
         )
-    return not row["closed_to_host"]
+    return not closed
 
 
 def serve() -> None:

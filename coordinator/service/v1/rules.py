@@ -49,7 +49,7 @@ FUNCTIONS: dict[str, Rule] = {
     "update": Rule("workspace", ids="visible", updates=True),
     "update_where": Rule("workspace", tenant_in="filter", updates=True),
     **_each(
-        "channel resource_for closed_to_host attempt_authority schema_version", Rule(reads=True)
+        "channel resource_for slots_on_host attempt_authority schema_version", Rule(reads=True)
     ),
     **_each("plan_residency explain_residency", Rule(reads=True)),
     "cron_times": Rule(reads=True, unbounded=True),

@@ -95,10 +95,10 @@ class WorkerCalls:
         except UnknownWorker:
             return True
 
-    async def closed_to_host(self) -> list[str]:
-        """Those of its resources that have no slots on its host, since that is not declared."""
+    async def slots_on_host(self) -> dict[str, int | None]:
+        """Of those of its resources that have slots per host. None if the host is not declared."""
         asked = {key: self.registration[key] for key in ("resources", "host")}
-        return list((await self._call("closed_to_host", **asked))["closed_to_host"])
+        return dict((await self._call("slots_on_host", **asked))["slots_on_host"])
 
     async def unregister(self) -> None:
         await self._call("unregister_worker", owner=self.owner)

@@ -62,10 +62,7 @@ class Exchange:
         self._core = core
         self._calls = calls
         self._executor = executor
-        self._concurrency = concurrency
         self._until_empty = until_empty
-        # Asking for half at a time lets handlers run one half while the database fetches the other.
-        self._max_wanted = min(max(concurrency // 2, _WORTH_SPLITTING), MAX_REPORTS)
         self._listener = calls.listener(self._on_message)
         self._loop = asyncio.get_running_loop()
 
@@ -83,6 +80,7 @@ class Exchange:
         self._draining = False
         self._paused = False
         self._give_up_at = math.inf
+        self.resize(concurrency)
 
     @property
     def _renewer(self) -> Renewer:
@@ -113,6 +111,12 @@ class Exchange:
         self._draining = True
         self._give_up_at = min(self._give_up_at, time.monotonic() + grace + self._core.lease_ttl)
         self._wake.set()
+
+    def resize(self, concurrency: int) -> None:
+        """It counts from the next call."""
+        self._concurrency = concurrency
+        # Asking for half at a time lets handlers run one half while the database fetches the other.
+        self._max_wanted = min(max(concurrency // 2, _WORTH_SPLITTING), MAX_REPORTS)
 
     def pause(self, paused: bool) -> None:
         """Take no jobs for now, or take them again."""

@@ -7,7 +7,6 @@ import logging
 import math
 import os
 import queue
-import shlex
 import signal
 import threading
 import time
@@ -16,7 +15,7 @@ from datetime import timedelta
 from typing import Any, NoReturn, TypedDict
 
 from coordinator.client.options import options_json, seconds
-from coordinator.errors import ConfigurationError, CoordinatorError, InvalidArgument
+from coordinator.errors import ConfigurationError, InvalidArgument
 from coordinator.process.forced_exit import UNWIND_SECONDS, Invocation, exit_deadline, force_exit
 from coordinator.process.signals import Signals, watching_stop_signals
 from coordinator.worker.app import App
@@ -25,6 +24,7 @@ from coordinator.worker.execution.loading import importing
 from coordinator.worker.loop.calls import WorkerCalls
 from coordinator.worker.loop.exchange import Exchange
 from coordinator.worker.loop.give_back import give_back
+from coordinator.worker.loop.host import HostWatch
 from coordinator.worker.tasks.task import Task
 
 log = logging.getLogger("coordinator.worker")
@@ -33,7 +33,6 @@ DEFAULT_CONCURRENCY = 8
 MAX_CONCURRENCY = 100_000
 
 _POLL_SECONDS = 0.1
-_DECLARATION_POLL_SECONDS = 60
 _HURRIED_UNWIND_SECONDS = 1.0  # after a second signal
 
 _running: set["Worker"] = set()
@@ -89,6 +88,7 @@ class Worker:
         self._release = os.environ.get("COORDINATOR_RELEASE") if release is None else release
         self._handle_signals = handle_signals
 
+        self._fills_host = False  # its concurrency follows its host's slots
         self._started = False
         self._stop_by: float | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -183,6 +183,7 @@ class Worker:
         await core.adrive(self._app._set_crons(executor.tasks))
         with contextlib.closing(WorkerCalls(core, registration)) as self._calls:
             await self._calls.register()
+            await (host := HostWatch(self._calls, self._on_slots)).look()
             log.info(
                 "worker %s runs up to %d jobs of %s on %s",
                 *(self._calls.owner, self._concurrency),
@@ -195,8 +196,7 @@ class Worker:
                 self._invocation.keep_present_children()
                 executor.on_stuck = self._on_stuck
             self._drain()  # `stop` may have come first
-            closed = await _tell_if_undeclared(self._calls, [])
-            watching = asyncio.create_task(_watch_declaration(self._calls, closed))
+            watching = asyncio.create_task(host.run())
             working = asyncio.create_task(self._exchange.run())
             try:
                 await asyncio.shield(working)
@@ -207,6 +207,12 @@ class Worker:
             finally:
                 watching.cancel()
         log.info("worker %s stopped", self._calls.owner)
+
+    def _on_slots(self, count: int) -> None:
+        if self._fills_host:
+            self._concurrency = min(max(count, DEFAULT_CONCURRENCY), MAX_CONCURRENCY)
+            if self._exchange:
+                self._exchange.resize(self._concurrency)
 
     def _on_stuck(self) -> None:
         if self._exchange and (self._replacing is None or self._replacing.done()):
@@ -272,29 +278,6 @@ class Worker:
             if name not in declared:
                 raise InvalidArgument(f"unknown task {name!r}; declared: {', '.join(declared)}")
         return [declared[name] for name in self._task_names or declared]
-
-
-async def _tell_if_undeclared(calls: WorkerCalls, known: list[str]) -> list[str]:
-    try:
-        closed = await calls.closed_to_host()
-    except CoordinatorError:
-        return known  # the main loop tells of that
-    host = calls.registration["host"]
-    for name in sorted(set(closed) - set(known)):
-        log.warning(
-            "this worker gets no jobs of %s, which has slots on declared hosts only, until its host"
-            " is declared: coordinator resource host %s",
-            *(name, shlex.join([name, host])),
-        )
-    for name in sorted(set(known) - set(closed)):
-        log.info("host %s has slots of %s now", host, name)
-    return closed
-
-
-async def _watch_declaration(calls: WorkerCalls, closed: list[str]) -> None:
-    while True:
-        await asyncio.sleep(_DECLARATION_POLL_SECONDS)
-        closed = await _tell_if_undeclared(calls, closed)
 
 
 def workers_of(app: App) -> list[Worker]:
