@@ -126,3 +126,11 @@ def test_a_gangs_commands_find_each_other_and_an_undeclared_host_is_told(cli, co
     done = cli("batch", "-r", "gpu", "--json", feed="true", env={"COORDINATOR_HOST": "laptop"})
     assert "no line runs here" in done.stderr
     assert json.loads(done.stdout.splitlines()[-1])["summary"]["completed"] == 1
+
+
+@pytest.mark.slow
+def test_a_shell_worker_has_a_place_for_each_slot_of_its_host(cli, co):
+    co.register_resource("gpu", per_host=4)
+    co.set_host("gpu", "h1", 32, disabled_slots=[0])
+    done = cli("worker", "--shell", "-r", "gpu", "--host", "h1", "--until-empty")
+    assert "runs up to 31 jobs" in done.stderr

@@ -190,3 +190,16 @@ def test_the_victims_place_on_its_worker_does_not_go_to_another_resource(lab):
     urgent = lab.add(priority=1)
     lab.obey()
     assert lab.running.keys() == {urgent}
+
+
+@pytest.mark.parametrize("victim_has_it", [True, False])
+def test_a_request_for_several_resources_preempts_only_if_that_frees_all(lab, victim_has_it):
+    lab.open(per_host=1)
+    lab.call("register_resource", name="licence", capacity=1)
+    also = {"also": {"licence": 1}}
+    if not victim_has_it:
+        lab.call("acquire", resource="licence")
+    (victim,) = fill(lab, 1, **(also if victim_has_it else {}))
+    urgent = lab.add(priority=1, **also)
+    lab.obey()
+    assert lab.running.keys() == {urgent if victim_has_it else victim}

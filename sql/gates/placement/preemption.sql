@@ -208,6 +208,22 @@ begin
     order by greatest(p_wish.weight - room, lightest), youngest desc, known.host;
 end $$;
 
+-- Whether the resources in a request's `also` have room for it, once these victims have left them too.
+create or replace function _frees_the_rest(l _ledger, w _waiting, p_host text, p_victims _victim[]) returns boolean
+language plpgsql stable as $$
+declare
+    v_host text := coalesce(nullif(p_host, ''), w.options ->> 'host');
+    v_refusal _refusal := (_also_refusal(w, v_host, l.turn_at, false)).refusal;
+begin
+    return v_refusal.gate is null or (v_refusal.gate in ('slots', 'host_slots') and not exists (
+        select from _also(w.options) part, _ledger_of((part.resource).id) other, lateral (
+            select coalesce(sum(_hold.weight), 0) as total, coalesce(sum(_hold.weight) filter (where s.host = v_host), 0) as here
+            from unnest(p_victims) victim, lateral (select * from _lease where id = victim.job offset 0) s, _hold
+            where _hold.id = victim.job and _hold.resource_id = (part.resource).id) freed
+        where part.weight > (part.resource).capacity - other.busy + freed.total
+            or ((part.resource).per_host is not null and part.weight > _host_room(part.resource, v_host) + freed.here)));
+end $$;
+
 -- Tells the holders of these leases to stop, and why.
 create or replace function _give_way(r _resource, p_ids bigint[], p_cause text, p_error text) returns void
 language plpgsql as $$
@@ -247,11 +263,10 @@ begin
     end if;
 
     for v_host in select * from _hosts_to_preempt(r, l, p_wish) loop
-        continue when v_host.host = any(v_tried) or not _has_taker(r, l, p_wish.shape, v_host.host)
-            or (w.options ? 'also' and ((_also_refusal(w, nullif(v_host.host, ''), l.turn_at, false)).refusal).gate is not null);
+        continue when v_host.host = any(v_tried) or not _has_taker(r, l, p_wish.shape, v_host.host);
         v_tried := array_append(v_tried, v_host.host);
         v := _victims_on(r, l, p_wish, v_host, 1, '{}');
-        continue when v.victims is null;
+        continue when v.victims is null or (w.options ? 'also' and not _frees_the_rest(l, w, v_host.host, v.victims));
         v_hosts := array_append(v_hosts, v_host);
         v_costs := v_costs || array[v.cost || (v.victims[1]).job::numeric];
         exit when cardinality(v_hosts) >= 2 * p_wish.members + 8;
