@@ -59,6 +59,24 @@ def test_a_job_committed_after_the_worker_went_idle_starts(co, working, connect,
             assert late.result(30) == "ran"
 
 
+def test_a_worker_asks_again_if_its_job_is_stopped_before_it_is_sent(
+    co, sql, working, no_safety_poll
+):
+    task = co.task(name="job", resource="one")(lambda: "ran")
+    with working(concurrency=1):
+        wait_until(lambda: sql.execute("select from coordinator.workers where idle = 1").rowcount)
+        with sql.transaction():
+            job = task.options(conn=sql).enqueue()
+            wait_until(
+                lambda: sql.execute(
+                    "select status = 'admitted' from coordinator.admission_status(%s)", [job.id]
+                ).fetchone()[0]
+            )
+            sql.execute("select coordinator.cancel(%s)", [job.id])
+        assert job.wait(30).state == "cancelled"
+        assert task.enqueue().result(30) == "ran"
+
+
 @pytest.mark.large
 def test_five_slots_released_at_once_all_refill(co, fleet, connect):
     """With the jobs spread over workers that did not free the slots."""

@@ -188,9 +188,12 @@ class Exchange:
                 return True
             raise
         self._end_reported(batch, reply.refused)
+        granted = (
+            reply.seen - self._calls.seen
+        )  # with those that were stopped before they were sent
         self._start(reply)
         self._due = math.inf if reply.wake_in is None else time.monotonic() + reply.wake_in
-        may_get_more = len(reply.jobs) >= want and len(self._running) < self._concurrency
+        may_get_more = granted >= want and len(self._running) < self._concurrency
         return bool(self._finished) or (may_get_more and taking and not self._draining)
 
     def _take_batch(self) -> list[JobLease]:
