@@ -297,7 +297,7 @@ begin
     end if;
     return w.id is null or exists (
         select from unnest(_limits_of(r, l, w, w.options ->> 'host', false)) x
-        where case when n.awaits like 'size/%' then x.unit is null and n.weight > x.size
+        where case when n.awaits like 'size/%' then x.unit is null and substring(n.awaits from '\d+$')::bigint > x.size
             else starts_with(n.awaits, x.condition)
                 and (x.room >= least(_need(x.unit, w.options, n.weight), x.size)) is not true end);
 end $$;

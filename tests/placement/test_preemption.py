@@ -203,3 +203,38 @@ def test_a_request_for_several_resources_preempts_only_if_that_frees_all(lab, vi
     urgent = lab.add(priority=1, **also)
     lab.obey()
     assert lab.running.keys() == {urgent if victim_has_it else victim}
+
+
+def test_a_later_promise_does_not_keep_the_preemptor_from_its_slots(lab):
+    lab.open(2, per_host=3, tenant_limit=3)
+    lab.add(weight=2, tenant="b")
+    (victim,) = fill(lab, 3, tenant="c")
+    urgent = lab.add(tenant="a", priority=1, weight=2)
+    assert "held back for it" in lab.why(lab.add(tenant="a", priority=1, weight=3)).reason
+    lab.finish(victim, state="cancelled")
+    assert urgent in lab.running
+
+
+def test_free_slots_that_are_promised_do_not_keep_a_request_from_preempting(lab):
+    lab.open(2, per_host=2)
+    for host, size in (("h0", 1), ("h1", 2)):
+        lab.call("set_host", resource="gpu", host=host, capacity=size)
+    (victim,) = fill(lab, 1)
+    lab.add()
+    heavy = lab.add(weight=2)
+    lab.clock.advance(1000)  # so that it ranks ahead of the urgent one
+    urgent = lab.add(priority=1)
+    assert lab.told().keys() == {victim}
+    assert urgent not in lab.running
+    lab.obey()
+    assert lab.running[urgent].host == "h0"
+    assert 'held back for it on "h1"' in lab.why(heavy).reason
+
+
+def test_a_gang_frees_only_what_its_remaining_members_hold(lab):
+    lab.open(2, per_host=2, capacity=3)
+    gang = lab.add(hosts=2, **LOW)
+    lab.finish(lab.members(gang)[0].id)
+    assert lab.add(weight=2) in lab.running
+    lab.add(weight=2, priority=1)
+    assert lab.told() == {}

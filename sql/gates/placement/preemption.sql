@@ -128,6 +128,7 @@ declare
     v_open int4multirange := _open_slots(p_host, p_wish.promises);
     v_jobs bigint[] := array(select job from unnest(p_chosen));
     v_short record := _shortfalls(r, p_wish, p_member);
+    v_needs _wish := p_wish;
     v_leaving record;
     v_candidates _victim[];
     v_free int4multirange;
@@ -144,12 +145,16 @@ begin
     v_short.of_tenant := v_short.of_tenant - v_leaving.own;
     v_short.of_total := v_short.of_total - v_leaving.total;
     v_free := v_open - (p_host.held - v_leaving.slots);
+    v_needs.weight := p_wish.weight + case when r.per_host is null then 0
+        else _count_slots(_surplus(r, p_host) - v_leaving.slots) end;
     v_places := case when not p_wish.shape ? 'task' then 1 else v_leaving.places
         + (select coalesce(sum(greatest(_room(k, r.id), 0)), 0) from _able_workers(r.id, p_wish.shape, p_host.host, l.turn_at) k)
         - (select count(*) from unnest(p_wish.promises) where host = p_host.host and (stops or host <> '')) end;
 
     v_candidates := array(
-        select distinct on (job) row(job, tenant, weight * members, case when here then near.slots * v_open else '{}' end,
+        select distinct on (job) row(job, tenant,
+            case when members = 1 then weight else (select sum(weight) from _running where job = near.job and preemptible) end,
+            case when here then near.slots * v_open else '{}' end,
             here and exists (select from _worker k where owner = near.owner and _is_able(k, r.id, p_wish.shape, l.turn_at)),
             _is_lower(p_wish, static, tenant), admitted_at)::_victim
         from (
@@ -167,7 +172,7 @@ begin
         union all (select distinct weight from unnest(v_candidates)
             where (select min(weight) < max(weight) from unnest(v_candidates)) order by 1 limit 8)
     loop
-        v := _fewest_of(r, p_wish, array(
+        v := _fewest_of(r, v_needs, array(
             select candidate from unnest(v_candidates) candidate where v_order <= 0 or weight <= v_order
             order by v_short.of_tenant > 0 and tenant = p_wish.tenant desc, candidate.slots <> '{}' or frees_worker desc,
                 case when v_order > 0 then weight end desc,
@@ -244,6 +249,18 @@ $$;
 create or replace function _preempt(r _resource, l _ledger, w _waiting, p_wish _wish) returns boolean
 language plpgsql as $$
 declare
+    v_bold _wish := p_wish;
+begin
+    v_bold.promises := _promises_to_equals(p_wish);
+    -- Free slots that are promised to lower priority look cheapest, but are not to be had without a victim.
+    return case when _preempt_beside(r, l, w, v_bold) then true
+        when cardinality(v_bold.promises) < cardinality(p_wish.promises) then _preempt_beside(r, l, w, p_wish) else false end;
+end $$;
+
+-- The same, leaving alone what the wish's promises hold back.
+create or replace function _preempt_beside(r _resource, l _ledger, w _waiting, p_wish _wish) returns boolean
+language plpgsql as $$
+declare
     v_tried text[] := '{}';
     v_chosen _victim[] := '{}';
     v_promises _promise[] := '{}';
@@ -254,7 +271,6 @@ declare
     v record;
 begin
     p_wish.any_tenant := not r.fair_share;
-    p_wish.promises := _promises_to_equals(p_wish);
     if r.fair_share then
         p_wish := _with_fair_rights(r, l, p_wish, w.attempt > 1 and (_last_attempt(w.id)).cause = 'preempted');
     end if;

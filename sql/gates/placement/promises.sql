@@ -42,6 +42,10 @@ begin
         where freed >= p_count limit 1), 'infinity');
 end $$;
 
+-- The slots that are held above a host's capacity, since that was lowered. They count against it until they are free.
+create or replace function _surplus(r _resource, p_host _host) returns int4multirange
+language sql immutable as $$ select p_host.held - _slots_below(coalesce(p_host.capacity, r.per_host)) $$;
+
 -- The slots with which a request would start soonest on a host, and when. Null slots: they are promised to others.
 create or replace function _plan_on(
     r _resource, l _ledger, p_wish _wish, p_host _host, out slots int4multirange, out starts_by timestamptz, out missing integer
@@ -51,18 +55,27 @@ declare
     v_free int4multirange := v_open - p_host.held;
     v_later int4multirange := v_free;
     v_fits boolean := _largest_fit(v_free, r.slots_per_device) >= p_wish.weight;
+    v_has_place boolean := not p_wish.shape ? 'task' or (_offer_on(r, l, null, p_wish, p_host.host)).owner is not null;
+    v_surplus int4multirange := _surplus(r, p_host);
     v record;
 begin
     starts_by := '-infinity';
-    if not v_fits or (p_wish.shape ? 'task' and (_offer_on(r, l, null, p_wish, p_host.host)).owner is null) then
+    if not (v_fits and v_has_place and v_surplus = '{}') then
         starts_by := 'infinity';
         for v in
-            select _running.slots, ends_by from _running where resource_id = r.id and host = p_host.host order by ends_by
+            select _running.slots, ends_by, owner from _running
+            where resource_id = r.id and host = p_host.host and ends_by is not null order by ends_by
         loop
             v_later := v_later + v.slots * v_open;
+            v_surplus := v_surplus - v.slots;
+            if not v_has_place then
+                v_has_place := exists (select from _worker k where owner = v.owner and _is_able(k, r.id, p_wish.shape, l.turn_at));
+            end if;
             v_fits := _largest_fit(v_later, r.slots_per_device) >= p_wish.weight;
-            starts_by := case when v_fits and v.ends_by is not null then v.ends_by else 'infinity' end;
-            exit when v_fits;
+            if v_fits and v_has_place and v_surplus = '{}' then
+                starts_by := v.ends_by;
+                exit;
+            end if;
         end loop;
     end if;
     if starts_by = 'infinity' then  -- any of them may come free first
@@ -138,7 +151,8 @@ create or replace function _promise_of(
 $$;
 
 -- The promise that a request could be given, a row for each member, or null. While its own tenant's limit stops it,
--- it holds back only that tenant's slots. `has_slots`: they are free now, and it waits for workers.
+-- it holds back only that tenant's slots, unless it can still keep a start that it was promised.
+-- `has_slots`: they are free now, and it waits for workers.
 create or replace function _plan_start(r _resource, l _ledger, p_wish _wish, out promises _promise[], out has_slots boolean)
 language plpgsql stable as $$
 declare
@@ -155,8 +169,11 @@ begin
     select array_agg(_promise_of(r, p_wish, host, slots, p_wish.weight,
             greatest(v_by, (select max(starts_by) from best), l.turn_at))),
         sum(missing) = 0 and v_short.of_tenant <= 0 and v_short.of_total <= 0
-    into promises, has_slots from best having count(*) = p_wish.members;
-    if promises is not null and p_wish.tenant_room < p_wish.members * p_wish.weight then
+    into promises, has_slots from best
+    having count(*) = p_wish.members and (p_wish.members * p_wish.weight > r.capacity) is not true;
+    if promises is not null and p_wish.tenant_room < p_wish.members * p_wish.weight and not exists (
+        select from _promise where resource_id = r.id and id = p_wish.id and starts_by >= (promises[1]).starts_by)
+    then
         promises := array[_promise_of(r, p_wish, '', '{}', p_wish.members * p_wish.weight, (promises[1]).starts_by)];
     end if;
 end $$;

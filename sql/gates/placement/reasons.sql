@@ -33,7 +33,7 @@ begin
     elsif v_promise.slots = '{}' then
         return row('tenant_limit', 'group', format('it needs %s of the slots of %s that tenant %s may use, which are held back for it',
             v_promise.weight, _quoted(r.name), _quoted(v_wish.tenant)), v_promise.starts_by)::_refusal;
-    elsif v_promise.id is not null and (p_refusal.gate in ('slots', 'host_slots', 'workers_busy')) is not false then
+    elsif v_promise.id is not null and (p_refusal.gate in ('slots', 'host_slots', 'tenant_limit', 'workers_busy')) is not false then
         return row(v_gate, 'host', format('%s; they are held back for it%s%s', _needs_in_words(r, v_wish),
             ' on ' || (select string_agg(_quoted(host), ', ') from unnest(v_own[:8]) where host <> ''),
             format(', and it is %s to start by ', case when v_promise.firm then 'promised' else 'expected' end)

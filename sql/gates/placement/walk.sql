@@ -27,7 +27,7 @@ begin
     p_stop.lane := n.id;
     p_stop.tenant := n.tenant;
     p_stop.id := w.id;
-    if not p_stop.sleeps is true and (p_stop.condition = any(promotion.closed)) is not true then
+    if p_stop.condition is null or (p_stop.sleeps is not true and p_stop.condition <> all(promotion.closed)) then
         promotion.skipped := array_append(promotion.skipped, n.id);
     end if;
     if (p_stop.condition = n.awaits and p_stop.condition like 'place/%') is not true then
@@ -41,6 +41,7 @@ create or replace function _keep_promise(
 ) language plpgsql as $$
 declare
     v_own _promise := (select _promise from _promise where resource_id = r.id and id = p_id limit 1);
+    v_awaits boolean;
     v_limits _limit[];
     v_spots _spot[];
     v_wish _wish;
@@ -57,12 +58,13 @@ begin
     v_limits := _limits_of(r, l, w, null, true);
     v_wish := _wish_of(r, l, w, v_limits, promotion.held);
     if v_own.stops then
-        -- What others have preempted for frees their share of the counts, so only their slots are kept from it.
+        -- Others' slots are kept from it, but their share of the counts only while it awaits victims that make up for
+        -- that. Those who have preempted have victims of their own.
+        v_awaits := _awaited_victims(r.id, p_id) <> '{}';
         v_wish.promises := array(
-            select row(resource_id, id, host, slots, case when stops then 0 else weight end, tenant, static, rank,
-                starts_by, firm, stops, lapses_at)::_promise
-            from unnest(_promises_to_equals(v_wish))
-            where not stops or slots <> '{}');
+            select row(resource_id, id, host, slots, case when v_awaits and not stops and static >= v_wish.static
+                then weight else 0 end, tenant, static, rank, starts_by, firm, stops, lapses_at)::_promise
+            from unnest(v_wish.promises));
     end if;
     x := _short_cost(promotion, v_limits, w.options);
     waits := w.task is not null or not _owner_is_gone(v_wish.shape, p_caller);
@@ -82,8 +84,7 @@ begin
 
     if waits and v_own.stops then
         -- A runner makes no standing offer. Whatever else keeps the request from its slots may do so for a minute.
-        v_own.lapses_at := case when _awaited_victims(r.id, p_id) = '{}'
-            then coalesce(v_own.lapses_at, l.turn_at + interval '1 minute') end;
+        v_own.lapses_at := case when not v_awaits then coalesce(v_own.lapses_at, l.turn_at + interval '1 minute') end;
         waits := (v_own.lapses_at <= l.turn_at) is not true and (w.options ? 'labels' or not exists (
             select from _promise where resource_id = r.id and id = p_id and not _has_taker(r, l, v_wish.shape, host)));
         update _promise set lapses_at = v_own.lapses_at
@@ -321,8 +322,8 @@ begin
             end if;
             v_tokens := l.last_token;
         end if;
-        exit when not v_any_free and (v_asked >= 100 or _lowest_preemptible(r) is null);
-        n := _lane_to_consider(r, l, v_promotion);
+        n := case when v_any_free or (v_asked < 100 and _lowest_preemptible(r) is not null)
+            then _lane_to_consider(r, l, v_promotion) end;
         if v_firm.id is not null and not coalesce(
             _outranks(r, n.tenant, n.static, _rank(n.static, n.head_at, r.aging), v_firm), false)
         then
@@ -338,6 +339,9 @@ begin
         l := v.l;
         v_promotion := v.promotion;
     end loop;
+    if v_firm.id is not null then  -- the walk has ended before it, and may have given its slots away
+        l := (_keep_promise(r, l, v_promotion, p_caller, v_firm.id)).l;
+    end if;
     -- Nothing has changed for the lanes that were not asked, so they stay where they are filed.
     l.closed := array(select unnest(v_promotion.closed) union select name from unnest(l.opened) name where name like 'place/%');
 end $$;
