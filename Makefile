@@ -7,7 +7,7 @@ TEST_PROCESSES ?= 4
 NEWEST_PYTHON ?= 3.14
 WITH_LARGE = -m 'large or not (slow or network or inference or chaos or torch)'
 
-.PHONY: setup test test-slow test-install test-inference test-torch test-pgbouncer test-pgbouncer-short test-oldest test-newest test-rest test-rest-sql freeze model test-chaos chaos recovery reference lint format run bench
+.PHONY: setup test test-slow test-install test-inference test-torch test-pgbouncer test-pgbouncer-short test-oldest test-newest test-rest freeze model test-chaos chaos recovery reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -44,15 +44,12 @@ test-newest: MARKS = -m '(django or not slow) and not network and not inference 
 test-oldest test-newest: test-%: $(VENV)/%/.ready
 	$(VENV)/$*/bin/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(MARKS) $(PART) $(ARGS)
 
-# The quick tests that those two leave out.
-test-rest test-rest-sql: $(VENV)/.test
-	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(MARKS) \
+# With test-oldest, what CI runs on the oldest PostgreSQL. What this leaves out reaches no SQL,
+# or only what the others run too.
+LEFT_OUT = $(addprefix tests/, client worker fleet chaos/test_checker.py test_layout.py test_sql_layout.py)
+test-rest: $(VENV)/.test
+	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(WITH_LARGE) \
 		$(addprefix --ignore=, $(DEPENDENT) $(LEFT_OUT)) $(ARGS)
-
-# For the oldest PostgreSQL. What this leaves out reaches no SQL, or only what the others run too.
-test-rest-sql: LEFT_OUT = $(addprefix tests/, \
-	client worker fleet chaos/test_checker.py test_layout.py test_sql_layout.py)
-test-rest-sql: MARKS = $(WITH_LARGE)
 
 # Each of our dependencies at its floor. The tests' own are free.
 $(VENV)/oldest/.ready: $(VENV)/.dev
