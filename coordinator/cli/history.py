@@ -13,12 +13,12 @@ from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.export import write_csv, write_json_lines
 from coordinator.cli.output import Row, print_json_array, print_record, print_table, say, shorten
-from coordinator.cli.status import TABLE_ROWS, describe_gang, describe_work
+from coordinator.cli.status import TABLE_ROWS, describe_gang, describe_slots, describe_work
 from coordinator.db.schema.views import view_columns
 from coordinator.logs import printable
 
 _COLUMNS = (
-    *("id", "attempt:try", "state", "resource", "slots", "tenant", "submitted_by:by"),
+    *("id", "attempt:try", "state", "resource", "host", "slots", "tenant", "submitted_by:by"),
     *("finished_at:finished", "waited", "ran", "gang", "detail", "work"),
 )
 _TABLE_PAGE = 1000
@@ -140,7 +140,7 @@ def _explain_emptiness(coordinator: Coordinator, resources: list[str] | None) ->
 def _print_briefly(rows: Iterator[Row]) -> None:
     briefs = (
         {**row, "work": describe_work(row), "detail": _detail(row), "args": None, "result": None}
-        | {"gang": describe_gang(row)}
+        | {"gang": describe_gang(row), "slots": describe_slots(row["slots"])}
         for row in rows
     )
     while page := list(itertools.islice(briefs, _TABLE_PAGE)):

@@ -127,10 +127,13 @@ def print_resources(rows: Sequence[Row]) -> None:
 
 def describe_hosts(hosts: Sequence[Row], resources: Sequence[Row]) -> list[dict[str, Any]]:
     strict = {row["name"] for row in resources if row["declared_hosts_only"]}
-    return [
-        {**row, "note": "not declared" * (row["resource"] in strict and not row["declared"])}
-        for row in hosts
-    ]
+
+    def note(host: Row) -> str:
+        if not host["declared"]:
+            return "not declared" * (host["resource"] in strict)
+        return "no worker" * (not host["workers"] and not host["busy"])
+
+    return [{**row, "note": note(row)} for row in hosts]
 
 
 def _slots(resource: Row) -> str:
@@ -157,7 +160,7 @@ def show(name: o.Name, as_json: o.Json = False) -> None:
     if as_json:
         print_json({**record, "hosts": hosts, "tenants": tenants})
     else:
-        print_record(record)
+        print_record({**record, "unlimited": None} if record["per_host"] else record)
         print_table(describe_hosts(hosts, [record]), HOST_COLUMNS[1:], title="Hosts")
         print_table(tenants, TENANT_COLUMNS[1:], title="Tenants")
 

@@ -1,6 +1,8 @@
 """`coordinator status`, `queue` and `why`: the present."""
 
+import itertools
 import shlex
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -49,12 +51,22 @@ def describe_stop(lease: Row) -> str | None:
 
 def describe_gang(request: Row) -> str | None:
     if request.get("gang"):
-        return f"rank {request['rank']} of {request['gang']}"
+        return f"rank {request['rank']} of job {request['gang']}"
     return plural(request["hosts"], "host") if request["hosts"] else None
+
+
+def describe_slots(slots: Sequence[int] | None) -> str:
+    """Such as 0-15,20,21."""
+    parts = []
+    for _, places in itertools.groupby(enumerate(slots or ()), lambda place: place[1] - place[0]):
+        run = [str(slot) for _, slot in places]
+        parts += run if len(run) < 4 else [f"{run[0]}-{run[-1]}"]
+    return ",".join(parts)
 
 
 def _brief(request: Row) -> dict[str, Any]:
     shown = {"work": describe_work(request), "gang": describe_gang(request)}
+    shown["slots"] = describe_slots(request.get("slots"))
     shown["preemptible"] = "yes" if request["preemptible"] else None
     return {**request, **shown, "args": None, "metadata": None}
 
@@ -85,6 +97,7 @@ def status(resource: o.OptionalResource = None, as_json: o.Json = False) -> None
         running = [_brief(row) | {"stopping": describe_stop(row)} for row in leases]
 
     print_resources(resources)
+    promises = [{**row, "slots": describe_slots(row["slots"])} for row in promises]
     holder = (
         *("id", "resource", "slots", "tenant", "submitted_by:by", "host"),
         *("admitted_at:since", "time_limit:limit", "preemptible", "gang", "stopping", "work"),
@@ -163,7 +176,7 @@ def why(request: Annotated[int, typer.Argument(metavar="ID")], as_json: o.Json =
     if as_json:
         print_json(answer)
         return
-    details = answer.details
+    details = {**answer.details, "slots": describe_slots(answer.details.get("slots"))}
     print_record(
         {
             "request": answer.id,

@@ -21,7 +21,7 @@ from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.output import Row, cell, describe_error
 from coordinator.cli.queries import call
-from coordinator.cli.status import describe_gang, describe_stop
+from coordinator.cli.status import describe_gang, describe_slots, describe_stop
 from coordinator.db.operations import Read
 from coordinator.durations import duration
 from coordinator.errors import DatabaseUnavailable
@@ -138,8 +138,8 @@ def _screen(coordinator: Coordinator, only: str | None, height: int) -> Renderab
             [
                 [
                     *(row["id"], row["resource"], row["task"] or "(ticket)", row["tenant"]),
-                    *(row["host"], row["slots"], max(now - row["admitted_at"], timedelta())),
-                    row["time_limit"],
+                    *(row["host"], describe_slots(row["slots"])),
+                    *(max(now - row["admitted_at"], timedelta()), row["time_limit"]),
                     describe_stop(row) or describe_gang(row) or row["preemptible"] * "preemptible",
                 ]
                 for row in running

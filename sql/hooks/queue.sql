@@ -111,6 +111,17 @@ begin
         _tenant_limit(r, p_tenant));
 end $$;
 
+-- What a refusal adds to say where that largest weight comes from.
+create or replace function _bound_note(r _resource, p_host text, p_tenant text, p_largest integer) returns text
+language plpgsql stable as $$
+begin
+    return concat(
+        case when p_largest = _tenant_limit(r, p_tenant) then ', the limit of tenant ' || _quoted(p_tenant)
+            when p_largest is distinct from r.capacity
+                then ', the most that ' || coalesce('host ' || to_json(p_host), 'one host') || ' can give' end,
+        '; a device is ' || r.slots_per_device || ' slots');
+end $$;
+
 create or replace function _could_run_on(r _resource, p_host text, p_options jsonb) returns boolean
 language plpgsql stable as $$
 begin

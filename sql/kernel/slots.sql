@@ -46,8 +46,9 @@ begin
     end if;
     if _weight(p_options) > greatest(v_largest, 1) and v_largest is not null then
         perform _refuse(format(
-            'weight %s can never be admitted: the capacity of %s for this request is %s',
-            _weight(p_options), _quoted(r.name), v_largest));
+            'weight %s can never be admitted: the capacity of %s for this request is %s%s',
+            _weight(p_options), _quoted(r.name), v_largest,
+            _bound_note(r, p_options ->> 'host', p_options ->> 'tenant', v_largest)));
     end if;
     perform _check(r, p_kind, p_options);
 end $$;

@@ -166,7 +166,8 @@ comment on view hosts is 'Each host of a resource with slots per host that is de
 select _describe_columns('hosts', '{
     "resource": "The resource.", "host": "The host.", "capacity": "Its slots.", "busy": "Slots in use.",
     "idle": "Free slots, without the disabled ones.", "declared": "Whether set_host has named it.",
-    "tags": "What requests can require.", "disabled_slots": "The slots that nobody gets."}');
+    "tags": "What requests can require.", "disabled_slots": "The slots that nobody gets.",
+    "workers": "Its live workers that serve the resource."}');
 
 comment on view tenants is 'Each tenant that has requests or is declared on a resource.';
 select _describe_columns('tenants', '{

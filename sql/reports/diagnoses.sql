@@ -128,6 +128,23 @@ where r.declared_hosts_only and r.per_host is not null and k.expires_at > (selec
     and not exists (select from _host where (resource_id, host) = (r.id, k.host) and declared)
 group by r.name, k.host
 union all
+select 'no_worker', 'warning', r.name,
+    format('jobs wait on %s, and no live worker is on %s %s', to_json(r.name),
+        case count(*) when 1 then 'its host' else count(*) || ' of its hosts:' end,
+        left(string_agg(to_json(host)::text, ', ' order by host), 500)),
+    format('start one there, or take the host out: coordinator resource host %s %s --capacity 0',
+        _shell_word(r.name), _shell_word(min(host)))
+from _host join _resource r on r.id = _host.resource_id
+where declared and size > 0 and r.per_host is not null
+    and not exists (
+        select from _worker k where k.host = _host.host and r.id = any(k.resources) and k.expires_at > (select _now()))
+    and exists (
+        select from queued where resource_id = r.id and shape ? 'task' and not shape ? 'labels'
+            and size >= _weight(shape) and _has_tags(tags, _tag_query(shape)))
+    -- With no worker at all, the task is named instead.
+    and exists (select from _worker k where r.id = any(k.resources) and k.expires_at > (select _now()))
+group by r.name
+union all
 select 'cannot_run', 'warning', r.name,
     format('%s waiting for %s with %s, and it is only for declared tenants', sum(depth), to_json(r.name),
         coalesce('the undeclared tenant ' || (shape -> 'tenant')::text, 'no tenant')),

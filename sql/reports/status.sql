@@ -124,6 +124,9 @@ begin
         v_refusal := v_taker.refusal;
     else
         v_refusal := _refusal(r, l, w, v_taker.host, false);
+        if v_refusal.gate = 'host_slots' and w.options ? 'labels' then  -- its runner's host is not known yet
+            v_refusal := null;
+        end if;
     end if;
     if l.placed or w.options ?| _switches('placement') then
         v_refusal := _placement_reason(r, l, w, p_position, v_refusal);
@@ -226,7 +229,8 @@ begin
     select * into l from _ledger_of(r.id);
     if p_refusal.gate in ('rate', 'tenant_rate', 'backpressure') then
         return greatest(p_refusal.retry_at, _paced_start(r, w, p_position));
-    elsif (l.placed and p_refusal.retry_at is not null)
+    -- The mean knows nothing of slots that are held back.
+    elsif (l.placed and (p_refusal.retry_at is not null or exists (select from _promise where resource_id = r.id)))
         or p_refusal.gate not in ('slots', 'host_slots', 'tenant_limit', 'workers_busy', 'order')
     then
         return p_refusal.retry_at;

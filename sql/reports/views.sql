@@ -148,7 +148,9 @@ group by agent;
 create or replace view hosts as
 select r.name as resource, _host.host, own.capacity, _host.busy,
     greatest(least(own.capacity - _host.busy, _count_slots(_host.usable - _host.held)), 0) as idle,
-    _host.declared, _host.tags, _slot_list(_host.disabled) as disabled_slots
+    _host.declared, _host.tags, _slot_list(_host.disabled) as disabled_slots,
+    (select count(*) from _worker k
+        where k.host = _host.host and r.id = any(k.resources) and k.expires_at > (select _now())) as workers
 from _host
 join _resource r on r.id = _host.resource_id
 cross join lateral (

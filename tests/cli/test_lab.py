@@ -1,6 +1,7 @@
 """The commands on a resource with hosts, devices, time limits and preemption."""
 
 import json
+import re
 
 import pytest
 
@@ -33,7 +34,7 @@ def test_settings_of_resources_hosts_and_tenants(cli):
     assert host() == [8, 8, [], []]
     assert host("--tags", "b, a", "--tag", "c", "--capacity", 4) == [4, 4, ["a", "b", "c"], []]
     assert host("--disabled-slots", "1,3", "--reset") == [8, 6, ["a", "b", "c"], [1, 3]]
-    assert "1,3  " in cli("status").stdout
+    assert re.search(r"1,3 +a,b,c +no worker", cli("status").stdout)
     assert host("--tags", "", "--disabled-slots", "") == [8, 8, [], []]
     assert host("--no-declared") == [0, 0, [], []]
     assert "not declared" in cli("resource", "show", "gpu").stdout

@@ -194,7 +194,7 @@ def test_a_resource_shows_its_hosts_gangs_and_what_is_held_back(service, sql):
     ticket = http.post("/v1/tickets", json=urgent).json()["id"]
 
     page = " ".join(re.sub("<[^>]*>", " ", get(http, "resource", name="gpu")).split())
-    for text in (f"rank 1 of {job}", f"preempted for {ticket}", "h2 1 of 2 0 a100"):
+    for text in (f"rank 1 of job {job}", f"preempted for {ticket}", "h2 1 of 2 0 a100"):
         assert text in page
     assert f"Until {ticket} ticket h1 1 preempted work has stopped" in page
     members = get(http, f"jobs/{job}").partition("<h2>Members")[2]

@@ -13,8 +13,9 @@ begin
     if not p_options ? 'hosts' then
         return null;
     elsif _members(p_options) * _weight(p_options) > v_most then
-        return format('its %s members need %s slots, and the capacity of %s for this request is %s',
-            _members(p_options), _members(p_options) * _weight(p_options), _quoted(r.name), v_most);
+        return format('its %s members need %s slots, and the capacity of %s for this request is %s%s',
+            _members(p_options), _members(p_options) * _weight(p_options), _quoted(r.name), v_most,
+            _bound_note(r, null, p_options ->> 'tenant', v_most));
     end if;
     return (select 'a job on several hosts cannot have the option ' || name
         from unnest('{also,model,memory,labels}'::text[]) name where p_options ? name limit 1);

@@ -44,9 +44,12 @@ begin
     end if;
 
     select count(*) into v_takers from _hosts_to_plan(r, l, v_wish);
-    if v_takers < v_wish.members and w.task is not null and not w.options ? 'labels' then
-        return row('no_worker', 'lane', format('%s, and %s such hosts have a live worker that runs task %s',
-            _needs_in_words(r, v_wish), v_takers, _quoted(w.task)), null)::_refusal;
+    if v_takers = 0 and w.options ? 'labels' then  -- no runner is asking just now
+        return p_refusal;
+    elsif v_takers < v_wish.members and w.task is not null then
+        return row('no_worker', 'lane', format('%s, and %s a live worker that runs task %s', _needs_in_words(r, v_wish),
+            case v_takers when 0 then 'no such host has' when 1 then 'only 1 such host has'
+                else format('only %s such hosts have', v_takers) end, _quoted(w.task)), null)::_refusal;
     elsif _find_spots(r, l, null, v_wish, '{}') is not null then
         return p_refusal;
     end if;
