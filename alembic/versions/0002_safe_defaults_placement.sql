@@ -25,7 +25,6 @@ update _host set declared = _host.capacity is not null, size = coalesce(_host.ca
     room = coalesce(_host.capacity, r.per_host) - busy
 from _resource r where r.id = resource_id and r.per_host is not null;
 create index _host_fit on _host (resource_id, (busy = 0), room, host);
-create index _host_size on _host (resource_id, size) where size > 0;
 create index _worker_host on _worker (host) where host is not null;
 
 create index _waiting_short on _waiting (lane, ((options -> 'planned_limit')::double precision), queued_at, id)

@@ -6,6 +6,9 @@
 create or replace function _hosts_settings(r _resource) returns text[]
 language sql immutable as $$ select case when r.per_host is not null then array['hosts'] end $$;
 
+create or replace function _unknown_hosts_slots(r _resource) returns integer
+language sql immutable as $$ select case when r.declared_hosts_only then 0 else r.per_host end $$;
+
 -- Brings a host's usable slots, size and room up to date.
 create or replace function _measured(r _resource, inout p_host _host)
 language plpgsql immutable as $$
@@ -38,6 +41,20 @@ begin
     set busy = p_host.busy, held = p_host.held, usable = p_host.usable, size = p_host.size, room = p_host.room;
 end $$;
 
+-- So many more slots are held of a host. Without devices or disabled slots, its room is a mere count.
+create or replace function _count_on_host(
+    r _resource, p_host text, p_count bigint, p_taken int4multirange, p_freed int4multirange
+) returns void language plpgsql as $$
+declare
+    v_counts boolean;
+begin
+    update _host set busy = busy + p_count, held = held + p_taken - p_freed, room = room - p_count
+    where resource_id = r.id and host = p_host returning disabled = '{}' into v_counts;
+    if not v_counts or r.slots_per_device is not null then
+        perform _store_host(r, _host_of(r, p_host));
+    end if;
+end $$;
+
 create or replace function _add_host(r _resource, p_host text) returns void
 language plpgsql as $$
 begin
@@ -68,8 +85,8 @@ create or replace function _host_capacity(r _resource, p_host text) returns inte
 language plpgsql stable as $$
 begin
     return case when p_host is not null then (_host_of(r, p_host)).size
-        else greatest(case when not r.declared_hosts_only then r.per_host else 0 end,
-            (select max(size) from _host where resource_id = r.id and size > 0)) end;
+        else greatest(_unknown_hosts_slots(r),
+            (select max(size) from _host where resource_id = r.id)) end;
 end $$;
 
 create or replace function _host_room(r _resource, p_host text) returns bigint
@@ -139,8 +156,10 @@ create or replace function _hosts_allow(r _resource, l _ledger, p_lanes _front[]
 returns _limit[] language plpgsql as $$
 begin
     return array(
-        select row('hosts', 'host', null, named, null, known.room, known.size, _condition('host', named))::_limit
-        from (select distinct unnest(p_hosts)) hosts (named), _host_of(r, named) known
+        select row('hosts', 'host', null, named, null, coalesce(known.room, _unknown_hosts_slots(r)),
+            coalesce(known.size, _unknown_hosts_slots(r)), _condition('host', named))::_limit
+        from (select distinct unnest(p_hosts)) hosts (named)
+        left join lateral (select * from _host where resource_id = r.id and host = named offset 0) known on true
         where named is not null
         union all  -- tickets from before it had slots per host
         select row('hosts', 'lane', array[ordinality], null, null, 0, 0, 'host/')::_limit
@@ -154,44 +173,47 @@ begin
     refusal := _host_refusal(r, p_host, _weight(w.options), x.room);
 end $$;
 
+-- On a placed resource a host has one choice at a time, whose slots are numbered already.
 create or replace function _hosts_charge(r _resource, inout l _ledger, inout choices _choice[])
 language plpgsql as $$
 declare
-    v_host _host;
+    v_closed int4multirange;
+    v_slots integer[];
+    v_before integer;
     v record;
     i integer;
     c _choice;
 begin
     for v in
-        select host, array_agg(ordinality order by ordinality) as places
+        select host, sum(weight)::integer as weight, array_agg(ordinality order by ordinality) as places
         from unnest(choices) with ordinality where weight > 0 group by host
     loop
-        v_host := _host_of(r, v.host);
+        select held + disabled into v_closed from _host where resource_id = r.id and host = v.host;
+        if not found then
+            perform _add_host(r, v.host);
+        end if;
+        v_slots := coalesce((choices[v.places[1]]).slots, _lowest_free(coalesce(v_closed, '{}'), v.weight));
+        perform _count_on_host(r, v.host, v.weight, _as_ranges(v_slots), '{}');
+        v_before := 0;
         foreach i in array v.places loop
             c := choices[i];
-            c.slots := coalesce(c.slots, _lowest_free(v_host.held + v_host.disabled, c.weight));
-            v_host.busy := v_host.busy + c.weight;
-            v_host.held := v_host.held + _as_ranges(c.slots);
+            c.slots := v_slots[v_before + 1 : v_before + c.weight];
+            v_before := v_before + c.weight;
             choices[i] := c;
         end loop;
-        perform _store_host(r, v_host);
     end loop;
 end $$;
 
 create or replace function _hosts_settle(r _resource, inout l _ledger, p_ended _ended[])
 language plpgsql as $$
 declare
-    v_host _host;
     v record;
 begin
     for v in
         select host, count(*), range_agg(int4range(slot, slot, '[]')) as slots
         from unnest(p_ended) ended, unnest(ended.slots) slot group by host
     loop
-        v_host := _host_of(r, v.host);
-        v_host.busy := v_host.busy - v.count;
-        v_host.held := v_host.held - v.slots;
-        perform _store_host(r, v_host);
+        perform _count_on_host(r, v.host, -v.count, '{}', v.slots);
         l := _wake(l, array[_condition('host', v.host)]);
     end loop;
 end $$;

@@ -134,11 +134,13 @@ end $$;
 create or replace function _owed_place(k _worker, p_resource_ids bigint[], inout id bigint, inout resource_id bigint)
 language plpgsql as $$
 declare
-    v_promise _promise := _promise_for_worker(k, p_resource_ids);
+    v_promise _promise;
 begin
-    if v_promise.id is not null then
-        id := v_promise.id;
-        resource_id := v_promise.resource_id;
+    perform from _promise where _promise.resource_id = any(p_resource_ids) limit 1;
+    if found then
+        v_promise := _promise_for_worker(k, p_resource_ids);
+        id := coalesce(v_promise.id, id);
+        resource_id := coalesce(v_promise.resource_id, resource_id);
     end if;
 end $$;
 
