@@ -281,6 +281,11 @@ begin
     end if;
     if k.was_idle and cardinality(k.resources) = 1 and v_visit = '{}' then
         v_visit := k.resources;  -- it was most likely woken for a job, so a survey would only delay it
+        if _had_long_turn(k.resources[1]) then  -- which saw this offer, so only news is worth another
+            v := _survey(k, k.resources, '{}');
+            v_visit := case when v.for_offer = '{}' then v.visit else '{}' end;
+            v_due_at := least(v_due_at, v.due_at);
+        end if;
     elsif not k.resources <@ v_visit then
         -- Those where it has just finished go last, or a busy resource would starve the others.
         v := _survey(k, _resources_to_survey(k), v_visit);

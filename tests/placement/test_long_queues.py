@@ -1,0 +1,31 @@
+"""Many kinds of request wait, so a turn is long."""
+
+import pytest
+
+
+@pytest.fixture
+def crowded(lab):
+    lab.open(2, per_host=4, backfill=True)
+    lab.holders = [lab.add(weight=3, timeout=3600) for _ in range(2)]
+    lab.waiting = [lab.enqueue("t", "gpu", weight=2, priority=-n) for n in range(12)]
+    lab.settle()
+    return lab
+
+
+def turns(lab):
+    return lab.conn.execute("select sum(turns) from coordinator._ledger").fetchone()[0]
+
+
+def test_idle_workers_do_not_each_repeat_the_turn(crowded):
+    before = turns(crowded)
+    crowded.settle()
+    assert turns(crowded) == before
+    crowded.clock.advance(6)
+    crowded.settle()
+    assert turns(crowded) == before + 1
+
+    assert crowded.add(timeout=60) in crowded.running
+    crowded.finish(crowded.holders[0])
+    assert crowded.waiting[0] in crowded.running
+    crowded.add_worker("h2")
+    assert sum(job.host == "h2" for job in crowded.running.values()) == 2
