@@ -151,7 +151,7 @@ def queue(
     shown = rows[: limit or None]
     columns = ("resource", "position", "id", "effective_priority:priority", "tenant", "weight")
     asks = ("gang", "requires", "time_limit:limit", "preemptible")
-    waits = ("delayed_until", "waits_for", "promised_start")
+    waits = ("delayed_until", "waits_for", "promised_start:planned_start")
     print_table(
         [
             {

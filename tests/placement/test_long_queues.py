@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.chaos.mutations import edit
+
 
 @pytest.fixture
 def crowded(lab):
@@ -29,3 +31,10 @@ def test_idle_workers_do_not_each_repeat_the_turn(crowded):
     assert crowded.waiting[0] in crowded.running
     crowded.add_worker("h2")
     assert sum(job.host == "h2" for job in crowded.running.values()) == 2
+
+
+def test_a_turn_that_runs_out_of_time_and_starts_nothing_is_not_repeated_at_once(crowded):
+    edit(crowded.conn, ["_place"], "'1.5 seconds'", "'-1 second'")
+    crowded.clock.advance(6)
+    seen = crowded.workers["h0"].seen
+    assert crowded.call("exchange", owner="h0", want=63, seen=seen).wake_in == 5

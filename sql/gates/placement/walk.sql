@@ -280,6 +280,7 @@ language plpgsql as $$
 declare
     v_promotion _promotion := row(1, p_skipped, '{}', '{}', 0, false, true);
     v_until timestamptz := clock_timestamp() + interval '1.5 seconds';
+    v_first_token bigint := l.last_token;
     v_tokens bigint := -1;
     v_first boolean := true;
     v_any_free boolean;
@@ -312,7 +313,9 @@ begin
 
     while v_promotion.more and l.depth > 0 loop
         if clock_timestamp() > v_until then  -- others give up on the lock after five seconds
-            l.alarm_at := l.turn_at;
+            -- If nothing has started, the next turn would only do the same.
+            l.alarm_at := least(l.alarm_at,
+                l.turn_at + case when l.last_token = v_first_token then interval '5 seconds' else '0' end);
             exit;
         elsif l.last_token <> v_tokens then
             v_offers := case when l.depth > l.tickets then (_offers(r, l, p_caller, '{}', 1)).offers else '{}' end;
