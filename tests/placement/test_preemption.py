@@ -238,3 +238,21 @@ def test_a_gang_frees_only_what_its_remaining_members_hold(lab):
     assert lab.add(weight=2) in lab.running
     lab.add(weight=2, priority=1)
     assert lab.told() == {}
+
+
+def test_a_gang_spares_a_victim_that_a_later_one_makes_needless(lab):
+    lab.open(2, per_host=3)
+    wide = lab.add(hosts=2, **LOW)
+    fill(lab, 1, 1)
+    assert lab.running[lab.add(weight=2)].host == "h1"
+    lab.add(hosts=2, priority=1)
+    assert lab.told().keys() == {job.id for job in lab.members(wide)}
+
+
+def test_old_work_does_not_lose_its_place_by_waiting_behind_preemptible_work(lab):
+    lab.open(capacity=1)
+    holder, _, old = lab.add(), lab.add(**LOW), lab.add()
+    lab.clock.advance(1000)
+    lab.add(priority=1)
+    lab.finish(holder)
+    assert lab.running.keys() == {old}

@@ -68,3 +68,49 @@ def test_a_request_whose_budget_is_held_back_is_passed_over(lab):
     lab.add(budget="once", timeout=60)
     short = lab.add(timeout=60)
     assert lab.running.keys() == {holder, short}
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_promise_waits_a_minute_for_the_worker_of_a_job_that_hung(lab, returns):
+    lab.open(places=1, per_host=2, backfill=True)
+    hangs, heavy = lab.add(timeout=60), lab.add(weight=2)
+    ticket = lab.call("acquire", resource="gpu", host="h0")
+    lab.clock.advance(60 + SLACK)
+    lab.call("recover")
+    assert "is promised" in lab.why(heavy).reason
+    if returns:
+        del lab.running[hangs]
+        lab.settle()
+    lab.clock.advance(60)
+    lab.call("recover")
+    assert (heavy in lab.running, lab.why(ticket.id).status == "queued") == (returns, returns)
+
+
+def test_a_promise_that_gives_way_late_in_a_turn_is_corrected_by_the_next(lab):
+    lab.open(capacity=4, backfill=True, fair_share=True)
+    lab.add(tenant="a", weight=2, timeout=HOUR)
+    heavy = lab.add(tenant="a", weight=4)
+    lab.add(tenant="b", weight=4)
+    lab.enqueue("t", "gpu", tenant="a", priority=10000, timeout=2 * HOUR)
+    assert lab.call("exchange", owner="h0", want=64, seen=lab.workers["h0"].seen).wake_in == 0
+    lab.settle()
+    assert lab.starts_in(heavy) == 2 * HOUR + SLACK
+
+
+@pytest.mark.parametrize("shape", [{"per_host": 4}, {"capacity": 4}], ids=str)
+def test_the_only_worker_that_can_run_a_promised_job_keeps_a_place(lab, shape):
+    lab.open(backfill=True, slots_per_device=2, **shape)
+    tickets = [
+        lab.call("acquire", resource="gpu", host="h0", options={"time_limit": hours * HOUR})
+        for hours in (1, 1, 2)
+    ]
+    lab.end(tickets[1])  # so that each device is half in use
+    tasks = {"t": {}, "rare": {}}
+    lab.call("register_worker", owner="rare", resources=["gpu"], tasks=tasks, host="h0")
+    lab.call("exchange", owner="rare", want=1)
+    heavy = lab.enqueue("rare", "gpu", weight=2)
+    other = lab.enqueue("t", "gpu")
+    assert lab.call("exchange", owner="rare", want=1).jobs == []
+    lab.settle()
+    assert other in lab.running
+    assert lab.starts_in(heavy) == HOUR + SLACK

@@ -245,6 +245,32 @@ language sql immutable as $$
     select array(select promised from unnest(p_wish.promises) promised where stops or static >= p_wish.static)
 $$;
 
+-- A gang's victims are chosen host by host, so a later one may free what an earlier was chosen for. Lets those off.
+create or replace function _let_off(r _resource, l _ledger, p_wish _wish, inout victims _victim[], inout promises _promise[])
+language plpgsql stable as $$
+declare
+    v_rest _victim[];
+    v_trial _promise[];
+    v_promise _promise;
+    v_victim _victim;
+    v record;
+begin
+    foreach v_victim in array victims loop
+        v_rest := array(select other from unnest(victims) other where job <> v_victim.job);
+        v_trial := '{}';
+        foreach v_promise in array promises loop
+            v := _victims_on(r, l, p_wish, _host_of(r, v_promise.host), p_wish.members, v_rest);
+            exit when v.victims is distinct from '{}';
+            v_promise.slots := v.slots;
+            v_trial := array_append(v_trial, v_promise);
+        end loop;
+        if cardinality(v_trial) = p_wish.members then
+            victims := v_rest;
+            promises := v_trial;
+        end if;
+    end loop;
+end $$;
+
 -- Stops work so that a request can start, and promises it the slots. Returns whether it could.
 create or replace function _preempt(r _resource, l _ledger, w _waiting, p_wish _wish) returns boolean
 language plpgsql as $$
@@ -307,6 +333,10 @@ begin
         where _may_stop(p_wish, leaving.static, leaving.tenant) and leaving.host = promised.host and leaving.slots && promised.slots))
     then
         return false;
+    elsif p_wish.members > 1 and cardinality(v_chosen) between 2 and 256 / p_wish.members then
+        v := _let_off(r, l, p_wish, v_chosen, v_promises);
+        v_chosen := v.victims;
+        v_promises := v.promises;
     end if;
 
     with told as (

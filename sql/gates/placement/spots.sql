@@ -81,8 +81,22 @@ begin
     return not p_shape ? 'task' or exists (select from _able_workers(r.id, p_shape, p_host, l.turn_at));
 end $$;
 
--- The offer that takes a job on this host: the caller's, or else the least busy worker's. Each promise on a host
--- keeps one place there.
+-- Whether a promised job needs this worker's place: each promise on a host keeps one among those that can run it.
+create or replace function _is_spoken_for(r _resource, l _ledger, k _worker, p_promises _promise[], p_host text) returns boolean
+language plpgsql stable as $$
+declare
+    v_ids bigint[] := array(select id from unnest(p_promises) where host = p_host and slots <> '{}');
+begin
+    return exists (
+        select from unnest(v_ids) promised,
+            lateral (select _shape(task, options) as shape from _waiting where id = promised and task is not null offset 0) job
+        where _is_able(k, r.id, shape, l.turn_at) and cardinality(v_ids) >= (
+            select sum(places) from (
+                select _room(able, r.id) as places from _able_workers(r.id, shape, p_host, l.turn_at) able
+                where _room(able, r.id) > 0 limit cardinality(v_ids) + 1) idle));
+end $$;
+
+-- The offer that takes a job on this host: the caller's, or else the least busy worker's.
 create or replace function _offer_on(r _resource, l _ledger, p_caller _caller, p_wish _wish, p_host text) returns _offer
 language plpgsql stable as $$
 declare
@@ -93,13 +107,12 @@ begin
             (select * from _worker where owner = p_caller.worker order by version desc limit 1)
             union all select * from _idle_workers(r.id, l.turn_at)) worker
         where _room(worker, r.id) > 0 and _is_able(worker, r.id, p_wish.shape, l.turn_at) and not _is_gone(owner, attached)
+            and (p_wish.promises = '{}' or not _is_spoken_for(r, l, worker, p_wish.promises, p_host))
         limit 1;
     else
-        select (worker).* into k from (
-            select able as worker, sum(_room(able, r.id)) over () as places
-            from _able_workers(r.id, p_wish.shape, p_host, l.turn_at) able where _room(able, r.id) > 0) idle
-        where places > (select count(*) from unnest(p_wish.promises) where host = p_host)
-        order by (worker).owner is not distinct from p_caller.worker desc, _room(worker, r.id) desc, (worker).owner limit 1;
+        select * into k from _able_workers(r.id, p_wish.shape, p_host, l.turn_at) able
+        where _room(able, r.id) > 0 and (p_wish.promises = '{}' or not _is_spoken_for(r, l, able, p_wish.promises, p_host))
+        order by owner is not distinct from p_caller.worker desc, _room(able, r.id) desc, owner limit 1;
     end if;
     return row(k.owner, k.host, 1, k.attached, k.task_names, k.options, k.version, k.crew, null, k.tasks, null)::_offer;
 end $$;

@@ -94,10 +94,18 @@ begin
         null;
     elsif waits then
         v := _plan_start(r, l, v_wish);
-        waits := v.promises is not null and (v.promises[1]).slots <> '{}'
-            and (not v.has_slots or v_wish.members > 1 or v_spots is not null or x.gate is not null);
+        -- A worker whose lease has expired offers that place only at its next call, which may take a minute.
+        v_awaits := v.has_slots and v_own.starts_by + interval '1 minute' > l.turn_at
+            and ((v.promises[1]).starts_by is null or v_own.starts_by <= l.turn_at);
+        waits := (v.promises is not null and (v.promises[1]).slots <> '{}'
+            and (not v.has_slots or v_wish.members > 1 or v_spots is not null or x.gate is not null
+                or v_awaits or (v.promises[1]).starts_by <= v_own.starts_by)) is true;
         if waits then
             promotion.skipped := array_append(promotion.skipped, w.lane);
+        end if;
+        if waits and v_awaits then
+            l.alarm_at := least(l.alarm_at, v_own.starts_by + interval '1 minute');
+        elsif waits then
             perform _make_promise(r, v.promises, true, false) where (
                 select array_agg(promised order by host) from unnest(v.promises) promised) is distinct from (
                 select array_agg(_promise_of(r, v_wish, host, slots, weight, starts_by) order by host)
@@ -257,22 +265,32 @@ begin
     promotion := v.promotion;
 end $$;
 
--- Preemptible work lets any lane go first that would stop it as soon as it had started.
+-- Preemptible work lets any lane go first that would stop it as soon as it had started. Work that cannot be
+-- stopped keeps its place before that lane.
 create or replace function _lane_to_consider(r _resource, l _ledger, p_promotion _promotion) returns _front
 language plpgsql stable as $$
 declare
     v_conditions text[] := _open_conditions(l, p_promotion.closed);
     n _front := (_next_lanes(r, l, v_conditions, p_promotion.skipped, 1))[1];
-    v_higher bigint;
+    v_higher _lane;
+    v_between bigint;
 begin
     if n.shape ? 'preemptible' then
-        select id into v_higher from _lane
+        select * into v_higher from _lane
         where resource_id = r.id and generation = l.generation and awaits = any(v_conditions) and rank is not null
             and static > n.static and id <> all(p_promotion.skipped)
             and (not r.fair_share or tenant = n.tenant or not shape ? 'preemptible')
         order by static desc, rank, head_at, head_id limit 1;
     end if;
-    return case when v_higher is null then n else _front_of(l, v_higher) end;
+    if v_higher.id is null then
+        return n;
+    end if;
+    select id into v_between from _lane
+    where resource_id = r.id and generation = l.generation and awaits = any(v_conditions)
+        and (rank, head_at, head_id) < (v_higher.rank, v_higher.head_at, v_higher.head_id) and id <> all(p_promotion.skipped)
+        and not shape ? 'preemptible' and (not r.fair_share or tenant = n.tenant)
+    order by rank, head_at, head_id limit 1;
+    return _front_of(l, coalesce(v_between, v_higher.id));
 end $$;
 
 create or replace function _place(r _resource, inout l _ledger, p_caller _caller, p_skipped bigint[])
@@ -287,6 +305,8 @@ declare
     v_asked integer := 0;
     v_offers _offer[];
     v_firm _promise;
+    v_kept _promise;
+    v_is_stale boolean := false;
     v_promise _promise;
     v record;
     n _front;
@@ -332,18 +352,23 @@ begin
         then
             v := _keep_promise(r, l, v_promotion, p_caller, v_firm.id);
             v_first := v_first and not v.waits;
+            v_kept := case when v.waits then v_firm end;
             v_firm := null;
         else
             exit when n.id is null;
             v := _consider(r, l, v_promotion, p_caller, n, v_offers, v_first, v_any_free);
             v_first := v_first and not v.lacks_place;
             v_asked := v_asked + (n.awaits like 'place/%')::integer;
+            v_is_stale := v_is_stale or ((v.l).last_token <> l.last_token
+                and _outranks(r, n.tenant, n.static, _rank(n.static, n.head_at, r.aging), v_kept)) is true;
         end if;
         l := v.l;
         v_promotion := v.promotion;
     end loop;
     if v_firm.id is not null then  -- the walk has ended before it, and may have given its slots away
         l := (_keep_promise(r, l, v_promotion, p_caller, v_firm.id)).l;
+    elsif v_is_stale then  -- it has given them away since
+        l.alarm_at := l.turn_at;
     end if;
     -- Nothing has changed for the lanes that were not asked, so they stay where they are filed.
     l.closed := array(select unnest(v_promotion.closed) union select name from unnest(l.opened) name where name like 'place/%');
