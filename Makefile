@@ -97,7 +97,7 @@ RUNS ?= 10
 model: $(VENV)/.dev
 	@seed=$(or $(SEED),$$(od -An -N3 -tu4 /dev/urandom | tr -d ' ')); echo "seed $$seed"; \
 	MODEL_SEED=$$seed MODEL_RUNS=$(RUNS) $(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal \
-		-m 'slow or not slow' --timeout 0 tests/kernel/test_model.py tests/kernel/test_batches.py $(ARGS) \
+		-m 'slow or not slow' --timeout 0 $(addprefix tests/kernel/test_,model.py lab.py batches.py) $(ARGS) \
 		|| { echo "Again: make model SEED=$$seed RUNS=$(RUNS)"; exit 1; }
 
 # A short seeded run of the fault harness, and four in which its checker must fail.

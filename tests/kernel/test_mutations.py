@@ -7,6 +7,7 @@ import pytest
 
 from tests.chaos.mutations import edit
 from tests.kernel import test_corners, test_overtaking
+from tests.kernel.lab_machine import LabMachine
 from tests.kernel.machine import AdmissionMachine
 from tests.kernel.test_batches import check_batches
 
@@ -16,6 +17,11 @@ pytestmark = pytest.mark.direct
 @functools.cache
 def model(*gates):
     return lambda shared, seed: AdmissionMachine(shared, gates, seed).run(steps=100)
+
+
+@functools.cache
+def lab(*features):
+    return lambda shared, seed: LabMachine(shared, features, seed).run(steps=60)
 
 
 def batches(*gates):
@@ -134,6 +140,35 @@ MUTATIONS = {
     "a debounce keeps old arguments": ("_merged", r"w.args := p_args;", "", model("unique")),
     "max_debounce ignored": ("_merged", r"'max_debounce'", "'none'", model("unique")),
 }
+PLACEMENT = {
+    "backfill forgets the grace": (
+        "_backfill",
+        r"_longest_hold\(r, options, v_declared\)",
+        "_time_limit(r, options, v_declared)",
+        lab("backfill"),
+    ),
+    "no backfill": ("_consider", r"is null and r.backfill", "is null and false", lab("backfill")),
+    "equals are preempted": (
+        "_is_lower",
+        r"p_static < p_wish.static",
+        "p_static <= p_wish.static",
+        lab("preemption"),
+    ),
+    "the oldest is preempted": (
+        "_victims_on",
+        r"admitted_at desc, job desc",
+        "admitted_at, job",
+        lab("preemption"),
+    ),
+    "a gang outlives a member": ("_member_ends", r"perform _give_way.*;", "", lab("gangs")),
+    "a part spans devices": (
+        "_pick_slots",
+        r"if p_per_device is null",
+        "if true",
+        lab("devices"),
+    ),
+}
+MUTATIONS |= PLACEMENT
 
 
 @contextlib.contextmanager
@@ -147,7 +182,10 @@ def mutated(kernel, function, pattern, replacement):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MUTATIONS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in PLACEMENT)) for name in MUTATIONS],
+)
 def test_a_broken_kernel_fails(shared, kernel, name):
     *mutation, check = MUTATIONS[name]
     with mutated(kernel, *mutation):
