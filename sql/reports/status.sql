@@ -68,8 +68,10 @@ begin
         return;
     elsif w.options ? 'labels' then
         -- A runner makes no standing offer. Any gate that refuses is the better explanation.
-        refusal := row('no_runner', 'lane', format('no runner of workspace %s with the labels %s has claimed it',
-            w.options -> 'tenant', w.options -> 'labels'), null);
+        refusal := row('no_runner', 'lane', format('no runner of workspace %s with the labels %s has claimed it%s',
+            w.options -> 'tenant', w.options -> 'labels',
+            case when r.per_host is not null and (r.declared_hosts_only or w.options ? 'requires')
+                then '; it needs a declared host, and a runner is one only if its provider''s id for it is declared' end), null);
         host := '';
         return;
     end if;

@@ -40,7 +40,8 @@ def test_a_host_that_is_down_is_named(lab):
     lab.lose("h1")
     query = "select host, workers from coordinator.hosts order by host"
     assert lab.conn.execute(query).fetchall() == [("h0", 1), ("h1", 0)]
-    assert lab.why(lab.add(labels=["far"], tenant="acme")).gate == "no_runner"
+    remote = lab.why(lab.add(labels=["far"], tenant="acme"))
+    assert remote.gate == "no_runner" and "it needs a declared host" in remote.reason
     assert diagnosed() == []
 
     assert "only 1 such host has a live worker" in lab.why(lab.add(hosts=2)).reason
