@@ -19,6 +19,7 @@ _context.set_forkserver_preload(
     [
         "tests.chaos.actors",
         "tests.chaos.keyed",
+        "tests.chaos.lab",
         *(f"coordinator.cli.{name}" for name in ("host", "runner", "serve", "worker")),
     ]
 )

@@ -53,13 +53,15 @@ def results(record):
     requests, by_key = _by_request(record), {}
     for id, attempts in requests.items():
         *earlier, last = attempts
+        if last.gang:  # a member ends with each attempt of its job
+            continue
         if [a.attempt for a in attempts] != list(range(1, len(attempts) + 1)):
             yield f"the attempts of {id} do not count up from 1", last.finished, attempts
         if any(a.final or a.state == "completed" for a in earlier):
             yield f"request {id} went on after its end", last.finished, attempts
         if any(b.token and b.admitted < a.finished for a, b in itertools.pairwise(attempts)):
             yield f"two attempts of {id} held leases at once", last.finished, attempts
-        genuine = last.result == last.token and (id, last.token) in record.holds
+        genuine = last.hosts or (last.result == last.token and (id, last.token) in record.holds)
         if last.task and last.state == "completed" and not genuine:
             what = f"job {id} has the result {last.result}, which its holder did not make"
             yield what, last.finished, attempts
@@ -89,6 +91,7 @@ def neighbours(record):
             lost[a.owner].append(a)
     excused = {event["id"] for event in record.events["cancelled"]}
     excused |= {a.id for a in record.attempts if a.task == "risk"}  # it must never start twice
+    excused |= {a.id for a in record.attempts if a.gang}  # its job is tried again
     for attempts in lost.values():
         for a, b in itertools.permutations(attempts, 2):
             together = max(record.holds[x.id, x.token].since for x in (a, b)) < a.finished

@@ -4,7 +4,7 @@ import collections
 import itertools
 from typing import NamedTuple
 
-from tests.chaos import check_keys, check_limits, check_sleepers, check_work
+from tests.chaos import check_keys, check_lab, check_limits, check_sleepers, check_work
 
 CHECKS = {
     "capacity": check_limits.capacity,
@@ -27,6 +27,9 @@ CHECKS = {
     "listeners": check_keys.listeners,
     "unique": check_keys.unique,
     "on_failure": check_keys.on_failure,
+    "promises": check_lab.promises,
+    "preemption": check_lab.preemption,
+    "gangs": check_lab.gangs,
     "leftovers": check_work.leftovers,
     "surprises": check_work.surprises,
 }
@@ -89,6 +92,15 @@ def summary(record):
             "waits timed out": len({e["id"] for e in events["heard"] if e["key"] is None}),
             "signals rolled back": len(events["signal_rolled_back"]),
             "failures reported": len({event["of"] for event in events["alerted"]}),
+        },
+        "cases in the lab": {
+            "starts promised": len({(e["id"], e["attempt"]) for e in events["promised"]}),
+            "backfills": len(record.tables["backfills"]),
+            "leases preempted": sum(
+                a.cause == "preempted" and not a.hosts for a in record.attempts
+            ),
+            "gangs started": sum(bool(a.hosts and a.token) for a in record.attempts),
+            "members stopped for another": sum(a.cause == "gang" for a in record.attempts),
         },
         "faults": count(fault["fault"] for fault in events["fault"]),
         "attempts": count(attempt.resource for attempt in record.attempts),

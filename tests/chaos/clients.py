@@ -61,8 +61,8 @@ def run_loops(*loops):
     threading.Event().wait()
 
 
-def new_client():
-    return Coordinator(lease_ttl=limits.LEASE_TTL, call_timeout=limits.CALL_TIMEOUT)
+def new_client(**settings):
+    return Coordinator(lease_ttl=limits.LEASE_TTL, call_timeout=limits.CALL_TIMEOUT, **settings)
 
 
 def options_for(resource, rng):
@@ -110,7 +110,7 @@ def tickets(resources):
     run_loops(*[(take, 0.15)] * 4, (lock, 0.15))
 
 
-def producer(more_loops):
+def producer(*more_loops):
     co, latest = new_client(), {}  # each tenant's latest job
 
     def enqueue_page(rng):
@@ -147,7 +147,7 @@ def producer(more_loops):
                 journal.note("outcome", id=job.id, state=outcome.state, result=outcome.result)
 
     loops = [(enqueue_page, 0.2), (enqueue_one, 0.08), (enqueue_one, 0.08), (follow_up, 0.1)]
-    run_loops(*loops, *more_loops(co))
+    run_loops(*loops, *(loop for more in more_loops for loop in more(co)))
 
 
 def _some_job(resource, key, rng):

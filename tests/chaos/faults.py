@@ -6,6 +6,7 @@ import threading
 import time
 
 import psycopg
+from psycopg.types.json import Jsonb
 
 from tests.chaos import journal, limits
 from tests.support.replication import APPLICATION, ask
@@ -16,7 +17,7 @@ REPLIES += ["exchange_tickets"]
 
 
 struck = []
-_beside_successor = threading.Lock()
+_beside_successor, _in_lab = threading.Lock(), threading.Lock()
 
 
 def _struck(fault, **facts):
@@ -61,14 +62,12 @@ def _running_job(world, rng):
         " resource => 'solo', priority => 100)",
         f"harness-{rng.random()}",
     )
-    held = _await(lambda: _noted(world, ["held"], id=id))
-    return held and (id, held["token"], world.actors[held["actor"].partition(".")[0]])
+    held = _await(lambda: journal.noted(world.folder, ["held"], id=id))
+    return held and (id, held["token"], _author(world, held))
 
 
-def _noted(world, kinds, **facts):
-    """A worker's first note of one of these kinds that has these facts."""
-    notes = journal.read(world.folder, "worker-*")
-    return next((n for n in notes if n["kind"] in kinds and facts.items() <= n.items()), None)
+def _author(world, note):
+    return world.actors[note["actor"].partition(".")[0]]
 
 
 def _await(look):
@@ -106,10 +105,14 @@ def _wake_late(world, id, token, actor):
         return ask(world.dsn, query, id, token, actor.name)
 
     def successor_at_work():
-        return (found := successor()) and _noted(world, ["held"], id=id, token=found) and found
+        return (
+            (found := successor())
+            and journal.noted(world.folder, ["held"], id=id, token=found)
+            and found
+        )
 
     def has_tried():
-        return _noted(world, ["counted", "fenced_out"], id=id, token=token)
+        return journal.noted(world.folder, ["counted", "fenced_out"], id=id, token=token)
 
     with actor.afflicted:
         journal.note("fault", fault="freeze", process=actor.name, id=id)
@@ -121,6 +124,42 @@ def _wake_late(world, id, token, actor):
         tried = new_token and _await(has_tried)
         # A write that was let through is followed by an ending, which takes the new lease away.
         return tried and (tried["kind"] == "counted" or successor() == new_token)
+
+
+def _train(world, rng, seconds, **options):
+    args = {"key": f"harness-{rng.random()}", "seconds": 0.05, "at_first": seconds}
+    query = "select coordinator.enqueue('train', %s, %s, options => %s)"
+    return ask(world.dsn, query, Jsonb(args), limits.LAB, Jsonb({"timeout": 10} | options))
+
+
+def _running_member(world, rng):
+    """Fill the lab with a gang that the load does not preempt. Gives a member's first note."""
+    id = _train(world, rng, 3 * limits.LEASE_TTL, hosts=2, weight=2, priority=60, preemptible=True)
+    rank = rng.randrange(2)
+    return _await(lambda: journal.noted(world.folder, ["began"], id=id, rank=rank))
+
+
+def kill_member(world, rng):
+    with _in_lab:
+        if (member := _running_member(world, rng)) and member["attempt"] == 1:
+            with (actor := _author(world, member)).afflicted:
+                _struck("kill_member", process=actor.name, id=member["id"])
+                actor.kill()
+
+
+def freeze_victim(world, rng):
+    """Freeze a worker in the middle of a job, and then preempt that job."""
+    with _in_lab:
+        if not (member := _running_member(world, rng)) or member["attempt"] > 1:
+            return
+        with (actor := _author(world, member)).afflicted:
+            _struck("freeze_victim", process=actor.name, id=member["id"])
+            actor.signal(signal.SIGSTOP)
+            try:
+                _train(world, rng, 0.5, hosts=2, priority=100)
+                time.sleep(rng.uniform(0.2, 1.5) * limits.LEASE_TTL)
+            finally:
+                actor.signal(signal.SIGCONT)
 
 
 def skew(world, rng):
@@ -207,6 +246,8 @@ ROUND = {
     skew: 3,
     kill_holder: 2,
     wake_beside_successor: 2,
+    kill_member: 1,
+    freeze_victim: 1,
     crash: 1,
     failover: 1,
     vanish: 1,

@@ -29,3 +29,9 @@ def read(folder, actors="*"):
             for line in lines:
                 if line.endswith("\n"):  # or else its writer was killed part of the way through
                     yield json.loads(line) | {"actor": path.stem}
+
+
+def noted(folder, kinds, **facts):
+    """A worker's first note of one of these kinds that has these facts."""
+    notes = read(folder, "worker-*")
+    return next((n for n in notes if n["kind"] in kinds and facts.items() <= n.items()), None)

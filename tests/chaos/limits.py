@@ -3,7 +3,8 @@
 LEASE_TTL = 2.0
 CALL_TIMEOUT = 3.0
 TENANTS = ["acme", "globex", "initech"]
-KEYED, LOCKS = "keyed", "coordinator:locks"
+KEYED, LOCKS, LAB = "keyed", "coordinator:locks", "lab"
+LAB_HOSTS = ["worker-1", "worker-2"]
 
 RESOURCES = {
     "bulk": {"capacity": 400},  # no gate, so jobs go in batches
@@ -19,6 +20,7 @@ RESOURCES = {
     "builds": {"capacity": 2},  # runners
     "inference": {"unlimited": True, "aging": "off"},  # models and plain memory
     KEYED: {"capacity": 8},  # serial keys, unique keys, signals and on_failure
+    LAB: {"per_host": 2, "backfill": True, "aging": "off"},  # with preemption and gangs
     LOCKS: {"unlimited": True},  # which its first use makes
 }
 WORKED = ["solo", "cpu", "gpu", "licence", "render", "api", "paid", "mixed"]

@@ -27,6 +27,13 @@ EARLY = {
     "signal-wake-ups": (["_review_signal"], r" or _kept_signal\(.*\) is not null", ""),
     "followers": (["_unique_release"], r"perform _store\(w, false\);", ""),
     "failure-reports": (["_on_ended"], r"h\.options \? 'on_failure'", "false"),
+    "backfill-limits": (["_backfill"], r"_longest_hold\(r, options, v_declared\) <= v_gap", "true"),
+    "victims-exit": (
+        ["_own_spots"],
+        r"v_spots := v_spots \|\|",
+        r"v_host.held := '{}'; v_host.room := v_host.size; \g<0>",
+    ),
+    "whole-gangs": (["_members"], r"coalesce\(.*\)", "1"),
 }
 MUTATIONS |= EARLY
 

@@ -44,6 +44,12 @@ class Attempt(NamedTuple):
     owner: str | None = None
     serial_key: str | None = None
     failure_of: int | None = None
+    priority: int = 0
+    time_limit: float | None = None
+    preemptible: bool = False
+    hosts: int | None = None  # of a gang's job
+    gang: int | None = None  # a member's job
+    rank: int | None = None
 
     @property
     def start(self):
@@ -101,17 +107,18 @@ def _at(column):
     return f"(extract(epoch from {column}) - %(origin)s::numeric)::float8"
 
 
+_PLACING = "priority, extract(epoch from time_limit)::float8, preemptible, hosts, gang, rank"
 ATTEMPTS = f"""
     select h.id, h.resource, token, {_at("admitted_at")}, {_at("h.finished_at")}, slots, weight,
         h.state, h.attempt, final, h.task, args ->> 'key', result, {_at("ready_at")}, h.host,
         h.tenant, also, metadata, h.cause, m.model, {_at("g.at")}, h.owner,
-        serial_key, failure_of
+        serial_key, failure_of, {_PLACING}
     from coordinator.history h left join coordinator.model_calls m using (id, attempt)
     left join late_grant g using (id, token)
     union all
     select id, resource, token, {_at("admitted_at")}, 'infinity', slots, weight, 'running', attempt,
         false, task, args ->> 'key', null, {_at("admitted_at")}, host, tenant, also, metadata, null,
-        null, {_at("g.at")}, owner, serial_key, failure_of
+        null, {_at("g.at")}, owner, serial_key, failure_of, {_PLACING}
     from coordinator.leases left join late_grant g using (id, token)
 """
 TABLES = {
@@ -131,6 +138,7 @@ TABLES = {
     "budgets": "select used::float8 from coordinator.budgets where kind = 'usd'",
     "model_events": f"""
         select model, event, {_at("at")} as at from model_move order by 3""",
+    "backfills": f"select token, promised, {_at('starts_by')} as starts_by from backfill",
     "missed_wakeups": "select * from missed_wakeup",
     "steps": "select id, result from coordinator.steps",
     "edits": "select * from edit",
@@ -166,6 +174,8 @@ TABLES = {
         union all
         select format('request %%s still has the turn under its key', id)
         from coordinator._serial_holder
+        union all
+        select format('slots are still held back for request %%s', id) from coordinator.promises
         union all
         select format('an enqueue has yet to be merged into job %%s', given) from coordinator._merge
         union all
@@ -210,4 +220,7 @@ def gather(folder, dsn, origin, calm):
             record.attempts = cursor.execute(ATTEMPTS, parameters).fetchall()
         for name, query in TABLES.items():
             record.tables[name] = conn.execute(query, parameters).fetchall()
+    for a in record.attempts:  # a member's handler knows only its job's id
+        if hold := a.gang and record.holds.pop((a.gang, a.token), None):
+            record.holds[a.id, a.token] = hold._replace(id=a.id)
     return record

@@ -50,21 +50,27 @@ class Run:
 
     def start(self):
         """Return once every resource has been used, and the scenes have been played."""
-        deadline = time.monotonic() + 60 / min(self._load, 1)
         for name in ("service", "agent"):
             self.world.actors[name].revive()
         wait_until(lambda: ask(self.world.dsn, "select count(*) from coordinator.models"), 60)
+        with ThreadPoolExecutor(1) as pool:
+            in_the_lab = pool.submit(scenes.in_the_lab, self.world)
+            self._await_load()
+            self._watcher.start()
+            self._play([scenes.keys_and_signals])
+            self._wait_for([in_the_lab])
+        self._dismiss_at = 0.0
+
+    def _await_load(self):
+        deadline = time.monotonic() + 60 / min(self._load, 1)
         idle = "select count(*) from coordinator.resources where completed = 0 and name = any(%s)"
         while ask(self.world.dsn, idle, list(limits.RESOURCES)):
             assert time.monotonic() < deadline, f"the load did not start: see {self.world.folder}"
             self.pass_time(0.3)
-        self._watcher.start()
-        self._play([scenes.keys_and_signals])
-        self._dismiss_at = 0.0
 
     def _play(self, parts):
         with ThreadPoolExecutor() as pool:
-            self._wait_for([pool.submit(part, self.world.dsn) for part in parts])
+            self._wait_for([pool.submit(part, self.world) for part in parts])
 
     def meet_every_gate(self):
         deadline = time.monotonic() + 60 / min(self._load, 1)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 
 from coordinator import Coordinator, QueueTimeout
-from tests.chaos import journal, keyed, limits
+from tests.chaos import holding, journal, keyed, lab, limits
 from tests.support.replication import ask
 from tests.support.waiting import wait_until
 
@@ -18,7 +18,7 @@ _PATIENCE = 60.0
 # Six tickets like these, at once, make some wait at the gate. Budget and memory need no help.
 CROWDS = {
     "slots": ("solo", {}),
-    "host_slots": ("gpu", {"host": "worker-2"}),
+    "host_slots": ("gpu", {}),
     "tenant_limit": ("render", {"tenant": "quiet"}),
     "tenant_rate": ("mixed", {"tenant": "quiet", "cost": {"tokens": 1}}),
     "rate": ("api", {"cost": {"tokens": 200}}),
@@ -27,9 +27,10 @@ GATES = {*CROWDS, "budget", "memory"}
 _AT_SECOND_WAIT = """
     select count(*) from coordinator.signals join coordinator.queue using (id)
     where id = %s and state = 'awaited' and signals.deadline is null and waits_for = 'signal'"""
+_URGENT_WAITS = "select count(*) from coordinator.queue where resource = %s and priority = 100"
 
 
-def crowd(dsn, gate):
+def crowd(world, gate):
     resource, options = CROWDS[gate]
     options = options | {"metadata": options.get("cost")}  # the checker reads only the views
 
@@ -37,11 +38,12 @@ def crowd(dsn, gate):
         with contextlib.suppress(QueueTimeout), co.acquire(resource, timeout=3, **options):
             time.sleep(0.3)
 
-    with Coordinator(dsn, lease_ttl=_PATIENCE) as co, ThreadPoolExecutor(6) as pool:
+    with Coordinator(world.dsn, lease_ttl=_PATIENCE) as co, ThreadPoolExecutor(6) as pool:
         list(pool.map(hold, range(6)))
 
 
-def keys_and_signals(dsn):
+def keys_and_signals(world):
+    dsn = world.dsn
     with Coordinator(dsn) as co, psycopg.connect(dsn, autocommit=True) as conn:
         conn.execute("set idle_in_transaction_session_timeout = 0")
         keyed.enqueue(co, "risk", {"seconds": 0, "fails": True})
@@ -76,3 +78,63 @@ def _line_up_behind_a_listener(co, conn, dsn):
     for key, last in [("scene-twice", False), ("scene-twice", False), ("scene-last", True)]:
         co.signal(job, "go", {"key": key, "last": last})
         journal.note("signalled", id=job.id, key=key)
+
+
+def in_the_lab(world):
+    """The lab's load begins only afterwards, so each slot is where the scene has put it."""
+    first, second = limits.LAB_HOSTS
+    working = "select count(distinct host) = 2 from coordinator.workers where %s = any(resources)"
+    wait_until(lambda: ask(world.dsn, working, limits.LAB), _PATIENCE, interval=0.1)
+    with Coordinator(world.dsn) as co:
+        with _ticket(world, first, 2), _ticket(world, second, 1):
+            gang = _backfill_before_a_gang(co)
+        gang.wait(timeout=_PATIENCE)
+        with _ticket(world, first, 2):
+            _preempt_a_slow_saver(co, world)
+    lab.flag("open").touch()
+
+
+@contextlib.contextmanager
+def _ticket(world, host, weight, **options):
+    options |= {"weight": weight, "time_limit": 600, "lease_ttl": 600, "timeout": _PATIENCE}
+    with Coordinator(world.dsn, host=host) as co, co.acquire(limits.LAB, **options) as lease:
+        yield lease
+
+
+def _backfill_before_a_gang(co):
+    """Of two jobs behind it, only the later ends in time. One of its members will fail at first."""
+    args = {"seconds": 0, "at_first": _PATIENCE, "fails": True}
+    gang = lab.enqueue(co, args, hosts=2, weight=2, timeout=120)
+    wait_until(lambda: "is promised" in co.why(gang.id).reason, _PATIENCE, interval=0.1)
+    journal.note("promised", id=gang.id, attempt=1, seconds=612)  # the watcher may miss it
+    lab.enqueue(co, {"seconds": 0}, timeout=3600)
+    lab.enqueue(co, {"seconds": 0}, timeout=60).wait(timeout=_PATIENCE)
+    return gang
+
+
+def _preempt_a_slow_saver(co, world):
+    """The victim works on until the preemptor has had a turn in which it could start too soon.
+
+    That is a ticket, since the victim's own worker would keep a job off its slots in any case.
+    """
+
+    def is_noted(kind):
+        return journal.noted(world.folder, [kind], id=victim.id)
+
+    def be_urgent():
+        with _ticket(world, limits.LAB_HOSTS[1], 2, priority=100) as lease:
+            holding.hold(lease, 0)
+
+    options = {"weight": 2, "timeout": 600, "stop_grace": _PATIENCE, "preemptible": True}
+    victim = lab.enqueue(co, {"seconds": 600}, **options)
+    wait_until(lambda: is_noted("held"), _PATIENCE, interval=0.1)
+    lab.flag("saving").touch()
+    with ThreadPoolExecutor(1) as pool:
+        urgent = pool.submit(be_urgent)
+        wait_until(lambda: urgent.done() or is_noted("stopped"), _PATIENCE, interval=0.1)
+        co.recover(limits.LAB)
+        if not ask(world.dsn, _URGENT_WAITS, limits.LAB):
+            urgent.result()
+        lab.flag("saving").unlink()
+        urgent.result()
+    victim.cancel()

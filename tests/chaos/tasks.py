@@ -16,7 +16,7 @@ from coordinator import (
     SignalTimeout,
     current_job,
 )
-from tests.chaos import holding, journal, limits
+from tests.chaos import holding, journal, lab, limits
 
 co = Coordinator(lease_ttl=limits.LEASE_TTL, call_timeout=limits.CALL_TIMEOUT)
 
@@ -113,4 +113,31 @@ def risk(key: str, seconds: float, fails: bool) -> int:
     holding.hold(job, seconds)
     if fails:
         raise JobError("it fails for good")
+    return job.token
+
+
+@co.task(backoff=0.05, max_attempts=100, stop_grace=2)
+def train(key: str, seconds: float, at_first: float = 0, fails: bool = False) -> int:
+    """Works until it is done or told to stop, and then takes a while to save a checkpoint."""
+    job, since = current_job(), time.monotonic()
+    facts = {"id": job.id, "token": job.token, "attempt": job.attempt}
+    journal.note("began", rank=job.rank, peers=job.peers, **facts)
+    if job.attempt == 1:
+        if fails and job.rank >= len(job.peers) - 1:
+            raise JobError("the last member fails at first")
+        seconds = at_first or seconds
+
+    def work_while(goes_on):
+        holding.testify(job, since)
+        while goes_on():
+            time.sleep(0.05)
+            holding.testify(job, since)
+
+    work_while(lambda: time.monotonic() < since + seconds and not job.stopping)
+    if job.stopping:
+        journal.note("stopped", reason=job.stop_reason, **facts)
+        saved_at = time.monotonic() + 0.3
+        work_while(lambda: time.monotonic() < saved_at or lab.flag("saving").exists())
+    else:
+        journal.note("finished", **facts)
     return job.token

@@ -5,9 +5,10 @@ from collections import namedtuple
 import pytest
 
 from tests.chaos import checker, soak
-from tests.chaos.limits import FAREWELL, LOCKS
+from tests.chaos.limits import FAREWELL, LAB, LOCKS
 from tests.chaos.record import Attempt, Hold, Record, first_traceback
 
+Backfill = namedtuple("Backfill", "token promised starts_by")
 Change = namedtuple("Change", "name value began ended")
 Charge = namedtuple("Charge", "request_id attempt reserved used reserved_at settled_at")
 Counter = namedtuple("Counter", "name value")
@@ -22,6 +23,8 @@ Step = namedtuple("Step", "id result")
 JOB = {"task": "work", "key": "a"}
 API = {"tenant": "acme", "metadata": {"tokens": 100}}
 ORDER, CRAWL = ({"serial_key": key, "tenant": "acme"} for key in ("order", "crawl"))
+RANK_0, RANK_1 = {"host": "worker-1", "rank": 0}, {"host": "worker-2", "rank": 1}
+PREEMPTED = {"state": "interrupted", "cause": "preempted", "preemptible": True, "task": "train"}
 SOUND = {
     "died": Attempt(1, "solo", 10, 0.0, 1.0, [0], state="interrupted", final=False, **JOB),
     "retried": Attempt(1, "solo", 11, 1.0, 2.0, [0], attempt=2, result=11, **JOB),
@@ -51,6 +54,12 @@ SOUND = {
     "locked next": Attempt(41, LOCKS, 91, 1.0, 2.0, serial_key="ledger"),
     "doomed": Attempt(50, "keyed", 85, 1.5, 2.0, [2], state="failed", cause="error", task="risk"),
     "alert": Attempt(51, "bulk", 95, 2.0, 7.0, [0], task="alert", result=95, failure_of=50),
+    "victim": Attempt(80, LAB, 100, 0.0, 1.0, [0], host="worker-1", final=False, **PREEMPTED),
+    "urgent": Attempt(81, LAB, 101, 1.0, 2.0, [0], host="worker-1"),
+    "backfilled": Attempt(82, LAB, 102, 1.0, 2.0, [0], host="worker-2", time_limit=1.5),
+    "rank 0": Attempt(84, LAB, 103, 3.0, 4.0, [0], gang=83, **RANK_0),
+    "rank 1": Attempt(85, LAB, 104, 3.0, 5.0, [0], gang=83, **RANK_1),
+    "gang": Attempt(83, LAB, 105, 3.0, 5.0, weight=0, hosts=2, task="train", result=103),
 }
 
 
@@ -96,6 +105,7 @@ def sound():
         "increments": [Increment("solo/0", 1, 1, 11), Increment("solo/0", 2, 2, 12)],
         "model_events": [Move("large", "load_started", 0.0), Move("large", "unloaded", 5.0)],
         "missed_wakeups": [Missed("paid", "budget/1//usd/3"), Missed("solo", "owner/a/")],
+        "backfills": [Backfill(102, 83, 3.0)],
         "steps": [Step(1, 10)],
         "edits": [Edit("page", "e1", 60, 61)],
         "kept_signals": [Kept(71, "too late", None)],
@@ -107,6 +117,8 @@ def sound():
         "stepped": {"id": 1, "value": 10},
         "signal_rolled_back": {"id": 70, "key": "undone"},
         "alerted": {"id": 51, "of": 50, "state": "failed", "cause": "error"},
+        "promised": {"id": 83, "attempt": 1, "seconds": 2.5},
+        "gang": {"id": 83, "hosts": 2},
         "fault": {"fault": "freeze", "process": "worker-1"},
     }.items():
         note(kind, **facts)(record)
@@ -116,6 +128,8 @@ def sound():
         note("signalled", id=id, key=key)(record)
     for id, wait, key in [(70, 0, None), (70, 1, "yes"), (70, 1, "yes"), (71, 0, FAREWELL)]:
         note("heard", id=id, wait=wait, key=key)(record)
+    for token in (103, 104):
+        note("finished", token=token)(record)
     see()(record)
     return record
 
@@ -159,6 +173,11 @@ def add(table, row):
 def lost_together(record):
     for name in ("heavy", "light"):
         alter(name, task="work", state="interrupted", cause="lease_expired", owner="w")(record)
+
+
+def late_start(record):
+    record.events["fault"].clear()
+    note("promised", id=83, attempt=1, seconds=-1.0)(record)
 
 
 BROKEN = [
@@ -224,6 +243,21 @@ BROKEN = [
     ("on_failure", alter("heavy", task="risk", state="interrupted")),
     ("on_failure", alter("bytes", task="alert", failure_of=50)),
     ("on_failure", note("alerted", id=51, of=50, state="interrupted", cause="lease_expired")),
+    ("promises", alter("backfilled", time_limit=2.1)),
+    ("promises", alter("backfilled", time_limit=None)),
+    ("promises", believe("backfilled", until=3.1)),
+    ("promises", late_start),
+    ("preemption", believe("victim", until=1.1)),
+    ("preemption", alter("victim", preemptible=False)),
+    ("preemption", alter("victim", final=True)),
+    ("preemption", note("stopped", token=102, reason="preempted")),
+    ("gangs", note("gang", id=83, hosts=3)),
+    ("gangs", alter("rank 1", host="worker-1", slots=[1])),
+    ("gangs", alter("rank 1", admitted=3.1)),
+    ("gangs", alter("rank 1", token=106)),
+    ("gangs", alter("gang", finished=4.0)),
+    ("gangs", alter("gang", result=104)),
+    ("gangs", note("began", id=83, attempt=1, rank=0, peers=["worker-1"])),
     ("leftovers", add("leftovers", Leftover("solo counts 1 busy"))),
     ("surprises", note("surprise", error="KeyError")),
 ]

@@ -32,8 +32,8 @@ def test_a_short_run_with_every_kind_of_fault_breaks_no_guarantee():
     [waits] = re.findall(r"^[\d,]+ waits seen: (.*)", run.stdout, re.MULTILINE)
     gates = {"slots", "host_slots", "tenant_limit", "tenant_rate", "rate", "budget", "memory"}
     assert gates <= set(re.findall(r"[a-z_]+", waits))
-    [cases] = re.findall(r"^[\d,]+ cases of keys and signals: (.*)", run.stdout, re.MULTILINE)
-    assert not re.search(r"(^| )0 ", cases)
+    keyed, in_lab = re.findall(r"^[\d,]+ cases [a-z ]+: (.*)", run.stdout, re.MULTILINE)
+    assert not re.search(r"(^| )0 ", f"{keyed} {in_lab}")
 
 
 # What each mutation must make fail: one of these checks.
@@ -48,6 +48,9 @@ CAUGHT_BY = {
     "signal-wake-ups": {"listeners"},
     "followers": {"unique"},
     "failure-reports": {"on_failure"},
+    "backfill-limits": {"promises"},
+    "victims-exit": {"preemption"},
+    "whole-gangs": {"gangs"},
 }
 
 
@@ -55,11 +58,11 @@ CAUGHT_BY = {
 @pytest.mark.parametrize(
     ("missing", "faults"),
     [
-        ("ledger-lock", "--only skew --faults 6 --load 2"),
+        ("ledger-lock whole-gangs", "--only skew --faults 6 --load 2"),
         ("token-check serial-order failure-reports", "--only wake_beside_successor --faults 1"),
-        ("recovery signal-wake-ups", "--only kill_holder --faults 1"),
+        ("recovery signal-wake-ups backfill-limits", "--only kill_holder --faults 1"),
         (
-            "wake-ups serial-limits signal-repeats followers",
+            "wake-ups serial-limits signal-repeats followers victims-exit",
             "--only skew --faults 1 --calm 1 --load 2",
         ),
     ],

@@ -13,6 +13,11 @@ _EVERY = 0.25
 _GATES = """
     select distinct resource, (coordinator.why(id)).gate from coordinator.queue
     where resource <> 'bulk' and position <= 4"""
+_PROMISED = """
+    select id, attempt, extract(epoch from estimated_start - clock_timestamp())::float8 as seconds
+    from (select id as asked, attempt from coordinator.queue where promised_start is not null) held,
+        coordinator.why(asked)
+    where reason like '%is promised%'"""
 # Jobs of one kind wait in order, so the first of `bulk` stands for the rest.
 VIEWS = {
     "queue": """
@@ -63,6 +68,8 @@ class Watcher(threading.Thread):
         for row in conn.execute(_GATES):
             journal.note("waited", **row)
             self.gates.add(row["gate"])
+        for row in conn.execute(_PROMISED):
+            journal.note("promised", **row)
         if self.is_calm:
             views = {name: conn.execute(query).fetchall() for name, query in VIEWS.items()}
             journal.note("snapshot", **views)

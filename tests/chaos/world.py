@@ -17,7 +17,7 @@ import psycopg
 
 from coordinator import Coordinator
 from coordinator.db.schema import migration
-from tests.chaos import clients, journal, keyed, limits, mutations
+from tests.chaos import clients, journal, keyed, lab, limits, mutations
 from tests.chaos.actors import Actor, command
 from tests.support.proxy import Proxy
 from tests.support.replication import Pair, ask, multi_host
@@ -48,6 +48,17 @@ TABLES = """
     end $$;
     create trigger note after insert on coordinator._model_event for each row
         execute function note_move();
+    -- A promise is made and moved too fast to watch, so note each grant of slots that have one.
+    create table backfill (token bigint, promised bigint, starts_by timestamptz);
+    create function note_backfill() returns trigger language plpgsql as $$ begin
+        insert into public.backfill select new.token, id, coalesce(starts_by, new.admitted_at)
+        from coordinator._promise
+        where resource_id = new.resource_id and host = new.host and slots @> any(new.slots)
+            and static >= coalesce((new.options -> 'priority')::integer, 0);
+        return null;
+    end $$;
+    create trigger note_backfill after insert on coordinator._lease for each row
+        when (new.options ? 'lasts') execute function note_backfill();
     create table missed_wakeup (resource text, condition text);
 """
 # The view `resources` only counts the sleepers that maintenance had to wake, so note which.
@@ -203,7 +214,7 @@ class World:
 
         add("service", command, "serve", "--port", port, "--connections", 4)
         add("agent", command, "host", host_file(self.folder, 2 * limits.LEASE_TTL))
-        served = [word for name in (*limits.WORKED, limits.KEYED) for word in ("--resource", name)]
+        served = [f"--resource={name}" for name in (*limits.WORKED, limits.KEYED, limits.LAB)]
         for number in (1, 2):
             add(f"worker-{number}", command, "worker", APP, "--concurrency", 24, *served)
             add(f"bulk-{number}", command, "worker", APP, "--concurrency", 300, "--resource=bulk")
@@ -213,7 +224,7 @@ class World:
             add(f"tickets-{number}", clients.tickets, everything, host=f"worker-{number}")
         remote = self._token("operator") | {"COORDINATOR_DSN": url}
         add("tickets-http", clients.tickets, ["solo", "cpu", "render"], **remote)
-        add("producer", clients.producer, keyed.loops)
+        add("producer", clients.producer, keyed.loops, lab.loops)
         add("caller", clients.caller, port, **self._token("client", workspace))
 
     def _keep_server_logs(self):
