@@ -1,4 +1,4 @@
-"""Placement against its rules: backfill, preemption and gangs alone, together, and with the rest."""
+"""Placement against its rules: backfill, preemption and gangs alone, and with all the rest."""
 
 import itertools
 
