@@ -11,14 +11,14 @@ begin
     l := _place(r, l, p_caller, p_skipped);
 end $$;
 
--- Whether a turn has just tried many kinds of request and found no place for them. Each idle worker's poll would
--- try them all again, and a few dozen such workers would keep the resource locked.
+-- Whether a turn has just found no place for many kinds of request, or on many hosts. Each idle worker's poll would
+-- try again, and all of them together would keep the resource locked.
 create or replace function _had_long_turn(p_resource_id bigint) returns boolean
 language plpgsql stable as $$
 begin
     return exists (
         select from _ledger_of(p_resource_id)
-        where placed and cardinality(opened) >= 10 and turn_at > _now() - interval '5 seconds');
+        where placed and (cardinality(opened) >= 10 or busy >= 200) and turn_at > _now() - interval '5 seconds');
 end $$;
 
 create or replace function _resource_to_acquire(p_name text) returns _resource

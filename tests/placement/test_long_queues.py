@@ -38,3 +38,17 @@ def test_a_turn_that_runs_out_of_time_and_starts_nothing_is_not_repeated_at_once
     crowded.clock.advance(6)
     seen = crowded.workers["h0"].seen
     assert crowded.call("exchange", owner="h0", want=63, seen=seen).wake_in == 5
+
+
+def test_the_last_of_many_kinds_is_backfilled_and_preempts(lab):
+    lab.open(2, per_host=4, backfill=True, fair_share=True)
+    lab.add(weight=3, timeout=3600, tenant="a")
+    victim = lab.add(weight=3, timeout=3600, tenant="a", preemptible=True, priority=-500)
+    for n in range(130):
+        lab.enqueue("t", "gpu", weight=1 if n > 1 else 4, priority=-600 - n, tenant="a")
+    last = lab.add(priority=-1000, tenant="a")
+    lab.call("update", id=last, timeout="1 minute")
+    lab.settle()
+    assert last in lab.running
+    lab.add(weight=2, priority=-1000, tenant="b")
+    assert lab.told().keys() == {victim}

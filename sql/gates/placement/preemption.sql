@@ -36,20 +36,24 @@ begin
             order by busy = 0, room) open_hosts) end), l.busy);
 end $$;
 
+-- What each tenant that runs or waits will hold once the preemptions under way are done, and its fair share.
+create or replace function _fair_shares(r _resource, l _ledger)
+returns table (tenant text, share double precision, holds bigint, fair double precision) language sql stable as $$
+    select tenant, share, holds, (select _shared_slots(r, l)) * share / sum(share) over () from (
+        select tenant, coalesce(share, 1) as share, running
+            - (select coalesce(sum(weight), 0) from _leaving(r.id) where tenant = _tenant.tenant)
+            + (select coalesce(sum(weight), 0) from _promise where resource_id = r.id and stops and tenant = _tenant.tenant) as holds
+        from _tenant where resource_id = r.id and (running > 0
+            or exists (select from _tenant_queue where resource_id = r.id and tenant = _tenant.tenant offset 0))) tenants
+$$;
+
 -- Adds whom the request may stop in other tenants.
 create or replace function _with_fair_rights(r _resource, l _ledger, inout p_wish _wish, p_was_preempted boolean)
 language plpgsql stable as $$
 declare
     v_asked bigint := p_wish.members * p_wish.weight;
-    v_slots bigint := _shared_slots(r, l);
 begin
-    with tenants as (
-        select tenant, coalesce(share, 1) as share, running
-            - (select coalesce(sum(weight), 0) from _leaving(r.id) where tenant = _tenant.tenant)
-            + (select coalesce(sum(weight), 0) from unnest(p_wish.promises) where stops and tenant = _tenant.tenant) as holds
-        from _tenant where resource_id = r.id and (running > 0
-            or exists (select from _tenant_queue where resource_id = r.id and tenant = _tenant.tenant offset 0))),
-    shares as (select *, v_slots * share / sum(share) over () as fair from tenants)
+    with shares as (select * from _fair_shares(r, l))
     select not p_wish.shape ? 'preemptible' or own.holds + v_asked <= own.fair, (
         select jsonb_object_agg(tenant, spare) from (
             select tenant, holds - greatest(fair, (own.holds + v_asked) * share / own.share) as spare from shares) above

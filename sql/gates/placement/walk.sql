@@ -303,6 +303,7 @@ declare
     v_first boolean := true;
     v_any_free boolean;
     v_asked integer := 0;
+    v_sift_at integer := 0;
     v_offers _offer[];
     v_firm _promise;
     v_kept _promise;
@@ -344,6 +345,10 @@ begin
                 l := _wake_for_offers(l, v_offers);
             end if;
             v_tokens := l.last_token;
+        end if;
+        if v_asked >= v_sift_at and not v_first and cardinality(l.opened) - cardinality(v_promotion.closed) > 12 then
+            v_promotion.closed := v_promotion.closed || _hopeless_conditions(r, l, v_promotion, v_offers);
+            v_sift_at := 2 * v_asked + 4;  -- starts and promises take what was free
         end if;
         n := case when v_any_free or (v_asked < 100 and _lowest_preemptible(r) is not null)
             then _lane_to_consider(r, l, v_promotion) end;
