@@ -43,7 +43,7 @@ def test_a_turn_that_runs_out_of_time_and_starts_nothing_is_not_repeated_at_once
 def test_the_last_of_many_kinds_is_backfilled_and_preempts(lab):
     lab.open(2, per_host=4, backfill=True, fair_share=True)
     lab.add(weight=3, timeout=3600, tenant="a")
-    victim = lab.add(weight=3, timeout=3600, tenant="a", preemptible=True, priority=-500)
+    victim = lab.add(weight=3, timeout=7200, tenant="a", preemptible=True, priority=-500)
     for n in range(130):
         lab.enqueue("t", "gpu", weight=1 if n > 1 else 4, priority=-600 - n, tenant="a")
     last = lab.add(priority=-1000, tenant="a")
