@@ -5,7 +5,8 @@
 
 create or replace function _time_limits_options() returns jsonb
 language sql immutable as $$ select '{
-    "time_limit":    {"type": "seconds", "only": "ticket", "min": 0.001, "lane": true, "gate": "time_limits"},
+    "time_limit":    {"type": "seconds", "only": "ticket", "min": 0.001, "lane": true, "gate": "time_limits",
+                      "instead": "timeout"},
     "planned_limit": {"private": true}
 }'::jsonb $$;
 

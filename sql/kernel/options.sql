@@ -1,8 +1,8 @@
 -- A request's options, and the lane and priority that follow from them.
 
--- The kernel's own options; _option_specs() adds those of gates and features. `type` is checked by
--- _option_fault; `only` limits it to tickets or jobs; `lane` means that requests which differ in it wait in
--- different lanes; a value equal to `default` is dropped, so that it makes no lane of its own; no caller
+-- The kernel's own options; _option_specs() adds those of gates and features. `type` is checked by _option_fault;
+-- `only` limits it to tickets or jobs, and `instead` names the other kind's; `lane` means that requests which differ
+-- in it wait in different lanes; a value equal to `default` is dropped, so that it makes no lane of its own; no caller
 -- can set one that is `private`; and one with a `gate` switches that gate on for the request.
 -- A gate may set `lasts`, the seconds past which a lease is not renewed, and `part_of`, the job with which alone it runs.
 create or replace function _kernel_options() returns jsonb
@@ -31,7 +31,7 @@ language sql immutable as $$ select '{
     "notify":                 {"type": "boolean", "default": true},
     "enqueued_by":            {"type": "name", "only": "job"},
     "max_attempts":           {"type": "integer", "only": "job", "min": 1},
-    "timeout":                {"type": "seconds", "only": "job", "min": 0.001},
+    "timeout":                {"type": "seconds", "only": "job", "min": 0.001, "instead": "time_limit"},
     "stop_grace":             {"type": "seconds", "min": 0, "max": 86400},
     "backoff":                {"type": "seconds", "only": "job", "min": 0},
     "max_backoff":            {"type": "seconds", "only": "job", "min": 0},
@@ -145,7 +145,8 @@ begin
         end if;
         continue when v_value = 'null' or v_value = v_spec -> 'default';
         if v_spec ->> 'only' <> p_kind then
-            perform _refuse(format('option %s is only for a %s', v_name, v_spec ->> 'only'));
+            perform _refuse(format('option %s is only for a %s%s', v_name, v_spec ->> 'only',
+                '; a ' || p_kind || ' has ' || (v_spec ->> 'instead')));
         end if;
         if v_spec ->> 'type' = 'seconds' and jsonb_typeof(v_value) = 'string' then
             v_value := _in_seconds(v_value);

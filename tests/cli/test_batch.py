@@ -91,6 +91,7 @@ def test_a_line_over_its_time_limit_fails_with_its_output(cli, rows):
     assert done.stdout == "so far\n"
     assert [(row.state, row.cause) for row in rows("history")] == [("failed", "timeout")]
     assert "timeout" not in rows("history")[0].args  # it is the job's own, which SQL plans with
+    assert "@" in rows("history")[0].submitted_by
 
 
 @pytest.mark.slow

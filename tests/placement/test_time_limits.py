@@ -20,6 +20,8 @@ def test_a_limit_above_the_maximum_is_refused_wherever_it_is_asked(lab):
         lab.call("acquire", resource="gpu", options={"time_limit": HOUR + 1})
     with refused("22023", cause):
         lab.enqueue("t", timeout=HOUR + 1, also={"gpu": 1})
+    with refused("22023", "only for a ticket; a job has timeout"):
+        lab.add(time_limit=60)
     with refused("22023", "default_time_limit is 7200 s, which is above"):
         lab.call("register_resource", name="gpu", default_time_limit="2 hours")
     ticket = lab.call("acquire", resource="default", options={"also": {"gpu": 1}})

@@ -22,6 +22,7 @@ from coordinator.cli.batch.workers import LocalWorkers, can_work_here
 from coordinator.cli.output import Row, plural, print_json, print_rows, say
 from coordinator.cli.queries import call, change_batch, read
 from coordinator.cli.request_flags import JobTimeLimit, RequestFlags, request_options
+from coordinator.client.features.commands import submitter
 from coordinator.db.jsontext import Json
 from coordinator.db.operations import Call
 from coordinator.db.target import resolve_dsn
@@ -123,6 +124,7 @@ def batch(
         if resume is None:
             name = _random_name(file) if name is None else name
             options = {"max_attempts": 1 + (retries or 0) + _MAX_INTERRUPTIONS} | options
+            options.setdefault("submitted_by", submitter(coordinator._core))
             new = {"name": name, "resource": "default" if resource is None else resource}
             new["directory"] = _checked_directory(directory or ".")
             _create(coordinator, file, new, capacity, settings, options)

@@ -22,6 +22,10 @@ _SLOWEST_POLL = 0.4
 _LONGEST_LINE = 1 << 16
 
 
+def submitter(core: Core) -> str:
+    return f"{_user()}@{core.host}"[:255]
+
+
 def submit(
     core: Core,
     command: Sequence[Word],
@@ -44,7 +48,7 @@ def submit(
         raise InvalidArgument('a command is a list, such as ["sh", "-c", "make && make test"]')
     if wrong := [word for word in command if not isinstance(word, str | os.PathLike)]:
         raise InvalidArgument(f"a command's arguments must be text, and {wrong[0]!r} is not")
-    given: dict[str, Any] = {"submitted_by": f"{_user()}@{core.host}"[:255], **options}
+    given: dict[str, Any] = {"submitted_by": submitter(core), **options}
     arguments = {
         "resource": "default" if (resource := given.pop("resource", None)) is None else resource,
         "command": [os.fspath(word) for word in command],
