@@ -313,6 +313,7 @@ class Referee:
                     f"{given} has become {hold}"
                 )
             is_settled = not (is_pushed and granted)  # or else the next turn may plan it again
+            is_settled &= lab.can_pay(request, [h for h in self.holds.values() if h is not hold])
             if hold and hold.promised and is_settled and not self.is_troubled(hold.slots):
                 promises[request] = hold
             if request in promises:
