@@ -256,3 +256,15 @@ def test_old_work_does_not_lose_its_place_by_waiting_behind_preemptible_work(lab
     lab.add(priority=1)
     lab.finish(holder)
     assert lab.running.keys() == {old}
+
+
+def test_a_place_that_comes_free_counts_only_if_its_worker_can_run_the_request(lab):
+    lab.open(capacity=3)
+    lab.add_worker("h1", places=1, tasks={"rare": {}})
+    lab.enqueue("rare", "gpu")
+    fill(lab, 1, 1)
+    lab.call("cancel", id=lab.add(priority=1))
+    leaving = lab.told()
+    lab.enqueue("rare", "gpu", priority=1, weight=2)
+    lab.settle()
+    assert lab.told() == leaving != {}

@@ -142,7 +142,8 @@ declare
     v record;
 begin
     select coalesce(range_agg(_running.slots) filter (where host = p_host.host), '{}') as slots,
-        count(*) filter (where host = p_host.host and owner is not null) as places,
+        count(*) filter (where host = p_host.host and exists (
+            select from _worker k where owner = _running.owner and _is_able(k, r.id, p_wish.shape, l.turn_at))) as places,
         coalesce(sum(weight) filter (where tenant = p_wish.tenant), 0) as own, coalesce(sum(weight), 0) as total
     into v_leaving from (
         select * from _leaving(r.id) union all select * from _running where job = any(v_jobs) and preemptible) _running;
