@@ -336,7 +336,9 @@ class Referee:
         if self.is_troubled(None):
             self.owed.clear()
         for request in lab.waiting:
-            assert not self.must_start(request, holds), f"{request} could start"
+            # A preemptor goes first in a turn, and so misses slots that are let go later in it.
+            if not (leaving and request in self.owed):
+                assert not self.must_start(request, holds), f"{request} could start"
             others = [hold for hold in holds if hold.request is not request]
             if request in self.promises:
                 assert lab.now < self.promises[request].starts_by, f"{request} is late"
