@@ -61,6 +61,7 @@ class RequestOptions(TypedDict, total=False):
 
 
 class TicketOptions(RequestOptions, total=False):
+    host: str | None
     time_limit: Duration | None
     idempotency_key: str | None
 

@@ -321,6 +321,7 @@ def _ask(
     arguments = {
         "resource": as_name("resource", resource),
         "idempotency_key": key,
+        "host": rest.pop("host", None) or core.host,
         "options": options_json(rest),
     }
     return (yield from submit(core, kind, resource, "acquire", arguments, deadline))
@@ -338,7 +339,7 @@ def submit(
     client = core.client_state
     attached, asked_at = client.listener.attached, time.monotonic()
     caller = {"owner": client.owner, "host": core.host, "attached": attached, "call_id": uuid4()}
-    call = Call(function, arguments | caller, retry_for=time_left(deadline), group=resource)
+    call = Call(function, caller | arguments, retry_for=time_left(deadline), group=resource)
     keyed = arguments.get("idempotency_key") is not None
     try:
         [row] = yield call

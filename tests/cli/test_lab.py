@@ -135,3 +135,9 @@ def test_a_shell_worker_has_a_place_for_each_slot_of_its_host(cli, co):
     co.set_host("gpu", "h1", 32, disabled_slots=[0])
     done = cli("worker", "--shell", "-r", "gpu", "--host", "h1", "--until-empty")
     assert "runs up to 31 jobs" in done.stderr
+
+
+def test_a_ticket_may_name_another_host_than_its_clients(co):
+    co.register_resource("gpu", per_host=1)
+    with co.acquire("gpu"), co.acquire("gpu", host="h2", timeout=0):
+        assert [(host.host, host.busy) for host in co.status().hosts] == [("h1", 1), ("h2", 1)]

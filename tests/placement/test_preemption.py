@@ -268,3 +268,14 @@ def test_a_place_that_comes_free_counts_only_if_its_worker_can_run_the_request(l
     lab.enqueue("rare", "gpu", priority=1, weight=2)
     lab.settle()
     assert lab.told() == leaving != {}
+
+
+def test_going_before_another_tenants_preemptible_work_keeps_the_order_within_a_tenant(lab):
+    lab.open(capacity=1, fair_share=True)
+    holder = lab.add(tenant="b")
+    lab.add(tenant="a", **LOW)
+    first = lab.add(tenant="b", priority=5, **LOW)
+    lab.add(tenant="b", priority=1)
+    lab.clock.advance(10)
+    lab.finish(holder)
+    assert lab.running.keys() == {first}

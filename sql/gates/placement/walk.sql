@@ -265,8 +265,8 @@ begin
     promotion := v.promotion;
 end $$;
 
--- Preemptible work lets any lane go first that would stop it as soon as it had started. Work that cannot be
--- stopped keeps its place before that lane.
+-- Preemptible work lets any lane go first that would stop it as soon as it had started. Work that it could
+-- not stop keeps its place before that lane.
 create or replace function _lane_to_consider(r _resource, l _ledger, p_promotion _promotion) returns _front
 language plpgsql stable as $$
 declare
@@ -288,7 +288,8 @@ begin
     select id into v_between from _lane
     where resource_id = r.id and generation = l.generation and awaits = any(v_conditions)
         and (rank, head_at, head_id) < (v_higher.rank, v_higher.head_at, v_higher.head_id) and id <> all(p_promotion.skipped)
-        and not shape ? 'preemptible' and (not r.fair_share or tenant = n.tenant)
+        and (not shape ? 'preemptible' or static >= v_higher.static)
+        and (not r.fair_share or tenant in (n.tenant, v_higher.tenant))
     order by rank, head_at, head_id limit 1;
     return _front_of(l, coalesce(v_between, v_higher.id));
 end $$;
