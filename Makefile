@@ -46,9 +46,10 @@ test-oldest test-newest: test-%: $(VENV)/%/.ready
 
 # With test-oldest, what CI runs on the oldest PostgreSQL. What this leaves out reaches no SQL,
 # or only what the others run too.
-LEFT_OUT = $(addprefix tests/, client worker fleet chaos/test_checker.py test_layout.py test_sql_layout.py)
+LEFT_OUT = $(addprefix tests/, client worker fleet cli django docs remote testing chaos/test_checker.py \
+	kernel/test_mutations.py test_layout.py test_sql_layout.py)
 test-rest: $(VENV)/.test
-	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(WITH_LARGE) \
+	$(BIN)/python -m pytest -n $(TEST_PROCESSES) --dist worksteal \
 		$(addprefix --ignore=, $(DEPENDENT) $(LEFT_OUT)) $(ARGS)
 
 # Each of our dependencies at its floor. The tests' own are free.

@@ -10,6 +10,7 @@ import copy
 import functools
 import io
 import logging
+import math
 import re
 import sys
 import threading
@@ -119,12 +120,17 @@ async def finish_output(attempt: Attempt, outcome: Outcome) -> None:
 
 
 async def send_rest(attempt: Attempt, patience: float = _SEND_SECONDS) -> None:
-    """Before the outcome is reported, so that whoever sees a job end finds all of its output."""
+    """Before the outcome is reported, so that whoever sees a job end finds all of its output.
+
+    `patience` is for each call, since the end of a long output comes last and matters most.
+    """
     if not (output := attempt.output) or output.closed:
         return
     output.close()
-    give_up_at = time.monotonic() + patience
-    while not output.sent.is_set and (now := time.monotonic()) < min(give_up_at, attempt.deadline):
+    closed_at, give_up_at = time.monotonic(), math.inf
+    while not output.sent.is_set and (now := time.monotonic()) < min(
+        max(closed_at, output.stored_at) + patience, give_up_at, attempt.deadline
+    ):
         if attempt.stopped:  # a stop must not wait out an outage
             give_up_at = min(give_up_at, now + _STOPPED_SEND_SECONDS)
         with contextlib.suppress(asyncio.CancelledError):

@@ -63,6 +63,8 @@ class Output:
         """The streams of which something is not stored."""
         self.sent = Flag()
         """Set once it is closed, and nothing is left to send."""
+        self.stored_at = 0.0
+        """The `time.monotonic()` at which the last call came back."""
         self.closed = False
         self.abandoned = False
         """The attempt is over, so what is left is not worth waiting out an outage for."""
@@ -134,6 +136,7 @@ class Output:
     def note_sent(self) -> bool:
         """Call it when what was taken has been sent. Returns whether more waits."""
         with self._lock:
+            self.stored_at = time.monotonic()
             self._queued = self._unsent > 0
             if self.closed and not self._queued:
                 self.sent.set()

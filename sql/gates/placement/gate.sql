@@ -6,6 +6,7 @@
 --     spots.sql       where a request can start now, and its start
 --     promises.sql    what is held back for one that cannot, and who may use that meanwhile
 --     preemption.sql  whom it may stop
+--     keeping.sql     the promises that outlast a turn
 --     sifting.sql     which requests of a long queue need not be asked
 --     gangs.sql       one job on several hosts
 --     reasons.sql     what `why` says
