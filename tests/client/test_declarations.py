@@ -8,7 +8,6 @@ from coordinator.client.sync_client import SyncClient
 PLUMBING = {
     "aliases",  # a task gives its own
     "owner",
-    "host",
     "attached",
     "default_lease_ttl",
     "enqueued_by",
