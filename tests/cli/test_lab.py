@@ -124,9 +124,12 @@ def test_a_gangs_commands_find_each_other_and_an_undeclared_host_is_told(cli, co
     assert sorted(first["COORDINATOR_PEERS"].split(",")) == ["h1", "h2"]
 
     wait_until(lambda: "coordinator resource host gpu laptop" in laptop.stderr.readline())
-    done = cli("batch", "-r", "gpu", "--json", feed="true", env={"COORDINATOR_HOST": "laptop"})
+    here = {"COORDINATOR_HOST": "laptop"}
+    done = cli("batch", "-r", "gpu", "--name", "b", "--json", feed="true", env=here)
     assert "no line runs here" in done.stderr
     assert json.loads(done.stdout.splitlines()[-1])["summary"]["completed"] == 1
+    # However soon the other hosts finish.
+    assert "no line runs here" in cli("batch", "--resume", "b", env=here).stderr
 
 
 @pytest.mark.slow
