@@ -15,10 +15,6 @@ JobTimeLimit = Annotated[
         "--time-limit", "--timeout", help="Stop and fail an attempt that runs longer."
     ),
 ]
-Hosts = Annotated[
-    int | None,
-    o.number_option(help="Run it on N hosts together, with its slots on each."),
-]
 IdempotencyKey = Annotated[
     str | None,
     o.text_option(
@@ -83,14 +79,24 @@ class RequestFlags(TypedDict):
     ]
 
 
-class JobFlags(RequestFlags):
+class AttemptFlags(RequestFlags):
+    """For `submit`, `enqueue` and `schedule set`."""
+
+    timeout: JobTimeLimit
+    hosts: Annotated[
+        int | None, o.number_option(help="Run it on N hosts together, with its slots on each.")
+    ]
+    backoff: Annotated[float | None, o.duration_option(help="The first retry's delay.")]
+    on_failure: Annotated[
+        str | None, o.text_option(metavar="TASK", help="Enqueue this task if it fails for good.")
+    ]
+
+
+class JobFlags(AttemptFlags):
     """For `enqueue` and `schedule set`."""
 
     resource: Annotated[str | None, o.text_option("--resource", "-r", help="Default: default.")]
     max_attempts: Annotated[int | None, o.number_option(help="Default: the task's, or 3.")]
-    timeout: JobTimeLimit
-    hosts: Hosts
-    backoff: Annotated[float | None, o.duration_option(help="The first retry's delay.")]
     unique_key: Annotated[
         str | None,
         o.text_option(metavar="KEY", help="While such a job of this task waits, add no other."),
@@ -100,9 +106,6 @@ class JobFlags(RequestFlags):
         o.duration_option(help="Run with the latest arguments, once that key is quiet this long."),
     ]
     max_debounce: Annotated[float | None, o.duration_option(help="But wait no longer than this.")]
-    on_failure: Annotated[
-        str | None, o.text_option(metavar="TASK", help="Enqueue this task if it fails for good.")
-    ]
 
 
 def request_options(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,21 +11,15 @@ from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.enqueue import StartFlags, check_start_flags
 from coordinator.cli.output import print_json
-from coordinator.cli.request_flags import Hosts, JobTimeLimit, RequestFlags, request_options
+from coordinator.cli.request_flags import AttemptFlags, request_options
 
 _OWN_ARGUMENTS = {"command", "directory", "env", "retries", "slots_variable", "resource"}
 
 
-class SubmitFlags(RequestFlags, StartFlags):
-    timeout: JobTimeLimit
-    hosts: Hosts
+class SubmitFlags(AttemptFlags, StartFlags):
     max_attempts: Annotated[
         int | None,
         o.number_option(help="All attempts, lost workers' too. Default: --retries and 5 more."),
-    ]
-    backoff: Annotated[float | None, o.duration_option(help="The first retry's delay.")]
-    on_failure: Annotated[
-        str | None, o.text_option(metavar="TASK", help="Enqueue this task if it fails for good.")
     ]
 
 
