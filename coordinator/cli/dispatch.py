@@ -15,6 +15,7 @@ from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 from coordinator.cli.output import describe_error, say
 from coordinator.db.target import service_url
 from coordinator.errors import CoordinatorError
+from coordinator.process.output import finish_short_writes
 
 
 def dispatch(commands: Mapping[str, tuple[str, str]]) -> NoReturn:
@@ -30,6 +31,7 @@ def run_command(
     database_from: str | None = None,
 ) -> int:
     """Returns the exit status. `database_from` says what chooses the database, if flags may not."""
+    finish_short_writes()
     root, status = _root(commands), 0
     try:
         try:

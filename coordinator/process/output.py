@@ -2,6 +2,8 @@
 
 import contextlib
 import fcntl
+import functools
+import io
 import os
 import select
 import sys
@@ -21,6 +23,20 @@ def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):  # a handler may have closed or replaced it
             stream.flush()
+
+
+def finish_short_writes() -> None:
+    """Under PYTHONUNBUFFERED, Python drops the rest of a write to a pipe that a signal has cut."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(raw := getattr(stream, "buffer", None), io.FileIO):
+            vars(raw).setdefault("write", functools.partial(_write_whole, raw))
+
+
+def _write_whole(raw: io.FileIO, data: bytes) -> int:
+    rest = whole = memoryview(data).cast("B")
+    while rest:
+        rest = rest[os.write(raw.fileno(), rest) :]
+    return len(whole)
 
 
 class Tee:

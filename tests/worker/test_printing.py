@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import os
+import select
+import signal
 import subprocess
 import sys
 import threading
@@ -122,3 +124,28 @@ def test_a_handlers_own_process_is_heard_to_its_last_words(dsn, tmp_path):
         assert errors.endswith("the child process exited with status 3\n")
     assert (worker.stdout.count("printed"), worker.stderr.count("shown")) == (3, 3)
     assert "hidden" not in worker.stderr
+
+
+def read_after_ctrl_z(command, **options):
+    """What it prints, if it is stopped and continued in the middle of a long write."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
+        select.select([process.stdout], [], [], 60)
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        process.send_signal(signal.SIGCONT)
+        return process.stdout.read()
+
+
+@pytest.mark.slow
+def test_unbuffered_output_is_whole_after_a_signal(co, dsn):
+    job = co.enqueue("long")
+    env = os.environ | {"COORDINATOR_DSN": dsn, "PYTHONUNBUFFERED": "1"}
+    program = """
+import coordinator
+co = coordinator.Coordinator()
+co.task(name="long")(lambda: print("€" * 500_000))
+co.work(until_empty=True)
+"""
+    for arguments in (["-c", program], ["-m", "coordinator", "logs", str(job.id)]):
+        printed = read_after_ctrl_z([sys.executable, *arguments], env=env)
+        assert (len(printed), set(printed.decode())) == (1_500_001, {"€", "\n"}), arguments

@@ -20,7 +20,7 @@ from typing import Any
 
 from coordinator.logs import printable_lines
 from coordinator.process.handler_processes import log_pipe
-from coordinator.process.output import LOG, Sink, flush_output
+from coordinator.process.output import LOG, Sink, finish_short_writes, flush_output
 from coordinator.worker.execution.current import current
 from coordinator.worker.job.attempt import Attempt
 from coordinator.worker.job.outcomes import Outcome
@@ -44,11 +44,12 @@ _logging = _Logging()
 
 def watch_printing() -> None:
     """Call it before jobs run. What is not for a job passes unchanged, so it is never undone."""
+    finish_short_writes()
     for name in STREAMS:
         stream = getattr(sys, name)
-        if isinstance(stream, io.TextIOWrapper) and "write" not in vars(stream.buffer):
+        if isinstance(stream, io.TextIOWrapper) and "watched" not in vars(stream.buffer):
             stream.reconfigure(write_through=True)  # so text gets there in its job's context
-            stream.buffer.__dict__["write"] = _copying(name, stream.buffer.write)
+            stream.buffer.__dict__.update(write=_copying(name, stream.buffer.write), watched=True)
     _watch_records()
 
 
