@@ -111,6 +111,7 @@ def run(dsn, connect, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_fifty_kills_repeat_no_recorded_step_and_break_no_budget(run, tmp_path):
     job, service, sql, statuses = run(files=150, kills=50, calls=600)
     assert statuses == [-signal.SIGKILL] * 50 + [0]
