@@ -36,30 +36,19 @@ create or replace function _offers(
 declare
     v_hosts text[] := case when r.gates <> '{}' then _few_open_hosts(r) end;
 begin
-    if v_hosts is not null then  -- most workers may be idle, on hosts that are full
-        select coalesce(array_agg(
-                row(owner, host, places, attached, task_names, options, version, crew, null, null, null)::_offer
-                order by owner is distinct from p_caller.worker, places desc, owner), '{}'),
-            coalesce(sum(places), 0), false
-        into offers, room, more from (
-            select k.*, _room(k, r.id) - coalesce((p_held -> ('offer/' || owner))::bigint, 0) as places from (
-                select * from (select * from _worker where owner = p_caller.worker order by version desc limit 1) caller
-                where _has_room_on(r, host)
-                union all
-                select * from _worker where host = any(v_hosts) and owner is distinct from p_caller.worker
-                    and expires_at > l.turn_at and granted < allowance and not _is_gone(owner, attached)) k
-            where r.id = any(resources)) workers
-        where places > 0;
-        return;
-    end if;
     select coalesce(array_agg(
             row(owner, host, places, attached, task_names, options, version, crew, null, null, null)::_offer
-            order by number > 0, places desc, owner), '{}'),
+            order by number <> 0, places desc, owner), '{}'),
         coalesce(sum(places), 0), coalesce(max(number) = p_count, false)
     into offers, room, more from (
         select k.*, _room(k, r.id) - coalesce((p_held -> ('offer/' || owner))::bigint, 0) as places, 0 as number
         from (select * from _worker where owner = p_caller.worker order by version desc limit 1) k
         where r.id = any(resources) and _has_room_on(r, host)
+        union all
+        -- With few hosts open, most workers may be idle on hosts that are full. So go by host, and take all.
+        select k.*, _room(k, r.id) - coalesce((p_held -> ('offer/' || owner))::bigint, 0), -1 from _worker k
+        where v_hosts is not null and host = any(v_hosts) and owner is distinct from p_caller.worker and r.id = any(resources)
+            and expires_at > l.turn_at and granted < allowance and not _is_gone(owner, attached)
         union all
         select idle.* from _crew, lateral (
             select *, row_number() over () from (
@@ -68,7 +57,7 @@ begin
                     and _room(k, r.id) > coalesce((p_held -> ('offer/' || owner))::bigint, 0)
                     and _has_room_on(r, host) and not _is_gone(owner, attached)
                 limit p_count) found) idle
-        where _crew.resource_id = r.id) workers
+        where v_hosts is null and _crew.resource_id = r.id) workers
     where places > 0;
 end $$;
 
