@@ -81,12 +81,12 @@ class Cluster:
     def fetch(self) -> float:
         """Workers that have been granted a job fetch it. Returns the seconds that this took."""
         took = 0.0
-        for (host,) in self.conn.execute(
-            "SELECT owner FROM _worker WHERE granted > delivered"
-        ).fetchall():
-            began = time.perf_counter()
-            self.exchange(host)
-            took += time.perf_counter() - began
+        query = "SELECT owner FROM _worker WHERE granted > delivered"
+        while rows := self.conn.execute(query).fetchall():  # a fetch's own turn may grant more
+            for (host,) in rows:
+                began = time.perf_counter()
+                self.exchange(host)
+                took += time.perf_counter() - began
         return took
 
     def hand_off(self) -> None:
