@@ -235,6 +235,35 @@ def test_a_child_does_not_keep_a_dead_parents_connections_open(program, sql):
     wait_until(lambda: sql.execute(connections).rowcount == 0)
 
 
+@pytest.mark.direct
+def test_nor_one_that_was_being_opened_at_the_fork(program, sql):
+    parent = program("""
+        import psycopg, threading
+        os.environ["PGAPPNAME"] = "parent"
+        connect, connected, forked = psycopg.connect, threading.Event(), threading.Event()
+
+        def slowly(**settings):
+            connection = connect(**settings)
+            connected.set()
+            forked.wait()
+            return connection
+
+        psycopg.connect = slowly
+        threading.Thread(target=lambda: say(len(co.resources()))).start()
+        connected.wait()
+        if not os.fork():
+            sys.stdin.read()
+            os._exit(0)
+        forked.set()
+        time.sleep(60)
+    """)
+    assert parent.hear() > 0
+    parent.kill()
+    connections = """select from pg_stat_activity
+        where application_name = 'parent' and datname = current_database()"""
+    wait_until(lambda: sql.execute(connections).rowcount == 0)
+
+
 def test_importing_loads_no_heavy_library():
     heavy = "alembic sqlalchemy typer rich fastapi httpx pydantic.main"
     code = "import sys, coordinator; print(*sys.modules)"

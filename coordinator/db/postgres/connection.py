@@ -10,6 +10,7 @@ import contextlib
 import math
 import os
 import select
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -44,6 +45,23 @@ _Events = Iterator[int]
 """Speaks to the server, and yields the poll events that it must wait for."""
 
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+class _Forks:
+    """Those of this process. None happens while another thread holds `lock`."""
+
+    lock = threading.RLock()
+    count = 0
+
+    def begin(self) -> None:
+        self.lock.acquire()
+        self.count += 1
+
+    def end(self) -> None:
+        self.lock.release()
+
+
+_forks = _Forks()
 
 
 class NoAnswer(psycopg.OperationalError):
@@ -106,15 +124,17 @@ class Connection:
 
         # libpq closes its descriptor on failure, and another thread may be given the number
         # before the loop has let go of it.
-        reader_fd = self._reader_fd = os.dup(self._socket)
+        with _forks.lock:
+            reader_fd = self._reader_fd = os.dup(self._socket)
         loop.add_reader(reader_fd, readable)
         try:
             readable()  # for those that came with the last reply
             raise await failure
         finally:
             loop.remove_reader(reader_fd)
-            self._reader_fd = None
-            os.close(reader_fd)
+            with _forks.lock:
+                self._reader_fd = None
+                os.close(reader_fd)
 
     async def receive_with_keepalives(self) -> None:
         """`receive`, but a dead server makes a keepalive overdue. Cancelling may close."""
@@ -238,8 +258,24 @@ class Connection:
             result.clear()
 
 
+def open_connection(settings: dict[str, Any]) -> Connection:
+    """A child forked meanwhile cannot disown the socket, so that session gives way to another.
+
+    Forks wait only for that second one, whose server has just answered.
+    """
+    with _forks.lock:
+        forks = _forks.count
+    connection = Connection(settings)
+    if forks == _forks.count:
+        return connection
+    connection.close()
+    with _forks.lock:
+        return Connection(settings)
+
+
 def _disown_after_fork() -> None:
     """A child must neither speak on its parent's sockets nor keep them open after its death."""
+    _forks.lock = threading.RLock()
     devnull = os.open(os.devnull, os.O_RDWR)
     for connection in _connections:
         if connection._reader_fd is not None:
@@ -250,4 +286,6 @@ def _disown_after_fork() -> None:
     os.close(devnull)
 
 
-os.register_at_fork(after_in_child=_disown_after_fork)
+os.register_at_fork(
+    before=_forks.begin, after_in_parent=_forks.end, after_in_child=_disown_after_fork
+)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import psycopg
 
-from coordinator.db.postgres.connection import Connection
+from coordinator.db.postgres.connection import Connection, open_connection
 from coordinator.db.waiting import Flag
 
 log = logging.getLogger("coordinator")
@@ -99,7 +99,7 @@ class FailoverWatch:
             while time.monotonic() < self._poll_until:
                 with contextlib.suppress(psycopg.Error):
                     if not (connection and connection.usable):
-                        connection = Connection(host | {"target_session_attrs": "any"})
+                        connection = open_connection(host | {"target_session_attrs": "any"})
                     if timeline := timeline_of(connection, _POLL_TIMEOUT):
                         self._seen(host, timeline)
                 time.sleep(_POLL_EVERY)

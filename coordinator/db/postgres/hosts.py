@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psycopg
 
-from coordinator.db.postgres.connection import SETUP_TIMEOUT, Connection
+from coordinator.db.postgres.connection import SETUP_TIMEOUT, Connection, open_connection
 from coordinator.db.postgres.failover import FailoverWatch, Settings, Timeline, timeline_of
 from coordinator.db.waiting import abandon, start_thread
 
@@ -30,7 +30,7 @@ def connect(settings: Settings, failover: FailoverWatch) -> Connection:
     addresses = _split(settings)
     wanted = settings.get("target_session_attrs") or os.getenv("PGTARGETSESSIONATTRS", "read-write")
     if len(addresses) < 2 or wanted not in ("read-write", "primary"):
-        return Connection(settings)
+        return open_connection(settings)
     hosts = [settings | address | {"target_session_attrs": wanted} for address in addresses]
     host, connection, timeline = _first_to_accept(sorted(hosts, key=failover.was_replaced))
     if timeline:
@@ -74,5 +74,5 @@ def _first_to_accept(hosts: list[Settings]) -> _Accepted:
 
 
 def _try(host: Settings) -> _Accepted:
-    connection = Connection(host)
+    connection = open_connection(host)
     return _Accepted(host, connection, timeline_of(connection, SETUP_TIMEOUT))
