@@ -227,7 +227,7 @@ def test_a_child_does_not_keep_a_dead_parents_connections_open(program, sql):
     """)
     connections = """select from pg_stat_activity
         where application_name = 'parent' and datname = current_database()"""
-    wait_until(lambda: sql.execute(connections).rowcount == 3)
+    wait_until(lambda: sql.execute(f"{connections} and query <> ''").rowcount == 3)  # fully open
     parent.go_on()
     parent.hear()
     assert sql.execute(connections).rowcount == 3
