@@ -145,11 +145,10 @@ def batch(
 
         if concurrency is None:
             concurrency = 1 if workers is not None else _slots_here(coordinator, opened["resource"])
-        count = 1 if workers is None else workers
-        count = count if count and can_work_here(coordinator, opened["resource"]) else 0
+        works_here = workers != 0 and can_work_here(coordinator, opened["resource"])
         # Nothing is left to run if others have finished the lines, and only printing remains.
         (state,) = read(coordinator, "batches", name=name)
-        count = count if state["unfinished"] else 0
+        count = (workers or 1) if works_here and state["unfinished"] else 0
         cwd = _checked_directory(directory or opened["directory"]) if count else ""
         done = f", {opened['ended']:,} done" if opened["ended"] else ""
         say(f"batch {name}: {plural(opened['lines'], 'line')} on {opened['resource']}{done}")
