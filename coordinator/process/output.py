@@ -9,6 +9,7 @@ import select
 import sys
 import threading
 from collections.abc import Callable
+from typing import BinaryIO
 
 LOG = "log"
 """Beside stdout and stderr: log records that are for the job's output, and not for the terminal."""
@@ -29,10 +30,10 @@ def finish_short_writes() -> None:
     """Under PYTHONUNBUFFERED, Python drops the rest of a write to a pipe that a signal has cut."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(raw := getattr(stream, "buffer", None), io.FileIO):
-            vars(raw).setdefault("write", functools.partial(_write_whole, raw))
+            vars(raw).setdefault("write", functools.partial(write_whole, raw))
 
 
-def _write_whole(raw: io.FileIO, data: bytes) -> int:
+def write_whole(raw: BinaryIO, data: bytes) -> int:
     rest = whole = memoryview(data).cast("B")
     while rest:
         rest = rest[os.write(raw.fileno(), rest) :]

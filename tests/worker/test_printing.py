@@ -14,7 +14,7 @@ import pytest
 from coordinator import Coordinator
 
 PROGRAM = """
-import logging, os, subprocess, coordinator
+import logging, os, signal, subprocess, coordinator
 co = coordinator.Coordinator()
 quiet = logging.getLogger("quiet")
 quiet.propagate = False
@@ -26,6 +26,10 @@ def apart(n):
     subprocess.run(["echo", "started", str(n)])
     logging.warning("shown %d", n)
     quiet.warning("hidden %d", n)
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)  # to cut the next write short
+    quiet.warning("#" * 1_000_000)
+    signal.setitimer(signal.ITIMER_REAL, 0)
     if n == 2:
         os.write(2, b"last words\\n")
         os._exit(3)
@@ -120,6 +124,7 @@ def test_a_handlers_own_process_is_heard_to_its_last_words(dsn, tmp_path):
             assert text(job, "stdout") == f"printed {n}\nstarted {n}\n"
             errors = text(job, "stderr")
             assert (errors.count("shown"), errors.count(f"hidden {n}")) == (1, 1)
+            assert errors.count("#") == 1_000_000
         assert "last words\n" in errors
         assert errors.endswith("the child process exited with status 3\n")
     assert (worker.stdout.count("printed"), worker.stderr.count("shown")) == (3, 3)

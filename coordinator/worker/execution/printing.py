@@ -20,7 +20,7 @@ from typing import Any
 
 from coordinator.logs import printable_lines
 from coordinator.process.handler_processes import log_pipe
-from coordinator.process.output import LOG, Sink, finish_short_writes, flush_output
+from coordinator.process.output import LOG, Sink, finish_short_writes, flush_output, write_whole
 from coordinator.worker.execution.current import current
 from coordinator.worker.job.attempt import Attempt
 from coordinator.worker.job.outcomes import Outcome
@@ -107,7 +107,7 @@ def sink_for_child(attempt: Attempt) -> Sink:
 def print_through_worker(attempt: Attempt) -> None:
     """In a handler's own process, whose streams the worker reads."""
     attempt.drain_streams = flush_output
-    vars(attempt)["print"] = lambda _, data: log_pipe().write(data)
+    vars(attempt)["print"] = lambda _, data: write_whole(log_pipe(), data)
 
 
 async def finish_output(attempt: Attempt, outcome: Outcome) -> None:
