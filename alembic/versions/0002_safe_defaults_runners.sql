@@ -1,0 +1,23 @@
+-- Which machines are alive, where runners are, and whose turn it is on a shared fleet.
+
+alter table _instance
+    add boot_by timestamptz,        -- null: its provisioner gave no boot timeout
+    add silent_at timestamptz,      -- unless its runner speaks first; null until it has spoken
+    add noticed_at timestamptz,     -- when its provisioner's call first found it silent
+    add presence uuid;              -- its runner's latest presence call; null if it makes none
+update _instance set silent_at = now() + interval '35 seconds' where closed_at is null and booted_at is not null;
+
+alter table _session add host text;  -- null: its runner did not say
+
+alter table _workspace add max_machines integer;  -- of installation provisioners; null: no cap
+
+-- When a workspace last got a machine for a label set.
+create sequence _fleet_turn_number as bigint;
+create table _fleet_turn (
+    workspace_id uuid,
+    label_key uuid,  -- a digest, since the labels can be too long for an index
+    labels text[] not null,
+    number bigint not null,
+    taken_at timestamptz not null,
+    primary key (workspace_id, label_key)
+);
