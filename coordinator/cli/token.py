@@ -1,5 +1,7 @@
 """`coordinator token`."""
 
+import hashlib
+import secrets
 from datetime import timedelta
 from enum import StrEnum
 from typing import Annotated
@@ -10,12 +12,16 @@ from coordinator import Coordinator
 from coordinator.cli import options as o
 from coordinator.cli.output import print_json, print_rows
 from coordinator.cli.queries import call, read
+from coordinator.db.operations import Row
 from coordinator.errors import InvalidArgument
 
-app = typer.Typer(help="Create, list and revoke the service's tokens.", no_args_is_help=True)
+app = typer.Typer(help="Create, list, rotate and revoke the service's tokens.", no_args_is_help=True)
 
 _PREFIX_LENGTH = 12
 _COLUMNS = ("id", "kind", "workspace", "name", "prefix", "status", "expires_at", "last_seen_at")
+_ROTATION_COLUMNS = ("rotated_at", "overlap_ends_at", "old_secret_seen_at")
+
+Token = Annotated[str, typer.Argument(metavar="TOKEN", help="Its id, prefix or secret.")]
 
 
 class Kind(StrEnum):
@@ -69,25 +75,61 @@ def list_tokens(
     """List the tokens, without their secrets."""
     with Coordinator() as coordinator:
         rows = read(coordinator, "tokens", "created_at", kind=kind, workspace=workspace)
-    print_rows(rows, _COLUMNS, as_json, empty="no tokens")
+    rotated = any(row["rotated_at"] for row in rows)
+    print_rows(rows, _COLUMNS + _ROTATION_COLUMNS if rotated else _COLUMNS, as_json, empty="no tokens")
 
 
 @app.command()
-def revoke(
-    token: Annotated[str, typer.Argument(metavar="TOKEN", help="Its id, prefix or secret.")],
+def rotate(
+    token: Token,
+    overlap: Annotated[
+        float | None,
+        o.duration_option(help="How long old secrets still work: 0 after a leak. Default: 1h."),
+    ] = None,
+    ttl: Annotated[
+        float | None, o.duration_option(help="From now. Default: it expires when it would have.")
+    ] = None,
+    as_json: o.Json = False,
 ) -> None:
-    """Revoke a token. Jobs that its runners have claimed run on."""
-    token = token.strip()
+    """Give a token a new secret, and print it. Its id and rights stay the same."""
     with Coordinator() as coordinator:
-        ids = [
-            row["id"]
-            for row in read(coordinator, "tokens")
-            if str(row["id"]) == token.lower() or row["prefix"] == token[:_PREFIX_LENGTH]
-        ]
-        if len(ids) != 1:
-            raise InvalidArgument(
-                f"{len(ids) or 'no'} tokens match {token[:_PREFIX_LENGTH]!r}:"
-                " give an id from `coordinator token list`"
-            )
-        [outcome] = call(coordinator, "revoke_token", id=ids[0])
-    print(ids[0], outcome["status"].replace("_", " "))
+        row = _find(coordinator, token)
+        # Made here, so that a call whose answer was lost is repeated with the same secret.
+        secret = "_".join([*row["prefix"].split("_")[:2], secrets.token_urlsafe()])
+        [rotated] = call(
+            coordinator,
+            "rotate_token",
+            id=row["id"],
+            overlap=None if overlap is None else timedelta(seconds=overlap),
+            ttl=None if ttl is None else timedelta(seconds=ttl),
+            hash=hashlib.sha256(secret.encode()).hexdigest(),
+            prefix=secret[:_PREFIX_LENGTH],
+        )
+    if as_json:
+        print_json({"id": row["id"], "secret": secret, **rotated["details"]})
+    else:
+        print(secret)
+
+
+@app.command()
+def revoke(token: Token) -> None:
+    """Revoke a token, with all its secrets. Jobs that its runners have claimed run on."""
+    with Coordinator() as coordinator:
+        id = _find(coordinator, token)["id"]
+        [outcome] = call(coordinator, "revoke_token", id=id)
+    print(id, outcome["status"].replace("_", " "))
+
+
+def _find(coordinator: Coordinator, token: str) -> Row:
+    token = token.strip()
+    prefix = token[:_PREFIX_LENGTH]
+    rows = [
+        row
+        for row in read(coordinator, "tokens")
+        if str(row["id"]) == token.lower() or prefix in (row["prefix"], *row["old_prefixes"])
+    ]
+    if len(rows) != 1:
+        raise InvalidArgument(
+            f"{len(rows) or 'no'} tokens match {prefix!r}: give an id from `coordinator token list`"
+        )
+    return rows[0]

@@ -11,10 +11,14 @@ from coordinator.cli import options as o
 from coordinator.cli.output import print_json, print_rows, print_table
 from coordinator.cli.queries import call, read
 from coordinator.cli.rate import HOLD_COLUMNS
+from coordinator.cli.resource import Reset
 
 app = typer.Typer(help="List and change workspaces, and who may serve them.", no_args_is_help=True)
 
-_COLUMNS = ("name", "id", "state", "created_at", "max_priority", "max_lease_ttl", "budgets")
+_COLUMNS = (
+    *("name", "id", "state", "created_at"),
+    *("max_priority", "max_lease_ttl", "budgets", "max_machines"),
+)
 _DEMAND = ("workspace", "labels", "queued", "admissible", "reserved", "running", "oldest_queued_at")
 
 
@@ -50,6 +54,11 @@ def set_workspace(
         str | None,
         o.text_option(metavar="NAME,...", help="The common budgets that it may use: '' for none."),
     ] = None,
+    max_machines: Annotated[
+        int | None,
+        o.number_option(help="The most that installation provisioners run for it at once."),
+    ] = None,
+    reset: Reset = None,
 ) -> None:
     """Create a workspace or change its settings, and print its id."""
     with Coordinator() as coordinator:
@@ -60,6 +69,8 @@ def set_workspace(
             max_priority=max_priority,
             max_lease_ttl=max_lease_ttl,
             budgets=_names(budgets),
+            max_machines=max_machines,
+            reset=reset,
         )
     print(made)
 

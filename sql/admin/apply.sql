@@ -246,10 +246,11 @@ end $$;
 -- Its state is no setting: an operator may have suspended it.
 create or replace function _apply_workspace(p_name text, p_path text, p_value jsonb) returns void
 language plpgsql as $$
+declare
+    v_given constant jsonb := _settings(p_path, p_value, _settings_of('set_workspace', '{name,state,reset}'));
 begin
     perform _apply_call(p_path, 'set_workspace', '{"max_priority": 100, "max_lease_ttl": "1h", "budgets": []}'
-        || _settings(p_path, p_value, _settings_of('set_workspace', '{name,state}'))
-        || jsonb_build_object('name', p_name));
+        || v_given || jsonb_build_object('name', p_name, 'reset', _left_out(v_given, '{max_machines}')));
 end $$;
 
 create or replace function _apply_schedule(p_name text, p_path text, p_value jsonb) returns void

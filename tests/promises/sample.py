@@ -153,6 +153,8 @@ def _runners(kernel):
     operator = kernel.create_token("operator", name=TEXT)
     kernel.create_installation_token(operator.id, "key", "a reason", "ab" * 32, "co_pt_", "salt")
     provisioner = kernel.create_token("provisioner", "acme").id
+    kernel.rotate_token(provisioner)
+    kernel.set_workspace("acme", max_machines=8)
     kernel.enqueue_copies(2, "default", "build", labels=["linux"], tenant="acme", lease_ttl=86400)
     session = kernel.register_runner(kernel.create_token("runner", "acme").id, labels)
     claimed = kernel.claim_job(session["session_id"])

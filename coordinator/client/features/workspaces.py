@@ -22,10 +22,13 @@ def set_workspace(
     max_priority: int | None = None,
     max_lease_ttl: Duration | None = None,
     budgets: str | Sequence[str] | None = None,
+    max_machines: int | None = None,
+    reset: Sequence[str] | None = None,
 ) -> Plan[UUID]:
     """Create a workspace or change the settings given, and return its id.
 
     `budgets` replaces the list of those that it may use besides its accounts of per-tenant ones.
+    `reset=["max_machines"]` removes its cap on machines.
     """
     ttl = None if max_lease_ttl is None else seconds("max_lease_ttl", max_lease_ttl)
     arguments = {
@@ -35,6 +38,8 @@ def set_workspace(
         "max_priority": max_priority,
         "max_lease_ttl": None if ttl is None else timedelta(seconds=ttl),
         "budgets": [budgets] if isinstance(budgets, str) else budgets,
+        "max_machines": max_machines,
+        "reset": reset,
     }
     made: UUID = (yield from one(Call("set_workspace", arguments)))["id"]
     return made

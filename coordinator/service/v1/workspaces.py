@@ -22,6 +22,8 @@ class WorkspaceBody(Body):
     max_priority: int | None = None
     max_lease_ttl: Interval | None = None
     budgets: list[Name] | None = Field(None, description="Replaces those that it was given.")
+    max_machines: int | None = Field(None, description="Of installation provisioners, at once.")
+    reset: list[Name] | None = Field(None, description="`max_machines` removes that cap.")
 
 
 class WorkspaceId(BaseModel):

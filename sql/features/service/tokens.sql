@@ -1,16 +1,21 @@
 -- Bearer tokens. A secret is made here, returned once and stored as its SHA-256.
 -- Callers present that hash, so no secret ever appears in a statement or in the server's log.
 
+create or replace function _new_secret(p_kind text) returns text
+language sql volatile as $$
+    select format('co_%s_%s',
+        case p_kind when 'operator' then 'op' when 'client' then 'ct' when 'provisioner' then 'pt'
+            when 'runner' then 'mrt' else left(p_kind, 3) end,
+        translate(encode(sha256(
+            uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())
+        ), 'base64'), '+/=', '-_'))
+$$;
+
 -- Stores t under a new secret, and returns the secret.
 create or replace function _mint(t _token) returns text
 language plpgsql as $$
 declare
-    v_secret text := format('co_%s_%s',
-        case t.kind when 'operator' then 'op' when 'client' then 'ct' when 'provisioner' then 'pt'
-            when 'runner' then 'mrt' else left(t.kind, 3) end,
-        translate(encode(sha256(
-            uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())
-        ), 'base64'), '+/=', '-_'));
+    v_secret text := _new_secret(t.kind);
 begin
     insert into _token (
         id, hash, prefix, kind, workspace_id, subject, name, settings, created_at, created_by, expires_at)
@@ -116,13 +121,29 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     v_now timestamptz := _now();
     t _token;
+    v_old _old_secret;
     v_workspace _workspace;
 begin
     select * into t from _token where _token.hash = decode(hash, 'hex');
     if not found then
+        select * into v_old from _old_secret where _old_secret.hash = decode(hash, 'hex');
+        select * into t from _token where _token.id = v_old.token_id;
+    elsif t.kind = 'session' then
+        -- A manual runner's session ends with the first to end of the secrets that can have opened it.
+        select _old_secret.* into v_old from _session join _old_secret using (token_id)
+        where _session.id = t.subject and _session.instance_id is null and _old_secret.expires_at > t.created_at
+        order by _old_secret.expires_at, _old_secret.replaced_at limit 1;
+    end if;
+    if t.id is null then
         status := 'unknown';
         details := '{}';
         return;
+    end if;
+    t.expires_at := least(t.expires_at, v_old.expires_at);
+    -- A session from after the rotation may be the new secret's, and so is no sign of the old one.
+    if t.created_at <= v_old.replaced_at and (v_old.last_seen_at > v_now - interval '10 seconds') is not true then
+        update _old_secret set last_seen_at = v_now where _old_secret.hash = (
+            select _old_secret.hash from _old_secret where _old_secret.hash = v_old.hash for no key update skip locked);
     end if;
     select * into v_workspace from _workspace where _workspace.id = t.workspace_id;
     status := _token_status(t, v_now);
@@ -142,12 +163,18 @@ begin
         || jsonb_strip_nulls(jsonb_build_object('workspace_max_priority', v_workspace.max_priority));
 end $$;
 comment on function authenticate is
-    'Looks up a token by the SHA-256 of its secret, in hex. Status: active, expired, revoked or unknown.';
+    'Looks up a token by the SHA-256 of its secret, in hex. Status: active, expired, revoked or unknown. '
+    'A secret that a rotation replaced is expired once its overlap has ended.';
 
 create or replace view tokens as
 select t.id, t.kind, _workspace.name as workspace, t.workspace_id, t.name, t.prefix,
     _token_status(t, (select _now())) as status, t.settings, t.created_at, t.created_by, t.expires_at,
-    t.revoked_at, t.revoked_by, t.last_seen_at
+    t.revoked_at, t.revoked_by, t.last_seen_at, t.rotated_at,
+    case when t.rotated_at is not null then least(t.overlap_ends_at, t.revoked_at) end as overlap_ends_at,
+    (select max(last_seen_at) from _old_secret where token_id = t.id) as old_secret_seen_at,
+    array(
+        select prefix from _old_secret where token_id = t.id and expires_at > (select _now()) and t.revoked_at is null
+        order by replaced_at) as old_prefixes
 from _token t left join _workspace on _workspace.id = t.workspace_id
 where t.subject is null;
 comment on view tokens is 'Operator, client, provisioner and runner tokens, without their secrets.';
@@ -165,14 +192,22 @@ comment on column tokens.expires_at is 'Null: never.';
 comment on column tokens.revoked_at is 'When it was first revoked.';
 comment on column tokens.revoked_by is 'The operator token that revoked it over HTTP.';
 comment on column tokens.last_seen_at is 'Its last accepted request, to within 10 seconds.';
+comment on column tokens.rotated_at is 'When it last got a new secret.';
+comment on column tokens.overlap_ends_at is 'When the last of its old secrets stops working, or stopped.';
+comment on column tokens.old_secret_seen_at is
+    'The last request, accepted or not, with a secret that had been replaced or in a runner''s session from before '
+    'that, to within 10 seconds.';
+comment on column tokens.old_prefixes is 'The first 12 characters of each old secret that still works.';
 
 -- The view `changes` still tells of a token that is forgotten here.
 create or replace function _prune_dead_tokens(p_now timestamptz) returns boolean
 language plpgsql as $$
 begin
-    delete from _token where id = any(array(
-        select id from _token
-        where subject is null and least(expires_at, revoked_at) < p_now - (select retention from _housekeeping)
-        limit 1000 for update skip locked));
+    with forgotten as (
+        delete from _token where id = any(array(
+            select id from _token
+            where subject is null and least(expires_at, revoked_at) < p_now - (select retention from _housekeeping)
+            limit 1000 for update skip locked)) returning id)
+    delete from _old_secret where token_id = any(array(table forgotten));
     return false;
 end $$;

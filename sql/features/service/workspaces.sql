@@ -22,7 +22,8 @@ return p_text ~* '^[0-9a-f]{8}-[0-9a-f]{4}-[1-8][0-9a-f]{3}-[89ab][0-9a-f]{3}-[0
 
 create or replace function set_workspace(
     name text, state text default null, inout id uuid default null, max_priority integer default null,
-    max_lease_ttl interval default null, budgets text[] default null, out details jsonb
+    max_lease_ttl interval default null, budgets text[] default null, max_machines integer default null,
+    reset text[] default null, out details jsonb
 ) language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 declare
@@ -33,7 +34,8 @@ begin
     elsif not _is_uuid(id::text) then
         perform _refuse(format('id %s has no UUID version or variant, so runners would refuse it', id));
     end if;
-    perform _check_at_least('max_lease_ttl', max_lease_ttl, '1 minute');
+    perform _check_at_least('max_lease_ttl', max_lease_ttl, '1 minute'), _check_at_least('max_machines', max_machines, 0),
+        _check_reset(reset, jsonb_build_object('max_machines', max_machines));
     if max_priority < 0 then
         perform _refuse(format('max_priority must be at least 0, not %s', max_priority));
     end if;
@@ -49,6 +51,12 @@ begin
     if found then
         perform _signal_demand(name);
     end if;
+    update _workspace set max_machines = max_machines
+    where _workspace.id = id and _workspace.max_machines is distinct from max_machines
+        and (max_machines is not null or 'max_machines' = any(reset));
+    if found then
+        perform _signal_demand(name);
+    end if;
     update _workspace set
         max_priority = coalesce(max_priority, _workspace.max_priority),
         max_lease_ttl = coalesce(max_lease_ttl, _workspace.max_lease_ttl),
@@ -58,7 +66,8 @@ begin
 end $$;
 comment on function set_workspace is
     'Creates a workspace, with the given id or a new one, or changes the settings that are given. The state '
-    'is active, suspended or deleted. `budgets` replaces the list of those that it may use besides its own accounts.';
+    'is active, suspended or deleted. `budgets` replaces the list of those that it may use besides its own accounts. '
+    '`reset => ''{max_machines}''` removes its cap on machines.';
 
 create or replace function _is_workspace(p_tenant text) returns boolean
 language plpgsql stable as $$
@@ -121,7 +130,7 @@ begin
 end $$;
 
 create or replace view workspaces as
-select name, id, state, created_at, max_priority, max_lease_ttl, budgets from _workspace order by name;
+select name, id, state, created_at, max_priority, max_lease_ttl, budgets, max_machines from _workspace order by name;
 comment on view workspaces is 'Tenants that have tokens or runners.';
 comment on column workspaces.name is 'The tenant of its requests.';
 comment on column workspaces.id is 'Its name in the runner protocol.';
@@ -131,3 +140,5 @@ comment on column workspaces.created_at is 'When it was made.';
 comment on column workspaces.max_priority is 'The ceiling on the priority of its requests, bonuses included.';
 comment on column workspaces.max_lease_ttl is 'The longest lease time that it may ask for.';
 comment on column workspaces.budgets is 'The budgets that it may use, besides its accounts of per-tenant ones.';
+comment on column workspaces.max_machines is
+    'The most machines that installation provisioners run for it at once. Null: no cap.';
