@@ -15,7 +15,9 @@ from coordinator.cli.queries import call, read
 from coordinator.db.operations import Row
 from coordinator.errors import InvalidArgument
 
-app = typer.Typer(help="Create, list, rotate and revoke the service's tokens.", no_args_is_help=True)
+app = typer.Typer(
+    help="Create, list, rotate and revoke the service's tokens.", no_args_is_help=True
+)
 
 _PREFIX_LENGTH = 12
 _COLUMNS = ("id", "kind", "workspace", "name", "prefix", "status", "expires_at", "last_seen_at")
@@ -76,7 +78,9 @@ def list_tokens(
     with Coordinator() as coordinator:
         rows = read(coordinator, "tokens", "created_at", kind=kind, workspace=workspace)
     rotated = any(row["rotated_at"] for row in rows)
-    print_rows(rows, _COLUMNS + _ROTATION_COLUMNS if rotated else _COLUMNS, as_json, empty="no tokens")
+    print_rows(
+        rows, _COLUMNS + _ROTATION_COLUMNS if rotated else _COLUMNS, as_json, empty="no tokens"
+    )
 
 
 @app.command()

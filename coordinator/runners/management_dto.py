@@ -139,6 +139,24 @@ class CreateAdministratorProvisionerTokenResponse(RevokeAdministratorProvisioner
     raw_token: Text
 
 
+class RotateTokenBody(Closed):
+    overlap_seconds: Omittable[Annotated[int, whole_number(0, 2_592_000), WHOLE]] = None
+    ttl_seconds: Omittable[TokenLife] = None
+
+
+class RotateInstallationTokenBody(RotateTokenBody):
+    reason: Reason
+
+
+class RotateTokenResponse(Open):
+    id: Uuid
+    raw_token: Text
+    prefix: str
+    expires_at: Time | None
+    overlap_ends_at: Time
+    correlation_id: Name
+
+
 class _Page(Open):
     limit: Annotated[int, whole_number(1, 100), FROM_TEXT] = 50
     cursor: str | None = None

@@ -1,18 +1,16 @@
 """Administering the installation's own provisioners."""
 
-import base64
-import hmac
-import secrets
 from datetime import timedelta
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query
 
 from coordinator.runners import management_dto as dto
-from coordinator.service.auth import Operator, Principal, hash_of
+from coordinator.service.auth import Operator, Principal
 from coordinator.service.backend import Db
 from coordinator.service.errors import ApiError
 from coordinator.service.protocol import PathId, ProtocolRoute
+from coordinator.service.token_secrets import answer_with_secret, rotate
 
 router = APIRouter(prefix="/admin/runners", tags=["administration"], route_class=ProtocolRoute)
 
@@ -40,12 +38,6 @@ async def _required_key(key: Annotated[str, Header(alias="Idempotency-Key")] = "
 RequiredIdempotencyKey = Annotated[str, Depends(_required_key)]
 
 
-def _derive_secret(caller: Principal, salt: str) -> str:
-    """It takes both the operator's secret, which is never stored, and the salt, never shown."""
-    digest = hmac.digest(caller.secret.encode(), salt.encode(), "sha256")
-    return "co_pt_" + base64.urlsafe_b64encode(digest).decode().rstrip("=")
-
-
 @router.get(
     "/provisioner-tokens",
     response_model=dto.ListAdministratorProvisionerTokensResponse,
@@ -71,20 +63,28 @@ async def create_installation_token(
     db: Db,
 ) -> Any:
     """For a day, the same key and body give the same token and secret."""
-    salt = secrets.token_hex()
-    secret = _derive_secret(caller, salt)
-    token = await db.answer(
+    return await answer_with_secret(
+        db,
+        caller,
         "create_installation_token",
-        actor=caller.token_id,
+        "provisioner",
         key=key,
         reason=body.reason,
-        hash=hash_of(secret),
-        prefix=secret[:12],
-        salt=salt,
         name=body.name,
         ttl=body.ttl_seconds and timedelta(seconds=body.ttl_seconds),
     )
-    return token | {"raw_token": _derive_secret(caller, token["salt"])}
+
+
+@router.post("/provisioner-tokens/{token_id}/rotate", response_model=dto.RotateTokenResponse)
+async def rotate_installation_token(
+    caller: Annotated[Principal, _role("admin-owner")],
+    key: RequiredIdempotencyKey,
+    token_id: PathId,
+    body: dto.RotateInstallationTokenBody,
+    db: Db,
+) -> Any:
+    """Give it a new secret. For a day, the same key and body give the same one."""
+    return await rotate(db, caller, "provisioner", body, id=token_id, key=key, reason=body.reason)
 
 
 @router.post(

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from typing import Annotated, Any
+from uuid import uuid4
 
 from fastapi import APIRouter, Depends
 
@@ -10,7 +11,8 @@ from coordinator.runners import management_dto as dto
 from coordinator.service.auth import Operator, Principal
 from coordinator.service.backend import Backend, Db
 from coordinator.service.errors import ApiError
-from coordinator.service.protocol import PathId, ProtocolRoute
+from coordinator.service.protocol import IdempotencyKey, PathId, ProtocolRoute
+from coordinator.service.token_secrets import rotate
 
 router = APIRouter(prefix="/workspaces", tags=["workspaces"], route_class=ProtocolRoute)
 
@@ -51,6 +53,19 @@ async def _create(
     return row["create_workspace_token"]
 
 
+async def _rotate(
+    db: Backend,
+    caller: Principal,
+    workspace: str,
+    kind: str,
+    id: str,
+    body: dto.RotateTokenBody,
+    key: str | None,
+) -> Any:
+    caller.require("admin-operator")
+    return await rotate(db, caller, kind, body, workspace=workspace, id=id, key=key or uuid4().hex)
+
+
 async def _revoke(db: Backend, caller: Principal, workspace: str, kind: str, id: str) -> Any:
     caller.require("admin-operator")
     return await db.answer(
@@ -77,6 +92,19 @@ async def create_provisioner_token(
 @router.get(_PROVISIONER_TOKENS, response_model=dto.ListProvisionerTokensResponse)
 async def list_provisioner_tokens(workspace: Workspace, db: Db) -> Any:
     return {"tokens": await db.value("workspace_tokens", workspace=workspace, kind="provisioner")}
+
+
+@router.post(_PROVISIONER_TOKENS + "/{token_id}/rotate", response_model=dto.RotateTokenResponse)
+async def rotate_provisioner_token(
+    caller: Operator,
+    workspace: Workspace,
+    token_id: PathId,
+    body: dto.RotateTokenBody,
+    db: Db,
+    key: IdempotencyKey = None,
+) -> Any:
+    """Give it a new secret. For a day, the same key and body give the same one."""
+    return await _rotate(db, caller, workspace, "provisioner", token_id, body, key)
 
 
 @router.post(_PROVISIONER_TOKENS + "/{token_id}/revoke", response_model=dto.ProvisionerToken)
@@ -106,6 +134,19 @@ async def create_runner_token(
 async def list_runner_tokens(workspace: Workspace, db: Db) -> Any:
     tokens = await db.value("workspace_tokens", workspace=workspace, kind="runner")
     return {"manual_registration_tokens": tokens}
+
+
+@router.post(_RUNNER_TOKENS + "/{token_id}/rotate", response_model=dto.RotateTokenResponse)
+async def rotate_runner_token(
+    caller: Operator,
+    workspace: Workspace,
+    token_id: PathId,
+    body: dto.RotateTokenBody,
+    db: Db,
+    key: IdempotencyKey = None,
+) -> Any:
+    """Give it a new secret. For a day, the same key and body give the same one."""
+    return await _rotate(db, caller, workspace, "runner", token_id, body, key)
 
 
 @router.post(_RUNNER_TOKENS + "/{token_id}/revoke", response_model=dto.ManualRegistrationToken)

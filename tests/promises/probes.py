@@ -312,6 +312,9 @@ PROBES = {
     "The wait after a Retry-After": retry_after,
     "A schema's name": lambda rig, n: resolve_schema("x" * n),
     "A worker's concurrency": a_workers_concurrency,
+    "The overlap of a token's secrets": lambda rig, n: rig.kernel.rotate_token(
+        rig.kernel.create_token("client").id, f"{n} days"
+    ),
     "A body under `/v1`": lambda rig, n: served(rig.posts("/v1/jobs", {"task": "idle"}, n)),
     "A body for `/v1/jobs/batch`": lambda rig, n: served(
         rig.posts("/v1/jobs/batch", {"task": "idle", "args": [{}]}, n)

@@ -42,6 +42,7 @@ MODELS = {
     "POST /runners/jobs/.*/output": dto.JobOutputResponse,
     "POST /runners/jobs/.*/result": dto.JobResultResponse,
     "GET /runners/jobs/.*": dto.RunnerJobResponse,
+    "POST .*/rotate": management.RotateTokenResponse,
     "GET /workspaces": management.WorkspacesResponse,
     "POST /workspaces/job-counts": management.JobCountsResponse,
     "POST .*/provisioners/tokens": management.CreateProvisionerTokenResponse,

@@ -252,3 +252,38 @@ def test_an_update_stays_within_the_workspace_and_its_ceiling(
     direct.set_workspace(ours.name, state="suspended")
     with pytest.raises(NotAuthorized, match="suspended"):
         job.update(delay=0)
+
+
+def test_the_cap_on_machines_is_set_and_removed_from_every_front(site, ours, direct):
+    def cap():
+        [row] = ours.co.workspaces()
+        return row.max_machines
+
+    def command(*arguments):
+        return run_inline(["workspace", *arguments, "--dsn", site.dsn]).stdout
+
+    http = site.client(site.token("operator"))
+    assert cap() is None
+    direct.set_workspace(ours.name, max_machines=0)
+    direct.set_workspace(ours.name, max_priority=5)
+    assert cap() == 0
+    command("set", ours.name, "--reset", "max-machines")
+    assert cap() is None
+    command("set", ours.name, "--max-machines", 7)
+    assert cap() == 7 and "MAX MACHINES" in command("list")
+    own = site.client(site.token("operator", ours.name))
+    for change, expected in [({"max_machines": 8}, 8), ({"reset": ["max_machines"]}, None)]:
+        assert own.post("/v1/workspaces", json={"name": ours.name} | change).status_code == 403
+        ok(http.post("/v1/workspaces", json={"name": ours.name} | change))
+        assert cap() == expected
+    for settings, expected in [({"max_machines": 3}, 3), ({}, None)]:
+        changes = direct.apply({"workspaces": {ours.name: settings}})
+        assert [row.new for row in changes if row.setting == "max_machines"] == [expected]
+        assert cap() == expected
+    for bad, message in [
+        ({"max_machines": -1}, "at least 0"),
+        ({"max_machines": 1, "reset": ["max_machines"]}, "both given and reset"),
+        ({"reset": ["state"]}, "reset takes only"),
+    ]:
+        with pytest.raises(InvalidArgument, match=message):
+            direct.set_workspace(ours.name, **bad)

@@ -115,6 +115,8 @@ def test_a_workspace_acts_only_as_itself(ours, theirs, direct, gpu):
         lambda: ours.co.set_budget(gpu, {"usd": 99}),
         lambda: ours.co.pause(gpu),
         lambda: ours.co.set_workspace(ours.name, max_priority=9999),
+        lambda: ours.co.set_workspace(ours.name, max_machines=9999),
+        lambda: ours.co.set_workspace(ours.name, reset=["max_machines"]),
         lambda: ours.co.clear_hold(gpu, tenant=ours.name),
         lambda: ours.co.clear_debt(gpu, tenant=ours.name),
     ]:

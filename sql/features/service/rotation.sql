@@ -52,3 +52,43 @@ comment on function rotate_token is
     'Gives a token a new secret, and returns it once. No earlier secret works for longer than `overlap`: 1 hour by '
     'default. The token expires as before, or `ttl` from now. A caller that makes the secret itself gives its '
     '`hash` and `prefix`, and can safely repeat the call.';
+
+-- Only the tokens that an operator can create over HTTP. As in create_installation_token, a replay is
+-- given the first call's salt, from which the caller derives the same secret.
+create or replace function rotate_fleet_token(
+    actor uuid, key text, kind text, id uuid, hash text, prefix text, salt text, workspace uuid default null,
+    overlap interval default null, ttl interval default null, reason text default null
+) returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
+#variable_conflict use_variable
+declare
+    v record;
+    v_call _admin_call;
+begin
+    if not exists (
+        select from _token t
+        where t.id = id and t.kind = kind and kind in ('provisioner', 'runner') and t.workspace_id is not distinct from workspace)
+    then
+        return _refused('not-found');
+    end if;
+    v := _administer(actor, key, jsonb_build_object(
+        'action', 'rotate', 'id', id, 'overlap', _seconds(overlap), 'ttl', _seconds(ttl), 'reason', reason));
+    v_call := v.admin_call;
+    if v.refusal is not null then
+        return v.refusal;
+    elsif v_call.made_at < _now() - interval '1 day' then
+        return _refused('idempotency-replay-unavailable');
+    elsif v_call.token_id is null then
+        perform rotate_token(id, overlap, ttl, hash, prefix);
+        update _admin_call set token_id = id, salt = salt
+        where _admin_call.actor = actor and _admin_call.key = key returning * into v_call;
+        perform _record_action(v_call, id) where workspace is null;
+    end if;
+    return (
+        select jsonb_build_object(
+            'id', t.id, 'prefix', t.prefix, 'expires_at', _wire_time(t.expires_at),
+            'overlap_ends_at', _wire_time(t.overlap_ends_at), 'correlation_id', v_call.correlation_id, 'salt', v_call.salt)
+        from _token t where t.id = id);
+end $$;
+comment on function rotate_fleet_token is
+    'rotate_token for a provisioner''s or runner''s token, once for each key. That of an installation provisioner '
+    'writes an audit event.';

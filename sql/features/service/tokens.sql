@@ -159,7 +159,8 @@ begin
     workspace_id := v_workspace.id;
     subject := t.subject;
     settings := t.settings;
-    details := jsonb_build_object('name', t.name, 'workspace_state', v_workspace.state, 'expired', t.expires_at <= v_now)
+    details := jsonb_build_object('name', t.name, 'workspace_state', v_workspace.state,
+            'expired', (t.expires_at <= v_now) is true)
         || jsonb_strip_nulls(jsonb_build_object('workspace_max_priority', v_workspace.max_priority));
 end $$;
 comment on function authenticate is
