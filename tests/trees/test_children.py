@@ -1,4 +1,5 @@
 import pytest
+from psycopg.types.json import Jsonb
 
 from tests.trees.kernel import Kernel, refused
 
@@ -197,3 +198,36 @@ def test_a_tree_is_forgotten_with_its_history(kernel, clock):
         kernel.call("prune_history")
         kernel.call("maintain")
         assert sum(map(kernel.count, ("_spawn", "_timer", "_replay"))) == kept
+
+
+def test_a_runners_children_take_its_labels_unless_they_are_for_others(kernel):
+    kernel.call("register_resource", name="lab", per_host=1)
+    kernel.call("set_host", resource="lab", host="h1")
+    kernel.call("set_host", resource="lab", host="h2")
+    kernel.enqueue("root", labels=["Linux"])
+    runner = kernel.call("create_token", kind="runner", workspace="default")
+    session = kernel.call("register_runner", token=runner.id, labels=Jsonb(["linux"]))[0]
+    kernel.call("claim_job", session=session["session_id"])
+    root = kernel.conn.execute("select * from coordinator.leases").fetchone()
+
+    kernel.spawn(root, "a", "plain")
+    kernel.spawn(root, "b", "null", labels=None)
+    kernel.spawn(root, "c", "elsewhere", resource="other")
+    kernel.fan_out(root, "d", "paged", 1, is_last=False)
+    kernel.fan_out(root, "d", "paged", 2, first_index=1)
+    kernel.spawn(root, "e", "own", labels=["gpu"])
+    kernel.spawn(root, "f", "for_workers", labels=[])
+    kernel.spawn(root, "g", "gang", resource="lab", hosts=2)
+    kernel.spawn(root, "h", "pinned", release="v2")
+    assert kernel.conn.execute(
+        "select task, labels from coordinator.queue order by id"
+    ).fetchall() == [
+        *((task, ["linux"]) for task in ("plain", "null", "elsewhere", *["paged"] * 3)),
+        ("own", ["gpu"]),
+        *((task, None) for task in ("for_workers", "gang", "pinned")),
+    ]
+
+    on_worker = kernel.run("for_workers")
+    kernel.spawn(on_worker, "a", "leaf")
+    kernel.spawn(on_worker, "b", "leaf", labels=[])
+    assert len(kernel.take("leaf", want=2)) == 2

@@ -86,6 +86,12 @@ begin
                 v_name, s.options -> v_name, left((v_options -> v_name)::text, 80)));
         end if;
     end loop;
+    -- A runner's child goes to runners, unless it asks for no labels or for what only workers have.
+    if v_options -> 'labels' = '[]' then
+        v_options := v_options - 'labels';
+    elsif s.options ? 'labels' and not v_options ?| '{labels,hosts}' and (s.options ? 'release' or not v_options ? 'release') then
+        v_options := v_options || jsonb_build_object('labels', s.options -> 'labels');
+    end if;
     -- A task's declared limits are for the times when it is a root.
     v_options := v_options - 'tree_budget' - 'max_tree_depth'
         || jsonb_strip_nulls(jsonb_build_object('max_tree_depth', s.options -> 'max_tree_depth'));
