@@ -1,4 +1,5 @@
-# Both queries leave out jobs that have no slot to go to, since more pods would not start those.
+# Each query gives a number of pods. Both leave out jobs that have no slot to go to, since more pods
+# would not start those. With slots per host a new node brings slots, unless its host must be declared.
 apiVersion: keda.sh/v1alpha1
 kind: TriggerAuthentication
 metadata:
@@ -40,7 +41,8 @@ spec:
     - type: postgresql
       authenticationRef: {name: coordinator-reader}
       metadata:
-        targetQueryValue: "8" # the worker's --concurrency
+        targetQueryValue: "1"
+        # 8 is the worker's --concurrency. With slots per host, each host needs a pod.
         query: >-
-          select coalesce(sum(busy + case when state = 'paused' then 0 else least(queued, idle) end), 0)
-          from coordinator.resources where name = 'gpu'
+          select coalesce(max(greatest(ceil(wanted / 8.0), hosts)), 0)::integer
+          from coordinator.worker_demand where resource = 'gpu'

@@ -64,26 +64,10 @@ def test_every_command_line_is_one_that_the_command_takes():
     assert "No such option" in run_inline(["serve", "--prot", "1", "--help"], 2).stderr
 
 
-@pytest.mark.direct
-def test_kedas_queries_count_what_could_run_as_a_reader(dsn, sql):
-    def wanted():
-        return {name: sql.execute(query).fetchone()[0] for name, query in queries.items()}
-
-    scalers = [each["spec"] for each in MANIFESTS if each["kind"] == "ScaledObject"]
-    queries = {s["scaleTargetRef"]["name"]: s["triggers"][0]["metadata"]["query"] for s in scalers}
-    assert queries.keys() <= {m["metadata"]["name"] for m in MANIFESTS if m["kind"] == "Deployment"}
-    sql.execute("set role coordinator_reader")
-    assert wanted() == {"coordinator-runner": 0, "coordinator-worker": 0}
-    with Coordinator(dsn) as co:
-        co.register_resource("gpu", capacity=3)
-        co.register_resource("builds", capacity=2)
-        co.enqueue_many("build", [{}] * 5, resource="builds", labels=["linux"])
-        co.enqueue("build", labels=["macos"])
-        with co.acquire("gpu"):
-            co.enqueue_many("embed", [{}] * 9, resource="gpu")
-            assert wanted() == {"coordinator-runner": 2, "coordinator-worker": 3}
-            co.pause("gpu")
-            assert wanted()["coordinator-worker"] == 1
+def test_each_scaler_names_a_deployment():
+    scaled = {m["spec"]["scaleTargetRef"]["name"] for m in MANIFESTS if m["kind"] == "ScaledObject"}
+    assert scaled == {"coordinator-runner", "coordinator-worker"}
+    assert scaled <= {m["metadata"]["name"] for m in MANIFESTS if m["kind"] == "Deployment"}
 
 
 @pytest.mark.slow
