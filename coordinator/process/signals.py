@@ -20,6 +20,7 @@ _STOPS = (signal.SIGTERM, signal.SIGINT)
 _caught: dict[int, tuple[Any, Any]] = {}  # our handler, and the one that it displaced
 _watchers: list[Signals] = []  # several workers may share the main thread
 _forking = threading.local()
+_received: list[int] = []
 
 
 @contextlib.contextmanager
@@ -43,7 +44,13 @@ def watching_stop_signals(watch: Callable[[Signals], None]) -> Iterator[None]:
             _release_stop_signals()
 
 
+def stop_signals_received() -> int:
+    """How many have come while they were watched for."""
+    return len(_received)
+
+
 def _tell_watchers(number: int, _: object) -> None:
+    _received.append(number)
     for signals in _watchers:
         signals.put(number)
 

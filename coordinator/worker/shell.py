@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import os
+import signal
 import subprocess
 from collections.abc import Iterator
 from typing import Any
@@ -14,18 +15,20 @@ from coordinator.credentials import without_credentials
 from coordinator.db.operations import Call, Read
 from coordinator.errors import JobError, PermanentFailure
 from coordinator.process import watchdog
+from coordinator.process.signals import stop_signals_received
 from coordinator.process.supervision import Command, Exit, Launcher, grant_environment
 from coordinator.shelltext import uses_bash_redirect
 from coordinator.worker.app import App
 from coordinator.worker.execution.current import current_job
 from coordinator.worker.execution.printing import send_rest
 from coordinator.worker.job.gangs import gang_environment
-from coordinator.worker.job.outcomes import Outcome, outcome_of
+from coordinator.worker.job.outcomes import SHUT_DOWN, Outcome, outcome_of
 from coordinator.worker.job.output import STREAMS, Output
 from coordinator.worker.job.running import RunningJob
 
 _READ_BYTES = 1 << 20
 _PAUSE_SECONDS = 0.02
+_SIGNAL_LAG_SECONDS = 0.5
 # JSON may spend six bytes on one, and both streams must fit in a result of 1 MiB.
 _INLINE_BYTES = 1 << 16
 
@@ -191,10 +194,14 @@ def _sh_supports_bash_redirect() -> bool:
 class _CommandStopped(Exception):
     """The command was stopped through no fault of its own."""
 
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.error)
+        self.outcome = outcome
+
 
 @outcome_of.register
 def _command_stopped(error: _CommandStopped) -> Outcome:
-    return Outcome("interrupted", str(error), "lease_expired")
+    return error.outcome
 
 
 class _Run:
@@ -218,6 +225,7 @@ class _Run:
         """Returns its status."""
         attempt = self._job._attempt
         output = attempt.open_output()
+        signals_before = stop_signals_received()
         with contextlib.ExitStack() as theirs:
             streams = [os.open(os.devnull, os.O_RDONLY)]
             theirs.callback(os.close, streams[0])
@@ -243,7 +251,12 @@ class _Run:
         for pipe in self.pipes:
             pipe.read()  # the rest: no pipe holds more than one read takes
         if exited.interruption:
-            raise _CommandStopped(exited.interruption)
+            raise _CommandStopped(Outcome("interrupted", exited.interruption, "lease_expired"))
+        if exited.status == 128 + signal.SIGTERM and not self.failure:
+            # Slurm, or a host that shuts down, signals every process, and maybe this one last.
+            await asyncio.sleep(_SIGNAL_LAG_SECONDS)
+            if stop_signals_received() > signals_before:
+                raise _CommandStopped(SHUT_DOWN)
         if not (exited.succeeded or self.failure):
             self.failure = str(exited), "error"
         return exited.status
