@@ -5,9 +5,9 @@ BIN := $(VENV)/bin
 # Tests spend much of their time waiting for other processes, so run more than one per core.
 TEST_PROCESSES ?= 4
 NEWEST_PYTHON ?= 3.14
-WITH_LARGE = -m 'large or not (slow or network or inference or chaos or torch)'
+WITH_LARGE = -m 'large or not (slow or network or inference or chaos or torch or slurm)'
 
-.PHONY: setup test test-slow test-install test-inference test-torch test-pgbouncer test-pgbouncer-short test-oldest test-newest test-rest freeze model test-chaos chaos recovery reference lint format run bench
+.PHONY: setup test test-slow test-install test-inference test-torch test-slurm test-pgbouncer test-pgbouncer-short test-oldest test-newest test-rest freeze model test-chaos chaos recovery reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -40,7 +40,7 @@ DEPENDENT = $(addprefix tests/, \
 test-oldest: PART = $(DEPENDENT)
 # Django 6 needs a newer Python than the other targets may have, so its slow tests run here too.
 test-newest: PART = $(DEPENDENT) $(wildcard tests/django)
-test-newest: MARKS = -m '(django or not slow) and not network and not inference and not chaos and not torch'
+test-newest: MARKS = -m '(django or not slow) and not network and not inference and not chaos and not torch and not slurm'
 test-oldest test-newest: test-%: $(VENV)/%/.ready
 	$(VENV)/$*/bin/python -m pytest -n $(TEST_PROCESSES) --dist worksteal $(MARKS) $(PART) $(ARGS)
 
@@ -88,6 +88,10 @@ $(TORCH_VENV)/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0
 	touch $@
+
+# The example's provisioner on a real Slurm of one node. As root, with Debian's slurmctld, slurmd and munge.
+test-slurm: $(VENV)/.test
+	$(BIN)/python -m pytest -m slurm tests/fleet/test_slurm.py $(ARGS)
 
 # Writes the SQL reference and the list of views from the schema's comments.
 reference: $(VENV)/.dev

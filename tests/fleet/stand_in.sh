@@ -40,7 +40,7 @@ case "$(basename "$0") $1" in
     ;;
 "docker ps") [ "${*: -1}" = "{{.Names}}" ] && list ;;
 "docker stop") stop "$2" ;;
-sbatch*) launch "${1#--job-name=}" sh -c "${*: -1}" ;;
+sbatch*) SLURMD_NODENAME=node1 launch "${1#--job-name=}" sh -c "${*: -1}" ;;
 squeue*) list ;;
 scancel*) stop "${2#--name=}" ;;
 esac
