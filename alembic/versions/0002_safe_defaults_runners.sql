@@ -1,4 +1,4 @@
--- Which machines are alive, where runners are, and whose turn it is on a shared fleet.
+-- Which machines are alive, where runners are, and how workspaces share a fleet.
 
 alter table _instance
     add boot_by timestamptz,        -- null: its provisioner gave no boot timeout
@@ -11,13 +11,30 @@ alter table _session add host text;  -- null: its runner did not say
 
 alter table _workspace add max_machines integer;  -- of installation provisioners; null: no cap
 
--- When a workspace last got a machine for a label set.
-create sequence _fleet_turn_number as bigint;
-create table _fleet_turn (
+-- When a workspace last got a shared machine for a label set.
+create sequence _served_number as bigint;
+create table _served (
     workspace_id uuid,
     label_key uuid,  -- a digest, since the labels can be too long for an index
     labels text[] not null,
     number bigint not null,
-    taken_at timestamptz not null,
+    served_at timestamptz not null,
     primary key (workspace_id, label_key)
+);
+
+drop type _sweep, _need cascade;
+
+-- What a poll can hand out.
+create type _supply as (
+    idle _template[],
+    boots _template[],      -- machines that are booting, and are promised to nobody
+    templates _template[],
+    budget bigint
+);
+
+-- Where the workspace of a lane of runner jobs stands on a shared fleet.
+create type _standing as (
+    workspace_no integer,
+    held bigint,  -- machines that it has, of those that could serve this lane
+    room bigint   -- under its cap; null: it has none
 );

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from coordinator.cli import options as o
 from coordinator.cli import service_flags
 from coordinator.cli.logs import LogLevel, start_logging
 from coordinator.cli.output import print_table, say
@@ -19,7 +20,13 @@ def provisioner(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE")],
     url: service_flags.Url = None,
-    token_file: service_flags.TokenFile = None,
+    token_file: service_flags.TokenPath = None,
+    drain: Annotated[
+        float | None,
+        o.duration_option(
+            help="After SIGTERM, wait up to this long for the machines' jobs to end."
+        ),
+    ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Only read the file, and show its templates.")
     ] = False,
@@ -27,7 +34,8 @@ def provisioner(
 ) -> None:
     """Start runners when labelled jobs wait, from the templates in a TOML file.
 
-    SIGTERM or Ctrl-C stops the idle machines, and leaves the busy ones to finish.
+    SIGTERM or Ctrl-C stops the idle machines, and leaves the busy ones to finish. With --drain
+    it waits for those too, and clears them away. A second signal ends the wait.
     """
     config = load(file)
     for key in unused_arguments(config):
@@ -37,8 +45,8 @@ def provisioner(
         print_table(rows, ("template", "labels", "maximum", "warm", "cost"))
         return
     url = service_flags.find_url(context, url, config.url)
-    if not (token := service_flags.take_token(token_file)):
+    if not (token := service_flags.take_token(token_file)).secret:
         raise service_flags.missing_token("provisioner")
     start_logging(log_level)
-    with contextlib.closing(Session(url, token)) as session:
-        asyncio.run(provision(config, session))
+    with contextlib.closing(Session(url, token.secret)) as session:
+        asyncio.run(provision(config, session, token, drain or 0))

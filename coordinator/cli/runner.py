@@ -19,6 +19,7 @@ from coordinator.process.forced_exit import Invocation
 from coordinator.runners.runner.job import Settings
 from coordinator.runners.runner.main import Runner
 from coordinator.runners.runner.registration import Registration
+from coordinator.runners.token_file import TokenFile
 from coordinator.worker.shell import serving_shell_commands
 
 _MANAGED_IDLE_SECONDS = 30.0
@@ -45,7 +46,7 @@ def runner(
         ),
     ] = False,
     url: service_flags.Url = None,
-    token_file: service_flags.TokenFile = None,
+    token_file: service_flags.TokenPath = None,
     processes: Processes = False,
     idle_timeout: Annotated[
         float | None,
@@ -72,7 +73,7 @@ def runner(
     url = service_flags.find_url(context, url)
     token = service_flags.take_token(token_file)
     bootstrap = os.environ.pop("COORDINATOR_BOOTSTRAP_TOKEN", "").strip()
-    if not (token or bootstrap):
+    if not (token.secret or bootstrap):
         raise service_flags.missing_token("runner")
     if bootstrap:
         unused = ["token_file"] if max_jobs == 1 else ["token_file", "max_jobs"]
@@ -80,11 +81,12 @@ def runner(
     if idle_timeout is None:
         idle_timeout = _MANAGED_IDLE_SECONDS if bootstrap else math.inf
     provider_kind = os.environ.get("COORDINATOR_PROVIDER", "unknown") if bootstrap else None
-    registration = Registration(url, bootstrap or token, names, provider_kind=provider_kind)
+    token = TokenFile(None, bootstrap) if bootstrap else token
 
     os.environ["COORDINATOR_DSN"] = url  # for any client that a job makes
     app = import_coordinator(target) if target else Coordinator()
     app._setup.use_service(url)
+    registration = Registration(url, token, names, app._core.host, provider_kind=provider_kind)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # so that output is seen as it comes
     # A copy, so that this log stays out of the output of jobs.

@@ -13,14 +13,17 @@ from coordinator.cli import options as o
 from coordinator.db.http.session import checked_url
 from coordinator.db.target import service_url
 from coordinator.errors import ConfigurationError
+from coordinator.runners.token_file import TokenFile
 
 Url = Annotated[
     str | None,
     o.text_option("--url", metavar="URL", help="The service. Default: $COORDINATOR_URL."),
 ]
-TokenFile = Annotated[
+TokenPath = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Holds the token. Default: $COORDINATOR_API_TOKEN."),
+    typer.Option(
+        metavar="FILE", help="Holds the token, and is reread. Default: $COORDINATOR_API_TOKEN."
+    ),
 ]
 
 
@@ -34,10 +37,9 @@ def find_url(context: typer.Context, given: str | None, in_file: str | None = No
     return checked_url(url)
 
 
-def take_token(file: Path | None) -> str:
-    """Removes it from the environment, which jobs and machines inherit. Empty if there is none."""
-    inherited = os.environ.pop("COORDINATOR_API_TOKEN", "")
-    return (file.read_text("utf-8-sig") if file else inherited).strip()
+def take_token(file: Path | None) -> TokenFile:
+    """Removes it from the environment, which jobs and machines inherit. It may be empty."""
+    return TokenFile(file, os.environ.pop("COORDINATOR_API_TOKEN", ""))
 
 
 def missing_token(kind: str) -> ConfigurationError:

@@ -27,7 +27,10 @@ from coordinator.runners.wire import (
 
 INTENT_HEADER = "x-shipfox-reconcile-intended-reservation"
 
+LONGEST_BOOT = 30 * 86400
+
 Slots = Annotated[int, whole_number(0, 100_000), WHOLE]
+Explanation = Annotated[str, Length(500)]
 
 
 class WorkspaceIdentity(Open):
@@ -51,6 +54,8 @@ class Template(Open):
     available_slots: Slots
     starting: Slots
     running: Slots
+    maximum: Omittable[Slots] = None
+    problem: Omittable[Explanation] = Field(None, description="Why its machines do not start.")
 
 
 class PollDemandBody(Open):
@@ -58,6 +63,9 @@ class PollDemandBody(Open):
     reservation_ttl_seconds: Omittable[Positive] = None
     max_reservations: Annotated[int, whole_number(0, 1000), WHOLE]
     templates: Annotated[list[Template], Field(max_length=1000)]
+    release_unfilled: Omittable[bool] = Field(
+        None, description="First give back the reserved units that have no machine yet."
+    )
 
 
 class DemandStat(Open):
@@ -86,6 +94,11 @@ class PollDemandResponse(Open):
 class NewInstance(Closed):
     template_key: Omittable[Name] = None
     reservation_id: Omittable[Uuid] = None
+    provider_runner_id: Omittable[Name] = None
+    labels: Omittable[Labels] = None
+    boot_timeout_seconds: Omittable[Annotated[float, Field(gt=0, le=LONGEST_BOOT)]] = Field(
+        None, description="The bootstrap token and the reservation last this long."
+    )
 
 
 class CreateRunnerInstancesBody(Closed):
@@ -130,7 +143,7 @@ class InstanceEvent(Closed):
     reservation_id: Omittable[Uuid] = None
     runner_session_id: Omittable[Uuid] = None
     template_key: Omittable[Name] = None
-    reason: Omittable[Annotated[str, Length(500)]] = None
+    reason: Omittable[Explanation] = None
     provider_kind: Omittable[ShortName] = None
 
 
@@ -190,6 +203,7 @@ class RunnerBootstrapExchangeResponse(Open):
     runner_instance_id: Uuid
     control_session_token: Text
     expires_at: Time
+    presence_token: Omittable[Text] = None
 
 
 class RunnerEnrollmentBody(Closed):
@@ -218,6 +232,7 @@ class RunnerAssignmentPollResponse(Open):
 class RegisterRunnerBody(Open):
     labels: Labels
     capabilities: Omittable[Capabilities] = None
+    host: Omittable[Name] = Field(None, description="Whose slots it uses.")
 
 
 class RegisterRunnerResponse(Open):
@@ -304,3 +319,25 @@ class JobResultBody(Closed):
 
 class JobResultResponse(Open):
     status: Literal["released", "busy"]
+
+
+# And these are for our own provisioner. Its machines' names may be twice as many as its maximum,
+# since it also has those that are on their way out.
+
+MachineNames = Annotated[list[Name], Field(max_length=10_000)]
+
+
+class StatusesBody(Closed):
+    machines: MachineNames
+
+
+class EndedMachine(Closed):
+    name: Name
+    reason: Explanation
+    certain: bool = False
+
+
+class SurveyBody(StatusesBody):
+    ended: Annotated[list[EndedMachine], Field(max_length=1000)]
+    unwanted: MachineNames
+    leaving: bool

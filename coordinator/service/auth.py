@@ -40,14 +40,16 @@ def hash_of(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-async def authenticate(backend: Backend, secret: str, kinds: frozenset[str]) -> Principal:
+async def authenticate(
+    backend: Backend, secret: str, kinds: frozenset[str], lapsed: bool = False
+) -> Principal:
     token = await backend.row("authenticate", hash=hash_of(secret))
     if token["kind"] not in kinds:
         raise ApiError(401, "unauthorized")
-    if token["status"] != "active":
+    if token["status"] != "active" and not lapsed:
         raise ApiError(401, _why_unusable(token))
     state = token["details"]["workspace_state"]
-    if state == "deleted":
+    if state == "deleted" and not lapsed:
         raise ApiError(403, "workspace-inactive")
     if token["kind"] == "operator":  # the only kind that changes settings
         acting_for.set(f"token {token['details']['name'] or token['id']}")
@@ -80,11 +82,13 @@ class Allow(SecurityBase):
     model = HTTPBearer()
     scheme_name = "token"
 
-    def __init__(self, *kinds: str) -> None:
+    def __init__(self, *kinds: str, lapsed: bool = False) -> None:
         self.kinds = frozenset(kinds)
+        self._lapsed = lapsed  # also one that is expired or revoked
 
     async def __call__(self, request: Request) -> Principal:
-        principal = await authenticate(await backend_of(request), bearer(request), self.kinds)
+        backend = await backend_of(request)
+        principal = await authenticate(backend, bearer(request), self.kinds, self._lapsed)
         await anyone(request)  # a bad body is reported after a bad token
         return principal
 

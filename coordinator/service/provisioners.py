@@ -18,6 +18,7 @@ from coordinator.service.protocol import DEMAND_TOPIC, LONGEST_WAIT, PathId, Pro
 router = APIRouter(prefix="/provisioners", tags=["provisioners"], route_class=ProtocolRoute)
 
 Provisioner = Annotated[Principal, Depends(Allow("provisioner"))]
+FormerProvisioner = Annotated[Principal, Depends(Allow("provisioner", lapsed=True))]
 
 _ADVANCE_EVERY = 5.0
 _ADVANCE_PAUSE = 0.1
@@ -60,6 +61,7 @@ async def poll_demand(
         "templates": as_json("templates", body.templates),
         "max_reservations": body.max_reservations,
         "reservation_ttl_seconds": body.reservation_ttl_seconds,
+        "release_unfilled": body.release_unfilled,
     }
     seconds = LONGEST_WAIT if body.wait_seconds is None else min(body.wait_seconds, LONGEST_WAIT)
     wanted = DemandFilter(caller, [list(map(str.lower, each.labels)) for each in body.templates])
@@ -141,6 +143,26 @@ async def reconcile_instances(
         observed=body.observed_provider_runner_ids,
         with_intents=intents == "1",
     )
+
+
+@router.post("/runner-instances/survey", include_in_schema=False)
+async def survey_instances(caller: Provisioner, body: dto.SurveyBody, db: Db) -> Any:
+    """Also names machines that the caller does not, so it needs no record across a restart."""
+    known = await db.answer(
+        "survey_instances",
+        provisioner=caller.token_id,
+        ended=as_json("ended", body.ended),
+        unwanted=body.unwanted,
+        leaving=body.leaving,
+    )
+    names = list({*known["machines"], *body.machines})
+    return await db.value("machine_statuses", provisioner=caller.token_id, machines=names)
+
+
+@router.post("/runner-instances/statuses", include_in_schema=False)
+async def machine_statuses(caller: FormerProvisioner, body: dto.StatusesBody, db: Db) -> Any:
+    """The one call that a lapsed token may make, or it could not tell which machines to stop."""
+    return await db.value("machine_statuses", provisioner=caller.token_id, machines=body.machines)
 
 
 async def advance_runner_jobs(db: Backend) -> None:

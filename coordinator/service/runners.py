@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from coordinator.db.jsontext import clean_text, decode, encode
 from coordinator.db.payloads import enclose, restore_payload
 from coordinator.runners import dto
-from coordinator.service.auth import Allow, Principal, anyone, hash_of
+from coordinator.service.auth import Allow, Principal, anyone, authenticate, hash_of
 from coordinator.service.backend import Db
 from coordinator.service.errors import ApiError, unless_refused
 from coordinator.service.protocol import (
@@ -24,6 +24,7 @@ from coordinator.service.provisioners import DemandFilter
 router = APIRouter(tags=["runners"], route_class=ProtocolRoute)
 
 Instance = Annotated[Principal, Depends(Allow("control"))]
+Present = Annotated[Principal, Depends(Allow("presence"))]
 Registering = Annotated[Principal, Depends(Allow("runner", "activation"))]
 Session = Annotated[Principal, Depends(Allow("session"))]
 
@@ -52,11 +53,25 @@ def _key(given: str | None) -> str:
     dependencies=[Depends(anyone)],
 )
 async def exchange_bootstrap(
-    body: dto.RunnerBootstrapExchangeBody, db: Db, key: IdempotencyKey = None
+    body: dto.RunnerBootstrapExchangeBody,
+    db: Db,
+    key: IdempotencyKey = None,
+    presence: Annotated[bool, Query(include_in_schema=False)] = False,
 ) -> Any:
     """Spend a bootstrap token on a control session."""
     digest = hash_of(body.bootstrap_token)
-    return await db.answer("exchange_bootstrap", hash=digest, key=_key(key))
+    return await db.answer("exchange_bootstrap", hash=digest, key=_key(key), presence=presence)
+
+
+@router.post("/runner-presence", include_in_schema=False, status_code=204)
+async def attend(caller: Present, request: Request, db: Db) -> None:
+    """Only waits. When the runner's process dies, its system hangs up."""
+    with db.long_polls.waiting(request, "http:presence", seconds=LONGEST_WAIT) as waiter:
+        call = await db.value("begin_presence", instance=caller.subject)
+        while await waiter.wait():
+            pass
+    if waiter.client_left:
+        await db.row("break_presence", instance=caller.subject, id=call)
 
 
 @router.post("/runner-control/enrollment", response_model=dto.RunnerEnrollmentResponse)
@@ -95,10 +110,10 @@ async def poll_assignment(
     """Wait for a workspace. Each token that this gives replaces the ones before."""
     topic, seconds = f"http:instance/{caller.subject}", min(query.wait_seconds, LONGEST_WAIT)
     with db.long_polls.waiting(request, topic, seconds=seconds) as waiter:
-        while True:
-            answer = await db.answer("poll_assignment", instance=caller.subject)
-            if answer["activation_token"] or not await waiter.wait():
-                return answer
+        answer = await db.answer("poll_assignment", instance=caller.subject)
+        while not answer["activation_token"] and await waiter.wait():
+            answer = await db.answer("poll_assignment", instance=caller.subject, again=True)
+    return answer
 
 
 @router.post("/runners/register", response_model=dto.RegisterRunnerResponse)
@@ -106,13 +121,17 @@ async def register_runner(
     caller: Registering, body: dto.RegisterRunnerBody, db: Db, key: IdempotencyKey = None
 ) -> Any:
     """Open a session. One from an activation token may claim a single job."""
-    return await db.answer(
+    answer = await db.answer(
         "register_runner",
         token=caller.token_id,
         labels=as_json("labels", body.labels),
         capabilities=as_json("capabilities", body.capabilities),
         key=_key(key),
+        host=body.host,
     )
+    if caller.kind == "runner":  # a rotation that came in between has missed this session
+        await authenticate(db, caller.secret, frozenset({caller.kind}))
+    return answer
 
 
 @router.post(
@@ -139,7 +158,7 @@ async def claim_job(
                 return Response(status_code=204)
             wanted.held_back = True
             async with db.repoll_limit:
-                answer = await db.answer("claim_job", **arguments)
+                answer = await db.answer("claim_job", **arguments, again=True)
     return answer
 
 

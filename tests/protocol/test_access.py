@@ -18,6 +18,7 @@ MOST = {
     "/openapi.json$": PEOPLE | {"provisioner", "runner"},
     "/provisioners/": {"provisioner"},
     "/runner-control/": {"control"},
+    "/runner-presence$": {"presence"},
     "/runners/register$": {"runner", "activation"},
     "/runners/jobs/request$": {"session"},
     "/runners/jobs/": {"lease"},

@@ -159,6 +159,7 @@ def test_09_a_slow_runner_is_left_alone_until_its_reservation_ends(world):
     assert launched(provisioner.poll()) == 1
     assert str(machine.row.reservation_id) == reservation
     world.clock.advance(61)
+    machine.heartbeat()
     assert provisioner.poll(budget=0)["newly_reserved_count"] == 1
     assert world.register(old_token) == "401 unauthorized"
     assert world.register(machine.activation()).claim()
@@ -212,6 +213,7 @@ def test_13_a_report_of_the_old_reservation_leaves_the_new_one(world):
     machine = provisioner.start(old)
     machine.enroll()
     world.clock.advance(61)
+    machine.heartbeat()
     provisioner.poll()
     new = machine.row.reservation_id
     assert str(new) != old
@@ -308,18 +310,14 @@ def test_20_a_runner_that_dies_before_enrolling_releases_its_unit(world):
     assert launched(provisioner.poll()) == 1
 
 
-def test_21_a_dead_runner_keeps_its_unit_until_its_lease_is_over(world):
+def test_21_a_dead_runner_gives_back_its_unit_with_its_lease(world):
     provisioner = world.provisioner()
-    for end in (world.ended, lambda ids: world.ended(ids, "failed"), lambda ids: world.sweep(61)):
-        ids = world.queued()
-        [made] = provisioner.poll(reservation_ttl_seconds=600)["reservations"]
-        machine = provisioner.start(made["reservation_id"])
-        assert machine.register().claim()
-        assert provisioner.report(machine.name, "failed") == 0
-        world.sweep()
-        assert world.units(made["reservation_id"]) == 1
-        end(ids)
-        assert world.units(made["reservation_id"]) == 0
+    world.queued()
+    [made] = provisioner.poll(reservation_ttl_seconds=600)["reservations"]
+    machine = provisioner.start(made["reservation_id"])
+    assert machine.register().claim()
+    assert [provisioner.report(machine.name, "failed") for _ in range(2)] == [1, 0]
+    assert world.events() == ["claimed", "lease_expired"]
 
 
 def test_22_a_fresh_report_saves_a_runner_from_reconcile(world):

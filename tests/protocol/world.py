@@ -173,9 +173,9 @@ class Machine:
         self.bootstrap_token = bootstrap_token
         self.control = None
 
-    def exchange(self, key=None):
+    def exchange(self, key=None, **query):
         body = {"bootstrap_token": self.bootstrap_token}
-        answer = Caller(self.world, None).post("/runner-enrollment/exchange", body, key)
+        answer = Caller(self.world, None).post("/runner-enrollment/exchange", body, key, **query)
         if isinstance(answer, dict):
             self.control = Caller(self.world, answer["control_session_token"])
         return answer
@@ -187,6 +187,9 @@ class Machine:
         body = {"labels": labels, "provider_kind": "test", "protocol_version": "1"}
         answer = self.control.post("/runner-control/enrollment", body)
         return answer if isinstance(answer, str) else answer["activation_token"]
+
+    def heartbeat(self):
+        return self.control.post("/runner-control/heartbeat")
 
     def activation(self, wait=1):
         answer = self.control.get("/runner-control/assignment", wait_seconds=wait)
@@ -308,6 +311,7 @@ class World(ExitStack):
             ("provisioner", provisioner.secret),
             ("bootstrap", provisioner.start().bootstrap_token),
             ("control", booted.control.secret),
+            ("presence", provisioner.start().exchange(presence=True)["presence_token"]),
             ("activation", assigned.enroll()),
             ("session", self.manual().secret),
             ("lease", self.lease.secret),

@@ -38,6 +38,14 @@ class Refused(errors.CoordinatorError):
         self.code = code
 
 
+class TokenLapsed(errors.Unauthenticated):
+    """The service knows the token, and it has expired or been revoked."""
+
+    def __init__(self, message: str, revoked: bool = False) -> None:
+        super().__init__(message)
+        self.revoked = revoked
+
+
 @dataclass
 class Request:
     method: str
@@ -182,7 +190,10 @@ class Session:
         message = str(fields.get("message") or f"{self.url} answered {status} {code}".strip())
         if status == 401:
             why = f"refused the token ({code})" if self.token else "needs a token"
-            raise errors.Unauthenticated(f"the service at {self.url} {why}")
+            message = f"the service at {self.url} {why}"
+            if code.endswith(("-token-expired", "-token-revoked")):
+                raise TokenLapsed(message, code.endswith("revoked"))
+            raise errors.Unauthenticated(message)
         if kind := wire.error_class(code) or _BY_STATUS.get(status):
             raise kind(message)
         if status in _TRANSIENT:

@@ -9,13 +9,15 @@ from collections.abc import Mapping, Sequence
 
 from coordinator.credentials import without_credentials
 from coordinator.runners.provisioner import config
-from coordinator.runners.provisioner.providers import Launch, ProviderError
+from coordinator.runners.provisioner.providers import Launch, ProviderError, ProviderTimeout
 
 _MAX_LIST_BYTES = 16 << 20
 _QUOTED_BYTES = 400
 
 
 class CommandProvider:
+    exact = False
+
     def __init__(self, settings: config.Provider, prefix: str) -> None:
         self.interval = settings.interval or 2.0
         self.list_delay = settings.list_delay
@@ -60,7 +62,7 @@ class CommandProvider:
             try:
                 status = await asyncio.wait_for(process.wait(), self._settings.timeout)
             except TimeoutError:
-                raise ProviderError(
+                raise ProviderTimeout(
                     f"provider.{action} ran longer than {self._settings.timeout:g} s"
                 ) from None
             finally:

@@ -13,6 +13,7 @@ from pydantic import model_validator as validator
 
 from coordinator.durations import parse_seconds
 from coordinator.errors import ConfigurationError
+from coordinator.runners.dto import LONGEST_BOOT
 from coordinator.tomlfile import read_toml
 
 MACHINE_PLACEHOLDERS = ("name", "prefix", "template", "labels")
@@ -48,6 +49,12 @@ def _as_text(value: Any) -> Any:
     return str(value).lower() if isinstance(value, int | float) else value
 
 
+def _not_too_long(seconds: float) -> float:
+    if seconds > LONGEST_BOOT:
+        raise ValueError(f"the limit is {LONGEST_BOOT // 86400} days")
+    return seconds
+
+
 # Two hyphens separate the parts of a machine's name.
 Name = Annotated[
     str,
@@ -80,7 +87,7 @@ class Template(_Table):
     warm: Count = 0
     cost: Annotated[float, Field(ge=0, strict=True)] = 0
     idle_timeout: Seconds = 30
-    boot_timeout: Seconds = 300
+    boot_timeout: Annotated[Seconds, AfterValidator(_not_too_long)] = 300
     runner: Annotated[list[Text], BeforeValidator(_split_command)] = []
     env: dict[Variable, Text] = {}
     vars: dict[Variable, Text] = {}

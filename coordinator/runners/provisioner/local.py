@@ -27,6 +27,7 @@ _LOGS_KEPT = 200
 
 class LocalProvider:
     list_delay = 0.0
+    exact = True
 
     def __init__(self, settings: config.Provider, folder: Path) -> None:
         self.interval = settings.interval or 0.1
@@ -61,6 +62,9 @@ class LocalProvider:
                     raise ProviderError("the process that starts runners has died")
             except OSError as error:
                 raise ProviderError(f"cannot start a process: {error}") from None
+            except asyncio.CancelledError:
+                self.close()  # or the next start would take this one's answer for its own
+                raise
 
     async def list(self) -> set[str]:
         return {path.name for path in self._locks.iterdir() if _is_locked(path)}

@@ -10,24 +10,26 @@ import filelock
 import platformdirs
 
 from coordinator.credentials import withheld_variables
-from coordinator.db.http.session import Request, Session
+from coordinator.db.http.session import Session
 from coordinator.errors import ConfigurationError
 from coordinator.process.watchdog import hide_this_process
 from coordinator.runners.provisioner.commands import CommandProvider
 from coordinator.runners.provisioner.config import Config
-from coordinator.runners.provisioner.fleet import Fleet
+from coordinator.runners.provisioner.link import Link
 from coordinator.runners.provisioner.local import LocalProvider
 from coordinator.runners.provisioner.loop import Provisioner
 from coordinator.runners.provisioner.providers import Provider
+from coordinator.runners.token_file import TokenFile
 
 log = logging.getLogger("coordinator.provisioner")
 
 
-async def provision(config: Config, session: Session) -> None:
-    """Run until SIGTERM or SIGINT."""
+async def provision(config: Config, session: Session, token: TokenFile, drain: float) -> None:
+    """Run until SIGTERM or SIGINT, or until the token is revoked and the machines are gone."""
     hide_this_process()  # local runners are this user's, and its token was in its environment
-    identity = await session.asend(Request("GET", "provisioners/me", retry_for=30))
-    prefix = config.name or f"co-{identity['id'][-8:]}"
+    link = Link(session, token, any_identity=bool(config.name))
+    identity = await link.identify()
+    prefix = config.name or f"co-{identity[-8:]}"
     home = config.state_dir or platformdirs.user_state_path("coordinator") / "provisioners"
     folder = Path(home).expanduser().absolute() / prefix  # noqa: ASYNC240 (nothing else runs yet)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -45,11 +47,10 @@ async def provision(config: Config, session: Session) -> None:
             else CommandProvider(config.provider, prefix)
         )
         stack.callback(provider.close)
-        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        provisioner = Provisioner(config, link, provider, prefix, drain)
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, stop.set)
+            asyncio.get_running_loop().add_signal_handler(number, provisioner.stop)
         log.info("%s offers %s; its files are in %s", prefix, ", ".join(config.templates), folder)
         if withheld := withheld_variables():
             log.info("machines do not inherit %s", ", ".join(withheld))
-        fleet = Fleet(config.templates, prefix, folder)
-        await Provisioner(config, session, provider, fleet, prefix).run(stop)
+        await provisioner.run()

@@ -12,6 +12,10 @@ class ProviderError(CoordinatorError):
     """A machine could not be started, listed or stopped."""
 
 
+class ProviderTimeout(ProviderError):
+    """A command ran too long. It may have had its effect all the same."""
+
+
 @dataclass(frozen=True)
 class Launch:
     name: str
@@ -35,7 +39,9 @@ class Provider(Protocol):
     interval: float
     """Seconds between listings."""
     list_delay: float
-    """How long a machine that was just started may be missing from the list."""
+    """How long a machine whose runner is not up yet may be missing from the list."""
+    exact: bool
+    """Whether a machine that is missing from one listing has surely ended."""
 
     async def start(self, launch: Launch) -> None: ...
 

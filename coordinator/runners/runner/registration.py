@@ -11,14 +11,16 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
-from coordinator.db.http.session import Refused, Request, Session
+from coordinator.db.http.session import Refused, Request, Session, TokenLapsed
 from coordinator.errors import DatabaseUnavailable, Unauthenticated
+from coordinator.runners.runner.presence import stay_present
+from coordinator.runners.token_file import TokenFile
 
 log = logging.getLogger("coordinator.runner")
 
 _CLAIM = "runners/jobs/request"
 _LONGEST_WAIT = 30
-_CONTROL_HEARTBEAT_SECONDS = 10
+_HEARTBEAT_SECONDS = 10
 # A managed runner costs money, and is easily replaced. A manual one waits for ever.
 _MANAGED_RETRY_FOR = 300.0
 
@@ -39,13 +41,20 @@ class Registration:
     """A managed runner's secret is a bootstrap token, a manual one's a registration token."""
 
     def __init__(
-        self, url: str, secret: str, labels: Sequence[str], *, provider_kind: str | None
+        self,
+        url: str,
+        token: TokenFile,
+        labels: Sequence[str],
+        host: str,
+        *,
+        provider_kind: str | None,
     ) -> None:
         self.managed = provider_kind is not None
         self._provider_kind = provider_kind
-        self._secret = secret
+        self._token = token
+        self._host = host
         self._labels = list(labels)
-        self._session = Session(url, None if self.managed else secret, 2)
+        self._session = Session(url, None if self.managed else token.secret, 2)
         self._retry_for = _MANAGED_RETRY_FOR if self.managed else math.inf
         self._claim_key = _new_key()
         self._unanswered_since: float | None = None
@@ -53,9 +62,9 @@ class Registration:
     async def open_session(self) -> None:
         """Returns once this runner may claim. A managed one waits here for a workspace."""
         if self.managed:
-            await self._register(await self._await_activation(), self._retry_for)
+            await self._enrol()
         else:
-            await self._register(self._secret, 0)  # more likely a wrong URL than an outage
+            await self._register(self._token.secret, 0)  # more likely a wrong URL than an outage
 
     async def claim(self, seconds: float) -> Claim | None:
         """The next job, if one comes within that time."""
@@ -76,12 +85,12 @@ class Registration:
             except Unauthenticated:
                 if self.managed:
                     raise CleanExit("its session has ended") from None
-                await self._register(self._secret, self._retry_for)
+                await self._register_again()
             except Refused as error:
                 raise CleanExit(error.code) from None
             if (left := deadline - time.monotonic()) <= 0:
                 return None
-            wait = math.ceil(min(left, _LONGEST_WAIT))
+            wait = math.ceil(min(left, _HEARTBEAT_SECONDS if self.managed else _LONGEST_WAIT))
 
     async def unanswered_claim(self) -> Claim | None:
         """The job, if any, that was granted just as `claim` was cancelled."""
@@ -100,13 +109,16 @@ class Registration:
         self._claim_key, self._unanswered_since = _new_key(), None
         return Claim(answer["job_id"], answer["lease_token"], asked_at) if answer else None
 
-    async def _await_activation(self) -> str:
+    async def _enrol(self) -> None:
         try:
-            booted = await self._post("runner-enrollment/exchange", bootstrap_token=self._secret)
+            booted = await self._post(
+                "runner-enrollment/exchange?presence=true", bootstrap_token=self._token.secret
+            )
         except Unauthenticated:
             raise Unauthenticated("the bootstrap token is unknown, used or expired") from None
+        if secret := booted.get("presence_token"):
+            stay_present(self._session.url, secret)
         self._session.token = booted["control_session_token"]
-        poll = f"runner-control/assignment?wait_seconds={_CONTROL_HEARTBEAT_SECONDS}"
         try:
             answer = await self._post(
                 "runner-control/enrollment",
@@ -114,19 +126,47 @@ class Registration:
                 provider_kind=self._provider_kind,
                 protocol_version="1",
             )
-            while not answer["activation_token"]:
-                await self._post("runner-control/heartbeat")
-                answer = await self._session.asend(
-                    Request("GET", poll, timeout=30, retry_for=self._retry_for)
-                )
+            activation = answer["activation_token"]
+            while True:
+                activation = activation or await self._await_activation()
+                try:
+                    return await self._register(activation, self._retry_for)
+                except Unauthenticated:  # it was slow, and the assignment was taken back
+                    activation, self._session.token = None, booted["control_session_token"]
+                    await self._post("runner-control/heartbeat")
+                    await asyncio.sleep(1)
         except (Unauthenticated, Refused):
             raise CleanExit("its control session has ended") from None
-        return str(answer["activation_token"])
+
+    async def _await_activation(self) -> str:
+        poll = f"runner-control/assignment?wait_seconds={_HEARTBEAT_SECONDS}"
+        while True:
+            await self._post("runner-control/heartbeat")
+            answer = await self._session.asend(
+                Request("GET", poll, timeout=30, retry_for=self._retry_for)
+            )
+            if answer["activation_token"]:
+                return str(answer["activation_token"])
+
+    async def _register_again(self) -> None:
+        """If its secret has been replaced, the new one may reach the file only later."""
+        warned = False
+        while True:
+            try:
+                return await self._register(self._token.reread(), self._retry_for)
+            except TokenLapsed as error:
+                if error.revoked or not self._token.path:
+                    raise
+                if not warned:
+                    log.warning("%s; waiting for a new one in %s", error, self._token.path)
+                warned = True
+                await asyncio.sleep(1)
 
     async def _register(self, secret: str, retry_for: float) -> None:
         self._session.token = secret
+        body = {"labels": self._labels, "host": self._host}
         answer = await self._session.apost(
-            "runners/register", {"labels": self._labels}, headers=_new_key(), retry_for=retry_for
+            "runners/register", body, headers=_new_key(), retry_for=retry_for
         )
         self._session.token = answer["session_token"]
         log.info("registered with the labels %s", ", ".join(self._labels))

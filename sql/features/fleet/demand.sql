@@ -89,50 +89,71 @@ from _labelled_lanes n
 join _resource r on r.id = n.resource_id
 cross join lateral (select array(select jsonb_array_elements_text(n.shape -> 'labels')) as labels offset 0) named;
 
--- Shares out the room under each limit: first to units that are already reserved, then to the
--- wanted lanes in order. What a label set gets is how many of its jobs could start now.
-create or replace function _admissible(p_lanes _demand_lane[]) returns table (
-    workspace text, labels text[], queued bigint, admissible bigint, reserved bigint,
-    oldest_at timestamptz, urgency numeric, matched boolean
-) language plpgsql immutable set search_path from current as $$
+-- How many of p_count jobs the limits have room for, once p_used is taken off their pools.
+create or replace function _fitting(p_limits jsonb, p_used jsonb, p_count bigint) returns bigint
+language plpgsql immutable as $$
+begin
+    if p_limits is null or p_count <= 0 then
+        return greatest(p_count, 0);
+    end if;
+    return (
+        select greatest(least(p_count, min(floor((room - coalesce((p_used -> pool)::numeric, 0)) / cost))), 0)
+        from jsonb_to_recordset(p_limits) pools (pool text, room numeric, cost numeric));
+end $$;
+
+create or replace function _with_use(p_limits jsonb, p_used jsonb, p_count bigint) returns jsonb
+language plpgsql immutable as $$
 declare
-    v_given bigint[] := array_fill(0, array[cardinality(p_lanes)]);
-    v_used jsonb := '{}';  -- of each pool, and of each label set's reserved units
+    v record;
+begin
+    for v in select * from jsonb_to_recordset(p_limits) pools (pool text, cost numeric) loop
+        p_used := p_used || jsonb_build_object(v.pool, coalesce((p_used -> v.pool)::numeric, 0) + p_count * v.cost);
+    end loop;
+    return p_used;
+end $$;
+
+-- Units that are already reserved have the first claim on room: how many of each lane's jobs they cover.
+create or replace function _cover(p_lanes _demand_lane[], out counts bigint[], out used jsonb)
+language plpgsql immutable as $$
+declare
+    v_sets jsonb := '{}';  -- how many of each label set's units are spoken for
     v_set text;
-    v_count bigint;
-    v_limit jsonb;
     n _demand_lane;
 begin
-    for round in 1 .. 2 loop
-        for i in 1 .. cardinality(p_lanes) loop
-            n := p_lanes[i];
-            if n.limits is null and round = 2 then
-                continue;
-            end if;
-            v_set := format('set/%s/%s', n.labels, n.workspace);
-            v_count := case
-                when n.limits is null then n.queued
-                when round = 1 then least(n.queued, n.reserved - coalesce((v_used -> v_set)::bigint, 0))
-                when n.wanted then n.queued - v_given[i] else 0 end;
-            if n.limits is not null and v_count > 0 then
-                select greatest(least(v_count, min(floor(
-                    (room - coalesce((v_used -> pool)::numeric, 0)) / cost))), 0)
-                into v_count from jsonb_to_recordset(n.limits) pools (pool text, room numeric, cost numeric);
-                continue when v_count = 0;
-                for v_limit in select jsonb_array_elements(n.limits) loop
-                    v_used := v_used || jsonb_build_object(v_limit ->> 'pool',
-                        coalesce((v_used -> (v_limit ->> 'pool'))::numeric, 0)
-                        + v_count * (v_limit -> 'cost')::numeric);
-                end loop;
-                v_used := v_used || jsonb_build_object(v_set, coalesce((v_used -> v_set)::bigint, 0) + v_count);
-            end if;
-            v_given[i] := v_given[i] + v_count;
-        end loop;
+    counts := array_fill(0, array[cardinality(p_lanes)]);
+    used := '{}';
+    for i in 1 .. cardinality(p_lanes) loop
+        n := p_lanes[i];
+        continue when n.reserved = 0;
+        v_set := format('%s/%s', n.labels, n.workspace);
+        counts[i] := _fitting(n.limits, used, least(n.queued, n.reserved - coalesce((v_sets -> v_set)::bigint, 0)));
+        v_sets := v_sets || jsonb_build_object(v_set, coalesce((v_sets -> v_set)::bigint, 0) + counts[i]);
+        used := _with_use(n.limits, used, counts[i]);
+    end loop;
+end $$;
+
+-- How many of each label set's jobs could start now. Room goes to the lanes in order.
+create or replace function _admissible(p_lanes _demand_lane[]) returns table (
+    workspace text, labels text[], queued bigint, admissible bigint, oldest_at timestamptz
+) language plpgsql immutable security definer set search_path from current as $$
+declare
+    v record := _cover(p_lanes);
+    v_given bigint[] := v.counts;
+    v_used jsonb := v.used;
+    v_count bigint;
+    n _demand_lane;
+begin
+    for i in 1 .. cardinality(p_lanes) loop
+        n := p_lanes[i];
+        v_count := _fitting(n.limits, v_used, n.queued - v_given[i]);
+        v_given[i] := v_given[i] + v_count;
+        if v_count > 0 and n.limits is not null then
+            v_used := _with_use(n.limits, v_used, v_count);
+        end if;
     end loop;
     return query
     select each_lane.workspace, each_lane.labels, sum(each_lane.queued)::bigint,
-        sum(v_given[each_lane.ordinality])::bigint, max(each_lane.reserved),
-        min(each_lane.oldest_at), min(each_lane.urgency), count(each_lane.wanted) > 0
+        sum(v_given[each_lane.ordinality])::bigint, min(each_lane.oldest_at)
     from unnest(p_lanes) with ordinality each_lane group by each_lane.workspace, each_lane.labels;
 end $$;
 

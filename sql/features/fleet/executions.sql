@@ -28,7 +28,8 @@ begin
     values (
         v_owner, p_session.claims, p_session.claims, p_session.claims + 1, v_now + interval '1 hour', v_now,
         '60 seconds',  -- until the first heartbeat
-        coalesce((select provider_runner_id from _instance where id = p_session.instance_id), p_session.id::text),
+        coalesce(p_session.host, (select provider_runner_id from _instance where id = p_session.instance_id),
+            p_session.id::text),
         p_resource_ids, '{}', '{}', jsonb_build_object('labels', p_session.labels, 'tenant', p_workspace));
     perform _end_and_advance('{}', p_resource_ids, row(v_owner, null, null)::_caller);
     delete from _worker where owner = v_owner;
@@ -83,7 +84,7 @@ begin
         'job_id', _as_uuid(e.ids ->> 'jobId'), 'job_execution_id', e.execution_id, 'lease_token', v_secret);
 end $$;
 
-create or replace function claim_job(session uuid, key text default null)
+create or replace function claim_job(session uuid, key text default null, again boolean default false)
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
@@ -97,6 +98,11 @@ declare
     e _execution;
 begin
     select * into v_session from _session where _session.id = session for no key update;
+    if v_session.instance_id is not null then
+        -- Whoever gives the machine up takes this row too, so it gets no job after that.
+        perform from _instance where _instance.id = v_session.instance_id and _instance.closed_at is null for no key update;
+        perform _hear(v_session.instance_id) where not again;
+    end if;
     v_now := _now();
     select * into e from _execution
     where _execution.session_id = v_session.id and _execution.claim_key = key and _execution.ended_at is null;
@@ -105,7 +111,8 @@ begin
     end if;
     v_revoked := (select t.revoked_at is not null from _token t where t.id = v_session.token_id);
     if v_session.id is null or (v_session.instance_id is not null and (v_session.claims > 0 or v_revoked or not exists (
-        select from _instance where _instance.id = v_session.instance_id and _instance.closed_at is null)))
+        select from _instance where _instance.id = v_session.instance_id and _instance.closed_at is null
+            and _instance.released_at is null)))
     then
         return _refused('runner-session-exhausted');
     elsif v_revoked then
@@ -135,7 +142,8 @@ begin
 end $$;
 comment on function claim_job is
     'Leases the next job that the session can run. Without one, the answer has no `lease_token`, and '
-    '`held_back` says whether a limit is the reason. A repeat with the same key gives the same job.';
+    '`held_back` says whether a limit is the reason. A repeat with the same key gives the same job. '
+    '`again`: the server asks, and not the runner.';
 
 create or replace function heartbeat_job(execution uuid, capabilities jsonb default null)
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
@@ -149,6 +157,7 @@ declare
 begin
     update _session set seen_at = v_now, capabilities = capabilities, capabilities_at = v_now
     where _session.id = e.session_id;
+    perform _hear(_instance.id) from _instance where _instance.session_id = e.session_id;
     select status = 'renewed', details into v_held, v_details from renew(e.request_id, e.token);
     update _execution set heartbeat_at = v_now
     where _execution.id = e.id and (v_held or _awaits_notice(_execution, v_now)) returning * into e;

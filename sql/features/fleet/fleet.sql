@@ -9,7 +9,8 @@
 -- The public functions return the protocol's JSON. A refusal is {"code": ...} and raises nothing.
 -- They trust the id of the caller that they are given: the service has authenticated it.
 --
--- A provisioner's lock guards all of its reservations and instances. sql/README.md has the lock order.
+-- A provisioner's lock guards all of its reservations and instances. A runner's claims and heartbeats
+-- take its instance's row alone. sql/README.md has the lock order.
 
 create or replace function _refused(p_code text, p_details jsonb default null) returns jsonb
 language sql immutable
@@ -194,35 +195,46 @@ begin
     update _instance set intended_reservation_id = null where intended_reservation_id = p_id;
 end $$;
 
--- Gives the instance's unit back, once. Returns how many units that took off a live reservation.
-create or replace function _release_unit(p_instance_id uuid, p_now timestamptz) returns integer
+create or replace function _drop_units(p_reservation_id uuid, p_count integer, p_now timestamptz) returns void
+language plpgsql as $$
+declare
+    v_reservation _runner_reservation;
+begin
+    update _runner_reservation set units = units - p_count
+    where id = p_reservation_id and ended_at is null and expires_at > p_now returning * into v_reservation;
+    if found then
+        perform _end_reservation(v_reservation.id, 'released', p_now) where v_reservation.units = 0;
+        perform _signal_demand(name, to_jsonb(v_reservation.labels)) from _workspace where id = v_reservation.workspace_id;
+    end if;
+end $$;
+
+-- Gives the instance's unit back for good, unless it has a job. From then on it can get none.
+create or replace function _release_unit(p_instance_id uuid, p_now timestamptz) returns void
 language plpgsql as $$
 declare
     v_instance _instance;
-    v_reservation _runner_reservation;
 begin
-    select * into v_instance from _instance where id = p_instance_id;
-    if v_instance.released_at is not null or exists (
+    select * into v_instance from _instance where id = p_instance_id for no key update;  -- after any claim
+    if v_instance.released_at is null and not exists (
         select from _execution
         where session_id = v_instance.session_id and ended_at is null and cancel_requested_at is null)
     then
-        return 0;
+        update _instance set released_at = p_now, intended_reservation_id = null where id = v_instance.id;
+        perform _drop_units(coalesce(v_instance.intended_reservation_id, v_instance.reservation_id), 1, p_now);
     end if;
-    update _instance set released_at = p_now, intended_reservation_id = null where id = v_instance.id;
-    update _runner_reservation set units = units - 1
-    where id = coalesce(v_instance.intended_reservation_id, v_instance.reservation_id) and ended_at is null
-        and expires_at > p_now
-    returning * into v_reservation;
-    if not found then
-        return 0;
-    elsif v_reservation.units = 0 then
-        perform _end_reservation(v_reservation.id, 'released', p_now);
-    end if;
-    perform _signal_demand(name, to_jsonb(v_reservation.labels)) from _workspace where id = v_reservation.workspace_id;
-    return 1;
 end $$;
 
--- The server's own verdict that a machine is gone.
+-- Takes a machine that has not registered off its reservation. It can be adopted again.
+create or replace function _detach(p_instance _instance, p_now timestamptz) returns void
+language plpgsql as $$
+begin
+    update _instance set workspace_id = null, reservation_id = null, intended_reservation_id = null, assigned_at = null
+    where id = p_instance.id;
+    perform _revoke_issued(p_instance.id, 'activation'),
+        _drop_units(coalesce(p_instance.intended_reservation_id, p_instance.reservation_id), 1, p_now);
+end $$;
+
+-- The server's own verdict that a machine is gone. If it may have a job, _end_lost_jobs must follow.
 create or replace function _close_instance(p_id uuid, p_state text, p_reason text, p_now timestamptz)
 returns void language plpgsql as $$
 begin
@@ -269,32 +281,3 @@ create or replace function _awaits_notice(e _execution, p_now timestamptz) retur
 language sql immutable
 return e.announced_status is not null and e.cause is distinct from 'lease_expired'
     and e.heartbeat_at > p_now - interval '180 seconds';
-
--- Why a machine that is still up should be stopped, or null.
-create or replace function _reason_to_terminate(p_instance _instance, p_now timestamptz) returns text
-language plpgsql stable as $$
-declare
-    e _execution;
-begin
-    if p_instance.session_id is not null then
-        e := _bound_execution(p_instance.session_id, p_now);
-        if e.cancel_requested_at is not null then
-            -- A provider's own timeout covers the default grace, but not a longer one.
-            return case when not exists (
-                select from _lease s where s.id = e.request_id and s.token = e.token
-                    and e.cancel_requested_at + _span((coalesce(s.declared, '{}') || s.options) -> 'stop_grace') > p_now
-            ) then 'cancelled' end;
-        end if;
-        return (
-            select 'spent' from _session
-            where _session.id = p_instance.session_id and _session.instance_id is not null
-                and (_session.claims > 0 or _session.created_at < p_now - interval '1 hour')
-                and not exists (select from _execution where session_id = _session.id and ended_at is null));
-    end if;
-    return case when p_instance.created_at < p_now - interval '300 seconds'
-        and (p_instance.launch_kind = 'demand'
-            or (p_instance.launch_kind = 'warm' and (p_instance.control_until > p_now) is not true))
-        and not _is_in_force(p_instance.reservation_id, p_now)
-        and not _is_in_force(p_instance.intended_reservation_id, p_now)
-        then 'never_activated' end;
-end $$;

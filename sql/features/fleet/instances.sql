@@ -23,7 +23,8 @@ begin
     end if;
     for v in
         with asked as (
-            select nth, item ->> 'template_key' as template_key, (item ->> 'reservation_id')::uuid as reservation_id
+            select nth, item, (item ->> 'reservation_id')::uuid as reservation_id,
+                _span(item -> 'boot_timeout_seconds') as boot_timeout
             from jsonb_array_elements(instances) with ordinality items (item, nth))
         select * from asked where reservation_id is null or nth = any(array(
             select unnest((array_agg(nth order by nth))[:_vacancies(reservation_id, v_token.id, v_now)])
@@ -31,16 +32,19 @@ begin
         order by nth
     loop
         insert into _instance (
-            provisioner_id, intended_reservation_id, launch_kind, template_key, provider_kind, created_at,
-            updated_at, reported_at)
+            provisioner_id, intended_reservation_id, launch_kind, template_key, provider_kind, provider_runner_id,
+            labels, boot_by, created_at, updated_at, reported_at)
         values (
             v_token.id, v.reservation_id, case when v.reservation_id is null then 'warm' else 'demand' end,
-            v.template_key, provider_kind, v_now, v_now, v_now)
-        returning id into v_id;
+            v.item ->> 'template_key', provider_kind, v.item ->> 'provider_runner_id',
+            _label_set(v.item -> 'labels', _barred_labels(v_token)), v_now + v.boot_timeout, v_now, v_now, v_now)
+        on conflict do nothing returning id into v_id;
+        continue when not found;  -- its name is taken
         v_made := v_made || jsonb_build_object(
             'runner_instance_id', v_id, 'request_index', v.nth - 1,
-            'bootstrap_token', _issue('bootstrap', v_id, null, '300 seconds'));
+            'bootstrap_token', _issue('bootstrap', v_id, null, coalesce(v.boot_timeout, '300 seconds')));
     end loop;
+    perform _keep_reservations(v_token.id, v_now);
     return jsonb_strip_nulls(jsonb_build_object(
         'runner_instances', v_made,
         'reservation_unavailable', nullif(cardinality(v_made) < jsonb_array_length(instances), false)));
@@ -148,9 +152,9 @@ begin
             from unnest(p_events) each_event where each_event ->> 'state' <> 'starting' group by 1) earliest), '{}');
 end $$;
 
--- Returns how many units it took off live reservations.
+-- Returns the instance's id if the events say that it has ended.
 create or replace function _report(p_token _token, p_barred text[], p_events jsonb[], p_now timestamptz)
-returns integer language plpgsql as $$
+returns uuid language plpgsql as $$
 declare
     v_event jsonb := _collapse(p_events, p_now);
     v_state text := v_event ->> 'state';
@@ -195,7 +199,19 @@ begin
             reported_at = v_at, updated_at = p_now
         where id = v_instance.id;
     end if;
-    return case when _is_terminal(v_state) then _release_unit(v_instance.id, p_now) else 0 end;
+    if not _is_terminal(v_state) then
+        return null;
+    end if;
+    perform _release_unit(v_instance.id, p_now);
+    return v_instance.id;
+end $$;
+
+create or replace function _live_units(p_provisioner_id uuid, p_now timestamptz) returns bigint
+language plpgsql stable as $$
+begin
+    return (
+        select coalesce(sum(units), 0) from _runner_reservation
+        where provisioner_id = p_provisioner_id and ended_at is null and expires_at > p_now);
 end $$;
 
 create or replace function report_instances(provisioner uuid, events jsonb)
@@ -205,8 +221,8 @@ declare
     v_token _token := _lock_provisioner(provisioner);
     v_now timestamptz := _now();
     v_barred text[] := _barred_labels(v_token);
-    v_accepted integer := 0;
-    v_released integer := 0;
+    v_units bigint := _live_units(v_token.id, v_now);
+    v_ended uuid[] := '{}';
     v_events jsonb[];
 begin
     if v_token.revoked_at is not null then
@@ -216,13 +232,14 @@ begin
         select array_agg(event order by nth) from jsonb_array_elements(events) with ordinality given (event, nth)
         group by event ->> 'provider_runner_id' order by min(nth)
     loop
-        v_accepted := v_accepted + 1;
-        v_released := v_released + _report(v_token, v_barred, v_events, v_now);
+        v_ended := array_append(v_ended, _report(v_token, v_barred, v_events, v_now));
     end loop;
-    return jsonb_build_object('accepted', v_accepted, 'reservations_released', v_released);
+    perform _end_lost_jobs(array_remove(v_ended, null));
+    return jsonb_build_object(
+        'accepted', cardinality(v_ended), 'reservations_released', v_units - _live_units(v_token.id, v_now));
 end $$;
 comment on function report_instances is
-    'Applies a provisioner''s observations of its machines. A state never goes backwards.';
+    'Applies a provisioner''s observations of its machines. A state never goes backwards, and a machine''s end is its job''s too.';
 
 create or replace function reconcile_instances(provisioner uuid, observed text[], with_intents boolean default true)
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
@@ -236,17 +253,22 @@ declare
     v_instance _instance;
     e _execution;
 begin
+    perform _notice_silence(v_token.id, v_now);
     -- An empty list more likely comes from a provider that cannot see than from an empty fleet.
     for v_name in
         select provider_runner_id collate "C" from _instance
         where provisioner_id = v_token.id and closed_at is null and provider_runner_id is not null
             and reported_at < v_now - interval '120 seconds' and observed <> '{}'
+            and (silent_at is null or noticed_at <= v_now - interval '10 seconds'
+                or (noticed_at is not null and not _has_job(_instance)))
         except select unnest(observed) order by 1
     loop
         perform _close_instance(id, 'terminated', 'absent', v_now) from _instance
         where provisioner_id = v_token.id and provider_runner_id = v_name;
         v_absent := v_absent || v_name;
     end loop;
+    perform _end_lost_jobs(array(
+        select id from _instance where provisioner_id = v_token.id and provider_runner_id = any(v_absent)));
     foreach v_name in array observed loop
         select * into v_instance from _instance where provisioner_id = v_token.id and provider_runner_id = v_name;
         e := case when v_instance.session_id is not null and v_token.workspace_id is not null
@@ -261,7 +283,7 @@ begin
                 'cancellation_requested_at', _wire_time(e.cancel_requested_at)) end,
             'desired_intent', case
                 when v_instance.closed_at is not null or v_instance.released_at is not null
-                    or _reason_to_terminate(v_instance, v_now) in ('cancelled', 'spent') then 'terminate'
+                    or _reason_to_terminate(v_instance, v_now) in ('cancelled', 'spent', 'silent') then 'terminate'
                 else 'keep' end)
             - case when with_intents then '' else 'intended_reservation_id' end);
     end loop;

@@ -1,50 +1,37 @@
 -- The demand poll. One call is one pass; the service does the waiting.
 
--- In the order in which slots are drawn: the most specialised machines are kept for last.
-create or replace function _templates(p_templates jsonb, p_barred text[]) returns _template[]
-language plpgsql immutable as $$
-begin
-    return array(
-        select row(labels, slots)::_template from (
-            select _label_set(template -> 'labels', p_barred) as labels, (template -> 'available_slots')::bigint as slots,
-                template ->> 'template_key' as key, nth
-            from jsonb_array_elements(p_templates) with ordinality given (template, nth)) normalised
-        where labels <> '{}' order by cardinality(labels), key collate "C", nth);
-end $$;
-
--- Null if no template matches.
-create or replace function _free_slots(p_templates _template[], p_labels text[]) returns bigint
-language plpgsql immutable as $$
-begin
-    return (select sum(slots) from unnest(p_templates) where labels @> p_labels);
-end $$;
-
-create or replace function _draw_slots(p_templates _template[], p_labels text[], p_count bigint)
-returns _template[] language plpgsql immutable as $$
-declare
-    v_template _template;
-    v_taken bigint;
-begin
-    for i in 1 .. cardinality(p_templates) loop
-        exit when p_count <= 0;
-        v_template := p_templates[i];
-        continue when not v_template.labels @> p_labels;
-        v_taken := least(v_template.slots, p_count);
-        v_template.slots := v_template.slots - v_taken;
-        p_templates[i] := v_template;
-        p_count := p_count - v_taken;
-    end loop;
-    return p_templates;
-end $$;
-
 create or replace function _idle_instances(p_provisioner_id uuid, p_now timestamptz) returns setof _instance
 language sql stable as $$
     select * from _instance
     where provisioner_id = p_provisioner_id and closed_at is null and state = 'running'
         and provider_runner_id is not null and control_until > p_now and session_id is null
-        and released_at is null and (workspace_id is null or reservation_id is not null)
+        and released_at is null and (workspace_id is null or reservation_id is not null) and silent_at > p_now
         and not _is_in_force(intended_reservation_id, p_now) and not _is_in_force(reservation_id, p_now)
 $$;
+
+-- Only a provisioner that gives a boot timeout answers for a machine until it is up.
+create or replace function _boots(p_provisioner_id uuid) returns setof _instance
+language sql stable as $$
+    select * from _instance
+    where provisioner_id = p_provisioner_id and closed_at is null and released_at is null
+        and boot_by is not null and enrolled_at is null
+$$;
+
+-- Those that are promised to nobody, and whose template has no problem.
+create or replace function _spare_boots(p_provisioner_id uuid, p_templates jsonb, p_now timestamptz)
+returns setof _instance language sql stable as $$
+    select * from _boots(p_provisioner_id) boot
+    where not _is_in_force(intended_reservation_id, p_now) and not _is_silent(boot, p_now) and template_key = any(array(
+        select template ->> 'template_key' from jsonb_array_elements(p_templates) template where not template ? 'problem'))
+$$;
+
+create or replace function _idle_supply(p_provisioner_id uuid, p_now timestamptz) returns _template[]
+language plpgsql stable as $$
+begin
+    return array(
+        select row(labels, count(*))::_template from _idle_instances(p_provisioner_id, p_now)
+        group by labels order by cardinality(labels), min(number));
+end $$;
 
 create or replace function _new_reservation(
     p_provisioner_id uuid, p_workspace_id uuid, p_labels text[], p_kind text, p_count bigint,
@@ -57,18 +44,39 @@ create or replace function _new_reservation(
     returning id
 $$;
 
--- Binds up to p_count idle runners, oldest first, and returns how many.
+-- Binds up to p_count idle runners, the plainest and then the oldest first, and returns how many.
 create or replace function _adopt(
     p_provisioner_id uuid, p_workspace_id uuid, p_labels text[], p_count bigint, p_now timestamptz
 ) returns bigint language plpgsql as $$
 declare
     v_ids uuid[] := array(
         select id from _idle_instances(p_provisioner_id, p_now) where labels @> p_labels
-        order by number limit p_count);
+        order by cardinality(labels), number limit p_count);
 begin
     if v_ids <> '{}' then
         perform _bind(v_ids, _new_reservation(
             p_provisioner_id, p_workspace_id, p_labels, 'bound', cardinality(v_ids), p_now, '60 seconds'), p_now);
+        -- One that is alive is waiting for just this.
+        update _instance set silent_at = least(silent_at,
+            p_now + case when presence is null then interval '15 seconds' else interval '5 seconds' end)
+        where id = any(v_ids);
+    end if;
+    return cardinality(v_ids);
+end $$;
+
+create or replace function _adopt_boots(
+    p_provisioner_id uuid, p_templates jsonb, p_workspace_id uuid, p_labels text[], p_count bigint, p_now timestamptz
+) returns bigint language plpgsql as $$
+declare
+    v_ids uuid[] := array(
+        select id from _spare_boots(p_provisioner_id, p_templates, p_now) where labels @> p_labels
+        order by cardinality(labels), number limit p_count);
+    v_id uuid;
+begin
+    if v_ids <> '{}' then
+        v_id := _new_reservation(
+            p_provisioner_id, p_workspace_id, p_labels, 'launch', cardinality(v_ids), p_now, '60 seconds');
+        update _instance set intended_reservation_id = v_id, updated_at = p_now where id = any(v_ids);
     end if;
     return cardinality(v_ids);
 end $$;
@@ -84,99 +92,70 @@ begin
     perform _revoke_issued(id, 'activation'), _signal_instance(id) from unnest(p_instance_ids) id;
 end $$;
 
--- What the workspace's own provisioners offer. They go before the installation's.
-create or replace function _own_templates(p_workspace_id uuid, p_now timestamptz) returns _template[]
-language plpgsql stable as $$
+-- Renews those whose machines are still on their way. A minute at a time, so that a dead provisioner
+-- does not hide demand for the whole boot timeout.
+create or replace function _keep_reservations(p_provisioner_id uuid, p_now timestamptz) returns void
+language plpgsql as $$
 begin
-    return array(
-        select offered from _advertisement advertised join _token t on t.id = advertised.provisioner_id,
-            unnest(_templates(advertised.templates, _barred_labels(t))) offered
-        where advertised.workspace_id = p_workspace_id and advertised.advertised_at > p_now - interval '120 seconds'
-            and _token_status(t, p_now) = 'active');
+    update _runner_reservation reservation set expires_at = p_now + interval '60 seconds'
+    where provisioner_id = p_provisioner_id and ended_at is null and expires_at < p_now + interval '45 seconds'
+        and expires_at > p_now and exists (
+            select from _instance where id = any(_occupants(reservation.id)) and boot_by is not null
+                and not exists (select from _execution where session_id = _instance.session_id));
 end $$;
 
--- What a provisioner can do something about, workspace by workspace. Room under a limit is not set
--- aside for label sets that it cannot serve, or jobs that nobody serves would starve the rest.
-create or replace function _servable_demand(
-    p_token _token, p_workspaces _workspace[], p_templates _template[], p_now timestamptz
-) returns _need[] language plpgsql stable as $$
+-- Keeps reservations in step with the machines that they wait for.
+create or replace function _tend_machines(p_provisioner_id uuid, p_now timestamptz) returns void
+language plpgsql as $$
 declare
-    v_supply _template[] := p_templates || array(
-        select row(labels, count(*))::_template from _idle_instances(p_token.id, p_now) group by labels);
-    v_names text[] := array(select name from unnest(p_workspaces));
-    v_lanes _demand_lane[] := array(
-        select row(workspace, labels, queued, reserved, oldest_at, urgency,
-            case when taken = '{}' or _free_slots(taken, labels) is null then _free_slots(v_supply, labels) > 0 end,
-            limits)::_demand_lane
-        from (
-            select name, case when p_token.workspace_id is null then _own_templates(id, p_now) else '{}' end as taken
-            from unnest(p_workspaces) offset 0) served,
-            lateral (select * from _demand_lanes where workspace = served.name offset 0) n
-        order by urgency);
+    v record;
 begin
-    if exists (select from unnest(v_lanes) where limits is not null) then
-        -- Other workspaces' runners are on their way to the same slots.
-        v_lanes := array(
-            select row(n.workspace, n.labels, n.queued, n.reserved, n.oldest_at, n.urgency, null, n.limits)
-                ::_demand_lane
-            from (
-                select name from (select distinct workspace_id from _reserved) reserving
-                join _workspace on id = reserving.workspace_id where name <> all(v_names) offset 0) other,
-                lateral (select * from _demand_lanes where workspace = other.name offset 0) n
-            where n.reserved > 0) || v_lanes;
-    end if;
-    return array(
-        select row(p_workspaces[place].id, labels, queued, admissible, reserved, oldest_at)::_need
-        from _admissible(v_lanes), array_position(v_names, workspace) place
-        where matched order by place, urgency, labels);
-end $$;
-
--- Goes once through the needs, and spends at most p_share of the budget on each workspace.
-create or replace function _allocate(
-    p_provisioner_id uuid, inout sweep _sweep, p_share bigint, p_ttl interval, p_now timestamptz
-) language plpgsql as $$
-declare
-    v_any_idle boolean := exists (select from _idle_instances(p_provisioner_id, p_now));
-    v_needs _need[] := sweep.needs;
-    v_share bigint;
-    v_slots bigint;
-    v_adopted bigint;
-    v_launched bigint;
-    v_need _need;
-begin
-    for i in 1 .. cardinality(v_needs) loop
-        if v_need.workspace_id is distinct from v_needs[i].workspace_id then
-            v_share := least(p_share, sweep.budget);
-        end if;
-        v_need := v_needs[i];
-        v_adopted := 0;
-        if v_any_idle and v_need.admissible > v_need.reserved then
-            -- Whatever the slots and the budget: a pool warmed to its limit has none of either.
-            v_adopted := _adopt(p_provisioner_id, v_need.workspace_id, v_need.labels,
-                v_need.admissible - v_need.reserved, p_now);
-        end if;
-        v_slots := case when v_share > 0 then coalesce(_free_slots(sweep.templates, v_need.labels), 0) else 0 end;
-        v_launched := greatest(least(v_need.admissible - v_need.reserved, v_slots, v_share) - v_adopted, 0);
-        if v_launched > 0 then
-            update _runner_reservation set granted = granted + v_launched, units = units + v_launched
-            where id = (
-                select id from _runner_reservation
-                where workspace_id = v_need.workspace_id and ended_at is null and expires_at = p_now + p_ttl
-                    and labels = v_need.labels and id = any(sweep.launched));
-            if not found then
-                sweep.launched := sweep.launched || _new_reservation(
-                    p_provisioner_id, v_need.workspace_id, v_need.labels, 'launch', v_launched, p_now, p_ttl);
-            end if;
-            sweep.templates := _draw_slots(sweep.templates, v_need.labels, v_launched);
-        end if;
-        v_share := greatest(v_share - v_adopted - v_launched, 0);
-        sweep.budget := greatest(sweep.budget - v_adopted - v_launched, 0);
-        sweep.units := sweep.units + v_adopted + v_launched;
-        sweep.held_back := sweep.held_back or (v_need.admissible < v_need.queued and v_slots > 0);
-        v_need.reserved := v_need.reserved + v_adopted + v_launched;
-        v_needs[i] := v_need;
+    perform _notice_silence(p_provisioner_id, p_now);
+    perform _close_instance(id, 'failed',
+        format('it did not enrol within its boot_timeout of %s s', round(_seconds(boot_by - created_at)::numeric)), p_now)
+    from _boots(p_provisioner_id) where boot_by <= p_now;
+    perform _keep_reservations(p_provisioner_id, p_now);
+    -- Boots for jobs that have gone, or that others took, become spare: the latest first.
+    for v in
+        select reservation.workspace_id, reservation.labels, array_agg(boot order by boot.number desc) as boots
+        from _boots(p_provisioner_id) boot
+        cross join lateral (select * from _runner_reservation where id = boot.intended_reservation_id offset 0) reservation
+        group by reservation.workspace_id, reservation.labels
+    loop
+        perform _detach(boot, p_now) from unnest(v.boots[:least(cardinality(v.boots), greatest(
+            (select sum(units) from _reserved where workspace_id = v.workspace_id and labels = v.labels) - (
+                select coalesce(sum(queued), 0) from _labelled_lanes
+                where workspace = (select name from _workspace where id = v.workspace_id)
+                    and shape -> 'labels' = to_jsonb(v.labels)), 0))]) boot;
     end loop;
-    sweep.needs := v_needs;
+end $$;
+
+-- No job waits for a boot beside an idle machine that fits it. The poll then adopts that one.
+create or replace function _prefer_idle(p_provisioner_id uuid, p_idle _template[], p_now timestamptz) returns void
+language plpgsql as $$
+declare
+    v record;
+begin
+    for v in
+        select boot, (select labels from _runner_reservation where id = boot.intended_reservation_id) as labels
+        from _boots(p_provisioner_id) boot where _is_in_force(boot.intended_reservation_id, p_now)
+        order by boot.number desc
+    loop
+        if _free_slots(p_idle, v.labels) > 0 then
+            p_idle := _draw_slots(p_idle, v.labels, 1);
+            perform _detach(v.boot, p_now);
+        end if;
+    end loop;
+end $$;
+
+-- For a provisioner that has recorded every machine that it is going to.
+create or replace function _drop_vacancies(p_provisioner_id uuid, p_now timestamptz) returns void
+language plpgsql as $$
+begin
+    perform _drop_units(id, vacant, p_now) from (
+        select id, _vacancies(id, p_provisioner_id, p_now) as vacant from _runner_reservation
+        where provisioner_id = p_provisioner_id and ended_at is null offset 0) unended
+    where vacant > 0;
 end $$;
 
 -- Those that the provisioner may serve and that have jobs waiting, the longest waiting first.
@@ -204,6 +183,65 @@ begin
         where (needy).state = 'active' order by oldest_at, (needy).id);
 end $$;
 
+-- Shares the provisioner's machines among the workspaces, and records that as reservations.
+create or replace function _reserve(
+    t _token, p_workspaces _workspace[], p_templates jsonb, p_budget integer, p_ttl interval, p_now timestamptz,
+    out lanes _demand_lane[], out launched uuid[], out granted jsonb, out units bigint, out held_back boolean
+) language plpgsql as $$
+declare
+    v_supply _supply := row(_idle_supply(t.id, p_now), '{}', _templates(p_templates, _barred_labels(t)), p_budget);
+    v_standings _standing[];
+    v_count bigint;
+    v record;
+begin
+    if v_supply.idle <> '{}' then
+        perform _prefer_idle(t.id, v_supply.idle, p_now);
+    end if;
+    v_supply.boots := array(
+        select row(labels, count(*))::_template from _spare_boots(t.id, p_templates, p_now)
+        group by labels order by cardinality(labels), min(number));
+    for v in
+        select labels, reservation.units - cardinality(_occupants(id)) as unfilled from _runner_reservation reservation
+        where provisioner_id = t.id and ended_at is null and expires_at > p_now
+        order by cardinality(labels) desc, created_at
+    loop
+        v_supply.templates := _draw_slots(v_supply.templates, v.labels, v.unfilled);
+    end loop;
+    lanes := _servable_lanes(t, p_workspaces, v_supply.templates || v_supply.idle || v_supply.boots, p_now);
+    if t.workspace_id is null then
+        v := _line_up(lanes, p_workspaces, v_supply.templates || v_supply.idle);
+        lanes := v.lanes;
+        v_standings := v.standings;
+    end if;
+
+    launched := '{}';
+    granted := '{}';
+    units := 0;
+    held_back := false;
+    for v in
+        select (select id from _workspace where name = (lanes[lane_no]).workspace) as workspace_id,
+            (lanes[lane_no]).workspace, (lanes[lane_no]).labels, sum(idle)::bigint as idle, sum(boots)::bigint as boots,
+            sum(launches)::bigint as launches, bool_or(shared.held_back) as held_back
+        from _share_out(lanes, v_standings, v_supply) with ordinality shared
+        group by 1, 2, 3 order by max(ordinality) filter (where idle + boots + launches > 0)
+    loop
+        held_back := held_back or v.held_back;
+        v_count := v.launches
+            + case when v.idle = 0 then 0 else _adopt(t.id, v.workspace_id, v.labels, v.idle, p_now) end
+            + case when v.boots = 0 then 0 else _adopt_boots(t.id, p_templates, v.workspace_id, v.labels, v.boots, p_now) end;
+        continue when v_count = 0;
+        if v.launches > 0 then
+            launched := launched || _new_reservation(t.id, v.workspace_id, v.labels, 'launch', v.launches, p_now, p_ttl);
+        end if;
+        units := units + v_count;
+        granted := granted || jsonb_build_object(format('%s/%s', v.labels, v.workspace), v_count);
+        if t.workspace_id is null then
+            insert into _served values (v.workspace_id, _as_uuid(v.labels::text), v.labels, nextval('_served_number'), p_now)
+            on conflict (workspace_id, label_key) do update set number = excluded.number, served_at = p_now;
+        end if;
+    end loop;
+end $$;
+
 -- The machines to stop. `urgent` says that the poll should not go on waiting.
 create or replace function _terminations(p_provisioner_id uuid, p_now timestamptz, out ids text[], out urgent boolean)
 language plpgsql as $$
@@ -224,7 +262,7 @@ begin
         urgent := urgent or v.reason = 'cancelled' or v.told_to_terminate_at is null;
         if v.told_to_terminate_at is null then
             update _instance set told_to_terminate_at = p_now where id = v.id;
-            if v.reason = 'never_activated' then
+            if v.reason in ('never_activated', 'silent') then
                 perform _release_unit(v.id, p_now);  -- so that it cannot be adopted on its way out
             end if;
         end if;
@@ -232,19 +270,17 @@ begin
 end $$;
 
 create or replace function poll_demand(
-    provisioner uuid, templates jsonb, max_reservations integer, reservation_ttl_seconds bigint default 60
+    provisioner uuid, templates jsonb, max_reservations integer, reservation_ttl_seconds bigint default 60,
+    release_unfilled boolean default false
 ) returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
     v_token _token := _lock_provisioner(provisioner);
     v_now timestamptz := _now();
-    v_ttl interval := least(reservation_ttl_seconds, 600) * interval '1 second';
-    v_sweep _sweep := row(_templates(templates, _barred_labels(v_token)), max_reservations, '{}', 0, '{}', false);
-    v_can_launch boolean := max_reservations > 0 and coalesce(_free_slots(v_sweep.templates, '{}'), 0) > 0;
+    v_answer jsonb := '{"stats": [], "reservations": [], "held_back": false}';
     v_workspaces _workspace[];
     v_wake_at timestamptz;
-    v_rivals bigint;
     v record;
 begin
     if _token_status(v_token, v_now) <> 'active' then
@@ -260,58 +296,55 @@ begin
         insert into _advertisement values (v_token.id, v_token.workspace_id, templates, v_now)
         on conflict (provisioner_id) do update set templates = excluded.templates, advertised_at = v_now;
     end if;
+    if release_unfilled then
+        perform _drop_vacancies(v_token.id, v_now);
+    end if;
+    perform _tend_machines(v_token.id, v_now);
 
     v_workspaces := _workspaces_in_need(v_token);
     if v_workspaces <> '{}' then
         -- One lock for all workspaces, because they share resources' slots.
         perform pg_advisory_xact_lock(_lock_key('allocation'));
         v_now := _now();
-        for v in
-            select reservation.labels, reservation.units - cardinality(_occupants(reservation.id)) as unfilled
-            from _runner_reservation reservation
-            where reservation.provisioner_id = v_token.id and reservation.ended_at is null
-                and reservation.expires_at > v_now
-            order by cardinality(reservation.labels) desc, reservation.created_at
-        loop
-            v_sweep.templates := _draw_slots(v_sweep.templates, v.labels, v.unfilled);
-        end loop;
-        v_sweep.needs := _servable_demand(v_token, v_workspaces, v_sweep.templates, v_now);
-        -- Each workspace is offered an equal share before any may take what is left.
-        select count(distinct workspace_id) into v_rivals from unnest(v_sweep.needs) where admissible > reserved;
-        if v_rivals > 1 then
-            v_sweep := _allocate(v_token.id, v_sweep, ceil(
-                least(v_sweep.budget, _free_slots(v_sweep.templates, '{}'))::numeric / v_rivals)::bigint, v_ttl, v_now);
-        end if;
-        v_sweep := _allocate(v_token.id, v_sweep, v_sweep.budget, v_ttl, v_now);
-        v_wake_at := least(case when v_sweep.held_back then v_now + interval '1 second' end, (
+        v := _reserve(v_token, v_workspaces, templates, max_reservations,
+            least(reservation_ttl_seconds, 600) * interval '1 second', v_now);
+        v_answer := jsonb_build_object(
+            'stats', array(
+                select jsonb_build_object(
+                    'workspace_id', case when v_token.workspace_id is null then needy.id end, 'labels', labels,
+                    'queued', sum(queued), 'oldest_queued_at', _wire_time(coalesce(min(oldest_at), v_now)),
+                    'reserved', max(reserved) + coalesce((v.granted -> format('%s/%s', labels, workspace))::bigint, 0))
+                from unnest(v.lanes) join unnest(v_workspaces) with ordinality needy on needy.name = workspace
+                where wanted is not null and (v_token.workspace_id is not null or max_reservations > 0)
+                group by needy.ordinality, needy.id, workspace, labels order by needy.ordinality, min(urgency), labels),
+            'reservations', array(
+                select jsonb_build_object(
+                    'reservation_id', reservation.id,
+                    'workspace_id', case when v_token.workspace_id is null then reservation.workspace_id end,
+                    'labels', reservation.labels, 'count', reservation.units, 'expires_at', _wire_time(reservation.expires_at))
+                from unnest(v.launched) with ordinality made (id, nth) join _runner_reservation reservation using (id)
+                order by nth),
+            'newly_reserved_count', nullif(v.units, 0), 'held_back', v.held_back);
+        v_wake_at := least(case when v.held_back then v_now + interval '1 second' end, (
             select min(reservation.expires_at) from unnest(v_workspaces) needy
             join _runner_reservation reservation on reservation.workspace_id = needy.id
             where reservation.ended_at is null and reservation.expires_at > v_now));
     end if;
 
     v := _terminations(v_token.id, v_now);
-    return jsonb_strip_nulls(jsonb_build_object(
-        'stats', array(
-            select jsonb_build_object(
-                'workspace_id', case when v_token.workspace_id is null then workspace_id end, 'labels', labels,
-                'queued', queued, 'reserved', reserved, 'oldest_queued_at', _wire_time(coalesce(oldest_at, v_now)))
-            from unnest(v_sweep.needs) where v_token.workspace_id is not null or max_reservations > 0),
-        'reservations', array(
-            select jsonb_build_object(
-                'reservation_id', reservation.id,
-                'workspace_id', case when v_token.workspace_id is null then reservation.workspace_id end,
-                'labels', reservation.labels, 'count', reservation.units, 'expires_at', _wire_time(reservation.expires_at))
-            from unnest(v_sweep.launched) with ordinality made (id, nth) join _runner_reservation reservation using (id)
-            order by nth),
-        'newly_reserved_count', nullif(v_sweep.units, 0),
+    return jsonb_strip_nulls(v_answer || jsonb_build_object(
         'terminate_provider_runner_ids', v.ids,
-        'ready', not v_can_launch or v_sweep.units > 0 or v.urgent,
-        'held_back', v_sweep.held_back,
-        'wake_in', _seconds_until(v_wake_at)));
+        'ready', v.urgent or v_answer ->> 'newly_reserved_count' is not null or max_reservations = 0
+            or coalesce(_free_slots(_templates(templates, _barred_labels(v_token)), '{}'), 0) = 0,
+        'wake_in', _seconds_until(least(v_wake_at, (
+            select min(due_at) from _instance,
+                lateral (select coalesce(noticed_at + interval '10 seconds', silent_at) as due_at) next
+            where provisioner_id = v_token.id and closed_at is null and due_at > v_now)))));
 end $$;
 comment on function poll_demand is
     'One pass of a provisioner''s demand poll: adopts idle runners and reserves launches. Besides the '
-    'protocol''s answer it has `ready`, false if the poll should wait, `held_back` and `wake_in`.';
+    'protocol''s answer it has `ready`, false if the poll should wait, `held_back` and `wake_in`. '
+    '`release_unfilled` first gives back the units for which no machine has been recorded.';
 
 create or replace function withdraw_reservations(provisioner uuid, ids uuid[]) returns void
 language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$

@@ -9,7 +9,7 @@ begin
     return found;
 end $$;
 
-create or replace function exchange_bootstrap(hash text, key text default null)
+create or replace function exchange_bootstrap(hash text, key text default null, presence boolean default false)
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
@@ -27,9 +27,11 @@ begin
         booted_at = coalesce(booted_at, v_now), updated_at = v_now,
         control_until = coalesce(control_until, v_now + interval '1 hour')
     where id = v_instance.id returning * into v_instance;
-    return jsonb_build_object(
+    perform _hear(v_instance.id);
+    return jsonb_strip_nulls(jsonb_build_object(
         'runner_instance_id', v_instance.id, 'expires_at', _wire_time(v_instance.control_until),
-        'control_session_token', _issue('control', v_instance.id, null, v_instance.control_until - v_now));
+        'control_session_token', _issue('control', v_instance.id, null, v_instance.control_until - v_now),
+        'presence_token', case when presence then _issue('presence', v_instance.id, null, '1 day') end));
 end $$;
 comment on function exchange_bootstrap is
     'Spends a bootstrap token, given by its SHA-256 in hex, and opens the instance''s control session.';
@@ -69,6 +71,7 @@ begin
         state = 'running', reported_at = v_now, updated_at = v_now, enrolled_at = coalesce(_instance.enrolled_at, v_now),
         first_seen = jsonb_build_object('running', v_now) || _instance.first_seen
     where _instance.id = v_instance.id;
+    perform _hear(v_instance.id);
     update _instance set
         labels = v_labels, enrolled_labels = v_labels, provider_kind = provider_kind,
         protocol_version = protocol_version, capabilities = capabilities
@@ -78,11 +81,22 @@ begin
     then
         return _activation(v_instance.id);
     end if;
+    -- It may lack a label of its template. Its job must not go on waiting for it.
+    perform _detach(_instance, v_now) from _instance
+    where _instance.id = v_instance.id and _instance.boot_by is not null and _instance.intended_reservation_id is not null;
     perform _signal_provisioner(v_instance.provisioner_id);  -- it can be adopted now
     return '{"activation_token": null}';
 end $$;
 comment on function enroll_instance is
     'Records that a runner is up, and assigns it to the reservation that it was started for.';
+
+create or replace function _hear_waiting(p_instance_id uuid) returns void
+language plpgsql as $$
+begin
+    -- One that was silent can be adopted again.
+    perform _signal_provisioner(provisioner_id) from _instance where id = p_instance_id and _is_silent(_instance, _now());
+    perform _hear(p_instance_id);
+end $$;
 
 create or replace function heartbeat_instance(instance uuid)
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
@@ -92,23 +106,27 @@ begin
         return _refused('unauthorized');
     end if;
     update _instance set reported_at = _now(), updated_at = _now() where id = instance and closed_at is null;
+    perform _hear_waiting(instance);
     return '{"ok": true}';
 end $$;
 comment on function heartbeat_instance is 'Records that a runner which waits for an assignment is alive.';
 
-create or replace function poll_assignment(instance uuid)
+create or replace function poll_assignment(instance uuid, again boolean default false)
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 begin
     if ((_lock_instance(instance)).control_until > _now()) is not true then
         return _refused('unauthorized');
+    elsif not again then
+        perform _hear_waiting(instance);
     end if;
     return _activation(instance);
 end $$;
-comment on function poll_assignment is 'Returns a new activation token if the instance has been assigned.';
+comment on function poll_assignment is
+    'Returns a new activation token if the instance has been assigned. `again`: the server asks, and not the runner.';
 
 create or replace function register_runner(
-    token uuid, labels jsonb, capabilities jsonb default null, key text default null
+    token uuid, labels jsonb, capabilities jsonb default null, key text default null, host text default null
 ) returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
@@ -120,8 +138,10 @@ declare
     v_now timestamptz := _now();
     v_id uuid := case when key is null then gen_random_uuid() else _as_uuid(format('%s/%s', token, key)) end;
 begin
+    perform _check_name('host', host) where host is not null;
     if t.id is null or _token_status(t, v_now) <> 'active' or (t.kind = 'activation' and (
-        v_instance.workspace_id is null or v_instance.session_id <> v_id or v_instance.closed_at is not null))
+        v_instance.workspace_id is null or v_instance.session_id <> v_id
+        or coalesce(v_instance.closed_at, v_instance.released_at) is not null))
     then
         return _refused('unauthorized');
     elsif v_labels = '{}' then
@@ -135,11 +155,11 @@ begin
             return _refused('unauthorized');
         end if;
         update _instance set session_id = v_id, control_until = null, updated_at = v_now where id = v_instance.id;
-        perform _revoke_issued(v_instance.id, 'control');
+        perform _revoke_issued(v_instance.id, 'control'), _hear(v_instance.id);
     end if;
     insert into _session (
-        id, workspace_id, token_id, instance_id, labels, capabilities, capabilities_at, created_at, seen_at)
-    values (v_id, t.workspace_id, v_owner.id, v_instance.id, v_labels, capabilities, v_now, v_now, v_now)
+        id, workspace_id, token_id, instance_id, labels, capabilities, capabilities_at, created_at, seen_at, host)
+    values (v_id, t.workspace_id, v_owner.id, v_instance.id, v_labels, capabilities, v_now, v_now, v_now, host)
     on conflict do nothing;
     return jsonb_build_object(
         'session_id', v_id, 'session_token', _issue('session', v_id, t.workspace_id, '1 hour'),

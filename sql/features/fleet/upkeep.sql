@@ -15,6 +15,8 @@ declare
     v_due_at timestamptz;
     v_id bigint;
 begin
+    -- Those that a fenced transaction, or the wait for a host application, has spared so far.
+    perform _end_lost_jobs(array(select id from _instance where closed_at is not null and released_at is null));
     for v_id in
         select resource_id from _arrival where shape ? 'labels'
         union
@@ -50,14 +52,16 @@ begin
     return v_count = 1000;
 end $$;
 
--- Machines of which nobody has spoken since then, and that hold no lease.
+-- Machines that hold no lease, and of which nobody has spoken since then, or ever will.
 create or replace function _stale_instances(p_since timestamptz) returns setof _instance
 language sql stable as $$
     select * from _instance
-    where closed_at is null and greatest(updated_at, reported_at) < p_since
-        and not exists (select from _token where id = _instance.provisioner_id and last_seen_at >= p_since)
-        and not exists (select from _session where id = _instance.session_id and seen_at >= p_since)
+    where closed_at is null
         and not exists (select from _execution where session_id = _instance.session_id and ended_at is null)
+        and (exists (select from _token where id = _instance.provisioner_id and revoked_at is not null)
+            or (greatest(updated_at, reported_at, case when enrolled_at is null then boot_by end) < p_since
+                and not exists (select from _token where id = _instance.provisioner_id and last_seen_at >= p_since)
+                and not exists (select from _session where id = _instance.session_id and seen_at >= p_since)))
 $$;
 
 create or replace function _fail_stale_instances(p_now timestamptz) returns boolean
@@ -67,10 +71,14 @@ declare
     v_count integer := 0;
     v record;
 begin
-    for v in select id, provisioner_id from _stale_instances(v_since) limit 100 loop
+    for v in
+        select id, provisioner_id, (select revoked_at is not null from _token where id = provisioner_id) as revoked
+        from _stale_instances(v_since) limit 100
+    loop
         continue when not _try_provisioner(v.provisioner_id);
         -- Asked again, now that no report can be under way.
-        perform _close_instance(id, 'failed', 'stale-provisioner', p_now)
+        perform _close_instance(id, case when v.revoked then 'terminated' else 'failed' end,
+            case when v.revoked then 'provisioner-revoked' else 'stale-provisioner' end, p_now)
         from _stale_instances(v_since) where id = v.id;
         v_count := v_count + 1;
     end loop;
@@ -151,6 +159,9 @@ begin
         delete from _admin_call where ctid = any(array(
             select ctid from _admin_call where made_at < v_before
             order by made_at limit 1000 for update skip locked)) returning 1),
+    served as (
+        delete from _served where ctid = any(array(
+            select ctid from _served where served_at < v_before limit 1000 for update skip locked))),
     advertisements as (
         delete from _advertisement where provisioner_id = any(array(
             select provisioner_id from _advertisement where advertised_at < p_now - interval '1 day'
