@@ -29,3 +29,20 @@ def test_a_command_that_is_signalled_with_its_runner_goes_back_to_the_queue(yard
     assert runner.wait(60) == 0
     assert yard.attempts(both) == [("interrupted", "shutdown")]
     assert yard.co.inspect(both.id).status == "queued"
+
+
+def test_runners_on_one_host_get_different_gpus(yard):
+    gpu = f"gpu-{yard.workspace}"
+    yard.co.register_resource(gpu, per_host=4, slots_per_device=2)
+    token = yard.token("runner")
+    for _ in range(2):
+        yard.start(
+            "runner", "--shell", "-l", "linux", COORDINATOR_API_TOKEN=token, COORDINATOR_HOST="ada"
+        )
+    # Each ends only once both run.
+    command = "touch gpu$CUDA_VISIBLE_DEVICES; until [ -e gpu0 -a -e gpu1 ]; do sleep 0.05; done"
+    arguments = {"command": command, "slots_variable": "CUDA_VISIBLE_DEVICES"}
+    options = {"resource": gpu, "devices": 1}
+    for job in [yard.enqueue("shell", options=options, **arguments) for _ in range(2)]:
+        job.result(60)
+        assert [row.host for row in yard.co.history(id=job.id)] == ["ada"]
