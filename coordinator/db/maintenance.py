@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+from collections.abc import Callable
 
 from coordinator.db.operations import Call
 from coordinator.db.transport import Pool
@@ -12,8 +13,15 @@ from coordinator.errors import CoordinatorError
 log = logging.getLogger("coordinator")
 
 
+def _note(what: str, error: CoordinatorError) -> None:
+    log.debug("%s failed: %s", what, error)
+
+
 async def maintain(
-    pool: Pool, timeout: float, schedules_changed: Flag, log_level: int = logging.DEBUG
+    pool: Pool,
+    timeout: float,
+    schedules_changed: Flag,
+    failed: Callable[[str, CoordinatorError], None] = _note,
 ) -> None:
     """There is no leader: every live process tries, and the database lets one through."""
     while True:
@@ -27,7 +35,7 @@ async def maintain(
                 await pool.arun(Call("prune_history", retry_for=0, timeout=timeout))
             wake_in = 60.0 if due["wake_in"] is None else due["wake_in"]
         except CoordinatorError as error:
-            log.log(log_level, "maintenance failed: %s", error)
+            failed("maintenance", error)
             wake_in = 5.0
         pause = min(max(wake_in, 0.25), 60.0) * random.uniform(1, 1.1)
         if schedule_in is not None:

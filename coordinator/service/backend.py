@@ -1,7 +1,6 @@
 """The database as routes see it: a pool for calls, one for reports, and a listener."""
 
 import asyncio
-import logging
 import math
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
@@ -18,6 +17,7 @@ from coordinator.db.transport import Message
 from coordinator.db.waiting import Flag
 from coordinator.service.errors import unless_refused
 from coordinator.service.long_polls import LISTENER_OWNER, LongPolls
+from coordinator.service.outages import outages
 from coordinator.service.redaction import hide_payloads
 from coordinator.service.report_pool import ReportPool
 
@@ -78,7 +78,7 @@ class Backend(Queries):
 
     async def maintain(self) -> None:
         """Callers over HTTP do no housekeeping, so the server does it for them."""
-        await maintain(self.pool, self.database.timeout, self._schedules_changed, logging.WARNING)
+        await maintain(self.pool, self.database.timeout, self._schedules_changed, outages.failed)
 
     def _deliver(self, message: Message) -> None:
         if "schedules" in message or "resync" in message:

@@ -1,6 +1,5 @@
 """Errors on the wire: {"code": "kebab-case"}, sometimes with `message` or `details`."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +13,7 @@ from starlette.exceptions import HTTPException
 from coordinator import errors
 from coordinator.db.http.wire import code_of
 from coordinator.db.jsontext import clean_text
-
-log = logging.getLogger("coordinator")
+from coordinator.service.outages import outages
 
 _LOCATIONS = {"query": "querystring", "path": "params", "header": "headers"}
 # The first match wins. Any other error of the library is a conflict with the present state.
@@ -103,7 +101,7 @@ def as_api_error(error: Exception) -> ApiError:
         case errors.NotAuthorized():
             return ApiError(403, "forbidden", str(error))
         case errors.CoordinatorError() if isinstance(error, _UNAVAILABLE):
-            log.warning("a request failed: %s", error)  # it names hosts and roles, so only here
+            outages.failed("a request", error)  # it names hosts and roles, so only here
             return ApiError(503, "database-unavailable", headers={"Retry-After": "1"})
         case errors.CoordinatorError():
             status = next((status for kinds, status in _STATUSES if isinstance(error, kinds)), 409)

@@ -1,15 +1,13 @@
 """The figures that the dashboard and the metrics share."""
 
 import asyncio
-import logging
 from collections import Counter
 
 from coordinator.db.operations import Call, Filter, Row
 from coordinator.errors import CoordinatorError
 from coordinator.service.backend import Backend, Queries
 from coordinator.service.errors import ApiError
-
-log = logging.getLogger("coordinator")
+from coordinator.service.outages import outages
 
 _SAMPLE_EVERY = 4.0  # the database keeps one sample for each 10 seconds, and none may be missed
 LIVE_RUNNERS = ("starting", "running", "stopping")
@@ -37,10 +35,12 @@ async def find_resource(db: Queries, name: str) -> Row:
 
 
 async def record_load(db: Backend) -> None:
-    """Gives the dashboard's charts their points."""
+    """Gives the dashboard's charts their points, and notices when an outage is over."""
     while True:
         try:
             await db.value("record_load")
         except CoordinatorError as error:
-            log.warning("the load was not recorded: %s", error)
+            outages.failed("recording the load", error)
+        else:
+            outages.succeeded()
         await asyncio.sleep(_SAMPLE_EVERY)
