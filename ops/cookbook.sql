@@ -70,7 +70,7 @@ select workspace, labels, queued, admissible, reserved, running from coordinator
 
 -- How long do runners take to start, and how long do they live?
 select template_key, count(*) as runners, avg(enrolled_at - created_at) as to_enrol, avg(closed_at - created_at) as life
-from coordinator.runners where created_at >= now() - interval '7 days' group by template_key;
+from coordinator.runners where created_at >= now() - interval '7 days' and provisioner_id is not null group by template_key;
 
 -- Which models are swapped in and out most?
 select host, model, event, count(*) from coordinator.model_events

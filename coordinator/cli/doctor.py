@@ -1,5 +1,6 @@
 """`coordinator doctor` and `recover`. The database's own checks are the view `diagnoses`."""
 
+import json
 import time
 from collections.abc import Iterator
 
@@ -14,8 +15,10 @@ from coordinator.errors import DatabaseUnavailable, PermissionDenied, SchemaErro
 from coordinator.logs import printable
 
 _LISTEN_SECONDS = 15  # the listener gives its own verdict sooner
+_PASSING = ("claiming", "starting", "limits")
 _CHECKED = (
-    "schema, notifications, snapshots, bloat, durability, workers, slots, ledgers, locks and grants"
+    "schema, notifications, snapshots, bloat, durability, workers, runners, slots, ledgers, locks"
+    " and grants"
 )
 
 
@@ -66,6 +69,9 @@ def _diagnose(coordinator: Coordinator) -> Iterator[Row]:
         problem = f"the schema is at version {version}, and this client knows {BUNDLED.version}"
         yield _finding("schema", "note", problem, "upgrade the client to use what is new")
     yield from read(coordinator, "diagnoses", "severity", "code", "subject")
+    for row in call(coordinator, "runner_waits"):
+        if not row["stuck"] and row["cause"] not in _PASSING:
+            yield _note_on_wait(row)
     try:
         call(coordinator, "channel", owner="doctor")
     except PermissionDenied:
@@ -73,6 +79,14 @@ def _diagnose(coordinator: Coordinator) -> Iterator[Row]:
         yield _finding("listen", "note", problem, "run doctor as the workers' role, with their DSN")
     else:
         yield from _test_notifications(coordinator)
+
+
+def _note_on_wait(row: Row) -> Row:
+    """For runner jobs that wait for a good reason. The others are in `diagnoses`."""
+    workspace, labels = json.dumps(row["workspace"]), json.dumps(row["labels"])
+    problem = f"{row['jobs']} waiting in workspace {workspace} for the labels {labels}"
+    note = _finding(row["cause"], "note", f"{problem}: {row['reason']}", row["cure"] or "wait")
+    return {**note, "subject": row["workspace"]}
 
 
 def _test_notifications(coordinator: Coordinator) -> Iterator[Row]:

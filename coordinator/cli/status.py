@@ -183,6 +183,7 @@ def why(request: Annotated[int, typer.Argument(metavar="ID")], as_json: o.Json =
             "status": details.get("state", answer.status),
             "reason": answer.reason,
             "gate": answer.gate,
+            "cause": details.get("runner_cause"),
             "position": answer.position,
             "priority": answer.priority and _as_sum(answer.priority),
             "estimated start": answer.estimated_start and _with_time_left(answer.estimated_start),

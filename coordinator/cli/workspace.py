@@ -12,6 +12,7 @@ from coordinator.cli.output import print_json, print_rows, print_table
 from coordinator.cli.queries import call, read
 from coordinator.cli.rate import HOLD_COLUMNS
 from coordinator.cli.resource import Reset
+from coordinator.logs import printable
 
 app = typer.Typer(help="List and change workspaces, and who may serve them.", no_args_is_help=True)
 
@@ -123,7 +124,12 @@ def demand(
     workspace: Annotated[str | None, o.text_option(help="Only this workspace's.")] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Show runner jobs by workspace and label set: queued, admissible, reserved and running."""
+    """Show runner jobs by workspace and label set, and why they wait."""
     with Coordinator() as coordinator:
         rows = read(coordinator, "demand", "workspace", "labels", workspace=workspace)
+        waits = call(coordinator, "runner_waits")
     print_rows(rows, _DEMAND, as_json, empty="no runner jobs")
+    for wait in waits:
+        if not as_json and workspace in (None, wait["workspace"]):
+            whose = f"{wait['workspace']} {','.join(wait['labels'])}"
+            print(printable(f"{whose}: {wait['jobs']} {wait['cause']}: {wait['reason']}"))

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coordinator.db.operations import Read, Row
+from coordinator.db.operations import Call, Read, Row
 from coordinator.service.auth import InstallationOperator
 from coordinator.service.backend import Db, Queries
 from coordinator.service.monitoring import LIVE_RUNNERS, NOT_TREE_BUDGET, resources_with_vitals
@@ -24,6 +24,12 @@ MAX_ROWS = 500
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MAX_RUNNERS = 100_000
+_ACTIVITIES = ("booting", "idle", "assigned", "busy", "silent", "done")
+_CAUSES = (
+    *("claiming", "booting", "starting", "limits", "maximum", "workspace_cap", "runners_busy"),
+    *("host_full", "suspended", "starts_failing", "no_template", "no_provisioner", "not_served"),
+    "wrong_host",
+)
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"})
 
 
@@ -36,9 +42,17 @@ class Family(NamedTuple):
     """The column with its value; or for each value of `label`, a column."""
     label: str | None = None
 
+    @property
+    def parts(self) -> dict[str, str]:
+        return {"": self.columns} if isinstance(self.columns, str) else self.columns
+
 
 def _by_name(names: str) -> dict[str, str]:
     return {name: name for name in names.split()}
+
+
+def _each(values: Iterable[str], what: str) -> dict[str, str]:
+    return {value: f"{value}_{what}" for value in values}
 
 
 _RESOURCES = [
@@ -103,14 +117,18 @@ _MODEL_HOSTS = [
         "use",
     ),
 ]
-_INSTALLATION = [
+_FLEET = [
     Family("demand", "Jobs for runners.", _by_name("queued admissible reserved running"), "state"),
-    Family(
-        "runners",
-        "Runner instances.",
-        {state: f"{state}_runners" for state in LIVE_RUNNERS},
-        "state",
-    ),
+    Family("runners", "Runners that are up.", _each(LIVE_RUNNERS, "runners"), "state"),
+    Family("runner_activity", "What they do.", _each(_ACTIVITIES, "runners"), "activity"),
+    Family("manual_runners", "Those that were registered by hand.", "manual_runners"),
+    Family("runner_waits", "Waiting jobs for runners.", _each(_CAUSES, "waits"), "cause"),
+    Family("runner_waits_stuck", "Those that `doctor` warns of.", _each(_CAUSES, "stuck"), "cause"),
+    Family("provisioners", "Live provisioners.", "provisioners"),
+    Family("templates_failing", "Templates that cannot start machines.", "failing"),
+    Family("machines_silent", "Silent machines that hold a job or are not removed.", "silent"),
+]
+_SERVER = [
     Family("listening", "1 while this server receives notifications.", "listening"),
     Family("metrics_truncated", f"1 if there are over {MAX_ROWS} of something.", "truncated"),
 ]
@@ -123,12 +141,12 @@ class _Scrape:
 
     def add(self, families: Iterable[Family], labels: Sequence[str], rows: Sequence[Row]) -> None:
         self.truncated |= len(rows) > MAX_ROWS
-        for name, text, columns, label in families:
+        for family in families:
+            name, text, _, label = family
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             metric = kind(f"coordinator_{name}", text, labels=[*labels, *filter(None, [label])])
-            parts = {"": columns} if isinstance(columns, str) else columns
             for row in rows[:MAX_ROWS]:
-                for part, column in parts.items():
+                for part, column in family.parts.items():
                     if (value := row.get(column)) is not None:
                         values = [*(row[key] for key in labels), *filter(None, [part])]
                         metric.add_metric(values, _number(value))
@@ -151,8 +169,9 @@ async def metrics(_: InstallationOperator, backend: Db, request: Request) -> Res
     scrape.add(_BUDGETS, ["budget", "kind"], await _first(db, "budgets", shared, "budget", "kind"))
     hosts = await _first(db, "model_hosts", [], "host")
     scrape.add(_MODEL_HOSTS, ["host"], [row | {"up": row["state"] != "down"} for row in hosts])
+    scrape.add(_FLEET, [], [await _fleet(db)])
     own = {"listening": backend.listener.listening, "truncated": scrape.truncated}
-    scrape.add(_INSTALLATION, [], [await _runners(db) | own])
+    scrape.add(_SERVER, [], [own])
     text = generate_latest(scrape) + generate_latest(request.app.state.registry)
     return Response(text, media_type=_CONTENT_TYPE)
 
@@ -171,14 +190,23 @@ async def _rates(db: Queries) -> list[Row]:
     return rows
 
 
-async def _runners(db: Queries) -> Row:
-    demand = await db.read("demand")
-    live = Read("runners", [("state", "in", LIVE_RUNNERS)], columns=["state"], limit=_MAX_RUNNERS)
-    states = Counter(row["state"] for row in await db.run(live))
-    return {f"{state}_runners": states[state] for state in LIVE_RUNNERS} | {
-        column: sum(row[column] for row in demand)
-        for column in ("queued", "admissible", "reserved", "running")
-    }
+async def _fleet(db: Queries) -> Row:
+    """Every series is there even at 0, so that alerts can tell "none" from "unknown"."""
+    figures: Counter[str] = Counter()
+    for row in await db.read("demand"):
+        figures.update({key: row[key] for key in ("queued", "admissible", "reserved", "running")})
+    columns = ["state", "activity", "provisioner_id"]
+    live = Read("runners", [("state", "in", LIVE_RUNNERS)], columns=columns, limit=_MAX_RUNNERS)
+    for row in await db.run(live):
+        figures.update([f"{row['state']}_runners", f"{row['activity']}_runners"])
+        figures["manual_runners"] += row["provisioner_id"] is None
+    for row in await db.run(Call("runner_waits")):
+        figures[f"{row['cause']}_waits"] += row["jobs"]
+        figures[f"{row['cause']}_stuck"] += row["jobs"] if row["stuck"] else 0
+    for row in await db.read("provisioners"):
+        figures.update(provisioners=row["state"] == "live", silent=row["silent"])
+    figures["failing"] = len(await db.read("runner_templates", failing=True))
+    return {column: figures[column] for family in _FLEET for column in family.parts.values()}
 
 
 def _number(value: Any) -> float:

@@ -74,13 +74,55 @@ groups:
 
       - alert: CoordinatorDemandUnmet
         expr: |
-          max(coordinator_demand{state="admissible"}) > 0
+          max(coordinator_runner_waits{cause=~"starting|claiming"}) > 0
           unless max(coordinator_demand{state="running"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Jobs wait for runners, and no runner has one"
-          description: "See the provisioners' logs, and whether a template has the jobs' labels."
+          summary: "Runners could be started for waiting jobs, and no runner has one"
+          description: "See the provisioners' and runners' logs."
+
+      - alert: CoordinatorNoProvisioner
+        expr: max by (cause) (coordinator_runner_waits{cause=~"no_provisioner|not_served"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Jobs wait for runners, and no live provisioner serves their workspace"
+          description: "`coordinator doctor` names the workspace, and says what became of its provisioner."
+
+      - alert: CoordinatorNoRunnerFits
+        expr: max by (cause) (coordinator_runner_waits{cause=~"no_template|wrong_host"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs ask for labels or a host that no template or runner has"
+          description: "`coordinator doctor` names them."
+
+      - alert: CoordinatorStartsFailing
+        expr: max(coordinator_templates_failing) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A template cannot start machines"
+          description: "`coordinator doctor` has the provider's message."
+
+      - alert: CoordinatorFleetFull
+        expr: |
+          max by (cause) (coordinator_runner_waits_stuck{
+            cause=~"maximum|workspace_cap|runners_busy|host_full|suspended"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs have waited over 15 minutes, and can get no runner: {{ $labels.cause }}"
+          description: "`coordinator doctor` names the template, workspace or host."
+
+      - alert: CoordinatorMachinesSilent
+        expr: max(coordinator_machines_silent) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Silent machines hold jobs, or are not removed"
+          description: "The view runners names them. See the provisioner's log."
 
       - alert: CoordinatorModelHostDown
         expr: max by (host) (coordinator_model_host_up) == 0

@@ -171,19 +171,39 @@ where r.per_host is not null and able < _members(shape)
         or (_members(shape) > 1 and exists (select from _host where resource_id = r.id)))
 group by r.name, shape -> 'host', _members(shape), _weight(shape), shape -> 'requires', able;
 
+create or replace view _fleet_diagnoses (code, severity, subject, problem, cure) as
+select cause, 'warning', workspace,
+    format('%s waiting in workspace %s for the labels %s: %s', jobs, to_json(workspace), to_json(labels), reason), cure
+from runner_waits() where stuck and cause <> 'starts_failing'
+union all
+-- Also while nothing waits, since dearer templates may be taking its jobs.
+select 'starts_failing', 'warning', provisioner_id::text,
+    _with_message(format('template %s of provisioner %s cannot start machines', _quoted(template_key),
+        coalesce(to_json(provisioner)::text, provisioner_id::text)), problem),
+    _failing_cure()
+from runner_templates where failing
+union all
+select 'silent_machine', 'warning', id::text,
+    format('provisioner %s has %s silent machines that hold a job or have not been removed',
+        coalesce(to_json(name)::text, id::text), silent),
+    'the view `runners` names them; see whether they can reach the service, and what the provisioner''s log says'
+from provisioners where silent > 0;
+
 create or replace view diagnoses as
 select code, severity, subject::text collate "default", problem collate "default", cure collate "default"
 from _server_diagnoses
 union all
 select code, severity, subject, problem collate "default", cure collate "default" from _queue_diagnoses
 union all table _lab_diagnoses
-union all table _slot_diagnoses;
+union all table _slot_diagnoses
+union all
+select code, severity, subject collate "default", problem collate "default", cure collate "default" from _fleet_diagnoses;
 
 comment on view diagnoses is 'What is wrong now, with the cure. It is empty when all is well.';
 comment on column diagnoses.code is
     'old_snapshot, bloat, durability, no_worker, failing_slot, failing_host, undeclared_host, cannot_run, ledger, locked, '
-    'maintenance, cron, open_to_public, shared_roles or foreign_object.';
+    'maintenance, cron, open_to_public, shared_roles, foreign_object, silent_machine, or a cause of runner_waits().';
 comment on column diagnoses.severity is 'error or warning.';
-comment on column diagnoses.subject is 'The backend, table, setting or resource concerned.';
+comment on column diagnoses.subject is 'The backend, table, setting, resource, workspace or provisioner concerned.';
 comment on column diagnoses.problem is 'The cause, in a sentence.';
 comment on column diagnoses.cure is 'What to do.';

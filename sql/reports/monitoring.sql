@@ -108,6 +108,8 @@ declare
     v_counted boolean := not delayed and task is null and (tenant is null or r.fair_share);
     v record;
     v_refusal _refusal;
+    v_lanes bigint[] := '{}';
+    v_outlooks _outlook[] := '{}';
     w _waiting;
 begin
     if (max_rows between 1 and 1000) is not true then
@@ -124,8 +126,12 @@ begin
         w := v.request;
         id := w.id;
         "position" := case when v_counted then v.place end;
+        if w.options ? 'labels' and not delayed and w.lane <> all(v_lanes) then
+            v_lanes := v_lanes || w.lane;
+            v_outlooks := v_outlooks || _outlook_of(r, w.options);
+        end if;
         v_refusal := _explain(r, w, case when v_counted or delayed or v.place > 1 then v.place
-            else _position(r, w, 1) end);
+            else _position(r, w, 1) end, v_outlooks[array_position(v_lanes, w.lane)]);
         gate := v_refusal.gate;
         reason := v_refusal.reason;
         details := jsonb_build_object(

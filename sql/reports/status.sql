@@ -68,10 +68,7 @@ begin
         return;
     elsif w.options ? 'labels' then
         -- A runner makes no standing offer. Any gate that refuses is the better explanation.
-        refusal := row('no_runner', 'lane', format('no runner of workspace %s with the labels %s has claimed it%s',
-            w.options -> 'tenant', w.options -> 'labels',
-            case when r.per_host is not null and (r.declared_hosts_only or w.options ? 'requires')
-                then '; it needs a declared host, and a runner is one only if its provider''s id for it is declared' end), null);
+        refusal := row('no_runner', 'lane', null, null);
         host := '';
         return;
     end if;
@@ -95,8 +92,9 @@ begin
 end $$;
 
 -- The gate that holds a waiting request. It puts the questions that promotion puts, and locks nothing.
-create or replace function _explain(r _resource, w _waiting, p_position bigint) returns _refusal
-language plpgsql stable as $$
+-- A caller that asks about many runner jobs may give their lane's outlook.
+create or replace function _explain(r _resource, w _waiting, p_position bigint, p_outlook _outlook default null)
+returns _refusal language plpgsql stable as $$
 declare
     v_weight integer := _weight(w.options);
     v_largest integer := _largest_weight(r, w.options ->> 'host', w.options ->> 'tenant');
@@ -132,6 +130,9 @@ begin
     end if;
     if l.placed or w.options ?| _switches('placement') then
         v_refusal := _placement_reason(r, l, w, p_position, v_refusal);
+    end if;
+    if v_refusal.gate is null and w.options ? 'labels' then
+        return _runner_refusal(r, w, coalesce(p_outlook, _outlook_of(r, w.options)));
     end if;
     select split_part(awaits, '/', 1) into v_awaits from _lane where id = w.lane and generation = l.generation;
     return case
@@ -193,7 +194,8 @@ begin
             'owner', w.options -> 'owner', 'lease_ttl', case when w.task is null
                 then _seconds(_lease_ttl(r, w.options)) end,
             'progress', case when w.attempt > 1 then _progress_of(p_id) end,
-            'priority', _priority_details(r, w), 'gate', v_refusal.gate, 'reason', v_refusal.reason));
+            'priority', _priority_details(r, w), 'gate', v_refusal.gate, 'reason', v_refusal.reason))
+            || _runner_details(v_refusal);
         return v_answer;
     end if;
 
@@ -283,6 +285,7 @@ begin
         v_refusal := _explain(r, w, "position");
         gate := v_refusal.gate;
         reason := v_refusal.reason;
+        details := details || _runner_details(v_refusal);
         estimated_start := _estimated_start(r, w, "position", v_refusal);
     end if;
     reason := reason || _placement_note(id) || _rerun_note(id) || _deploy_note(id);

@@ -34,6 +34,13 @@ def test_a_scrape_has_the_installations_figures(furnished):
         ("model_memory_bytes", MARKUP, "models"): 9 << 30,
         ("demand", "queued"): 3,
         ("runners", "running"): 1,
+        ("runner_waits", "starting"): 3,
+        ("runner_waits", "no_template"): 0,
+        ("runner_waits_stuck", "starting"): 0,
+        ("runner_activity", "idle"): 1,
+        ("manual_runners",): 0,
+        ("provisioners",): 1,
+        ("templates_failing",): 0,
         ("metrics_truncated",): 0,
     }
     values = scrape(furnished.http)

@@ -26,7 +26,12 @@ tests:
       - {series: 'coordinator_budget_limit{budget="bad",kind="usd"}', values: 100x70}
       - {series: 'coordinator_budget_used{budget="fine",kind="usd"}', values: 50x70}
       - {series: 'coordinator_budget_limit{budget="fine",kind="usd"}', values: 100x70}
-      - {series: 'coordinator_demand{state="admissible"}', values: 4x70}
+      - {series: 'coordinator_runner_waits{cause="starting"}', values: 4x70}
+      - {series: 'coordinator_runner_waits{cause="no_provisioner"}', values: 1x70}
+      - {series: 'coordinator_runner_waits{cause="no_template"}', values: 1x70}
+      - {series: 'coordinator_runner_waits_stuck{cause="maximum"}', values: 1x70}
+      - {series: 'coordinator_templates_failing', values: 1x70}
+      - {series: 'coordinator_machines_silent', values: 1x70}
       - {series: 'coordinator_demand{state="running"}', values: 0x70}
       - {series: 'coordinator_model_host_up{host="bad"}', values: 0x70}
       - {series: 'coordinator_model_host_up{host="fine"}', values: 1x70}
@@ -44,6 +49,11 @@ tests:
           - {value: 1, labels: '{alertname="CoordinatorLeftPaused",resource="paused"}'}
           - {value: 1, labels: '{alertname="CoordinatorBudgetNearlySpent",budget="bad",kind="usd"}'}
           - {value: 1, labels: '{alertname="CoordinatorDemandUnmet"}'}
+          - {value: 1, labels: '{alertname="CoordinatorNoProvisioner",cause="no_provisioner"}'}
+          - {value: 1, labels: '{alertname="CoordinatorNoRunnerFits",cause="no_template"}'}
+          - {value: 1, labels: '{alertname="CoordinatorFleetFull",cause="maximum"}'}
+          - {value: 1, labels: '{alertname="CoordinatorStartsFailing"}'}
+          - {value: 1, labels: '{alertname="CoordinatorMachinesSilent"}'}
           - {value: 1, labels: '{alertname="CoordinatorModelHostDown",host="bad"}'}
           - {value: 1, labels: '{alertname="CoordinatorNotListening",instance="bad"}'}
   - interval: 1m
@@ -54,3 +64,19 @@ tests:
         eval_time: 5m
         exp_samples:
           - {value: 1, labels: '{alertname="CoordinatorDown"}'}
+  # A healthy fleet: slow boots, a template that is often at its maximum, a restart and one failed start.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="coordinator",instance="a"}', values: 1x70}
+      - {series: 'coordinator_demand{state="admissible"}', values: 10x70}
+      - {series: 'coordinator_demand{state="running"}', values: 0x70}
+      - {series: 'coordinator_runner_waits{cause="booting"}', values: 2x70}
+      - {series: 'coordinator_runner_waits{cause="maximum"}', values: 8x70}
+      - {series: 'coordinator_runner_waits_stuck{cause="maximum"}', values: 0x70}
+      - {series: 'coordinator_runner_waits{cause="no_provisioner"}', values: 0x67 10x2}
+      - {series: 'coordinator_templates_failing', values: 0x64 1x5}
+      - {series: 'coordinator_machines_silent', values: 0x66 1x3}
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 70m
+        exp_samples: []

@@ -55,6 +55,8 @@ def test_a_released_database_opens_whole(release, empty_dsn, dsn):
         Clock(kernel.conn)
         kernel.run("update public.test_clock set now = %s", shown["now"])
         current = sample.views(kernel.conn)
+        if release.name == "0.1.0":  # which did not list runners that were registered by hand
+            current["runners"] = [row for row in current["runners"] if row["provisioner_id"]]
         for view, rows in shown["views"].items():
             kept = [{column: row[column] for column in rows[0]} for row in current[view] if rows]
             assert sorted(kept, key=str) == sorted(rows, key=str), view

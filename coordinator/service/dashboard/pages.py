@@ -124,9 +124,14 @@ async def tenants(page: Page, db: Reports) -> Response:
 
 @router.get("/runners")
 async def runners(page: Page, db: Reports) -> Response:
+    waits = await db.run(Call("runner_waits"))
+    in_use: list[Filter] = [("last_seen_at", ">", page.now - timedelta(days=1))]
     return page(
         "runners",
         demand=await _list(db, "demand", [], "-queued", "workspace", "labels"),
+        waits=sorted(waits, key=lambda row: not row["stuck"])[: _ROWS + 1],
+        provisioners=await _list(db, "provisioners", in_use, "workspace", "name", "id"),
+        templates=await _list(db, "runner_templates", [], "-failing", "workspace", "template_key"),
         runners=await _list(db, "runners", [("state", "in", LIVE_RUNNERS)], "-created_at"),
         reservations=await _list(db, "runner_reservations", [("state", "=", "live")], "created_at"),
         workers=await _list(db, "workers", [], "host", "started_at"),

@@ -83,7 +83,7 @@ FUNCTIONS: dict[str, Rule] = {
     ),
     "batch_outcomes": Rule("operator", unbounded=True),
     "plan_model": Rule("operator", reads=True),
-    **_each("vitals queue_head", Rule("operator", reads=True, slow=True)),
+    **_each("vitals queue_head runner_waits", Rule("operator", reads=True, slow=True)),
     "load_over_time": Rule("operator", reads=True, slow=True, unbounded=True),
 }
 

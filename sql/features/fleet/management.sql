@@ -228,36 +228,6 @@ begin
 end $$;
 comment on function installation_instances is 'A page of installation provisioners'' machines, newest first.';
 
-create or replace view runners as
-select _instance.id, _instance.provisioner_id, _instance.provider_runner_id, _workspace.name as workspace,
-    _instance.state, _instance.labels, _instance.template_key,
-    _instance.provider_kind, _instance.launch_kind,
-    coalesce(_instance.reservation_id, _instance.intended_reservation_id) as reservation_id,
-    _instance.session_id,
-    (select request_id from _execution where session_id = _instance.session_id order by token desc limit 1) as job,
-    _instance.created_at, _instance.enrolled_at, _instance.assigned_at, _instance.reported_at, _instance.closed_at,
-    case when (table _payloads_shown) or _instance.reason ~ '^[a-z]+([-_][a-z]+)*$' then _instance.reason end as reason
-from _instance left join _workspace on _workspace.id = _instance.workspace_id;
-comment on view runners is 'Machines that provisioners have started or reported.';
-comment on column runners.id is 'The runner instance''s id.';
-comment on column runners.provisioner_id is 'The id of its provisioner''s token.';
-comment on column runners.provider_runner_id is 'The provisioner''s name for it.';
-comment on column runners.workspace is 'Null until it is assigned.';
-comment on column runners.state is 'starting, running, stopping, stopped, failed or terminated.';
-comment on column runners.labels is 'As last enrolled or reported.';
-comment on column runners.template_key is 'The template that it was started from.';
-comment on column runners.provider_kind is 'What started it, such as docker.';
-comment on column runners.launch_kind is 'demand: for a reservation; warm: ahead of demand; manual: only reported.';
-comment on column runners.reservation_id is 'The reservation that it serves, or was started for.';
-comment on column runners.session_id is 'Null until it has registered.';
-comment on column runners.job is 'The id of the last job that it claimed.';
-comment on column runners.created_at is 'When it was recorded.';
-comment on column runners.enrolled_at is 'When it first enrolled.';
-comment on column runners.assigned_at is 'When it got its workspace.';
-comment on column runners.reported_at is 'The time of its last report or control heartbeat.';
-comment on column runners.closed_at is 'When it stopped, failed or was terminated.';
-comment on column runners.reason is 'The last reason that was reported, or the server''s own. Free text is null without the right to read payloads.';
-
 create or replace view runner_reservations as
 select reservation.id, reservation.provisioner_id, _workspace.name as workspace, reservation.labels, reservation.kind,
     reservation.granted, reservation.units,
