@@ -1,5 +1,6 @@
 import pytest
 from psycopg.conninfo import make_conninfo
+from psycopg.types.json import Jsonb
 
 from coordinator.db.embedded import Cluster
 from tests.support import wait_until
@@ -88,3 +89,17 @@ def test_a_doubtful_cron_line_of_an_earlier_release(sql):
     [found] = sql.execute("select * from coordinator.diagnoses where code = 'cron'")
     assert found.subject == "nightly"
     assert "if the last is a year" in found.cure
+
+
+def test_a_job_without_a_runner_is_a_warning_and_a_boot_is_a_note(cli, kernel):
+    kernel.enqueue_copies(3, "default", "build", labels=["linux"], tenant="acme")
+    assert findings(cli)["no_provisioner"]["severity"] == "warning"
+
+    provisioner = kernel.create_token("provisioner", "acme").id
+    template = {"template_key": "small", "labels": ["linux"], "available_slots": 1}
+    [reservation] = kernel.poll_demand(provisioner, Jsonb([template]), 5)["reservations"]
+    kernel.create_instances(provisioner, Jsonb([{"reservation_id": reservation["reservation_id"]}]))
+    kernel.poll_demand(provisioner, Jsonb([template | {"available_slots": 0}]), 0)
+    found = {code: each["severity"] for code, each in findings(cli).items() if code != "durability"}
+    assert found == {"booting": "note", "maximum": "note"}
+    assert 'acme linux: 2 maximum: template "small" is at its maximum' in cli("demand").stdout
