@@ -88,6 +88,7 @@ begin
                     and (instance).closed_at is null and (instance).session_id is null
                     and (instance).reservation_id is null and (instance).intended_reservation_id is null
                     and (instance).launch_kind <> 'manual' and (instance).state in ('starting', 'running')
+                    and ((instance).enrolled_at is null or (instance).labels @> v_labels)
                 offset 0) spare)
         select coming::_coming_runner from (
             select case when activity = 'booting' then 'booting' when host is null then 'claiming'

@@ -38,7 +38,7 @@ begin
             limit p_most) ahead);
 end $$;
 
--- How many jobs of its label set the limits would let start, counted as a provisioner's poll does. Null: all.
+-- How many jobs of its label set the limits would let start, if only reserved runners went first. Null: all.
 create or replace function _admissible_like(w _waiting) returns bigint
 language plpgsql stable as $$
 declare
@@ -50,13 +50,12 @@ begin
     end if;
     return (
         select admissible from _admissible(array(
-            select row(workspace, labels, queued, reserved, oldest_at, urgency,
-                nullif((workspace, labels) = (v_workspace, v_labels), false), limits)::_demand_lane
+            select row(workspace, labels, queued, reserved, oldest_at, urgency, true, limits)::_demand_lane
             from (
                 select name from _workspace where id in (select workspace_id from _reserved)
                 union select v_workspace) concerned,
                 lateral (select * from _demand_lanes where workspace = concerned.name offset 0) n
-            order by urgency))
+            order by (workspace, labels) <> (v_workspace, v_labels), urgency))
         where (workspace, labels) = (v_workspace, v_labels));
 end $$;
 

@@ -43,9 +43,7 @@ def advertise(provisioner, *templates):
 
 
 def on_host(world, host, labels=LINUX):
-    session = world.manual(labels)
-    world.rows("update _session set host = %s where id = %s returning 1", host, session.id)
-    return session
+    return world.register(world.service.token("runner", world.name), labels, host=host)
 
 
 def test_no_live_provisioner(world):
