@@ -25,7 +25,7 @@ MAX_ROWS = 500
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MAX_RUNNERS = 100_000
 _ACTIVITIES = ("booting", "idle", "assigned", "busy", "silent", "done")
-_CAUSES = (
+CAUSES = (
     *("claiming", "booting", "starting", "limits", "maximum", "workspace_cap", "runners_busy"),
     *("host_full", "suspended", "starts_failing", "no_template", "no_provisioner", "not_served"),
     "wrong_host",
@@ -122,8 +122,8 @@ _FLEET = [
     Family("runners", "Runners that are up.", _each(LIVE_RUNNERS, "runners"), "state"),
     Family("runner_activity", "What they do.", _each(_ACTIVITIES, "runners"), "activity"),
     Family("manual_runners", "Those that were registered by hand.", "manual_runners"),
-    Family("runner_waits", "Waiting jobs for runners.", _each(_CAUSES, "waits"), "cause"),
-    Family("runner_waits_stuck", "Those that `doctor` warns of.", _each(_CAUSES, "stuck"), "cause"),
+    Family("runner_waits", "Waiting jobs for runners.", _each(CAUSES, "waits"), "cause"),
+    Family("runner_waits_stuck", "Those that `doctor` warns of.", _each(CAUSES, "stuck"), "cause"),
     Family("provisioners", "Live provisioners.", "provisioners"),
     Family("templates_failing", "Templates that cannot start machines.", "failing"),
     Family("machines_silent", "Silent machines that hold a job or are not removed.", "silent"),

@@ -191,6 +191,8 @@ declare
         order by id = any(v_fitting) desc, last_seen_at desc nulls last, created_at desc limit 1);
     v_restart text := case when v_lapsed.state in ('revoked', 'expired') then 'start it with a new token'
         when v_lapsed.id is not null then 'start it, or see its log' end;
+    -- One that leaves takes its advertisement along, so it may have had the labels.
+    v_just_left boolean := (v_lapsed.templates is null and v_lapsed.last_seen_at > v_now - interval '1 day') is true;
     v_reserved text := (select min(label) from unnest(p_labels) label, _runner_settings where label = any(reserved_labels));
     v_shortage _shortage;
 begin
@@ -199,8 +201,8 @@ begin
         then row('no_provisioner', 'the provisioner that has its labels ' || _fate(v_lapsed), v_restart)::_shortage
         -- One that may serve nobody has its polls refused, so its templates are unknown.
         when not _is_served(p_workspace) and exists (
-            select from unnest(v_shared) where (id = any(v_fitting) or templates is null) and state in ('live', 'away')
-                and last_seen_at > v_now - interval '60 seconds')
+            select from unnest(v_shared) where (id = any(v_fitting) or (templates is null and not v_any_live))
+                and state in ('live', 'away') and last_seen_at > v_now - interval '60 seconds')
         then row('not_served', format('the installation''s provisioners do not serve workspace %s', _quoted(p_workspace.name)),
             'add it to the list in `coordinator workspace policy --serve`, or start a provisioner of its own')::_shortage
         when v_reserved is not null and (v_any_live or v_offers <> '{}')
@@ -208,13 +210,12 @@ begin
                 'the label %s is reserved for the installation''s provisioners, and none that serves workspace %s offers %s',
                 to_json(v_reserved), _quoted(p_workspace.name), to_json(p_labels)),
             'give one of those such a template, or change `coordinator workspace policy --reserved-labels`')::_shortage
-        when v_any_live or v_offers <> '{}'
-        then row('no_template', concat(_missing_labels(p_labels, v_offers), case
-                when v_lapsed.templates is null and v_lapsed.last_seen_at > v_now - interval '1 day'
-                then '; a provisioner whose templates are not known ' || _fate(v_lapsed) end),
+        when v_any_live or (v_offers <> '{}' and not v_just_left)
+        then row('no_template', concat(_missing_labels(p_labels, v_offers),
+                case when v_just_left then '; another provisioner, which may have them, ' || _fate(v_lapsed) end),
             'add a template or start a runner with those labels, or cancel and enqueue with others')::_shortage
         else row('no_provisioner', concat(
-                format('workspace %s has no live provisioner and no runner', _quoted(p_workspace.name)),
+                format('workspace %s has no live provisioner, and no runner with its labels', _quoted(p_workspace.name)),
                 '; only the installation''s provisioners may offer the reserved label ' || to_json(v_reserved),
                 '; its latest provisioner ' || _fate(v_lapsed)),
             coalesce(v_restart, format('start `coordinator provisioner`, or `coordinator runner --labels %s`',

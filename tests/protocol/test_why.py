@@ -3,9 +3,16 @@
 import pytest
 from psycopg.types.json import Jsonb
 
+from coordinator.service import metrics
 from tests.protocol.world import LINUX, Provisioner, template
 
 MESSAGE = "InsufficientInstanceCapacity in zone b"
+
+
+@pytest.fixture
+def world(world):
+    world.clock.advance(61)  # so that other tests' installation provisioners are not live
+    return world
 
 
 def why(world, job):
@@ -19,7 +26,9 @@ def causes(world, jobs):
 
 def waits(world):
     query = "select cause, jobs from runner_waits() where workspace = %s"
-    return dict(world.rows(query, world.name))
+    found = dict(world.rows(query, world.name))
+    assert found.keys() <= set(metrics.CAUSES)
+    return found
 
 
 def diagnosed(world, *provisioners):
@@ -61,7 +70,10 @@ def test_no_live_provisioner(world):
     world.rows("update _token set expires_at = _now() where id = %s returning 1", provisioner.id)
     assert "a token that expired at" in stuck(world, job, "no_provisioner")
     world.rows("select revoke_token(%s)", provisioner.id)
+    world.manual(["other"])
     assert "had its token revoked" in stuck(world, job, "no_provisioner")
+    advertise(world.provisioner(), template(["other"]))
+    assert "may have them, had its token revoked" in stuck(world, job, "no_template")
 
 
 def test_a_workspace_that_was_never_created(world):
@@ -266,9 +278,7 @@ def test_one_row_for_each_runner_that_was_registered_by_hand(world):
         return [tuple(row) for row in world.rows(query, world.name)]
 
     def register():
-        session = world.register(secret)
-        world.rows("update _session set host = 'h' where id = %s returning 1", session.id)
-        return session
+        return world.register(secret, host="h")
 
     secret, idle = world.service.token("runner", world.name), ("h", "running", "idle", None)
     first = register()
@@ -303,3 +313,20 @@ def test_silent_machines_are_diagnosed_unless_they_are_on_their_way_out(world):
     assert "has 1 silent" in diagnosed(world, provisioner)["silent_machine"]
     world.clock.advance(300)
     assert "has 2 silent" in diagnosed(world, provisioner)["silent_machine"]
+
+
+def test_a_workspace_and_an_observer_ask_over_http(world):
+    advertise(world.provisioner(), template(slots=0) | {"maximum": 1, "problem": MESSAGE})
+    [job] = world.enqueue()
+    service = world.service
+    client = service.client(service.token("client", world.name))
+    observer = service.client(service.token("operator", role="admin-observer"))
+    answer = client.get(f"/v1/jobs/{job}/why").json()
+    assert answer["details"]["runner_cause"] == "starts_failing" and MESSAGE in answer["reason"]
+    for path in (
+        f"/v1/jobs/{job}/why",
+        "/dashboard/pages/runners",
+        f"/dashboard/pages/queue?tenant={world.name}",
+    ):
+        text = observer.get(path).raise_for_status().text
+        assert "cannot start machines" in text and MESSAGE not in text
