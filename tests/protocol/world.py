@@ -31,6 +31,7 @@ MODELS = {
     f"POST {INSTANCES}/assignments": dto.AssignRunnerInstancesResponse,
     f"POST {INSTANCES}/report": dto.ReportRunnerInstancesResponse,
     f"POST {INSTANCES}/reconcile": dto.ReconcileRunnerInstancesResponse,
+    f"POST {INSTANCES}/(survey|statuses)": None,  # only our own provisioner reads these
     "POST /runner-enrollment/exchange": dto.RunnerBootstrapExchangeResponse,
     "POST /runner-control/enrollment": dto.RunnerEnrollmentResponse,
     "POST /runner-control/heartbeat": dto.RunnerControlHeartbeatResponse,
@@ -86,7 +87,7 @@ class Caller:
             assert answer.keys() <= {"code", "message", "details"}
             return f"{response.status_code} {answer['code']}"
         [model] = [m for route, m in MODELS.items() if re.fullmatch(route, f"{method} {path}")]
-        assert model.model_validate(answer).model_dump(exclude_unset=True) == answer
+        assert not model or model.model_validate(answer).model_dump(exclude_unset=True) == answer
         return answer
 
     def get(self, path, **query):
@@ -131,6 +132,25 @@ class Provisioner(Caller):
         if attach:
             assert self.attach(machine.id, machine.name) == {"attached": True}
         return machine
+
+    def boot(self, reservation=None, timeout=300, labels=LINUX, key="t"):
+        """Start a machine as our own provisioner does."""
+        machine = Machine(self, None, None)
+        item = {"provider_runner_id": machine.name, "labels": labels, "template_key": key}
+        item |= {"boot_timeout_seconds": timeout} | (
+            {"reservation_id": reservation} if reservation else {}
+        )
+        [made] = self.post(f"{INSTANCES}/batch", {"runner_instances": [item]})["runner_instances"]
+        machine.id, machine.bootstrap_token = made["runner_instance_id"], made["bootstrap_token"]
+        return machine
+
+    def survey(self, **given):
+        body = {"machines": [], "ended": [], "unwanted": [], "leaving": False} | given
+        answer = self.post(f"{INSTANCES}/survey", body)
+        return answer if isinstance(answer, str) else {m["name"]: m for m in answer["machines"]}
+
+    def status(self, machine, **given):
+        return self.survey(machines=[machine.name], **given)[machine.name]
 
     def attach(self, id, name):
         return self.post(f"{INSTANCES}/{id}/provider-runner", {"provider_runner_id": name})
