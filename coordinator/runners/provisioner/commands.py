@@ -76,7 +76,9 @@ class CommandProvider:
                 if secret := variables.get("COORDINATOR_BOOTSTRAP_TOKEN"):
                     text = text.replace(secret, "***")
                 tail = " ".join(text.split())[-_QUOTED_BYTES:]
-                raise ProviderError(f"provider.{action} exited with status {status}: {tail}")
+                raise ProviderError(
+                    f"provider.{action} exited with status {status}: {tail or 'no message'}"
+                )
             output.seek(0)
             data = output.read(_MAX_LIST_BYTES + 1)
             if action == "list" and len(data) > _MAX_LIST_BYTES:

@@ -6,8 +6,6 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from coordinator.runners.provisioner.providers import Provider
-
 
 @dataclass(eq=False)
 class Machine:
@@ -56,9 +54,8 @@ class Machine:
 
 
 class Fleet:
-    def __init__(self, provider: Provider, prefix: str) -> None:
+    def __init__(self, prefix: str) -> None:
         self.machines: dict[str, Machine] = {}
-        self._provider = provider
         self._prefix = f"{prefix}--"
 
     def add(self, template: str, *, spare: bool) -> Machine:
@@ -86,23 +83,6 @@ class Fleet:
                 machine.missed_at = now if machine.misses == 1 else machine.missed_at
                 news = news or machine.misses <= 2
         return news or len(self.machines) > count
-
-    def seems_gone(self, machine: Machine) -> bool:
-        """Whether it is missing and its runner is silent. The server checks the latter again."""
-        if machine.misses < 2:
-            return False
-        if machine.activity == "booting":
-            return time.monotonic() - machine.seen_at > self._provider.list_delay
-        return machine.activity == "silent"
-
-    def has_left(self, machine: Machine) -> bool:
-        """Whether one that is meant to end no longer counts towards its maximum."""
-        trusted = (
-            self._provider.exact or machine.stopped or not (machine.started or machine.inherited)
-        )
-        return (
-            machine.misses >= (1 if trusted else 2) and machine.may_appear_until < time.monotonic()
-        )
 
 
 def as_reason(text: str) -> str:

@@ -11,18 +11,17 @@ from typing import Any
 
 from coordinator.errors import CoordinatorError, Unauthenticated
 from coordinator.runners.provisioner.config import Config
-from coordinator.runners.provisioner.fleet import Fleet, Machine, as_reason
+from coordinator.runners.provisioner.fleet import Fleet
 from coordinator.runners.provisioner.launcher import STOP_AGAIN_SECONDS, Launcher
 from coordinator.runners.provisioner.link import Link
 from coordinator.runners.provisioner.outage import Outage
 from coordinator.runners.provisioner.providers import Provider
+from coordinator.runners.provisioner.survey import Surveyor
 from coordinator.runners.provisioner.templates import Templates
 
 log = logging.getLogger("coordinator.provisioner")
 
 _BATCH = 250
-_SURVEY_SECONDS = 2.0
-_SETTLE_SECONDS = 15.0  # for runners to be heard again after an outage of the service
 _LAST_STARTS_SECONDS = 5.0
 
 
@@ -34,20 +33,21 @@ class Provisioner:
         self._link = link
         self._provider = provider
         self._drain = drain
-        self._fleet = Fleet(provider, prefix)
+        self._fleet = Fleet(prefix)
         self._machines = self._fleet.machines.values()
         self._templates = Templates(config.templates, self._machines)
         self._survey_due = asyncio.Event()
         self._launcher = Launcher(
             config, provider, self._templates, prefix, link.url, self._survey_due.set
         )
+        self._surveyor = Surveyor(
+            link, provider, self._fleet, self._templates, self._launcher, draining=drain > 0
+        )
         self._service, self._listing = Outage("use the service"), Outage("list the machines")
-        self._began_at = time.monotonic()
         self._listed = asyncio.Event()
         self._surveyed = asyncio.Event()
         self._changed = asyncio.Event()
         self._signals = 0
-        self._leaving = self._left = False
 
     def stop(self) -> None:
         self._signals += 1
@@ -76,30 +76,32 @@ class Provisioner:
     async def _leave(self) -> None:
         """Stop the machines that have no work, and with `drain` wait for the others too."""
         await self._launcher.finish_starts(_LAST_STARTS_SECONDS)
-        self._leaving = True
+        self._surveyor.leaving = True
         self._survey_due.set()
         if self._drain:
             log.info("draining for up to %g s", self._drain)
-            await _until(
-                lambda: self._signals > 1 or (self._left and not self._machines), self._drain
-            )
+            await _until(lambda: self._may_leave(not self._machines), self._drain)
         await _until(
             lambda: (
-                self._signals > 1
-                or "_survey" in self._service.failing
-                or (self._left and not any(each.going for each in self._machines))
+                self._may_leave(not self._is_stopping_any()) or "_survey" in self._service.failing
             ),
             self._config.provider.stop_grace + 2 * STOP_AGAIN_SECONDS,
         )
         if self._machines:
             log.info("machines left to finish, or to the next run: %d", len(self._machines))
 
+    def _may_leave(self, done: bool) -> bool:
+        return self._signals > 1 or (self._surveyor.left and done)
+
+    def _is_stopping_any(self) -> bool:
+        return any(each.going for each in self._machines)
+
     async def _meet_demand(self) -> None:
         await self._listed.wait()
         await self._surveyed.wait()
         self._changed.clear()
         if self._link.refusal:
-            await _wait(self._changed, _SURVEY_SECONDS)
+            await self._changed.wait()
             return
         if not self._service.failing:
             await self._create([(key, None) for key in self._templates.warm_shortfall()[:_BATCH]])
@@ -174,94 +176,22 @@ class Provisioner:
             self._survey_due.set()
         self._templates.blind = None
         self._listed.set()
-        interval = self._provider.interval
+        await asyncio.sleep(pause := min(self._provider.interval / 2, 1))
         # A second look decides whether a machine is gone, and a job may be waiting for that.
-        in_doubt = any(each.misses == 1 for each in self._machines)
-        await asyncio.sleep(min(interval / 2, 1) if in_doubt or self._leaving else interval)
+        if not any(each.misses == 1 for each in self._machines):
+            await _until(
+                lambda: self._surveyor.leaving and self._is_stopping_any(),
+                self._provider.interval - pause,
+            )
 
     async def _survey(self) -> None:
         self._survey_due.clear()
-        began, leaving = time.monotonic(), self._leaving
-        for machine in self._unwanted():
-            machine.unwanted = True
-        asked = [each for each in self._machines if each.recorded][:10_000]
-        ended = {each: news for each in asked if (news := self._news_of_end(each))}
-        ended = dict(list(ended.items())[:500])
-        statuses = await self._link.survey(
-            {
-                "machines": [each.name for each in asked],
-                "ended": list(ended.values()),
-                "unwanted": [each.name for each in asked if each.unwanted],
-                "leaving": leaving,
-            }
-        )
-        for machine in ended:
-            machine.failure = None
-        for status in statuses:
-            self._update(self._fleet.adopt(status["name"], status.get("template")), status)
-        self._left = leaving and all(each.unwanted for each in self._unwanted())
+        began = time.monotonic()
+        pause = await self._surveyor.survey()
         self._surveyed.set()
         self._changed.set()
         await asyncio.sleep(min(time.monotonic() - began, 1))  # leaves the server time for others
-        if not any(self._news_of_end(each) for each in self._machines if each not in ended):
-            in_doubt = any(each.misses and began - each.missed_at < 3 for each in self._machines)
-            await _wait(self._survey_due, 0.2 if in_doubt or self._leaving else _SURVEY_SECONDS)
-
-    def _unwanted(self) -> list[Machine]:
-        if self._leaving:
-            return [m for m in self._machines if m.spare or (self._drain and not m.has_job)]
-        return self._templates.surplus()
-
-    def _news_of_end(self, machine: Machine) -> dict[str, Any] | None:
-        """What to tell the server of a machine that has failed or gone."""
-        if machine.starting or machine.activity == "ended" or self._link.refusal:
-            return None
-        if machine.failure:
-            reason = machine.failure
-        elif not machine.misses:
-            return None
-        elif machine.stop_reason and not machine.has_job:
-            reason = "it was stopped" if machine.activity != "done" else "it exited"
-        elif self._provider.exact or (self._fleet.seems_gone(machine) and self._settled(machine)):
-            reason = "it is no longer listed"
-            if not (machine.enrolled or machine.inherited):
-                reason = "it ended before it enrolled: see its log"
-        else:
-            return None
-        certain = self._provider.exact and machine.misses > 0
-        return {"name": machine.name, "reason": as_reason(reason), "certain": certain}
-
-    def _settled(self, machine: Machine) -> bool:
-        """Whether the service has been there to hear its runner."""
-        since = max(self._link.broke_at, self._began_at if machine.inherited else -math.inf)
-        return time.monotonic() - since > _SETTLE_SECONDS
-
-    def _update(self, machine: Machine, status: dict[str, Any]) -> None:
-        was_ended, had_job = machine.activity == "ended", machine.has_job
-        machine.activity, machine.has_job = status["activity"], status.get("has_job", False)
-        if status.get("enrolled") and not machine.enrolled:
-            machine.enrolled = True
-            self._templates.worked(machine.template, booted=True)
-        if machine.activity != "silent":  # as all may seem, after an outage
-            since = min(machine.spare_since, time.monotonic())
-            machine.spare_since = since if status.get("spare") else math.inf
-        machine.unwanted = machine.unwanted and not machine.has_job
-        machine.stop_reason = machine.stop_reason or status.get("stop")
-        useless = machine.spare or (machine.activity == "silent" and self._settled(machine))
-        if self._link.refusal and useless and not machine.has_job:  # no poll will give it one
-            machine.stop_reason, machine.unwanted = "the token has lapsed", True
-        if (failure := status.get("failure")) and not was_ended:
-            if machine.started and not machine.enrolled:
-                self._templates.failed(machine.template, failure, in_boot=True)
-            elif had_job:
-                log.warning("%s was lost with its job: %s", machine.name, failure)
-        closed = machine.activity == "ended" or (self._link.refusal and not machine.has_job)
-        if closed and machine.stop_reason and self._fleet.has_left(machine):
-            log.log(logging.INFO if machine.enrolled else logging.DEBUG, "%s ended", machine.name)
-            del self._fleet.machines[machine.name]
-            self._launcher.remove(machine)
-        elif machine.stop_reason:
-            self._launcher.stop(machine)
+        await _wait(self._survey_due, pause)
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:
@@ -272,8 +202,8 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
 
 async def _until(condition: Callable[[], object], seconds: float = math.inf) -> None:
     deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110 (many things change it)
-        await asyncio.sleep(0.1)
+    while not condition() and (left := deadline - time.monotonic()) > 0:  # noqa: ASYNC110
+        await asyncio.sleep(min(left, 0.1))
 
 
 async def _repeat(work: Callable[[], Awaitable[None]], outage: Outage) -> None:

@@ -32,14 +32,14 @@ class Templates:
         self._settings = settings
         self._machines = machines
         self._troubles: dict[str, _Trouble] = {}
+        self._quiet_until: dict[str, float] = {}
 
     def failed(self, key: str, message: str, *, in_boot: bool) -> None:
         """Rest a template whose machines do not come up, for longer each time."""
-        level = logging.DEBUG if key in self._troubles else logging.WARNING
-        log.log(
-            level, "machines of %s do not come up, and will be tried one by one: %s", key, message
-        )
         trouble, now = self._troubles.setdefault(key, _Trouble()), time.monotonic()
+        if now > self._quiet_until.get(key, 0):
+            log.warning("a machine of %s did not come up: %s", key, message)
+            self._quiet_until[key] = now + _LONGEST_REST
         trouble.message, trouble.in_boot = message, trouble.in_boot or in_boot
         if now >= trouble.rest_until:  # those launched together count once
             trouble.rest_until = now + min(2.0 ** min(trouble.failures, 10), _LONGEST_REST)
@@ -47,7 +47,6 @@ class Templates:
 
     def worked(self, key: str, *, booted: bool) -> None:
         if (trouble := self._troubles.get(key)) and (booted or not trouble.in_boot):
-            log.info("machines of %s start again", key)
             del self._troubles[key]
 
     def free_slots(self) -> dict[str, int]:

@@ -1,0 +1,143 @@
+"""Tells the server what the provider shows, and acts on what it answers.
+
+A machine is stopped only on the server's word, since only that knows whether it has a job.
+"""
+
+import logging
+import math
+import time
+from typing import Any
+
+from coordinator.runners.provisioner.fleet import Fleet, Machine, as_reason
+from coordinator.runners.provisioner.launcher import Launcher
+from coordinator.runners.provisioner.link import Link
+from coordinator.runners.provisioner.providers import Provider
+from coordinator.runners.provisioner.templates import Templates
+
+log = logging.getLogger("coordinator.provisioner")
+
+_PAUSE, _SHORT_PAUSE = 2.0, 0.2
+_DOUBT_SECONDS = 3.0  # for a hang-up to count
+_SETTLE_SECONDS = 15.0  # for runners to be heard again after an outage of the service
+
+
+class Surveyor:
+    def __init__(
+        self,
+        link: Link,
+        provider: Provider,
+        fleet: Fleet,
+        templates: Templates,
+        launcher: Launcher,
+        *,
+        draining: bool,
+    ) -> None:
+        self.leaving = False
+        self.left = False
+        """The server knows that it is leaving, and of each machine that it will not keep."""
+        self._link = link
+        self._provider = provider
+        self._fleet = fleet
+        self._machines = fleet.machines.values()
+        self._templates = templates
+        self._launcher = launcher
+        self._draining = draining
+        self._began_at = time.monotonic()
+
+    async def survey(self) -> float:
+        """Returns how long the next may wait."""
+        began, leaving = time.monotonic(), self.leaving
+        for machine in self._unwanted():
+            machine.unwanted = True
+        asked = [each for each in self._machines if each.recorded][:10_000]
+        ended = dict([(each, news) for each in asked if (news := self._news_of_end(each))][:500])
+        statuses = await self._link.survey(
+            {
+                "machines": [each.name for each in asked],
+                "ended": list(ended.values()),
+                "unwanted": [each.name for each in asked if each.unwanted],
+                "leaving": leaving,
+            }
+        )
+        for machine in ended:
+            machine.failure = None
+        for status in statuses:
+            self._update(self._fleet.adopt(status["name"], status.get("template")), status)
+        self.left = leaving and all(each.unwanted for each in self._unwanted())
+        if any(self._news_of_end(each) for each in self._machines if each not in ended):
+            return 0
+        in_doubt = any(m.misses and began - m.missed_at < _DOUBT_SECONDS for m in self._machines)
+        return _SHORT_PAUSE if in_doubt or self.leaving != self.left else _PAUSE
+
+    def _unwanted(self) -> list[Machine]:
+        if self.leaving:
+            return [m for m in self._machines if m.spare or (self._draining and not m.has_job)]
+        return self._templates.surplus()
+
+    def _news_of_end(self, machine: Machine) -> dict[str, Any] | None:
+        """What to tell the server of a machine that has failed or gone."""
+        if machine.starting or machine.activity == "ended" or self._link.refusal:
+            return None
+        if machine.failure:
+            reason = machine.failure
+        elif not machine.misses:
+            return None
+        elif machine.stop_reason and not machine.has_job:
+            reason = "it was stopped" if machine.activity != "done" else "it exited"
+        elif self._provider.exact or self._seems_gone(machine):
+            reason = "it is no longer listed"
+            if not (machine.enrolled or machine.inherited):
+                reason = "it ended before it enrolled: see its log"
+        else:
+            return None
+        certain = self._provider.exact and machine.misses > 0
+        return {"name": machine.name, "reason": as_reason(reason), "certain": certain}
+
+    def _seems_gone(self, machine: Machine) -> bool:
+        """Whether it is missing and its runner is silent. The server checks the latter again."""
+        if machine.misses < 2 or not self._settled(machine):
+            return False
+        if machine.activity == "booting":
+            return time.monotonic() - machine.seen_at > self._provider.list_delay
+        return machine.activity == "silent"
+
+    def _has_left(self, machine: Machine) -> bool:
+        """Whether one that is meant to end no longer counts towards its maximum."""
+        trusted = (
+            self._provider.exact or machine.stopped or not (machine.started or machine.inherited)
+        )
+        return (
+            machine.misses >= (1 if trusted else 2) and machine.may_appear_until < time.monotonic()
+        )
+
+    def _settled(self, machine: Machine) -> bool:
+        """Whether the service has been there to hear its runner."""
+        since = max(self._link.broke_at, self._began_at if machine.inherited else -math.inf)
+        return time.monotonic() - since > _SETTLE_SECONDS
+
+    def _update(self, machine: Machine, status: dict[str, Any]) -> None:
+        was_ended, had_job = machine.activity == "ended", machine.has_job
+        machine.activity, machine.has_job = status["activity"], status.get("has_job", False)
+        if status.get("enrolled") and not machine.enrolled:
+            machine.enrolled = True
+            self._templates.worked(machine.template, booted=True)
+        if machine.activity != "silent":  # as all may seem, after an outage
+            since = min(machine.spare_since, time.monotonic())
+            machine.spare_since = since if status.get("spare") else math.inf
+        machine.unwanted = machine.unwanted and not machine.has_job
+        machine.stop_reason = machine.stop_reason or status.get("stop")
+        useless = machine.spare or (machine.activity == "silent" and self._settled(machine))
+        if self._link.refusal and useless and not machine.has_job:  # no poll will give it one
+            machine.stop_reason, machine.unwanted = "the token has lapsed", True
+        if (failure := status.get("failure")) and not was_ended:
+            if machine.started and not machine.enrolled:
+                self._templates.failed(machine.template, failure, in_boot=True)
+            elif had_job:
+                log.warning("%s was lost with its job: %s", machine.name, failure)
+        closed = machine.activity == "ended" or (self._link.refusal and not machine.has_job)
+        if closed and machine.stop_reason and self._has_left(machine):
+            log.log(logging.INFO if machine.enrolled else logging.DEBUG, "%s ended", machine.name)
+            del self._fleet.machines[machine.name]
+            self._launcher.remove(machine)
+        elif machine.stop_reason:
+            self._launcher.stop(machine)
