@@ -247,6 +247,11 @@ def a_provisioners_machines(rig, count):
     return provisioner_config.load(rig.file(table.format("a", count - 1) + table.format("b", 1)))
 
 
+def a_machines_boot(rig, days):
+    table = '[templates.a]\nlabels = "linux"\nrunner = "app:co"\nmaximum = 1\nboot_timeout = "{}d"\n'
+    return provisioner_config.load(rig.file(table.format(days)))
+
+
 def a_workers_concurrency(rig, count):
     rig.co.task(name=f"one of {count}")(lambda: None)
     return rig.co.worker(count)
@@ -345,4 +350,5 @@ PROBES = {
     "A TOML file": lambda rig, n: toml("k = 1 #".ljust(n)),
     "Parts of a TOML key": lambda rig, n: toml(".".join(["k"] * n) + " = 1"),
     "Machines of a provisioner": a_provisioners_machines,
+    "A machine's boot": a_machines_boot,
 }

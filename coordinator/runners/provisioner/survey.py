@@ -49,13 +49,14 @@ class Surveyor:
         began, leaving = time.monotonic(), self.leaving
         for machine in self._unwanted():
             machine.unwanted = True
+        # In pieces that keep the request under the service's limit on a body.
         asked = [each for each in self._machines if each.recorded][:10_000]
-        ended = dict([(each, news) for each in asked if (news := self._news_of_end(each))][:500])
+        ended = dict([(each, news) for each in asked if (news := self._news_of_end(each))][:200])
         statuses = await self._link.survey(
             {
                 "machines": [each.name for each in asked],
                 "ended": list(ended.values()),
-                "unwanted": [each.name for each in asked if each.unwanted],
+                "unwanted": [each.name for each in asked if each.unwanted][:1000],
                 "leaving": leaving,
             }
         )
@@ -63,7 +64,7 @@ class Surveyor:
             machine.failure = None
         for status in statuses:
             self._update(self._fleet.adopt(status["name"], status.get("template")), status)
-        self.left = leaving and all(each.unwanted for each in self._unwanted())
+        self.left = leaving and not self._unwanted()
         if any(self._news_of_end(each) for each in self._machines if each not in ended):
             return 0
         in_doubt = any(m.misses and began - m.missed_at < _DOUBT_SECONDS for m in self._machines)
@@ -71,7 +72,8 @@ class Surveyor:
 
     def _unwanted(self) -> list[Machine]:
         if self.leaving:
-            return [m for m in self._machines if m.spare or (self._draining and not m.has_job)]
+            free = (each for each in self._machines if not (each.going or each.has_job))
+            return [each for each in free if each.spare or self._draining]
         return self._templates.surplus()
 
     def _news_of_end(self, machine: Machine) -> dict[str, Any] | None:
@@ -124,7 +126,7 @@ class Surveyor:
         if machine.activity != "silent":  # as all may seem, after an outage
             since = min(machine.spare_since, time.monotonic())
             machine.spare_since = since if status.get("spare") else math.inf
-        machine.unwanted = machine.unwanted and not machine.has_job
+        machine.unwanted = machine.unwanted and not (machine.has_job or status.get("stop"))
         machine.stop_reason = machine.stop_reason or status.get("stop")
         useless = machine.spare or (machine.activity == "silent" and self._settled(machine))
         if self._link.refusal and useless and not machine.has_job:  # no poll will give it one
