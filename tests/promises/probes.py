@@ -248,7 +248,9 @@ def a_provisioners_machines(rig, count):
 
 
 def a_machines_boot(rig, days):
-    table = '[templates.a]\nlabels = "linux"\nrunner = "app:co"\nmaximum = 1\nboot_timeout = "{}d"\n'
+    table = (
+        '[templates.a]\nlabels = "linux"\nrunner = "app:co"\nmaximum = 1\nboot_timeout = "{}d"\n'
+    )
     return provisioner_config.load(rig.file(table.format(days)))
 
 

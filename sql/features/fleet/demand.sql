@@ -135,7 +135,7 @@ end $$;
 -- How many of each label set's jobs could start now. Room goes to the lanes in order.
 create or replace function _admissible(p_lanes _demand_lane[]) returns table (
     workspace text, labels text[], queued bigint, admissible bigint, oldest_at timestamptz
-) language plpgsql immutable security definer set search_path from current as $$
+) language plpgsql immutable set search_path from current as $$
 declare
     v record := _cover(p_lanes);
     v_given bigint[] := v.counts;

@@ -138,7 +138,9 @@ begin
     perform _signal_demand(v_workspace.name, to_jsonb(reservation.labels))
     from _instance join _runner_reservation reservation on reservation.id = _instance.reservation_id
     where _instance.id = v_session.instance_id and to_jsonb(reservation.labels) <> s.options -> 'labels';
-    return _claim_answer(_start_execution(v_session, s, key));
+    e := _start_execution(v_session, s, key);
+    perform _hear(v_session.instance_id);  -- it is now to be heard more often
+    return _claim_answer(e);
 end $$;
 comment on function claim_job is
     'Leases the next job that the session can run. Without one, the answer has no `lease_token`, and '

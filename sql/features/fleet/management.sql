@@ -9,7 +9,8 @@ language sql volatile as $$
         'status', _token_status(t, _now()),
         'created_by_user_id', coalesce(t.created_by, '00000000-0000-0000-0000-000000000000'),
         'revoked_by_user_id', t.revoked_by, 'created_at', _wire_time(t.created_at),
-        'updated_at', _wire_time(coalesce(t.revoked_at, t.created_at)), 'expires_at', _wire_time(t.expires_at),
+        'updated_at', _wire_time(coalesce(t.revoked_at, t.rotated_at, t.created_at)),
+        'expires_at', _wire_time(t.expires_at),
         'revoked_at', _wire_time(t.revoked_at), 'last_seen_at', _wire_time(t.last_seen_at))
 $$;
 
