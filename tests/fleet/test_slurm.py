@@ -100,8 +100,7 @@ def test_so_it_does_a_command_though_slurm_signals_that_too(yard, slurm):
 
 def test_the_job_of_a_killed_machine_does_not_wait_for_its_lease(yard, slurm):
     held = yard.hold(options={"max_attempts": 2, "backoff": 0, "lease_ttl": 600})
-    held.runner()
-    slurm.run("scancel", "--signal=KILL", "--full", *slurm.live())
+    held.runner().kill()
     held.job.result(90)
     assert yard.attempts(held) == [("interrupted", "lease_expired"), ("completed", None)]
 
