@@ -4,9 +4,11 @@ A process that a handler forks, as `multiprocessing` does, must still die of the
 """
 
 import contextlib
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any
@@ -20,7 +22,7 @@ _STOPS = (signal.SIGTERM, signal.SIGINT)
 _caught: dict[int, tuple[Any, Any]] = {}  # our handler, and the one that it displaced
 _watchers: list[Signals] = []  # several workers may share the main thread
 _forking = threading.local()
-_received: list[int] = []
+_received_at = [-math.inf]
 
 
 @contextlib.contextmanager
@@ -44,13 +46,13 @@ def watching_stop_signals(watch: Callable[[Signals], None]) -> Iterator[None]:
             _release_stop_signals()
 
 
-def stop_signals_received() -> int:
-    """How many have come while they were watched for."""
-    return len(_received)
+def last_stop_signal_at() -> float:
+    """The `time.monotonic()` of the latest that came while they were watched for."""
+    return _received_at[0]
 
 
 def _tell_watchers(number: int, _: object) -> None:
-    _received.append(number)
+    _received_at[0] = time.monotonic()
     for signals in _watchers:
         signals.put(number)
 

@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from coordinator.credentials import without_credentials
 from coordinator.db.operations import Call, Read
 from coordinator.errors import JobError, PermanentFailure
 from coordinator.process import watchdog
-from coordinator.process.signals import stop_signals_received
+from coordinator.process.signals import last_stop_signal_at
 from coordinator.process.supervision import Command, Exit, Launcher, grant_environment
 from coordinator.shelltext import uses_bash_redirect
 from coordinator.worker.app import App
@@ -204,6 +205,19 @@ def _command_stopped(error: _CommandStopped) -> Outcome:
     return error.outcome
 
 
+async def _rule_out_shutdown(exited: Exit, started_at: float, *, on_runner: bool) -> None:
+    """Slurm, or a host that shuts down, signals every process, and maybe this one last.
+
+    A shell whose child died of that may even exit with 0. A stop without grace cancels the pause.
+    """
+    terminated = exited.status == 128 + signal.SIGTERM
+    just_signalled = last_stop_signal_at() > time.monotonic() - _SIGNAL_LAG_SECONDS
+    if terminated or just_signalled or (on_runner and "SLURM_JOB_ID" in os.environ):
+        await asyncio.sleep(_SIGNAL_LAG_SECONDS)
+    if terminated and last_stop_signal_at() > started_at:
+        raise _CommandStopped(SHUT_DOWN)
+
+
 class _Run:
     """One attempt at a command."""
 
@@ -225,7 +239,7 @@ class _Run:
         """Returns its status."""
         attempt = self._job._attempt
         output = attempt.open_output()
-        signals_before = stop_signals_received()
+        started_at = time.monotonic()
         with contextlib.ExitStack() as theirs:
             streams = [os.open(os.devnull, os.O_RDONLY)]
             theirs.callback(os.close, streams[0])
@@ -252,11 +266,8 @@ class _Run:
             pipe.read()  # the rest: no pipe holds more than one read takes
         if exited.interruption:
             raise _CommandStopped(Outcome("interrupted", exited.interruption, "lease_expired"))
-        if exited.status == 128 + signal.SIGTERM and not self.failure:
-            # Slurm, or a host that shuts down, signals every process, and maybe this one last.
-            await asyncio.sleep(_SIGNAL_LAG_SECONDS)
-            if stop_signals_received() > signals_before:
-                raise _CommandStopped(SHUT_DOWN)
+        if not self.failure:
+            await _rule_out_shutdown(exited, started_at, on_runner="service" in attempt.grant)
         if not (exited.succeeded or self.failure):
             self.failure = str(exited), "error"
         return exited.status

@@ -1,5 +1,6 @@
 """Real runners on one host, and the commands that they run there."""
 
+import contextlib
 import os
 import signal
 
@@ -29,6 +30,18 @@ def test_a_command_that_is_signalled_with_its_runner_goes_back_to_the_queue(yard
     assert runner.wait(60) == 0
     assert yard.attempts(both) == [("interrupted", "shutdown")]
     assert yard.co.inspect(both.id).status == "queued"
+
+
+def test_so_does_a_shell_that_outlives_its_child_if_there_is_no_grace(yard):
+    runner = yard.runner("--shell", "--grace", 0)
+    job = yard.enqueue("shell", command="sleep 600 & echo $! > new; mv new child; wait; true")
+    wait_until((yard.folder / "child").exists, 60)
+    child = int((yard.folder / "child").read_text())
+    runner.terminate()
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(child, signal.SIGTERM)
+    assert runner.wait(60) == 0
+    assert yard.attempts(job) == [("interrupted", "shutdown")]
 
 
 def test_runners_on_one_host_get_different_gpus(yard):
