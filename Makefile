@@ -7,7 +7,7 @@ TEST_PROCESSES ?= 4
 NEWEST_PYTHON ?= 3.14
 WITH_LARGE = -m 'large or not (slow or network or inference or chaos or torch or slurm)'
 
-.PHONY: setup test test-slow test-install test-inference test-torch test-slurm test-pgbouncer test-pgbouncer-short test-oldest test-newest test-rest freeze model test-chaos chaos recovery reference lint format run bench
+.PHONY: setup test test-slow test-install test-inference test-torch test-slurm test-pgbouncer test-pgbouncer-short test-oldest test-newest test-rest freeze model test-chaos chaos chaos-fleet recovery reference lint format run bench
 
 setup: $(VENV)/.dev
 
@@ -105,12 +105,15 @@ model: $(VENV)/.dev
 		-m 'slow or not slow' --timeout 0 $(addprefix tests/kernel/test_,model.py lab.py batches.py) $(ARGS) \
 		|| { echo "Again: make model SEED=$$seed RUNS=$(RUNS)"; exit 1; }
 
-# A short seeded run of the fault harness, and four in which its checker must fail.
+# A short seeded run of the fault harness, four in which its checker must fail, and one of the fleet.
 test-chaos: $(VENV)/.dev
 	$(BIN)/python -m pytest -m chaos tests/chaos $(ARGS)
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+chaos-fleet: $(VENV)/.dev
+	$(BIN)/python -m tests.chaos.fleet $(ARGS)
 
 recovery: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos.recovery $(ARGS)

@@ -30,7 +30,7 @@ Tuning = dict[str, dict[str, float]]  # profile -> option -> value
 @dataclass(frozen=True)
 class Settings:
     dsn: str
-    workload: str  # the tuning profile: "drain", "latency", "slots", "steps" or "batches"
+    workload: str  # the tuning profile, such as "drain", "latency" or "slots"
     sleep: float
     out: str
     overrides: dict[str, float]

@@ -9,11 +9,13 @@ from coordinator import AsyncCoordinator, current_job
 
 # resources = how many other resources exist, each with a job waiting
 # open_enqueue = `snapshot` leaves an enqueue uncommitted, in place of its old snapshot
+# interval, local, powered_off = `reclaim`'s provider, and whether a lost machine closes nothing
 TUNING: Tuning = {
     "drain": {"concurrency": 2000, "open_enqueue": 0},
     "steps": {"concurrency": 1000},
     "latency": {"concurrency": 8},
     "slots": {"concurrency": 8, "resources": 0},
+    "fleet": {"interval": 2, "local": 0, "powered_off": 0},
 }
 
 

@@ -1,5 +1,6 @@
 """The client processes of a run, kept running as a service manager would keep them."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -70,8 +71,17 @@ class Actor:
     def pid(self):
         return self._process.pid
 
+    @property
+    def alive(self):
+        return bool(self._process and self._process.is_alive())
+
+    @property
+    def status(self):
+        """None until it has exited."""
+        return self._process and self._process.exitcode
+
     def revive(self):
-        if self._process and self._process.is_alive():
+        if self.alive:
             return
         if self._process and self._process.exitcode != -signal.SIGKILL:
             journal.note("exit", process=self.name, status=self._process.exitcode)
@@ -84,8 +94,9 @@ class Actor:
         self._process.start()
 
     def signal(self, number):
-        if self._process.is_alive():
-            os.kill(self.pid, number)
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     def kill(self):
         if self._process:

@@ -1,0 +1,1 @@
+"""A provisioner on a cloud that misbehaves, and a checker of what came of it: docs/faults.md."""
