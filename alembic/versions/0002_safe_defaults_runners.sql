@@ -11,15 +11,14 @@ alter table _session add host text;  -- null: its runner did not say
 
 alter table _workspace add max_machines integer;  -- of installation provisioners; null: no cap
 
--- When a workspace last got a shared machine for a label set.
+-- When a workspace last got a shared machine of one kind.
 create sequence _served_number as bigint;
 create table _served (
     workspace_id uuid,
-    label_key uuid,  -- a digest, since the labels can be too long for an index
-    labels text[] not null,
+    kind uuid,  -- a digest of the machine's labels, which can be too long for an index
     number bigint not null,
     served_at timestamptz not null,
-    primary key (workspace_id, label_key)
+    primary key (workspace_id, kind)
 );
 
 drop type _sweep, _need cascade;
@@ -32,9 +31,11 @@ create type _supply as (
     budget bigint
 );
 
--- Where the workspace of a lane of runner jobs stands on a shared fleet.
-create type _standing as (
-    workspace_no integer,
-    held bigint,  -- machines that it has, of those that could serve this lane
-    room bigint   -- under its cap; null: it has none
+-- What a lane of runner jobs gets of a poll.
+create type _share as (
+    lane_no integer,
+    idle bigint,
+    boots bigint,
+    launches bigint,
+    held_back boolean  -- by a limit or a cap, maybe
 );

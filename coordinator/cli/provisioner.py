@@ -11,8 +11,8 @@ from coordinator.cli import options as o
 from coordinator.cli import service_flags
 from coordinator.cli.logs import LogLevel, start_logging
 from coordinator.cli.output import print_table, say
-from coordinator.db.http.session import Session
-from coordinator.runners.provisioner.config import load, unused_arguments
+from coordinator.db.http.session import Session, checked_url
+from coordinator.runners.provisioner.config import doubts, load
 from coordinator.runners.provisioner.main import provision
 
 
@@ -38,8 +38,10 @@ def provisioner(
     it waits for those too, and clears them away. A second signal ends the wait.
     """
     config = load(file)
-    for key in unused_arguments(config):
-        say(f"{file}: templates.{key}.runner goes nowhere, since provider.start has no {{runner}}")
+    for doubt in doubts(config):
+        say(f"{file}: {doubt}")
+    for given in filter(None, (config.url, config.runner_url)):
+        checked_url(given)
     if check:
         rows = [{"template": key, **dict(each)} for key, each in config.templates.items()]
         print_table(rows, ("template", "labels", "maximum", "warm", "cost"))

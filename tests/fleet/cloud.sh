@@ -1,6 +1,6 @@
 #!/bin/bash
 # Machines that exist until they are stopped, which kills them. A file in cloud/ named after a
-# template or after `list` holds a line of shell that runs first; one named TEMPLATE.after, last.
+# template, `list` or `stop` holds a line of shell that runs first; one named TEMPLATE.after, last.
 action=$1 name=${2-} template=${3-list}
 [ "$action" = list ] || echo "$action $name" >>cloud/calls
 mishap() { [ ! -e "cloud/$1" ] || eval "$(cat "cloud/$1")"; }
@@ -14,6 +14,7 @@ start)
     ;;
 list) mishap list && ls cloud/machines ;;
 stop)
+    mishap stop
     [ ! -s "cloud/machines/$name" ] || kill -KILL -- "-$(cat "cloud/machines/$name")"
     rm -f "cloud/machines/$name"
     ;;

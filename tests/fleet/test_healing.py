@@ -134,6 +134,16 @@ def test_a_start_that_fails_once_its_runner_is_at_work_costs_no_job(yard, cloud)
     finish(yard, held)
 
 
+def test_a_stop_that_fails_is_named_as_the_cause(yard, cloud):
+    cloud.behave("stop", "echo denied >&2; exit 1")
+    cloud.provisioner(template(maximum=1))
+    first, second = yard.enqueue("square", n=1), yard.enqueue("square", n=2)
+    first.result(60)
+    wait_until(lambda: "denied" in second.why().reason, 60, interval=0.2)
+    cloud.behave("stop", "true")
+    assert second.result(60) == 4
+
+
 def rotate(yard, token):
     query = "select secret from coordinator.rotate_token(%s, overlap => '0')"
     return yard.sql.execute(query, [token]).fetchone()[0]

@@ -143,7 +143,7 @@ def test_commands_that_fail_are_quoted_and_start_nothing_blind(yard):
     assert not (yard.folder / "started").exists()
     (yard.folder / "machines").touch()
     wait_until(lambda: "exited with status 7: full: ***" in provisioner.log())
-    assert yard.instances("failed")
+    wait_until(lambda: yard.instances("failed"))
     assert "hunter2" not in wait_until((yard.folder / "started").read_text)
 
 

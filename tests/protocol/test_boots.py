@@ -100,5 +100,7 @@ def test_no_job_waits_for_a_larger_machines_boot_or_one_that_may_never_end(world
 
 def test_a_machine_that_enrols_without_its_templates_labels_holds_up_no_job(world):
     provisioner = world.provisioner()
-    assert provisioner.boot(provisioner.reserve()).enroll(["windows"]) is None
+    machine = provisioner.boot(provisioner.reserve())
+    assert machine.enroll(["windows"]) == "409 runner-control-session-invalid"
+    assert 'its template promised ["linux"]' in provisioner.status(machine)["failure"]
     assert provisioner.poll()["reservations"][0]["labels"] == LINUX

@@ -162,19 +162,52 @@ def test_a_host_application_has_a_moment_to_tell_how_a_clean_exit_went(world):
         provisioner.report(machine.name, "stopped")
         if lease.execution == told["jobExecutionId"]:
             world.ended(told, "succeeded")
-    world.sweep(6)
+    world.sweep(31)
     assert world.history() == [("completed", None), ("interrupted", "lease_expired")]
 
 
-def test_a_fenced_transaction_puts_off_the_end_of_a_lost_job_only_while_it_lasts(world):
+@pytest.mark.parametrize("status", ["succeeded", "cancelled"])
+def test_that_moment_counts_from_when_the_report_arrives(world, status):
+    provisioner, ids = world.provisioner(), world.queued()
+    machine = provisioner.start(provisioner.poll()["reservations"][0]["reservation_id"])
+    assert machine.register().claim()
+    world.clock.advance(20)
+    provisioner.report(machine.name, "terminated", -10)
+    world.ended(ids, status)
+    world.sweep()
+    assert world.history()[0][0] == {"succeeded": "completed", "cancelled": "cancelled"}[status]
+
+
+@pytest.mark.parametrize(
+    "lock",
+    [
+        "select assert_fence(id, token) from _lease where id = %s",
+        "select from _ledger join _lease using (resource_id) where id = %s for update of _ledger",
+    ],
+)
+def test_an_open_transaction_puts_off_the_end_of_a_lost_job_and_nothing_else(world, lock):
     provisioner = world.provisioner()
-    machine, lease = busy(world, provisioner)
+    machine, lease = busy(world, provisioner, resource=world.resource())
     with world.transaction() as conn:
-        conn.execute("select assert_fence(%s, %s)", [lease.job["id"], lease.job["token"]])
-        provisioner.report(machine.name, "failed")
+        conn.execute(lock, [lease.job["id"]])
+        assert provisioner.report(machine.name, "failed") == 0
+        assert world.value("select wake_in from advance_runner_jobs()") <= 0.5
         assert world.history() == []
     world.sweep()
     assert world.history() == [("interrupted", "lease_expired")]
+
+
+def test_a_silent_machine_that_is_to_be_stopped_gets_no_job_if_it_speaks_again(world):
+    provisioner = world.provisioner()
+    machine = provisioner.boot()
+    machine.enroll()
+    for seconds in (36, 10):
+        world.clock.advance(seconds)
+        status = provisioner.status(machine)
+    assert status["stop"]
+    machine.heartbeat()
+    world.enqueue()
+    assert provisioner.poll()["reservations"]
 
 
 def test_a_machine_that_is_given_up_gets_no_job_and_one_that_has_just_got_one_stays(world):

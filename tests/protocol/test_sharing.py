@@ -55,15 +55,36 @@ def test_a_free_machine_goes_to_whoever_holds_the_fewest(world):
     assert Counter(place for place, _ in shared.run(slots=6)) == {0: 1, 1: 5}
 
 
-def test_machines_of_another_kind_do_not_count(world):
+@pytest.mark.parametrize("large", [GPU, [*GPU, *LINUX]])
+def test_machines_of_another_kind_do_not_count(world, large):
     shared = Shared(world)
     world.enqueue(3)
     assert len(shared.run()) == 3
     for space in shared.spaces:
         space.enqueue(2, GPU)
         world.clock.advance(1)
-    offered = template(LINUX, 0), template(GPU, 1, "gpu")
+    offered = template(LINUX, 0), template(large, 1, "gpu")
     assert shared.one_at_a_time(4, *offered) == [0, 1, 0, 1]
+
+
+def test_nor_do_they_within_one_poll(world):
+    shared = Shared(world)
+    world.enqueue(10)
+    for space in shared.spaces:
+        world.clock.advance(1000)
+        space.enqueue(8, GPU)
+    answer = shared.provisioner.poll(template(), template(GPU, 4, "gpu"), budget=14)
+    assert sorted(each["count"] for each in answer["reservations"]) == [2, 2, 10]
+
+
+def test_priority_orders_a_workspaces_own_jobs(world):
+    shared, resource = Shared(world), world.resource(capacity=1)
+    world.enqueue(2, LINUX, resource)
+    world.enqueue(2, GPU, resource, priority=100)
+    shared.spaces[1].enqueue(4, LINUX, resource)
+    shared.one_at_a_time(8, template(), template(GPU, key="gpu"))
+    query = "select labels from history where tenant = %s order by token"
+    assert [labels for (labels,) in world.rows(query, world.name)] == [GPU, GPU, LINUX, LINUX]
 
 
 def test_idle_machines_are_shared_too(world):

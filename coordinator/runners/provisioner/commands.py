@@ -42,6 +42,9 @@ class CommandProvider:
         with contextlib.suppress(ProviderError):
             await self.stop(name)
 
+    def log_of(self, name: str) -> str:
+        return "its log at the provider"
+
     def close(self) -> None:
         pass
 
@@ -60,7 +63,8 @@ class CommandProvider:
             except OSError as error:
                 raise ProviderError(f"provider.{action}: {argv[0]}: {error.strerror}") from None
             try:
-                status = await asyncio.wait_for(process.wait(), self._settings.timeout)
+                async with asyncio.timeout(self._settings.timeout):
+                    status = await process.wait()
             except TimeoutError:
                 raise ProviderTimeout(
                     f"provider.{action} ran longer than {self._settings.timeout:g} s"

@@ -176,11 +176,17 @@ def _faults(config: Config) -> Iterator[str]:
             yield f"templates.{key}.vars.{name} has no effect: provider.start has no {{{name}}}"
 
 
-def unused_arguments(config: Config) -> list[str]:
-    """The templates whose `runner` reaches no machine. A start script may have its own."""
-    if not config.provider.start or "runner" in _placeholders(config.provider):
-        return []
-    return [key for key, template in config.templates.items() if template.runner]
+def doubts(config: Config) -> Iterator[str]:
+    """What is probably a mistake, and yet can be meant."""
+    provider = config.provider
+    for key, template in config.templates.items():
+        if provider.start and template.runner and "runner" not in _placeholders(provider):
+            yield f"templates.{key}.runner goes nowhere, since provider.start has no {{runner}}"
+    if provider.stop and len(provider.stop) > 1 and "{name}" not in " ".join(provider.stop):
+        yield "provider.stop has no {name}, so it cannot tell which machine to stop"
+    for action in ("start", "list", "stop"):
+        for sign in {"|", "&&", "||", ">"}.intersection(getattr(provider, action) or ()):
+            yield f"provider.{action} gets {sign} as an argument, since no shell runs it: use sh -c"
 
 
 def _placeholders(provider: Provider) -> set[str | None]:

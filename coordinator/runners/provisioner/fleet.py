@@ -24,6 +24,8 @@ class Machine:
     """Of its start, until the server has been told."""
     seen_at: float = field(default_factory=time.monotonic)
     """When it was last listed, or its start returned."""
+    listed: bool = False
+    """Ever."""
     misses: int = 0
     """How many listings in a row have left it out."""
     missed_at: float = -math.inf
@@ -32,6 +34,8 @@ class Machine:
     """For one whose start was cut short."""
     stopped: bool = False
     """A command to stop it has succeeded."""
+    stuck: str | None = None
+    """Why it is still there, long after it was to stop."""
 
     # From the server.
     activity: str = "booting"
@@ -56,6 +60,7 @@ class Machine:
 class Fleet:
     def __init__(self, prefix: str) -> None:
         self.machines: dict[str, Machine] = {}
+        self.listings = 0
         self._prefix = f"{prefix}--"
 
     def add(self, template: str, *, spare: bool) -> Machine:
@@ -72,12 +77,13 @@ class Fleet:
     def note_listing(self, listed: Collection[str], asked_at: float) -> bool:
         """Says whether it has news: a machine that is new, or newly missing."""
         count, now, news = len(self.machines), time.monotonic(), False
+        self.listings += 1
         for name in listed:
             if name.startswith(self._prefix) and len(name) <= 255 and name not in self.machines:
                 self.adopt(name)
         for machine in self.machines.values():
             if machine.name in listed:
-                machine.seen_at, machine.misses = now, 0
+                machine.listed, machine.seen_at, machine.misses = True, now, 0
             elif not machine.starting and machine.seen_at < asked_at:
                 machine.misses += 1
                 machine.missed_at = now if machine.misses == 1 else machine.missed_at

@@ -24,6 +24,7 @@ from coordinator.runners.provisioner.templates import Templates
 log = logging.getLogger("coordinator.provisioner")
 
 STOP_AGAIN_SECONDS = 5.0
+_LINGER_SECONDS = 300.0  # a cloud may list a machine for minutes while it shuts down
 
 
 class Launcher:
@@ -95,8 +96,9 @@ class Launcher:
                 machine.failure = str(error)
                 if not machine.enrolled:
                     self._templates.failed(machine.template, str(error), in_boot=False)
-                    if isinstance(error, ProviderTimeout):  # each would wait as long
-                        self.drop_queued(machine.template)
+                    if isinstance(error, ProviderTimeout):
+                        machine.may_appear_until = time.monotonic() + self._provider.list_delay
+                        self.drop_queued(machine.template)  # each would wait as long
             else:
                 machine.started = True
                 self._templates.worked(machine.template, booted=False)
@@ -128,19 +130,21 @@ class Launcher:
         log.debug("stopping %s: %s", machine.name, machine.stop_reason)
         if start := self._starts.get(machine):
             await asyncio.wait([start])
-        warned = False
+        overdue_at = time.monotonic() + self._config.provider.stop_grace + _LINGER_SECONDS
         while True:
             try:
                 async with self._room["stop", machine.template]:
                     await self._provider.stop(machine.name)
-                machine.stopped, error = True, None
-            except ProviderError as caught:
-                error = caught
+                machine.stopped = True
+                trouble = "it is still listed" if time.monotonic() > overdue_at else None
+            except ProviderError as error:
+                trouble = str(error)
             await asyncio.sleep(STOP_AGAIN_SECONDS)
             # Many commands fail for a machine that has just gone, and that is no news.
-            if error and not (warned or machine.misses):
-                log.warning("cannot stop %s, and will keep trying: %s", machine.name, error)
-                warned = True
+            if trouble and not machine.misses:
+                message = f"cannot stop {machine.name}: {trouble}"
+                log.log(logging.DEBUG if machine.stuck else logging.WARNING, "%s", message)
+                machine.stuck = message
 
     async def _remove(self, machine: Machine) -> None:
         async with self._room["stop", machine.template]:

@@ -27,6 +27,7 @@ class Link:
         self._token = token
         self._any_identity = any_identity
         self._identity = ""
+        self._workspace_id: str | None = None
         self._tried = token.secret
 
     @property
@@ -38,7 +39,7 @@ class Link:
     async def identify(self) -> str:
         """Also under a lapsed token, whose machines may still be up."""
         answer = await self._session.apost(f"{_INSTANCES}/statuses", {"machines": []}, retry_for=30)
-        self._identity = str(answer["id"])
+        self._identity, self._workspace_id = str(answer["id"]), answer["workspace_id"]
         return self._identity
 
     async def poll(self, request: dict[str, Any]) -> Any:
@@ -50,6 +51,11 @@ class Link:
         except DatabaseUnavailable:
             self.broke_at = time.monotonic()
             raise
+        except NotAuthorized as error:
+            if self._workspace_id:
+                raise
+            cure = "`coordinator workspace policy --serve` names the workspaces that it may serve"
+            raise NotAuthorized(f"{error}: {cure}") from None
 
     async def record(self, kind: str, instances: list[dict[str, Any]]) -> list[dict[str, Any]]:
         request = {"provider_kind": kind, "runner_instances": instances}
@@ -89,14 +95,15 @@ class Link:
         path = self._token.path
         with contextlib.closing(Session(self.url, secret, 1)) as trial:
             try:
-                identity = (await trial.asend(Request("GET", "provisioners/me")))["id"]
+                me = await trial.asend(Request("GET", "provisioners/me"))
             except (Unauthenticated, NotAuthorized) as error:
                 log.warning("the new secret in %s is not used: %s", path, error)
             else:
-                if identity == self._identity or self._any_identity:
+                same_scope = me.get("workspace_id") == self._workspace_id
+                if me["id"] == self._identity or (self._any_identity and same_scope):
                     self._session.token = secret
                     log.info("using the new secret in %s", path)
-                else:  # after a restart, nobody would look for machines of the old name
+                else:  # it would lose track of its machines
                     log.warning(
                         "the new secret in %s is not used: it is another token's. "
                         "`coordinator token rotate %s` gives this one a new secret",

@@ -85,6 +85,9 @@ class LocalProvider:
             for log in sorted(ended, key=os.path.getmtime)[:-_LOGS_KEPT]:
                 log.unlink()
 
+    def log_of(self, name: str) -> str:
+        return str(self._logs / f"{name}.log")
+
     def close(self) -> None:
         self._channel.close()
         self._starter.kill()

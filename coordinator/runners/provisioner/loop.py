@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from coordinator.db.http.session import TokenLapsed
 from coordinator.errors import CoordinatorError, Unauthenticated
 from coordinator.runners.provisioner.config import Config
 from coordinator.runners.provisioner.fleet import Fleet
@@ -71,7 +72,7 @@ class Provisioner:
             raise Unauthenticated(str(self._link.refusal))
 
     def _is_empty(self) -> bool:
-        return self._listed.is_set() and not (self._machines or self._templates.blind)
+        return self._fleet.listings > 1 and not (self._machines or self._templates.blind)
 
     async def _leave(self) -> None:
         """Stop the machines that have no work, and with `drain` wait for the others too."""
@@ -100,9 +101,14 @@ class Provisioner:
         await self._listed.wait()
         await self._surveyed.wait()
         self._changed.clear()
-        if self._link.refusal:
-            await self._changed.wait()
-            return
+        if not self._link.refusal:
+            with contextlib.suppress(TokenLapsed):
+                await self._poll()
+                return
+            self._survey_due.set()  # which says so
+        await self._changed.wait()
+
+    async def _poll(self) -> None:
         if not self._service.failing:
             await self._create([(key, None) for key in self._templates.warm_shortfall()[:_BATCH]])
         templates = self._templates.advertisement()
@@ -209,7 +215,8 @@ async def _until(condition: Callable[[], object], seconds: float = math.inf) -> 
 async def _repeat(work: Callable[[], Awaitable[None]], outage: Outage) -> None:
     """Repeat `work` for ever. The server and the provider may both be down for a while."""
     delay = 0.0
-    while True:
+    task = asyncio.current_task()
+    while task and not task.cancelling():  # a library may swallow the cancellation
         try:
             await work()
         except CoordinatorError as error:

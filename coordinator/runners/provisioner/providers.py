@@ -54,4 +54,7 @@ class Provider(Protocol):
     async def remove(self, name: str) -> None:
         """Clear away what is left of a machine that is no longer listed."""
 
+    def log_of(self, name: str) -> str:
+        """Where to look for what a machine printed."""
+
     def close(self) -> None: ...

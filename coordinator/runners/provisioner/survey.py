@@ -86,14 +86,26 @@ class Surveyor:
             return None
         elif machine.stop_reason and not machine.has_job:
             reason = "it was stopped" if machine.activity != "done" else "it exited"
-        elif self._provider.exact or self._seems_gone(machine):
-            reason = "it is no longer listed"
-            if not (machine.enrolled or machine.inherited):
-                reason = "it ended before it enrolled: see its log"
+        elif self._is_exact(machine) or self._seems_gone(machine):
+            reason = self._why_missing(machine)
         else:
             return None
-        certain = self._provider.exact and machine.misses > 0
+        certain = self._is_exact(machine) and machine.misses > 0
         return {"name": machine.name, "reason": as_reason(reason), "certain": certain}
+
+    def _is_exact(self, machine: Machine) -> bool:
+        """An earlier run may have had its local machines on another host, or in another folder."""
+        return self._provider.exact and not machine.inherited
+
+    def _why_missing(self, machine: Machine) -> str:
+        if machine.enrolled or machine.inherited:
+            return "it is no longer listed"
+        if machine.listed or self._provider.exact:
+            where = self._provider.log_of(machine.name)
+            return f"{machine.name} ended before it enrolled: see {where}"
+        return (
+            f"{machine.name} never enrolled, and provider.list did not print it within list_delay"
+        )
 
     def _seems_gone(self, machine: Machine) -> bool:
         """Whether it is missing and its runner is silent. The server checks the latter again."""
@@ -138,7 +150,11 @@ class Surveyor:
                 log.warning("%s was lost with its job: %s", machine.name, failure)
         closed = machine.activity == "ended" or (self._link.refusal and not machine.has_job)
         if closed and machine.stop_reason and self._has_left(machine):
-            log.log(logging.INFO if machine.enrolled else logging.DEBUG, "%s ended", machine.name)
+            log.log(
+                logging.INFO if machine.enrolled and machine.started else logging.DEBUG,
+                "%s ended",
+                machine.name,
+            )
             del self._fleet.machines[machine.name]
             self._launcher.remove(machine)
         elif machine.stop_reason:

@@ -70,6 +70,7 @@ class Templates:
 
     def advertisement(self) -> list[dict[str, Any]]:
         counts = Counter((each.template, each.enrolled) for each in self._machines)
+        stuck = {each.template: each.stuck for each in self._machines if each.stuck}
         return [
             {
                 "template_key": key,
@@ -79,7 +80,7 @@ class Templates:
                 "running": counts[key, True],
                 "maximum": self._settings[key].maximum,
             }
-            | self._problem(key)
+            | self._problem(key, stuck.get(key))
             for key, free in self.free_slots().items()
         ]
 
@@ -117,6 +118,6 @@ class Templates:
                 found.append(machine)
         return found
 
-    def _problem(self, key: str) -> dict[str, str]:
-        problem = self.blind or (key in self._troubles and self._troubles[key].message)
+    def _problem(self, key: str, stuck: str | None) -> dict[str, str]:
+        problem = self.blind or (key in self._troubles and self._troubles[key].message) or stuck
         return {"problem": as_reason(problem)} if problem else {}

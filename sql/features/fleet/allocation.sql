@@ -79,43 +79,32 @@ begin
     return v_lanes;
 end $$;
 
--- Whether one kind of machine could serve both label sets.
-create or replace function _compete(p_offered _template[], p_labels text[], p_others text[]) returns boolean
+-- A kind of machine is its labels. This is the kind that a job with these labels would get first.
+create or replace function _kind_for(p_supply _supply, p_labels text[]) returns text[]
 language plpgsql immutable as $$
 begin
-    return p_labels = p_others or _free_slots(p_offered, p_labels || p_others) is not null;
+    return (
+        select labels from unnest(p_supply.idle || p_supply.boots || p_supply.templates) with ordinality
+        where labels @> p_labels and slots > 0 order by ordinality limit 1);
 end $$;
 
--- Puts the lanes in the order in which a shared fleet serves them: first the workspace that holds
--- the fewest machines, then the one that was served longest ago. Only machines that could serve the
--- lane count, or a workspace with many of one kind would never get one of another.
-create or replace function _line_up(
-    inout lanes _demand_lane[], p_workspaces _workspace[], p_offered _template[], out standings _standing[]
-) language plpgsql stable as $$
+-- For each workspace's name: its id, the room under its cap, and how many shared machines of each kind it holds.
+create or replace function _standings(p_workspaces _workspace[], p_templates _template[]) returns jsonb
+language plpgsql stable as $$
 declare
-    v_places jsonb := (select jsonb_object_agg(name, ordinality) from unnest(p_workspaces) with ordinality);
     v_holdings jsonb := (
-        select jsonb_object_agg(workspace_id, holdings) from (
-            select held.workspace_id, jsonb_agg(jsonb_build_object('labels', labels, 'count', count)) as holdings
-            from _machines_held held join _token t on t.id = held.provisioner_id
-            where t.workspace_id is null group by held.workspace_id) each_workspace);
+        select jsonb_object_agg(workspace_id, jsonb_build_object('total', total, 'held', kinds)) from (
+            select workspace_id, sum(count) as total, jsonb_object_agg(kind, count) as kinds from (
+                select held.workspace_id, sum(held.count) as count, coalesce(
+                    (select labels from unnest(p_templates) where labels @> held.labels limit 1), held.labels)::text as kind
+                from _machines_held held join _token t on t.id = held.provisioner_id
+                where t.workspace_id is null group by 1, 3) each_kind
+            group by workspace_id) each_workspace);
 begin
-    select coalesce(array_agg(lane order by held, served, place, nth), '{}'),
-        coalesce(array_agg(row(place, held, room)::_standing order by held, served, place, nth), '{}')
-    into lanes, standings
-    from (
-        select row(workspace, labels, queued, reserved, oldest_at, urgency, wanted, limits)::_demand_lane as lane,
-            ordinality as nth, place, counted.held, (p_workspaces[place]).max_machines - counted.total as room, (
-                select coalesce(max(number), 0) from _served
-                where workspace_id = (p_workspaces[place]).id and wanted
-                    and _compete(p_offered, listed.labels, _served.labels)) as served
-        from unnest(lanes) with ordinality listed
-        cross join lateral (select (v_places -> workspace)::integer as place) placed
-        cross join lateral (
-            select coalesce(sum(count), 0) as total,
-                coalesce(sum(count) filter (where _compete(p_offered, listed.labels, holding.labels)), 0) as held
-            from jsonb_to_recordset(v_holdings -> (p_workspaces[place]).id::text) holding (labels text[], count bigint)
-        ) counted offset 0) ranked;
+    return (
+        select jsonb_object_agg(name, jsonb_build_object('id', id, 'place', ordinality, 'held', v_holdings -> id::text -> 'held',
+            'room', max_machines - coalesce((v_holdings -> id::text -> 'total')::bigint, 0)))
+        from unnest(p_workspaces) with ordinality);
 end $$;
 
 -- Takes up to p_count machines off the supply: idle ones, then those that are booting, then new ones.
@@ -137,59 +126,101 @@ begin
         _draw_slots(supply.templates, p_labels, launches), greatest(supply.budget - idle - boots - launches, 0));
 end $$;
 
--- Hands out the supply, as far as limits and caps allow. Among rivals it goes one machine at a time, to
--- whoever then holds the fewest, and so does the room under the limits that they share.
--- A row is a grant to a lane, or says that a limit or a cap held the lane back.
-create or replace function _share_out(p_lanes _demand_lane[], p_standings _standing[], p_supply _supply)
-returns table (lane_no integer, idle bigint, boots bigint, launches bigint, held_back boolean)
-language plpgsql immutable as $$
+-- What each workspace would get if it were alone: its lanes in order, as far as limits and its cap allow.
+create or replace function _shares_alone(
+    p_lanes _demand_lane[], p_covered bigint[], p_used jsonb, p_standings jsonb, p_supply _supply
+) returns _share[] language plpgsql immutable as $$
 declare
-    v record := _cover(p_lanes);
-    v_covered bigint[] := v.counts;
-    v_used jsonb := v.used;
-    v_open integer[] := array(
-        select ordinality from unnest(p_lanes) with ordinality where wanted and queued > v_covered[ordinality]);
-    v_rivals boolean := (select count(distinct (p_standings[place]).workspace_no) > 1 from unnest(v_open) place);
-    v_given bigint[] := array_fill(0, array[cardinality(p_lanes)]);  -- to each workspace
-    v_still_open integer[];
-    v_level bigint;
+    v_shares _share[] := '{}';
+    v_supply _supply;
+    v_used jsonb;
+    v_room bigint;
     v_count bigint;
-    v_standing _standing;
+    v record;
+    i integer;
     n _demand_lane;
 begin
+    for i in select ordinality from unnest(p_lanes) with ordinality where wanted order by workspace, ordinality loop
+        if n.workspace is distinct from (p_lanes[i]).workspace then
+            v_supply := p_supply;
+            v_used := p_used;
+            v_room := p_standings -> (p_lanes[i]).workspace ->> 'room';
+        end if;
+        n := p_lanes[i];
+        v := _draw(v_supply, n.labels, _fitting(n.limits, v_used, least(n.queued - p_covered[i], v_room)));
+        v_count := v.idle + v.boots + v.launches;
+        v_shares := v_shares || row(i, v.idle, v.boots, v.launches,
+            v_count < n.queued - p_covered[i] and (n.limits is not null or v_room is not null))::_share;
+        v_supply := v.supply;
+        v_room := v_room - v_count;
+        v_used := case when v_count = 0 then v_used else _with_use(n.limits, v_used, v_count) end;
+    end loop;
+    return v_shares;
+end $$;
+
+-- Rivals get their shares one machine at a time, and so the room under the limits that they have in
+-- common. Each goes to the workspace that holds the fewest of its kind, and among those to the one
+-- that was given that kind longest ago. Kinds count apart, or many of one would cost it all of another.
+create or replace function _shares_in_turns(
+    p_lanes _demand_lane[], p_alone _share[], p_used jsonb, p_standings jsonb, p_supply _supply
+) returns _share[] language plpgsql stable as $$
+declare
+    v_shares _share[] := array(select row(lane_no, 0, 0, 0, true)::_share from unnest(p_alone) where held_back);
+    v_lane_nos integer[];
+    v_wanted bigint[];
+    v_held bigint[];  -- at the place of the first lane with the same workspace and kind
+    v_first_nos integer[];
+    v_open integer[];
+    v_still_open integer[];
+    v_level bigint;
+    v record;
+    i integer;
+    n _demand_lane;
+begin
+    select array_agg(lane_no order by nth), array_agg(count order by nth), array_agg(held order by nth),
+        array_agg(first_no order by nth), array_agg(nth order by nth)
+    into v_lane_nos, v_wanted, v_held, v_first_nos, v_open
+    from (
+        select *, min(nth) over (partition by id, kind) as first_no from (
+            select *, row_number() over (order by held, served, place, lane_no) as nth from (
+                select lane_no, idle + boots + launches as count, kind, standing -> 'id' as id, standing -> 'place' as place,
+                    coalesce((standing -> 'held' -> found.kind)::bigint, 0) as held, coalesce((
+                        select number from _served
+                        where workspace_id = (standing ->> 'id')::uuid and _served.kind = _as_uuid(found.kind)), 0) as served
+                from unnest(p_alone), lateral (
+                    select _kind_for(p_supply, (p_lanes[lane_no]).labels)::text as kind,
+                        p_standings -> (p_lanes[lane_no]).workspace as standing offset 0) found
+                where idle + boots + launches > 0) standing) ordered) grouped;
     while v_open <> '{}' loop
-        v_level := (
-            select min((p_standings[place]).held + coalesce(v_given[(p_standings[place]).workspace_no], 0))
-            from unnest(v_open) place);
+        v_level := (select min(v_held[v_first_nos[place]]) from unnest(v_open) place);
         v_still_open := '{}';
-        foreach lane_no in array v_open loop
-            v_standing := coalesce(p_standings[lane_no], row(1, 0, null)::_standing);
-            if v_rivals and v_standing.held + coalesce(v_given[v_standing.workspace_no], 0) > v_level then
-                v_still_open := v_still_open || lane_no;
-                continue;
+        foreach i in array v_open loop
+            if v_held[v_first_nos[i]] = v_level then
+                n := p_lanes[v_lane_nos[i]];
+                v := _draw(p_supply, n.labels, _fitting(n.limits, p_used, 1));
+                continue when v.idle + v.boots + v.launches = 0;
+                v_shares := v_shares || row(v_lane_nos[i], v.idle, v.boots, v.launches, false)::_share;
+                p_supply := v.supply;
+                p_used := _with_use(n.limits, p_used, 1);
+                v_held[v_first_nos[i]] := v_level + 1;
+                v_wanted[i] := v_wanted[i] - 1;
             end if;
-            n := p_lanes[lane_no];
-            v_count := least(n.queued - v_covered[lane_no], case when v_rivals then 1 end);
-            v := _draw(p_supply, n.labels, _fitting(
-                n.limits, v_used, least(v_count, v_standing.room - coalesce(v_given[v_standing.workspace_no], 0))));
-            idle := v.idle;
-            boots := v.boots;
-            launches := v.launches;
-            p_supply := v.supply;
-            held_back := idle + boots + launches < v_count and (n.limits is not null or v_standing.room is not null);
-            v_count := idle + boots + launches;
-            if v_count > 0 then
-                v_covered[lane_no] := v_covered[lane_no] + v_count;
-                v_given[v_standing.workspace_no] := coalesce(v_given[v_standing.workspace_no], 0) + v_count;
-                v_used := _with_use(n.limits, v_used, v_count);
-                if v_rivals and v_covered[lane_no] < n.queued then
-                    v_still_open := v_still_open || lane_no;
-                end if;
-            end if;
-            if v_count > 0 or held_back then
-                return next;
+            if v_wanted[i] > 0 then
+                v_still_open := v_still_open || i;
             end if;
         end loop;
         v_open := v_still_open;
     end loop;
+    return v_shares;
+end $$;
+
+create or replace function _share_out(p_lanes _demand_lane[], p_standings jsonb, p_supply _supply)
+returns _share[] language plpgsql stable as $$
+declare
+    v record := _cover(p_lanes);
+    v_alone _share[] := _shares_alone(p_lanes, v.counts, v.used, p_standings, p_supply);
+begin
+    return case when 1 < (
+        select count(distinct (p_lanes[lane_no]).workspace) from unnest(v_alone) where idle + boots + launches > 0)
+    then _shares_in_turns(p_lanes, v_alone, v.used, p_standings, p_supply) else v_alone end;
 end $$;

@@ -277,7 +277,7 @@ comment on function finish_job is
     'Ends a runner''s attempt. The outcome has the keys of an element of exchange''s `finished`.';
 
 -- Its machine may be due to stop, or to give back its unit. The caller holds a ledger and so only
--- tries the provisioner's lock; _release_overlooked sees to what that misses.
+-- tries the provisioner's lock and the row; _release_overlooked sees to what that misses.
 create or replace function _review_runner(p_session_id uuid, p_now timestamptz) returns void
 language plpgsql as $$
 declare
@@ -287,7 +287,8 @@ begin
         if v_instance.closed_at is null then
             perform _signal_provisioner(v_instance.provisioner_id);
         elsif _try_provisioner(v_instance.provisioner_id) then
-            perform _release_unit(v_instance.id, p_now);
+            perform _release_unit(id, p_now) from (
+                select id from _instance where id = v_instance.id for no key update skip locked) free;
         end if;
     end loop;
 end $$;

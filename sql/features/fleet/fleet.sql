@@ -215,12 +215,11 @@ declare
     v_instance _instance;
 begin
     select * into v_instance from _instance where id = p_instance_id for no key update;  -- after any claim
-    if v_instance.released_at is null and not exists (
-        select from _execution
-        where session_id = v_instance.session_id and ended_at is null and cancel_requested_at is null)
-    then
+    if v_instance.released_at is null and not _has_job(v_instance) then
         update _instance set released_at = p_now, intended_reservation_id = null where id = v_instance.id;
         perform _drop_units(coalesce(v_instance.intended_reservation_id, v_instance.reservation_id), 1, p_now);
+    elsif v_instance.released_at is null and v_instance.closed_at is not null then
+        perform _signal_demand(name) from _workspace where id = v_instance.workspace_id;  -- sets the service's alarm
     end if;
 end $$;
 

@@ -283,7 +283,7 @@ begin
                 'cancellation_requested_at', _wire_time(e.cancel_requested_at)) end,
             'desired_intent', case
                 when v_instance.closed_at is not null or v_instance.released_at is not null
-                    or _reason_to_terminate(v_instance, v_now) in ('cancelled', 'spent', 'silent') then 'terminate'
+                    or _reason_to_terminate(v_instance, v_now) in ('cancelled', 'spent') then 'terminate'
                 else 'keep' end)
             - case when with_intents then '' else 'intended_reservation_id' end);
     end loop;

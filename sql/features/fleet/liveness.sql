@@ -52,7 +52,8 @@ begin
 end $$;
 comment on function break_presence is 'Records that a runner hung up on that call. A second later it counts as silent.';
 
--- A silent machine's promise is void at once. It is stopped only later: see _reason_to_terminate.
+-- A silent machine's promise is void at once. It is given up only ten seconds later, because after an
+-- outage all seem silent, and need a moment to call again.
 create or replace function _notice_silence(p_provisioner_id uuid, p_now timestamptz) returns void
 language plpgsql as $$
 declare
@@ -69,6 +70,9 @@ begin
             perform _release_unit(v_instance.id, p_now);
         end if;
     end loop;
+    perform _release_unit(id, p_now) from _instance
+    where provisioner_id = p_provisioner_id and closed_at is null and session_id is null and released_at is null
+        and noticed_at <= p_now - interval '10 seconds';
 end $$;
 
 -- Why a machine that is still up should be stopped, or null.
@@ -94,10 +98,8 @@ begin
                 and not _has_job(p_instance));
     end if;
     return case
-        -- After an outage all seem silent. These ten seconds are theirs to call again.
-        when p_instance.noticed_at <= p_now - interval '10 seconds' then 'silent'
-        when p_instance.boot_by is not null then case when p_instance.released_at is not null
-            or p_instance.control_until <= p_now then 'never_activated' end
+        when p_instance.released_at is not null then 'given_up'
+        when p_instance.boot_by is not null then case when p_instance.control_until <= p_now then 'never_activated' end
         when p_instance.created_at < p_now - interval '300 seconds'
             and (p_instance.launch_kind = 'demand'
                 or (p_instance.launch_kind = 'warm' and (p_instance.control_until > p_now) is not true))
@@ -106,9 +108,9 @@ begin
             then 'never_activated' end;
 end $$;
 
--- Ends the attempts on machines that are gone, as the expiry of their leases would. Call it last:
--- it takes ledgers. A stock runner that exits cleanly has told its host application how the job
--- went, and that gets five seconds to pass it on.
+-- Ends the attempts on machines that are gone, as the expiry of their leases would. Call it last: it
+-- takes ledgers. What it leaves, advance_runner_jobs tries again. A stock runner tells its host
+-- application how a job went, and not us, so that gets a moment to pass it on.
 create or replace function _end_lost_jobs(p_instance_ids uuid[]) returns void
 language plpgsql as $$
 declare
@@ -122,12 +124,17 @@ declare
         cross join lateral (select * from _instance where id = given and closed_at is not null offset 0) _instance
         cross join lateral (select * from _execution where session_id = _instance.session_id and ended_at is null offset 0) e
         cross join lateral (select * from _lease where id = e.request_id and token = e.token offset 0) s
-        where not (_instance.state = 'stopped' and s.options ? 'execution' and e.cancel_requested_at is null
-            and _instance.closed_at > _now() - interval '5 seconds')
+        where not s.options ? 'execution' or e.cancel_requested_at is not null or _now() - _instance.updated_at
+            >= case _instance.state when 'stopped' then interval '30 seconds' when 'terminated' then '5 seconds' else '0' end
         order by s.id);
+    v_ledger_ids bigint[];
 begin
     if v_endings <> '{}' then
-        v_endings := _lock_leases(v_endings);
+        v_endings := _try_leases(v_endings);
+        v_ledger_ids := array(
+            select id from (select unnest(_resources_of(v_endings)) order by 1 offset 0) sorted (id)
+            where _wait_for_ledger(id, '100ms'));
+        v_endings := array(select ending from unnest(v_endings) ending where _resources_of(array[ending]) <@ v_ledger_ids);
         perform _end_and_advance(v_endings, _resources_of(v_endings), null);
     end if;
 end $$;
@@ -145,10 +152,10 @@ select _instance as instance, _instance.id, _instance.provisioner_id, _instance.
         else 'idle' end as activity
 from _instance;
 
--- The machines that workspaces have or are promised, by the labels that they were reserved for.
+-- The machines that workspaces have or are promised, by their labels or, until they have registered, their jobs'.
 create or replace view _machines_held as
 select provisioner_id, workspace_id, labels, sum(count)::bigint as count from (
-    select reservation.provisioner_id, reservation.workspace_id, reservation.labels, 1 as count
+    select reservation.provisioner_id, reservation.workspace_id, _instance.labels, 1 as count
     from _instance join _runner_reservation reservation
         on reservation.id = coalesce(_instance.reservation_id, _instance.intended_reservation_id)
     where _instance.closed_at is null and _instance.session_id is not null

@@ -190,7 +190,6 @@ create or replace function _reserve(
 ) language plpgsql as $$
 declare
     v_supply _supply := row(_idle_supply(t.id, p_now), '{}', _templates(p_templates, _barred_labels(t)), p_budget);
-    v_standings _standing[];
     v_count bigint;
     v record;
 begin
@@ -208,11 +207,6 @@ begin
         v_supply.templates := _draw_slots(v_supply.templates, v.labels, v.unfilled);
     end loop;
     lanes := _servable_lanes(t, p_workspaces, v_supply.templates || v_supply.idle || v_supply.boots, p_now);
-    if t.workspace_id is null then
-        v := _line_up(lanes, p_workspaces, v_supply.templates || v_supply.idle);
-        lanes := v.lanes;
-        v_standings := v.standings;
-    end if;
 
     launched := '{}';
     granted := '{}';
@@ -222,7 +216,9 @@ begin
         select (select id from _workspace where name = (lanes[lane_no]).workspace) as workspace_id,
             (lanes[lane_no]).workspace, (lanes[lane_no]).labels, sum(idle)::bigint as idle, sum(boots)::bigint as boots,
             sum(launches)::bigint as launches, bool_or(shared.held_back) as held_back
-        from _share_out(lanes, v_standings, v_supply) with ordinality shared
+        from unnest(_share_out(lanes,
+            case when t.workspace_id is null then _standings(p_workspaces, v_supply.templates) end, v_supply))
+            with ordinality shared
         group by 1, 2, 3 order by max(ordinality) filter (where idle + boots + launches > 0)
     loop
         held_back := held_back or v.held_back;
@@ -236,8 +232,9 @@ begin
         units := units + v_count;
         granted := granted || jsonb_build_object(format('%s/%s', v.labels, v.workspace), v_count);
         if t.workspace_id is null then
-            insert into _served values (v.workspace_id, _as_uuid(v.labels::text), v.labels, nextval('_served_number'), p_now)
-            on conflict (workspace_id, label_key) do update set number = excluded.number, served_at = p_now;
+            insert into _served
+            values (v.workspace_id, _as_uuid(_kind_for(v_supply, v.labels)::text), nextval('_served_number'), p_now)
+            on conflict (workspace_id, kind) do update set number = excluded.number, served_at = p_now;
         end if;
     end loop;
 end $$;
@@ -262,7 +259,7 @@ begin
         urgent := urgent or v.reason = 'cancelled' or v.told_to_terminate_at is null;
         if v.told_to_terminate_at is null then
             update _instance set told_to_terminate_at = p_now where id = v.id;
-            if v.reason in ('never_activated', 'silent') then
+            if v.reason = 'never_activated' then
                 perform _release_unit(v.id, p_now);  -- so that it cannot be adopted on its way out
             end if;
         end if;

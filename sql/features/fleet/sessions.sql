@@ -64,7 +64,14 @@ declare
 begin
     if (v_instance.control_until > v_now) is not true then
         return _refused('unauthorized');
-    elsif v_instance.closed_at is not null then
+    end if;
+    -- Or its job would start one such machine after another.
+    perform _close_instance(v_instance.id, 'failed',
+        format('its runner has the labels %s, and its template promised %s', to_json(v_labels), to_json(v_instance.labels)), v_now)
+    from _runner_reservation reservation
+    where reservation.id = v_instance.intended_reservation_id and v_instance.boot_by is not null
+        and v_instance.closed_at is null and not v_labels @> reservation.labels;
+    if found or v_instance.closed_at is not null then
         return _refused('runner-control-session-invalid');
     end if;
     update _instance set
@@ -81,9 +88,6 @@ begin
     then
         return _activation(v_instance.id);
     end if;
-    -- It may lack a label of its template. Its job must not go on waiting for it.
-    perform _detach(_instance, v_now) from _instance
-    where _instance.id = v_instance.id and _instance.boot_by is not null and _instance.intended_reservation_id is not null;
     perform _signal_provisioner(v_instance.provisioner_id);  -- it can be adopted now
     return '{"activation_token": null}';
 end $$;

@@ -15,7 +15,8 @@ begin
             select from _token other cross join lateral (
                 select * from _machines where provisioner_id = other.id and provider_runner_id = p_name offset 0
             ) machine
-            where other.subject is null and other.kind = 'provisioner' and other.workspace_id is not distinct from t.workspace_id
+            where other.subject is null and other.kind = 'provisioner'
+                and (t.workspace_id is null or other.workspace_id = t.workspace_id)
                 and (activity = 'assigned' or _has_job(instance)))
         then '{"activity": "busy", "enrolled": true}' else '{"activity": "ended", "stop": "unknown"}' end::jsonb;
     end if;
@@ -36,7 +37,8 @@ declare
     v_now timestamptz := _now();
 begin
     return jsonb_build_object(
-        'id', t.id, 'machines', array(select _machine_status(t, name, v_now) from unnest(machines) name));
+        'id', t.id, 'workspace_id', t.workspace_id,
+        'machines', array(select _machine_status(t, name, v_now) from unnest(machines) name));
 end $$;
 comment on function machine_statuses is
     'What the named machines are doing, and which to stop. It changes nothing, so a revoked provisioner may ask too.';

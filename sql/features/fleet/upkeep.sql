@@ -1,5 +1,5 @@
--- What time does to the fleet, and the pruning of its records. Nothing here waits for a lock. A
--- function that returns a boolean says whether it left work for the next round.
+-- What time does to the fleet, and the pruning of its records. Nothing here waits long for a lock.
+-- A function that returns a boolean says whether it left work for the next round.
 
 create or replace function _attend_to_runners(p_resource_id bigint) returns void
 language plpgsql as $$
@@ -12,11 +12,11 @@ language plpgsql security definer set search_path from current
 set plan_cache_mode = force_generic_plan as $$
 declare
     v_now timestamptz := _now();
-    v_due_at timestamptz;
+    v_lost_ids uuid[] := array(select id from _instance where closed_at is not null and released_at is null);
+    v_due_at timestamptz := case when v_lost_ids <> '{}' then v_now + interval '500 milliseconds' end;
     v_id bigint;
 begin
-    -- Those that a fenced transaction, or the wait for a host application, has spared so far.
-    perform _end_lost_jobs(array(select id from _instance where closed_at is not null and released_at is null));
+    perform _end_lost_jobs(v_lost_ids) where v_lost_ids <> '{}';
     for v_id in
         select resource_id from _arrival where shape ? 'labels'
         union
