@@ -7,7 +7,8 @@ create or replace function _time_limits_options() returns jsonb
 language sql immutable as $$ select '{
     "time_limit":    {"type": "seconds", "only": "ticket", "min": 0.001, "lane": true, "gate": "time_limits",
                       "instead": "timeout"},
-    "planned_limit": {"private": true}
+    "planned_limit": {"private": true},
+    "usual_timeout": {"private": true}
 }'::jsonb $$;
 
 create or replace function _time_limits_settings(r _resource) returns text[]
@@ -70,6 +71,8 @@ begin
         continue when v_limit is null or c.weight = 0 or c.also_slots is not null;
         if c.worker is null then
             c.options := c.options || jsonb_build_object('time_limit', v_limit);
+        elsif c.options ? 'labels' and not c.options ? 'timeout' then  -- its runner has yet to declare the task
+            c.options := c.options || jsonb_build_object('timeout', v_limit, 'usual_timeout', v_limit);
         elsif v_limit is distinct from (c.declared -> 'timeout')::double precision then
             c.options := c.options || jsonb_build_object('timeout', v_limit);
         end if;
@@ -80,3 +83,12 @@ begin
         choices[i] := c;
     end loop;
 end $$;
+
+-- A runner's job's options once its task is declared. With backfill, others count on the end that it was granted with.
+create or replace function _with_declared_limit(r _resource, p_options jsonb, p_declared jsonb) returns jsonb
+language sql immutable as $$
+    select case when p_options -> 'timeout' = p_options -> 'usual_timeout' and p_declared ? 'timeout'
+        then p_options || (select jsonb_build_object('timeout', seconds, 'usual_timeout', seconds) from least(
+            _time_limit(r, '{}', p_declared), case when r.backfill then (p_options -> 'timeout')::double precision end) seconds)
+        else p_options end
+$$;

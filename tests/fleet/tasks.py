@@ -118,3 +118,8 @@ def deaf(path: str):
 def announce(path):
     Path(f"{path}.new").write_text(str(os.getpid()))
     Path(f"{path}.new").rename(path)
+
+
+@co.task(timeout=60)
+def patient():
+    time.sleep(0.5)

@@ -59,3 +59,11 @@ def test_runners_on_one_host_get_different_gpus(yard):
     for job in [yard.enqueue("shell", options=options, **arguments) for _ in range(2)]:
         job.result(60)
         assert [row.host for row in yard.co.history(id=job.id)] == ["ada"]
+
+
+def test_a_job_enqueued_by_name_has_its_tasks_time_limit(yard):
+    yard.co.register_resource(yard.workspace, capacity=1, default_time_limit=0.1)
+    yard.runner()
+    job = yard.enqueue("patient", options={"resource": yard.workspace})
+    job.result(60)
+    assert yard.attempts(job) == [("completed", None)]

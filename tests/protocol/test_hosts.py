@@ -1,5 +1,6 @@
 """Runners on one host share its slots with each other, and with its workers and tickets."""
 
+import pytest
 from psycopg.types.json import Jsonb
 
 
@@ -113,3 +114,23 @@ def test_a_runners_job_preempts_on_its_host_and_gets_the_slot(world):
     assert victim.post(f"{victim.path}/heartbeat")["stop"] == "preempted"
     victim.finish("interrupted", cause="preempted")
     assert second.claim().job["id"] == urgent
+
+
+@pytest.mark.parametrize(
+    ("settings", "own", "declared", "limit"),
+    [
+        ({}, None, 90, 90),
+        ({}, None, 30, 30),
+        ({}, None, None, 60),
+        ({}, 60, 90, 60),
+        ({"max_time_limit": "70s"}, None, 90, 70),
+        ({"backfill": True}, None, 90, 60),
+        ({"backfill": True}, None, 30, 30),
+    ],
+)
+def test_a_tasks_time_limit_goes_before_the_resources(world, settings, own, declared, limit):
+    resource = world.resource(capacity=1, default_time_limit="60s", **settings)
+    world.enqueue(resource=resource, timeout=own)
+    lease = world.manual().claim()
+    lease.post(f"{lease.path}/defaults", {"defaults": {"timeout": declared}})
+    assert lease.job["options"]["timeout"] == limit

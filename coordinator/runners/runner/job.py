@@ -89,11 +89,14 @@ class ClaimedJob:
             task = executor.task_for(grant["task"])
         except KeyError:
             return Outcome("failed", _unknown_task(grant["task"]), "error")
-        if task._declaration.keys() - grant["options"].keys():
+        limit_is_open = "usual_timeout" in grant["options"] and "timeout" in task._declaration
+        if limit_is_open or task._declaration.keys() - grant["options"].keys():
             try:
                 self._calls.declare(task._declaration)
             except InvalidArgument as error:
                 return failed_for_good(f"task {task.name!r} is declared wrongly: {error}")
+        if limit_is_open:
+            grant["options"] = self._calls.read()["options"]
         grant |= {"options": task._declaration | grant["options"], "service": settings.url}
         os.environ["COORDINATOR_API_TOKEN"] = self._calls.attempt_token()
         log.info("job %d (%s): attempt %d starts", grant["id"], grant["task"], grant["attempt"])

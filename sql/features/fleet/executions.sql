@@ -199,7 +199,9 @@ create or replace function declare_job(execution uuid, defaults jsonb)
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 begin
-    update _lease s set declared = _checked_options('job', defaults)
+    defaults := _checked_options('job', defaults);
+    update _lease s set declared = defaults,
+        options = _with_declared_limit((select r from _resource r where r.id = s.resource_id), s.options, defaults)
     from _execution e where e.id = execution and s.id = e.request_id and s.token = e.token;
     return case when found then '{"ok": true}' else _refused('running-job-execution-not-found') end;
 end $$;
