@@ -124,3 +124,7 @@ def test_runners_scale_from_no_host_at_all(co, pods):
     co.register_resource("gpu", per_host=2)
     enqueue(co, 5, labels=["linux"])
     assert pods("runner") == 5
+    co.register_resource("gpu", declared_hosts_only=True)
+    assert pods("runner") == 0
+    co.set_host("gpu", "h1", capacity=3)
+    assert pods("runner") == 3

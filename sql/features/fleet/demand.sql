@@ -51,6 +51,10 @@ select n.workspace, labels, n.queued,
             select format('slots/%s', (resource).id) as pool, weight::numeric as cost,
                 case when (resource).state = 'paused' then 0 else (resource).capacity - l.busy end::numeric as room
             from needs join _ledger l on l.resource_id = (resource).id
+            union all  -- elsewhere a new runner may bring a new host, and its slots
+            select format('hosts/%s', (resource).id), weight,
+                (select coalesce(sum(greatest(_host.room, 0)), 0) from _host where resource_id = (resource).id)
+            from needs where (resource).declared_hosts_only
             union all
             select format('tenant/%s/%s', (resource).id, n.workspace), weight,
                 case when (resource).declared_tenants_only and _tenant.declared is null then 0
