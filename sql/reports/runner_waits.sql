@@ -68,7 +68,12 @@ declare
     v_runner _coming_runner;
     v_note text;
 begin
-    if v_place <= p_outlook.count then
+    if (v_place <= p_outlook.count or _is_crowding(v_shortage.cause))
+        and _admissible_like(w) < least(v_place, p_outlook.count + 1)
+    then
+        return row('order', 'lane', 'what the limits would let start now is held back for jobs whose runners are on their way',
+            null)::_refusal;
+    elsif v_place <= p_outlook.count then
         foreach v_runner in array p_outlook.coming[:v_place] loop
             v_place := v_place - v_runner.count;
             exit when v_place <= 0;
@@ -77,9 +82,6 @@ begin
             v_note := 'but so far, ' || v_shortage.reason;
         end if;
         v_shortage := _awaited(r, w.options, v_runner);
-    elsif _is_crowding(v_shortage.cause) and _admissible_like(w) <= p_outlook.count then
-        return row('order', 'lane', 'what the limits would let start now is held back for jobs whose runners are on their way',
-            null)::_refusal;
     elsif v_shortage.cause in ('no_provisioner', 'no_template') and r.per_host is not null
         and (r.declared_hosts_only or w.options ? 'requires')
     then

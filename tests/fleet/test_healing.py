@@ -25,8 +25,8 @@ class Cloud:
         query = "select id from coordinator.tokens where workspace = %s"
         [self.token] = yard.sql.execute(query, [yard.workspace]).fetchone()
 
-    def provisioner(self, text, *arguments):
-        provider = f"""state_dir = "state"
+    def provisioner(self, text, *arguments, state="state"):
+        provider = f"""state_dir = "{state}"
             [provider]
             kind = "command"
             interval = 0.3
@@ -202,12 +202,15 @@ def test_it_winds_its_fleet_down_and_lets_the_last_job_finish(yard, cloud, how):
     assert ("provisioner-token-revoked" in provisioner.log()) == (how != "drained")
 
 
-def test_a_second_signal_ends_a_drain(yard, cloud):
+def test_a_drain_leaves_a_successors_machines_alone_and_ends_at_a_second_signal(yard, cloud):
     provisioner = cloud.provisioner(template(), "--drain", "1h")
     held = yard.hold()
     held.runner()
     provisioner.terminate()
     wait_until(lambda: "draining" in provisioner.log(), 60)
+    cloud.provisioner(template(), state="successor")
+    assert yard.enqueue("square", n=3).result(60) == 9
+    assert len(cloud.calls("start")) == 2
     provisioner.terminate()
     assert provisioner.wait(30) == 0
     finish(yard, held)

@@ -1,5 +1,8 @@
 """A reservation, from the start of its machine until that is up."""
 
+import pytest
+
+from coordinator import Coordinator
 from tests.protocol.world import LINUX, template
 
 GPU = ["gpu", "linux"]
@@ -104,3 +107,49 @@ def test_a_machine_that_enrols_without_its_templates_labels_holds_up_no_job(worl
     assert machine.enroll(["windows"]) == "409 runner-control-session-invalid"
     assert 'its template promised ["linux"]' in provisioner.status(machine)["failure"]
     assert provisioner.poll()["reservations"][0]["labels"] == LINUX
+
+
+def test_a_slow_boot_holds_a_slot_only_against_jobs_behind_its_own(world):
+    provisioner, resource = world.provisioner(), world.resource(capacity=1)
+    offered = template(), template(GPU, key="large")
+    world.enqueue(1, GPU, resource)
+    [made] = provisioner.poll(*offered)["reservations"]
+    provisioner.boot(made["reservation_id"], HOUR, GPU, "large")
+    warm = provisioner.start()
+    warm.enroll()
+
+    def reserved_after(seconds):
+        for _ in range(seconds // 20):
+            world.clock.advance(20)
+            warm.heartbeat()
+            answer = provisioner.poll(*offered)
+        return answer.get("newly_reserved_count", 0)
+
+    [urgent] = world.enqueue(1, LINUX, resource, priority=1000)
+    assert reserved_after(100) == 0
+    with Coordinator(world.service.dsn) as co:
+        assert co.job(urgent).why().gate == "order"
+    assert reserved_after(20) == 1
+    assert world.register(warm.activation()).claim().finish()
+    world.clock.advance(600)
+    world.enqueue(1, LINUX, resource, priority=-1000)
+    assert count(provisioner.poll(*offered)) == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "spare"),
+    [
+        ("select set_workspace(%(workspace)s, max_machines => 1)", 2),
+        ("select set_workspace(%(workspace)s, 'suspended')", 3),
+        ("select pause(%(resource)s)", 3),
+    ],
+)
+def test_boots_whose_jobs_may_no_longer_run_become_spare(world, change, spare):
+    provisioner, resource = world.installation(world), world.resource(capacity=3)
+    world.enqueue(3, LINUX, resource)
+    [made] = provisioner.poll()["reservations"]
+    for _ in range(3):
+        provisioner.boot(made["reservation_id"])
+    world.sql.execute(change, {"workspace": world.name, "resource": resource})
+    assert count(provisioner.poll()) == 0
+    assert sum(each["spare"] for each in provisioner.survey().values()) == spare

@@ -250,7 +250,7 @@ def test_a_runners_host(world):
     on_host(world, "b")
     assert 'host "b", which is not a declared host' in stuck(world, jobs[0], "wrong_host")
     on_host(world, "a")
-    assert causes(world, jobs) == ["claiming", "runners_busy"]
+    assert causes(world, jobs) == ["claiming", "order"]  # the first will take the only slot
     world.rows("select acquire(%s, options => %s)", resource, Jsonb({"host": "a"}))
     answer = why(world, jobs[0])
     assert answer.gate == "host_slots" and 'host "a", which has too few slots' in answer.reason

@@ -61,6 +61,8 @@ class Fleet:
     def __init__(self, prefix: str) -> None:
         self.machines: dict[str, Machine] = {}
         self.listings = 0
+        self.closed = False
+        """It takes in no more machines: they may be a successor's, with the same token."""
         self._prefix = f"{prefix}--"
 
     def add(self, template: str, *, spare: bool) -> Machine:
@@ -70,16 +72,18 @@ class Fleet:
             machine.spare_since = time.monotonic()
         return machine
 
-    def adopt(self, name: str, template: str | None = None) -> Machine:
-        template = template or name.removeprefix(self._prefix).partition("--")[0]
-        return self.machines.setdefault(name, Machine(name, template, inherited=True))
+    def adopt(self, name: str, template: str | None = None) -> Machine | None:
+        if name not in self.machines and not self.closed:
+            template = template or name.removeprefix(self._prefix).partition("--")[0]
+            self.machines[name] = Machine(name, template, inherited=True)
+        return self.machines.get(name)
 
     def note_listing(self, listed: Collection[str], asked_at: float) -> bool:
         """Says whether it has news: a machine that is new, or newly missing."""
         count, now, news = len(self.machines), time.monotonic(), False
         self.listings += 1
         for name in listed:
-            if name.startswith(self._prefix) and len(name) <= 255 and name not in self.machines:
+            if name.startswith(self._prefix) and len(name) <= 255:
                 self.adopt(name)
         for machine in self.machines.values():
             if machine.name in listed:

@@ -142,9 +142,9 @@ class Launcher:
             await asyncio.sleep(STOP_AGAIN_SECONDS)
             # Many commands fail for a machine that has just gone, and that is no news.
             if trouble and not machine.misses:
-                message = f"cannot stop {machine.name}: {trouble}"
-                log.log(logging.DEBUG if machine.stuck else logging.WARNING, "%s", message)
-                machine.stuck = message
+                first = not any(each.stuck for each in self._stops)
+                machine.stuck = f"cannot stop {machine.name}: {trouble}"
+                log.log(logging.WARNING if first else logging.DEBUG, "%s", machine.stuck)
 
     async def _remove(self, machine: Machine) -> None:
         async with self._room["stop", machine.template]:

@@ -57,13 +57,15 @@ class Surveyor:
                 "machines": [each.name for each in asked],
                 "ended": list(ended.values()),
                 "unwanted": [each.name for each in asked if each.unwanted][:1000],
-                "leaving": leaving,
+                "leaving": leaving and not self._fleet.closed,
             }
         )
         for machine in ended:
             machine.failure = None
         for status in statuses:
-            self._update(self._fleet.adopt(status["name"], status.get("template")), status)
+            if known := self._fleet.adopt(status["name"], status.get("template")):
+                self._update(known, status)
+        self._fleet.closed = leaving
         self.left = leaving and not self._unwanted()
         if any(self._news_of_end(each) for each in self._machines if each not in ended):
             return 0

@@ -75,8 +75,46 @@ begin
                 where name <> all(array(select name from unnest(p_workspaces))) offset 0) other,
                 lateral (select * from _demand_lanes where workspace = other.name offset 0) n
             where n.reserved > 0) || v_lanes;
+        v_lanes := array(select n from unnest(v_lanes) n order by urgency);
     end if;
     return v_lanes;
+end $$;
+
+-- A boot can take days, so after two minutes it holds room only against less urgent jobs. This takes
+-- the jobs of such boots out of their lanes, and what they need out of the room of the lanes from there on.
+create or replace function _without_slow_boots(inout lanes _demand_lane[], p_now timestamptz)
+language plpgsql stable as $$
+declare
+    v_boots jsonb := (
+        select jsonb_object_agg(format('%s/%s', labels, name), count) from (
+            select reservation.labels, _workspace.name, count(*) from _runner_reservation reservation
+            join _workspace on _workspace.id = reservation.workspace_id
+            cross join lateral (select * from _instance where intended_reservation_id = reservation.id offset 0) boot
+            where reservation.ended_at is null and reservation.expires_at > p_now and boot.released_at is null
+                and boot.boot_by is not null and boot.created_at <= p_now - interval '2 minutes'
+                and exists (select from unnest(lanes) where limits is not null)
+            group by 1, 2) slow);
+    v_left jsonb := v_boots;
+    v_used jsonb := '{}';
+    v_set text;
+    v_count bigint;
+    n _demand_lane;
+begin
+    for i in 1 .. case when v_boots is null then 0 else cardinality(lanes) end loop
+        n := lanes[i];
+        v_set := format('%s/%s', n.labels, n.workspace);
+        v_count := least(n.queued, coalesce((v_left -> v_set)::bigint, 0));
+        if v_count > 0 then
+            v_left := v_left || jsonb_build_object(v_set, (v_left -> v_set)::bigint - v_count);
+            v_used := _with_use(n.limits, v_used, v_count);
+        end if;
+        n.queued := n.queued - v_count;
+        n.reserved := n.reserved - coalesce((v_boots -> v_set)::bigint, 0);
+        n.limits := (
+            select jsonb_agg(jsonb_build_object('pool', pool, 'cost', cost, 'room', room - coalesce((v_used -> pool)::numeric, 0)))
+            from jsonb_to_recordset(n.limits) pools (pool text, room numeric, cost numeric));
+        lanes[i] := n;
+    end loop;
 end $$;
 
 -- A kind of machine is its labels. This is the kind that a job with these labels would get first.

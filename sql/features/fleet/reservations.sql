@@ -104,6 +104,24 @@ begin
                 and not exists (select from _execution where session_id = _instance.session_id));
 end $$;
 
+-- Reserved units that no job can use: it has gone, another runner took it, or an operator has since
+-- paused its resource, suspended its workspace or lowered the cap.
+create or replace function _excess_units(p_provisioner_id uuid, p_workspace_id uuid, p_labels text[]) returns integer
+language plpgsql stable as $$
+declare
+    v_workspace _workspace := (select _workspace from _workspace where id = p_workspace_id);
+begin
+    return greatest(0,
+        (select sum(units) from _reserved where workspace_id = p_workspace_id and labels = p_labels) - (
+            select coalesce(sum(queued), 0) from _labelled_lanes n
+            where workspace = v_workspace.name and shape -> 'labels' = to_jsonb(p_labels) and v_workspace.state = 'active'
+                and (select state from _resource where id = n.resource_id) <> 'paused'),
+        case when v_workspace.max_machines is not null and (select workspace_id is null from _token where id = p_provisioner_id)
+        then (
+            select sum(count) from _machines_held held join _token t on t.id = held.provisioner_id
+            where held.workspace_id = p_workspace_id and t.workspace_id is null) - v_workspace.max_machines end);
+end $$;
+
 -- Keeps reservations in step with the machines that they wait for.
 create or replace function _tend_machines(p_provisioner_id uuid, p_now timestamptz) returns void
 language plpgsql as $$
@@ -115,18 +133,14 @@ begin
         format('it did not enrol within its boot_timeout of %s s', round(_seconds(boot_by - created_at)::numeric)), p_now)
     from _boots(p_provisioner_id) where boot_by <= p_now;
     perform _keep_reservations(p_provisioner_id, p_now);
-    -- Boots for jobs that have gone, or that others took, become spare: the latest first.
     for v in
         select reservation.workspace_id, reservation.labels, array_agg(boot order by boot.number desc) as boots
         from _boots(p_provisioner_id) boot
         cross join lateral (select * from _runner_reservation where id = boot.intended_reservation_id offset 0) reservation
         group by reservation.workspace_id, reservation.labels
     loop
-        perform _detach(boot, p_now) from unnest(v.boots[:least(cardinality(v.boots), greatest(
-            (select sum(units) from _reserved where workspace_id = v.workspace_id and labels = v.labels) - (
-                select coalesce(sum(queued), 0) from _labelled_lanes
-                where workspace = (select name from _workspace where id = v.workspace_id)
-                    and shape -> 'labels' = to_jsonb(v.labels)), 0))]) boot;
+        perform _detach(boot, p_now)
+        from unnest(v.boots[:_excess_units(p_provisioner_id, v.workspace_id, v.labels)]) boot;  -- the latest become spare
     end loop;
 end $$;
 
@@ -216,7 +230,7 @@ begin
         select (select id from _workspace where name = (lanes[lane_no]).workspace) as workspace_id,
             (lanes[lane_no]).workspace, (lanes[lane_no]).labels, sum(idle)::bigint as idle, sum(boots)::bigint as boots,
             sum(launches)::bigint as launches, bool_or(shared.held_back) as held_back
-        from unnest(_share_out(lanes,
+        from unnest(_share_out(_without_slow_boots(lanes, p_now),
             case when t.workspace_id is null then _standings(p_workspaces, v_supply.templates) end, v_supply))
             with ordinality shared
         group by 1, 2, 3 order by max(ordinality) filter (where idle + boots + launches > 0)
