@@ -66,14 +66,10 @@ declare
     v_place bigint := _place_in_label_set(r, w, p_outlook.count);
     v_shortage _shortage := p_outlook.shortage;
     v_runner _coming_runner;
+    v_needed bigint := least(v_place, p_outlook.count + 1);
     v_note text;
 begin
-    if (v_place <= p_outlook.count or _is_crowding(v_shortage.cause))
-        and _admissible_like(w) < least(v_place, p_outlook.count + 1)
-    then
-        return row('order', 'lane', 'what the limits would let start now is held back for jobs whose runners are on their way',
-            null)::_refusal;
-    elsif v_place <= p_outlook.count then
+    if v_place <= p_outlook.count then
         foreach v_runner in array p_outlook.coming[:v_place] loop
             v_place := v_place - v_runner.count;
             exit when v_place <= 0;
@@ -86,6 +82,14 @@ begin
         and (r.declared_hosts_only or w.options ? 'requires')
     then
         v_note := 'it needs a declared host, and COORDINATOR_HOST names a runner''s host';
+    end if;
+    if (v_shortage.cause = 'claiming' or _is_crowding(v_shortage.cause)) and v_shortage.cause <> 'host_full'
+        and _admissible_like(w) < v_needed
+    then
+        return case when r.declared_hosts_only and _hosts_with_room(r) = '{}'
+            then row('host_slots', 'lane', format('no declared host of %s has a slot free', _quoted(r.name)), null)::_refusal
+            else row('order', 'lane',
+                'what the limits would let start now is held back for jobs whose runners are on their way', null)::_refusal end;
     end if;
     return row(case v_shortage.cause when 'host_full' then 'host_slots' else 'no_runner' end, v_shortage.cause,
         concat_ws('; ', v_shortage.reason, v_shortage.cure, v_note), null)::_refusal;

@@ -88,6 +88,7 @@ class Session:
         self.url = checked_url(url)
         self.token = token and checked_token(token)
         self._size = connections
+        self._answered = False
         self._connections = Connections(connections, _tls(self.url[:5]))
         self._in_flight: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
 
@@ -184,10 +185,13 @@ class Session:
         except ValueError:
             body = None
         if response.is_success and (body is not None or status == 204):
+            self._answered = True
             return body
         fields = body if isinstance(body, dict) else {}
         code = str(fields.get("code", ""))
         message = str(fields.get("message") or f"{self.url} answered {status} {code}".strip())
+        if self._answered and not code and status in (401, 403, 404):
+            raise errors.DatabaseUnavailable(message)  # from a proxy that has lost its route
         if status == 401:
             why = f"refused the token ({code})" if self.token else "needs a token"
             message = f"the service at {self.url} {why}"

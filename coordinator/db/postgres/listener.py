@@ -88,7 +88,7 @@ class DatabaseListener(Listener):
         await _until_either_ends(connection.receive(), self._ping())
         await self._call(connection, "attach")
         if self.gaps:
-            log.info("listening again")
+            log.warning("listening again")  # at the level of the line that it answers
         self.attached = True
         self._started()
         self._deliver(RESYNC)

@@ -13,6 +13,7 @@ class Machine:
     template: str
     inherited: bool = False
     """This run of the provisioner did not start it."""
+    since: float = field(default_factory=time.monotonic)
     recorded: bool = True
     """False until the server has answered the call that tells of it."""
 

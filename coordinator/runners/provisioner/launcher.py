@@ -95,7 +95,7 @@ class Launcher:
             except ProviderError as error:
                 machine.failure = str(error)
                 if not machine.enrolled:
-                    self._templates.failed(machine.template, str(error), in_boot=False)
+                    self._templates.failed(machine, str(error))
                     if isinstance(error, ProviderTimeout):
                         machine.may_appear_until = time.monotonic() + self._provider.list_delay
                         self.drop_queued(machine.template)  # each would wait as long

@@ -18,6 +18,7 @@ log = logging.getLogger("coordinator.provisioner")
 
 _PAUSE, _SHORT_PAUSE = 2.0, 0.2
 _DOUBT_SECONDS = 3.0  # for a hang-up to count
+_LONGEST_ABSENCE = 300.0
 _SETTLE_SECONDS = 15.0  # for runners to be heard again after an outage of the service
 
 
@@ -114,7 +115,9 @@ class Surveyor:
         if machine.misses < 2 or not self._settled(machine):
             return False
         if machine.activity == "booting":
-            return time.monotonic() - machine.seen_at > self._provider.list_delay
+            # The longer it has waited in its provider's queue, the more a mistake would cost.
+            patience = min((machine.seen_at - machine.since) / 10, _LONGEST_ABSENCE)
+            return time.monotonic() - machine.seen_at > max(patience, self._provider.list_delay)
         return machine.activity == "silent"
 
     def _has_left(self, machine: Machine) -> bool:
@@ -147,7 +150,7 @@ class Surveyor:
             machine.stop_reason, machine.unwanted = "the token has lapsed", True
         if (failure := status.get("failure")) and not was_ended:
             if machine.started and not machine.enrolled:
-                self._templates.failed(machine.template, failure, in_boot=True)
+                self._templates.failed(machine, failure)
             elif had_job:
                 log.warning("%s was lost with its job: %s", machine.name, failure)
         closed = machine.activity == "ended" or (self._link.refusal and not machine.has_job)

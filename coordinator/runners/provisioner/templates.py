@@ -1,6 +1,7 @@
 """Which templates can start machines now, and which to use for a job."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -13,14 +14,16 @@ from coordinator.runners.provisioner.fleet import Machine, as_reason
 log = logging.getLogger("coordinator.provisioner")
 
 _LONGEST_REST = 60.0
-_FORGOTTEN_AFTER = 600.0
+_FORGOTTEN_AFTER, _LONGEST_TRIAL = 300.0, 900.0
 
 
 @dataclass
 class _Trouble:
     message: str = ""
-    failures: int = 0
-    rest_until: float = 0.0
+    rounds: int = 0
+    """Of failures. Machines that were launched before the last one was known count with it."""
+    failed_at: float = -math.inf
+    rest_until: float = -math.inf
     in_boot: bool = False
     """Machines started and did not come up, so a start that works proves nothing."""
 
@@ -34,16 +37,17 @@ class Templates:
         self._troubles: dict[str, _Trouble] = {}
         self._quiet_until: dict[str, float] = {}
 
-    def failed(self, key: str, message: str, *, in_boot: bool) -> None:
+    def failed(self, machine: Machine, message: str) -> None:
         """Rest a template whose machines do not come up, for longer each time."""
+        key = machine.template
         trouble, now = self._troubles.setdefault(key, _Trouble()), time.monotonic()
         if now > self._quiet_until.get(key, 0):
             log.warning("a machine of %s did not come up: %s", key, message)
             self._quiet_until[key] = now + _LONGEST_REST
-        trouble.message, trouble.in_boot = message, trouble.in_boot or in_boot
-        if now >= trouble.rest_until:  # those launched together count once
-            trouble.rest_until = now + min(2.0 ** min(trouble.failures, 10), _LONGEST_REST)
-            trouble.failures += 1
+        trouble.message, trouble.in_boot = message, trouble.in_boot or machine.started
+        if machine.since > trouble.failed_at:
+            trouble.rest_until = now + min(2.0 ** min(trouble.rounds, 10), _LONGEST_REST)
+            trouble.failed_at, trouble.rounds = now, trouble.rounds + 1
 
     def worked(self, key: str, *, booted: bool) -> None:
         if (trouble := self._troubles.get(key)) and (booted or not trouble.in_boot):
@@ -59,13 +63,20 @@ class Templates:
             trouble = self._troubles[key]
             on_trial = any(
                 each.template == key
+                and each.since > trouble.failed_at
                 and not (each.enrolled or each.stop_reason)
                 and (trouble.in_boot or each.starting)
                 for each in self._machines
             )
-            free[key] = 0 if on_trial or now < trouble.rest_until else min(free[key], 1)
-            if free[key] and now > trouble.rest_until + _FORGOTTEN_AFTER:
+            # One lost boot may be mere bad luck, and the next can take days to prove that.
+            one_by_one = trouble.rounds > 1 or not trouble.in_boot
+            patience = _LONGEST_TRIAL if on_trial and one_by_one else _FORGOTTEN_AFTER
+            if now > trouble.rest_until + patience:
                 del self._troubles[key]
+            elif now < trouble.rest_until:
+                free[key] = 0
+            elif one_by_one:
+                free[key] = 0 if on_trial else min(free[key], 1)
         return free
 
     def advertisement(self) -> list[dict[str, Any]]:
