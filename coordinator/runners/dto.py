@@ -91,14 +91,18 @@ class PollDemandResponse(Open):
     terminate_provider_runner_ids: list[str]
 
 
+class Boot(Closed):
+    provider_runner_id: Name
+    labels: Labels
+    timeout_seconds: float = Field(
+        gt=0, le=LONGEST_BOOT, description="The bootstrap token and the reservation last this long."
+    )
+
+
 class NewInstance(Closed):
     template_key: Omittable[Name] = None
     reservation_id: Omittable[Uuid] = None
-    provider_runner_id: Omittable[Name] = None
-    labels: Omittable[Labels] = None
-    boot_timeout_seconds: Omittable[Annotated[float, Field(gt=0, le=LONGEST_BOOT)]] = Field(
-        None, description="The bootstrap token and the reservation last this long."
-    )
+    boot: Omittable[Boot] = None
 
 
 class CreateRunnerInstancesBody(Closed):

@@ -136,10 +136,9 @@ class Provisioner(Caller):
     def boot(self, reservation=None, timeout=300, labels=LINUX, key="t"):
         """Start a machine as our own provisioner does."""
         machine = Machine(self, None, None)
-        item = {"provider_runner_id": machine.name, "labels": labels, "template_key": key}
-        item |= {"boot_timeout_seconds": timeout} | (
-            {"reservation_id": reservation} if reservation else {}
-        )
+        boot = {"provider_runner_id": machine.name, "labels": labels, "timeout_seconds": timeout}
+        item = {"template_key": key, "boot": boot}
+        item |= {"reservation_id": reservation} if reservation else {}
         [made] = self.post(f"{INSTANCES}/batch", {"runner_instances": [item]})["runner_instances"]
         machine.id, machine.bootstrap_token = made["runner_instance_id"], made["bootstrap_token"]
         return machine

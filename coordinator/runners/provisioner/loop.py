@@ -150,9 +150,11 @@ class Provisioner:
         instances = [
             {
                 "template_key": key,
-                "provider_runner_id": machine.name,
-                "labels": self._config.templates[key].labels,
-                "boot_timeout_seconds": self._config.templates[key].boot_timeout,
+                "boot": {
+                    "provider_runner_id": machine.name,
+                    "labels": self._config.templates[key].labels,
+                    "timeout_seconds": self._config.templates[key].boot_timeout,
+                },
             }
             | ({"reservation_id": reservation} if reservation else {})
             for machine, (key, reservation) in zip(machines, wanted, strict=True)

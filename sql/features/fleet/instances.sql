@@ -24,7 +24,7 @@ begin
     for v in
         with asked as (
             select nth, item, (item ->> 'reservation_id')::uuid as reservation_id,
-                _span(item -> 'boot_timeout_seconds') as boot_timeout
+                _span(item #> '{boot,timeout_seconds}') as boot_timeout
             from jsonb_array_elements(instances) with ordinality items (item, nth))
         select * from asked where reservation_id is null or nth = any(array(
             select unnest((array_agg(nth order by nth))[:_vacancies(reservation_id, v_token.id, v_now)])
@@ -36,8 +36,8 @@ begin
             labels, boot_by, created_at, updated_at, reported_at)
         values (
             v_token.id, v.reservation_id, case when v.reservation_id is null then 'warm' else 'demand' end,
-            v.item ->> 'template_key', provider_kind, v.item ->> 'provider_runner_id',
-            _label_set(v.item -> 'labels', _barred_labels(v_token)), v_now + v.boot_timeout, v_now, v_now, v_now)
+            v.item ->> 'template_key', provider_kind, v.item #>> '{boot,provider_runner_id}',
+            _label_set(v.item #> '{boot,labels}', _barred_labels(v_token)), v_now + v.boot_timeout, v_now, v_now, v_now)
         on conflict do nothing returning id into v_id;
         continue when not found;  -- its name is taken
         v_made := v_made || jsonb_build_object(
