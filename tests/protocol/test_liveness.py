@@ -153,6 +153,15 @@ def test_a_cancelled_job_ends_with_its_machine_though_the_runner_says_nothing(wo
     assert (world.demand().queued, world.demand().running) == (0, 0)
 
 
+def test_so_it_does_once_our_provisioner_has_stopped_a_stock_runners_machine(world):
+    provisioner = world.provisioner()
+    machine, lease = busy(world, provisioner)
+    world.rows("select cancel(%s)", lease.job["id"])
+    assert provisioner.status(machine)["stop"] == "cancelled"
+    provisioner.survey(ended=[{"name": machine.name, "reason": "it was stopped"}])
+    assert world.history()[0][0] == "cancelled"
+
+
 def test_a_host_application_has_a_moment_to_tell_how_a_clean_exit_went(world):
     provisioner = world.provisioner()
     told, _ = world.queued(), world.queued()

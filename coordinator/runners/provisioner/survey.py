@@ -89,6 +89,8 @@ class Surveyor:
             return None
         elif machine.stop_reason and not machine.has_job:
             reason = "it was stopped" if machine.activity != "done" else "it exited"
+        elif machine.stopped and machine.misses > 1:  # its job was cancelled
+            reason = "it was stopped"
         elif self._is_exact(machine) or self._seems_gone(machine):
             reason = self._why_missing(machine)
         else:

@@ -65,8 +65,10 @@ begin
     for v in select * from jsonb_to_recordset(ended) given (name text, reason text, certain boolean) loop
         select * into v_instance from _instance
         where provisioner_id = t.id and provider_runner_id = v.name and closed_at is null for no key update;
-        continue when not found or (v_instance.silent_at > v_now and v.certain is not true
-            and (_has_job(v_instance) or _reason_to_terminate(v_instance, v_now) is null));
+        continue when not found;
+        -- One that was to stop need not fall silent first, unless it has a job and will soon hang up.
+        continue when v_instance.silent_at > v_now and v.certain is not true and (
+            _reason_to_terminate(v_instance, v_now) is null or (_has_job(v_instance) and v_instance.presence is not null));
         perform _close_instance(v_instance.id, case
             when v_instance.released_at is null and v_instance.enrolled_at is null then 'failed'
             when _has_job(v_instance) and _reason_to_terminate(v_instance, v_now) is null then 'failed'
