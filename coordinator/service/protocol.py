@@ -1,6 +1,7 @@
 """What the routes of the provisioner and runner protocol share."""
 
 from typing import Annotated, Any
+from uuid import uuid4
 
 from fastapi import Header, Path
 from fastapi.routing import APIRoute
@@ -29,6 +30,11 @@ class ProtocolRoute(APIRoute):
     def __init__(self, *args: Any, **options: Any) -> None:
         options["response_model_exclude_unset"] = True
         super().__init__(*args, **options)
+
+
+def call_key(given: str | None) -> str:
+    """A call always has a key, since the server itself repeats one whose answer it lost."""
+    return given or uuid4().hex
 
 
 def as_json(what: str, value: BaseModel | list[Any] | dict[str, Any] | None) -> Json | None:

@@ -1,7 +1,6 @@
 """A runner's routes: from its bootstrap token to the result of its job."""
 
 from typing import Annotated, Any
-from uuid import uuid4
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
@@ -18,6 +17,7 @@ from coordinator.service.protocol import (
     PathId,
     ProtocolRoute,
     as_json,
+    call_key,
 )
 from coordinator.service.provisioners import DemandFilter
 
@@ -42,11 +42,6 @@ async def _holder(
 Holder = Annotated[Principal, Depends(_holder)]
 
 
-def _key(given: str | None) -> str:
-    """A call always has a key, since the server itself repeats one whose answer it lost."""
-    return given or uuid4().hex
-
-
 @router.post(
     "/runner-enrollment/exchange",
     response_model=dto.RunnerBootstrapExchangeResponse,
@@ -60,7 +55,7 @@ async def exchange_bootstrap(
 ) -> Any:
     """Spend a bootstrap token on a control session."""
     digest = hash_of(body.bootstrap_token)
-    return await db.answer("exchange_bootstrap", hash=digest, key=_key(key), presence=presence)
+    return await db.answer("exchange_bootstrap", hash=digest, key=call_key(key), presence=presence)
 
 
 @router.post("/runner-presence", include_in_schema=False, status_code=204)
@@ -126,7 +121,7 @@ async def register_runner(
         token=caller.token_id,
         labels=as_json("labels", body.labels),
         capabilities=as_json("capabilities", body.capabilities),
-        key=_key(key),
+        key=call_key(key),
         host=body.host,
     )
     if caller.kind == "runner":  # a rotation that came in between has missed this session
@@ -147,7 +142,7 @@ async def claim_job(
     key: IdempotencyKey = None,
 ) -> Any:
     """Lease the next job whose labels the session has."""
-    arguments = {"session": caller.subject, "key": _key(key)}
+    arguments = {"session": caller.subject, "key": call_key(key)}
     wanted = DemandFilter(caller, None)
     seconds = min(query.wait_seconds, LONGEST_WAIT)
     with db.long_polls.waiting(request, DEMAND_TOPIC, seconds=seconds, wanted=wanted) as waiter:

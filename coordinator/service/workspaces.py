@@ -2,7 +2,6 @@
 
 from datetime import timedelta
 from typing import Annotated, Any
-from uuid import uuid4
 
 from fastapi import APIRouter, Depends
 
@@ -11,7 +10,7 @@ from coordinator.runners import management_dto as dto
 from coordinator.service.auth import Operator, Principal
 from coordinator.service.backend import Backend, Db
 from coordinator.service.errors import ApiError
-from coordinator.service.protocol import IdempotencyKey, PathId, ProtocolRoute
+from coordinator.service.protocol import IdempotencyKey, PathId, ProtocolRoute, call_key
 from coordinator.service.token_secrets import rotate
 
 router = APIRouter(prefix="/workspaces", tags=["workspaces"], route_class=ProtocolRoute)
@@ -63,7 +62,7 @@ async def _rotate(
     key: str | None,
 ) -> Any:
     caller.require("admin-operator")
-    return await rotate(db, caller, kind, body, workspace=workspace, id=id, key=key or uuid4().hex)
+    return await rotate(db, caller, kind, body, workspace=workspace, id=id, key=call_key(key))
 
 
 async def _revoke(db: Backend, caller: Principal, workspace: str, kind: str, id: str) -> Any:

@@ -250,8 +250,7 @@ begin
     if v_templates = '{}' then
         v_outlook.shortage := coalesce(_manual_shortage(r, p_shape, v_manual), _absence(v_workspace, v_labels, v_manual));
     elsif v_workspace.max_machines is not null and (v_templates[1]).workspace_id is null and v_workspace.max_machines <= (
-        select coalesce(sum(count), 0) from _machines_held
-        where workspace_id = v_workspace.id and (select workspace_id is null from _token where id = provisioner_id))
+        select coalesce(sum(count), 0) from _shared_machines where workspace_id = v_workspace.id)
     then
         v_templates := '{}';
         v_outlook.shortage := row('workspace_cap',

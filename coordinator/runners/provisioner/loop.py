@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from coordinator.db.http.session import TokenLapsed
+from coordinator.db.waiting import Flag
 from coordinator.errors import CoordinatorError, Unauthenticated
 from coordinator.runners.provisioner.config import Config
 from coordinator.runners.provisioner.fleet import Fleet
@@ -37,7 +38,7 @@ class Provisioner:
         self._fleet = Fleet(prefix)
         self._machines = self._fleet.machines.values()
         self._templates = Templates(config.templates, self._machines)
-        self._survey_due = asyncio.Event()
+        self._survey_due = Flag()
         self._launcher = Launcher(
             config, provider, self._templates, prefix, link.url, self._survey_due.set
         )
@@ -45,9 +46,9 @@ class Provisioner:
             link, provider, self._fleet, self._templates, self._launcher, draining=drain > 0
         )
         self._service, self._listing = Outage("use the service"), Outage("list the machines")
-        self._listed = asyncio.Event()
-        self._surveyed = asyncio.Event()
-        self._changed = asyncio.Event()
+        self._listed = Flag()
+        self._surveyed = Flag()
+        self._changed = Flag()
         self._signals = 0
 
     def stop(self) -> None:
@@ -98,15 +99,15 @@ class Provisioner:
         return any(each.going for each in self._machines)
 
     async def _meet_demand(self) -> None:
-        await self._listed.wait()
-        await self._surveyed.wait()
+        await self._listed.await_set()
+        await self._surveyed.await_set()
         self._changed.clear()
         if not self._link.refusal:
             with contextlib.suppress(TokenLapsed):
                 await self._poll()
                 return
             self._survey_due.set()  # which says so
-        await self._changed.wait()
+        await self._changed.await_set()
 
     async def _poll(self) -> None:
         if not self._service.failing:
@@ -134,7 +135,7 @@ class Provisioner:
         if not answer.get("newly_reserved_count"):
             # Such a poll may have come back at once, and would again.
             at_once = answer["terminate_provider_runner_ids"] or not any(slots)
-            await _wait(self._changed, 0.5 if at_once else 0.02)
+            await self._changed.await_set(0.5 if at_once else 0.02)
 
     async def _fill(self, reservations: list[dict[str, Any]]) -> None:
         # Those with the most labels first, as the server counted them.
@@ -199,13 +200,7 @@ class Provisioner:
         self._surveyed.set()
         self._changed.set()
         await asyncio.sleep(min(time.monotonic() - began, 1))  # leaves the server time for others
-        await _wait(self._survey_due, pause)
-
-
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
+        await self._survey_due.await_set(pause)
 
 
 async def _until(condition: Callable[[], object], seconds: float = math.inf) -> None:

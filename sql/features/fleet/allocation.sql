@@ -135,8 +135,7 @@ declare
             select workspace_id, sum(count) as total, jsonb_object_agg(kind, count) as kinds from (
                 select held.workspace_id, sum(held.count) as count, coalesce(
                     (select labels from unnest(p_templates) where labels @> held.labels limit 1), held.labels)::text as kind
-                from _machines_held held join _token t on t.id = held.provisioner_id
-                where t.workspace_id is null group by 1, 3) each_kind
+                from _shared_machines held group by 1, 3) each_kind
             group by workspace_id) each_workspace);
 begin
     return (

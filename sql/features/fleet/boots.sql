@@ -58,9 +58,7 @@ begin
             where workspace = v_workspace.name and shape -> 'labels' = to_jsonb(p_labels) and v_workspace.state = 'active'
                 and (select state from _resource where id = n.resource_id) <> 'paused'),
         case when v_workspace.max_machines is not null and (select workspace_id is null from _token where id = p_provisioner_id)
-        then (
-            select sum(count) from _machines_held held join _token t on t.id = held.provisioner_id
-            where held.workspace_id = p_workspace_id and t.workspace_id is null) - v_workspace.max_machines end);
+        then (select sum(count) from _shared_machines where workspace_id = p_workspace_id) - v_workspace.max_machines end);
 end $$;
 
 -- Keeps reservations in step with the machines that they wait for.

@@ -139,7 +139,7 @@ begin
     from _instance join _runner_reservation reservation on reservation.id = _instance.reservation_id
     where _instance.id = v_session.instance_id and to_jsonb(reservation.labels) <> s.options -> 'labels';
     e := _start_execution(v_session, s, key);
-    perform _hear(v_session.instance_id);  -- it is now to be heard more often
+    perform _hear(v_session.instance_id) where v_session.instance_id is not null;  -- it is now to be heard more often
     return _claim_answer(e);
 end $$;
 comment on function claim_job is

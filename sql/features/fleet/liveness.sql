@@ -152,9 +152,10 @@ select _instance as instance, _instance.id, _instance.provisioner_id, _instance.
         else 'idle' end as activity
 from _instance;
 
--- The machines that workspaces have or are promised, by their labels or, until they have registered, their jobs'.
-create or replace view _machines_held as
-select provisioner_id, workspace_id, labels, sum(count)::bigint as count from (
+-- The installation provisioners' machines that workspaces have or are promised: by their labels or,
+-- until they have registered, their jobs'.
+create or replace view _shared_machines as
+select held.workspace_id, labels, sum(count)::bigint as count from (
     select reservation.provisioner_id, reservation.workspace_id, _instance.labels, 1 as count
     from _instance join _runner_reservation reservation
         on reservation.id = coalesce(_instance.reservation_id, _instance.intended_reservation_id)
@@ -165,4 +166,5 @@ select provisioner_id, workspace_id, labels, sum(count)::bigint as count from (
         select count(*) from _instance
         where reservation_id = reservation.id and released_at is null and session_id is not null), 0)
     from _runner_reservation reservation where ended_at is null and expires_at > (select _now())) held
-group by provisioner_id, workspace_id, labels;
+join _token t on t.id = held.provisioner_id and t.workspace_id is null
+group by held.workspace_id, labels;
