@@ -1,6 +1,7 @@
 """Cases that the load meets only by chance, and that no run may go without.
 
 Each step waits for the state that it needs, so the case arises on a machine of any speed.
+A worker that stalls loses its leases and its place, so a step that this can spoil is repeated.
 """
 
 import contextlib
@@ -28,6 +29,10 @@ _AT_SECOND_WAIT = """
     select count(*) from coordinator.signals join coordinator.queue using (id)
     where id = %s and state = 'awaited' and signals.deadline is null and waits_for = 'signal'"""
 _URGENT_WAITS = "select count(*) from coordinator.queue where resource = %s and priority = 100"
+_NOT_BACKFILLED = """
+    select count(*) from coordinator.history
+    where id = any(%s) and token not in (select token from public.backfill)"""
+_CAUSE = "select coalesce(cause, state) from coordinator.history where id = %s and attempt = 1"
 
 
 def crowd(world, gate):
@@ -87,10 +92,12 @@ def in_the_lab(world):
     wait_until(lambda: ask(world.dsn, working, limits.LAB), _PATIENCE, interval=0.1)
     with Coordinator(world.dsn) as co:
         with _ticket(world, first, 2), _ticket(world, second, 1):
-            gang = _backfill_before_a_gang(co)
+            args = {"seconds": 0, "at_first": _PATIENCE, "fails": True}  # one member, at first
+            gang = lab.enqueue(co, args, hosts=2, weight=2, timeout=120)
+            wait_until(lambda: _backfill_before(gang, co, world), _PATIENCE)
         gang.wait(timeout=_PATIENCE)
         with _ticket(world, first, 2):
-            _preempt_a_slow_saver(co, world)
+            wait_until(lambda: _preempt_a_slow_saver(co, world), _PATIENCE)
     lab.flag("open").touch()
 
 
@@ -101,21 +108,20 @@ def _ticket(world, host, weight, **options):
         yield lease
 
 
-def _backfill_before_a_gang(co):
-    """Of two jobs behind it, only the later ends in time. One of its members will fail at first."""
-    args = {"seconds": 0, "at_first": _PATIENCE, "fails": True}
-    gang = lab.enqueue(co, args, hosts=2, weight=2, timeout=120)
+def _backfill_before(gang, co, world):
+    """Of two jobs behind it, only the later ends in time. Gives whether both met its promise."""
     wait_until(lambda: "is promised" in co.why(gang.id).reason, _PATIENCE, interval=0.1)
     journal.note("promised", id=gang.id, attempt=1, seconds=612)  # the watcher may miss it
-    lab.enqueue(co, {"seconds": 0}, timeout=3600)
-    lab.enqueue(co, {"seconds": 0}, timeout=60).wait(timeout=_PATIENCE)
-    return gang
+    long, short = (lab.enqueue(co, {"seconds": 0}, timeout=limit) for limit in (3600, 60))
+    short.wait(timeout=_PATIENCE)
+    return not ask(world.dsn, _NOT_BACKFILLED, [long.id, short.id])
 
 
 def _preempt_a_slow_saver(co, world):
     """The victim works on until the preemptor has had a turn in which it could start too soon.
 
     That is a ticket, since the victim's own worker would keep a job off its slots in any case.
+    Gives whether the victim was preempted, and had not lost its lease before.
     """
 
     def is_noted(kind):
@@ -137,4 +143,6 @@ def _preempt_a_slow_saver(co, world):
             urgent.result()
         lab.flag("saving").unlink()
         urgent.result()
+    cause = wait_until(lambda: ask(world.dsn, _CAUSE, victim.id), _PATIENCE, interval=0.1)
     victim.cancel()
+    return cause == "preempted"
