@@ -91,7 +91,8 @@ def in_the_lab(world):
     working = "select count(distinct host) = 2 from coordinator.workers where %s = any(resources)"
     wait_until(lambda: ask(world.dsn, working, limits.LAB), _PATIENCE, interval=0.1)
     with Coordinator(world.dsn) as co:
-        with _ticket(world, first, 2), _ticket(world, second, 1):
+        # The host with the free slot is due first, so even a gang of one is promised it.
+        with _ticket(world, second, 1), _ticket(world, first, 2):
             args = {"seconds": 0, "at_first": _PATIENCE, "fails": True}  # one member, at first
             gang = lab.enqueue(co, args, hosts=2, weight=2, timeout=120)
             wait_until(lambda: _backfill_before(gang, co, world), _PATIENCE)
