@@ -177,7 +177,7 @@ class _Watchdog:
     def _act_on_time(self) -> None:
         now = time.monotonic()
         if now >= self.deadline:
-            self.expired = self.status is None
+            self.expired |= self.status is None  # a thawed holder repeats its old deadline
             self.deadline = float("inf")
             self._handle("stop", self.settings["expiry_grace"])
         if now >= self.kill_at:

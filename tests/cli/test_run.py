@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pty
 import select
@@ -5,10 +6,12 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
+from coordinator.process.supervision import Launcher
 from tests.support import wait_until
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -178,6 +181,27 @@ def test_the_command_of_a_frozen_run_dies_before_its_slot_can_be_given_away(cli,
     assert "lease" in cli.finish(run, 125).stderr
     wait_until(lambda: sql.execute("select coordinator.recover()") and rows("history"))
     assert [row.state for row in rows("history")] == ["interrupted"]
+
+
+@linux_only
+def test_a_thawed_holder_that_repeats_its_deadline_is_told_that_the_lease_ran_out(cli):
+    script = "(trap '' TERM; echo $$ > command; exec sleep 600) & wait"
+    settings = {
+        "streams": (0, 1, 2),
+        "grace": 60,
+        "foreground": False,
+        "directory": str(cli.folder),
+    }
+    now = time.monotonic()
+    with contextlib.closing(Launcher()) as launcher:
+        command = launcher.start(["sh", "-c", script], os.environ, deadline=now + 600, **settings)
+        with contextlib.closing(command):
+            shell = cli.process("command")
+            command.extend(now)
+            wait_until(lambda: not shell.is_running())  # its child is still there
+            command.extend(now)
+            command.stop(0)
+            assert command.wait().interruption == "the lease was not renewed in time"
 
 
 @pytest.mark.slow
