@@ -48,7 +48,7 @@ class Reply:
     def __init__(self, route: str, send: Send) -> None:
         self.scanner: AnswerScanner | None = None
         self.request_id: int | None = None
-        self._api = api_of(route)
+        self._api, self._route = api_of(route), route
         self._send = send
 
     async def start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
@@ -67,7 +67,7 @@ class Reply:
             await self.start(response.status_code, response.raw_headers)
             await self.write(bytes(response.body), last=True)
         elif self.scanner.streaming:
-            await self.write(error_event(self._api, error), last=True)
+            await self.write(error_event(self._route, error), last=True)
         # Half a JSON document can only be cut off, which the server does when we return.
 
 
