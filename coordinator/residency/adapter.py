@@ -39,13 +39,17 @@ class HostLease:
         self.deadline = 0.0
         self._extended = Flag()
 
+    @property
+    def is_held(self) -> bool:
+        return time.monotonic() < self.deadline
+
     def extend(self, deadline: float) -> None:
         self.deadline = deadline
         self._extended.set()
 
     async def wait_until_held(self) -> None:
         """Await this before each change to a runtime: the host may be a successor's by now."""
-        while time.monotonic() >= self.deadline:
+        while not self.is_held:
             self._extended.clear()
             await self._extended.await_set()
 
@@ -54,6 +58,7 @@ class HostLease:
 class AgentContext:
     """What the agent shares with all its adapters."""
 
+    host_name: str
     host: HostSettings
     http: httpx.AsyncClient
     lease: HostLease

@@ -57,7 +57,7 @@ class Agent:
         )
         self._lease = HostLease()
         self._http = httpx.AsyncClient(trust_env=False, limits=httpx.Limits(keepalive_expiry=2))
-        context = AgentContext(settings, self._http, self._lease)
+        context = AgentContext(self.host, settings, self._http, self._lease)
         self._adapters = {
             name: _ADAPTERS[runtime.kind](name, runtime, context)
             for name, runtime in settings.runtimes.items()

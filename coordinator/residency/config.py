@@ -19,6 +19,19 @@ from coordinator.durations import keep_alive_text, parse_seconds
 from coordinator.errors import ConfigurationError
 from coordinator.tomlfile import read_toml
 
+# What hosts do not declare, because it holds for all of them or decides where prompts are sent.
+_APPLIED = {
+    *("input_price", "output_price", "cached_input_price", "cache_write_price"),
+    *("price", "currency", "fallbacks"),
+}
+_USE_APPLY = "is not a host's to declare: an admin does that with `coordinator apply`"
+
+
+def plain_name(name: str) -> str:
+    """One spelling for all that Ollama takes for the same name."""
+    name = name.lower().removeprefix("registry.ollama.ai/").removeprefix("library/")
+    return name.removesuffix(":latest")
+
 
 def _base_url(text: str) -> str:
     url = HttpUrl(text)
@@ -33,10 +46,20 @@ def _share_of_memory(size: int | str) -> int | str:
     return size
 
 
-def _with_lower_case_kind(table: object) -> object:
+def _with_checked_kind(table: object) -> object:
     if isinstance(table, dict) and isinstance(table.get("kind"), str):
+        if table["kind"].lower() == "remote":
+            raise ValueError(f"a remote runtime {_USE_APPLY}")
         return table | {"kind": table["kind"].lower()}
     return table
+
+
+def _each_once(models: dict[str, "OllamaModel"]) -> dict[str, "OllamaModel"]:
+    first: dict[str, str] = {}
+    for name in models:
+        if (other := first.setdefault(plain_name(name), name)) != name:
+            raise ValueError(f"{other!r} and {name!r} are the same name to Ollama")
+    return models
 
 
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
@@ -63,7 +86,7 @@ class ModelSettings(_Table):
 
 class OllamaModel(ModelSettings):
     memory: Size | None = None
-    options: dict[str, bool | int | float | str] = {}
+    options: dict[str, bool | int | float | str | list[str]] = {}
 
 
 class ManagedModel(ModelSettings):
@@ -96,7 +119,7 @@ class _Runtime(_Table):
 class OllamaSettings(_Runtime):
     kind: Literal["ollama"]
     url: Url = "http://127.0.0.1:11434"
-    models: dict[str, OllamaModel] = {}
+    models: Annotated[dict[str, OllamaModel], AfterValidator(_each_once)] = {}
 
 
 class ProcessSettings(_Runtime):
@@ -136,7 +159,7 @@ class HostSettings(_Table):
     runtimes: dict[
         str,
         Annotated[
-            RuntimeSettings, Field(discriminator="kind"), BeforeValidator(_with_lower_case_kind)
+            RuntimeSettings, Field(discriminator="kind"), BeforeValidator(_with_checked_kind)
         ],
     ] = {}
 
@@ -153,7 +176,7 @@ def read_settings(path: Path) -> HostSettings:
         if where[0] == "runtimes":
             del where[2:3]  # the kind, which pydantic adds
         problem = {
-            "extra_forbidden": "unknown setting",
+            "extra_forbidden": f"this {_USE_APPLY}" if where[-1] in _APPLIED else "unknown setting",
             "missing": "this setting is required",
             "union_tag_not_found": "it needs a kind: ollama, llama-server, process or advisory",
             "union_tag_invalid": "its kind must be ollama, llama-server, process or advisory",

@@ -88,10 +88,15 @@ class Processes(Adapter):
         self._launcher: Launcher | None = None
 
     def declarations(self) -> list[dict[str, Any]]:
-        return [
+        declarations = [
             self._declare(name, model.memory, self._url(name), {name: model.runtime_model or name})
             for name, model in self._models.items()
         ]
+        if isinstance(self.settings, LlamaSettings):
+            for each in declarations:
+                details = {"context_length": self.settings.models[each["name"]].context}
+                each["details"] = dict.fromkeys(each["names"], details)
+        return declarations
 
     def settings_of(self, model: str) -> ProcessModel:
         return self._models[model]

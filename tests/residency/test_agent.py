@@ -229,6 +229,7 @@ def test_settings_as_people_save_them(tmp_path):
     assert (settings.max_wait, settings.runtimes["o"].url) == (60, "http://h:1")
     assert int(settings.memory) > 10**8
 
+    ollama = 'memory = 1\n[runtimes.r]\nkind = "ollama"\n'
     for text, message in {
         "": "memory: this setting is required",
         "memroy = 1": "memroy: unknown setting",
@@ -237,6 +238,10 @@ def test_settings_as_people_save_them(tmp_path):
         "memory = 1\n[runtimes.r]": "runtimes.r: it needs a kind",
         'memory = 1\n[runtimes.r]\nkind = "ollama"\nurl = "http://u:p@h"': "url: must have no",
         'memory = 1\n[runtimes.r]\nkind = "advisory"\n[runtimes.r.models.m]': "r.models.m.memory",
+        'memory = 1\n[runtimes.r]\nkind = "Remote"': "runtimes.r: a remote.*coordinator apply",
+        f"{ollama}models.m.input_price = 1": "m.input_price: .*coordinator apply",
+        f'{ollama}models.m.fallbacks = ["n"]': "m.fallbacks: .*coordinator apply",
+        f'{ollama}models.m = {{}}\nmodels."M:latest" = {{}}': "'m' and 'M:latest' are the same",
     }.items():
         file.write_text(text)
         with pytest.raises(ConfigurationError, match=message):

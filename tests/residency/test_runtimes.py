@@ -1,17 +1,14 @@
 """The official clients, through the gateway, to real Ollama and llama-server."""
 
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
-import httpx
 import psutil
 import pytest
 
 from coordinator import Coordinator
 from tests.residency.agents import run_agent
-from tests.support.waiting import missing, wait_until
+from tests.residency.ollama_daemon import Daemon
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.inference
 
@@ -21,42 +18,9 @@ ENDLESS = [{"role": "user", "content": "Write a very long story about a lighthou
 BUDGET = "450MB"
 
 
-@pytest.fixture(scope="module")
-def setup():
-    from tests.support import inference_setup
-
-    if not inference_setup.DONE.exists():
-        missing("the runtimes are not installed: use `make test-inference`")
-    return inference_setup
-
-
-class Daemon:
-    def __init__(self, setup):
-        self._setup = setup
-        self.port = setup.free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.start()
-
-    def start(self):
-        self.process = self._setup.start_ollama(self.port)
-
-    def kill(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-
-    def ask(self, route, **body):
-        method = "DELETE" if route == "delete" else "POST" if body else "GET"
-        url = f"{self.url}/api/{route}"
-        return httpx.request(method, url, json=body or None, timeout=60, trust_env=False)
-
-    def loaded(self):
-        return [model["name"] for model in self.ask("ps").json()["models"]]
-
-
 @pytest.fixture
-def daemon(setup):
-    daemon = Daemon(setup)
+def daemon(setup, tmp_path):
+    daemon = Daemon(setup, tmp_path)
     yield daemon
     daemon.kill()
 
@@ -181,14 +145,11 @@ def test_the_agent_follows_what_ollama_really_holds(stack, daemon):
 
     # A second name for the same weights is the same model.
     daemon.ask("copy", source="smol-q8", destination="a-copy")
-    try:
-        wait_until(lambda: any("a-copy" in model["names"] for model in stack.co.models()))
-        list(stack.stream("ollama", "a-copy", keep_alive="300"))
-        assert stack.states() == {"smol-q8": "ready"}
-        [held] = daemon.ask("ps").json()["models"]
-        assert int(held["expires_at"][:4]) > 2200, "Ollama has a timer of its own"
-    finally:
-        daemon.ask("delete", model="a-copy").raise_for_status()
+    wait_until(lambda: any("a-copy" in model["names"] for model in stack.co.models()))
+    list(stack.stream("ollama", "a-copy", keep_alive="300"))
+    assert stack.states() == {"smol-q8": "ready"}
+    [held] = daemon.ask("ps").json()["models"]
+    assert int(held["expires_at"][:4]) > 2200, "Ollama has a timer of its own"
 
     daemon.kill()
     with pytest.raises(stack.errors, match="does not answer") as refusal:

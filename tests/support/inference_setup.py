@@ -55,10 +55,10 @@ def ollama_environment(port):
     }
 
 
-def start_ollama(port):
+def start_ollama(port, models=OLLAMA_MODELS):
     server = subprocess.Popen(
         [OLLAMA, "serve"],
-        env=ollama_environment(port),
+        env=ollama_environment(port) | {"OLLAMA_MODELS": str(models)},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
