@@ -12,7 +12,8 @@ _JOB_ERRORS: dict[str, type[errors.JobFailed]] = {
     "cancelled": errors.JobCancelled,
     "interrupted": errors.JobInterrupted,
 }
-_RESIDENCY_ERRORS: dict[str, type[errors.CoordinatorError]] = {
+_GATE_ERRORS: dict[str, type[errors.CoordinatorError]] = {
+    "budget_exhausted": errors.BudgetExhausted,
     "unknown_model": errors.UnknownModel,
     "unknown_host": errors.UnknownHost,
     "model_too_large": errors.ModelTooLarge,
@@ -40,8 +41,8 @@ def ticket_error(row: Row) -> errors.CoordinatorError:
             f"ticket {row['id']} reached its queue_timeout",
             waited=row["details"].get("waited", 0.0),
         )
-    if fields["cause"] in _RESIDENCY_ERRORS:
-        return _RESIDENCY_ERRORS[fields["cause"]](fields["error"])
+    if fields["cause"] in _GATE_ERRORS:
+        return _GATE_ERRORS[fields["cause"]](fields["error"])
     if fields["cause"] in ("waiter_lapsed", "lease_expired"):
         return errors.TicketLapsed(_message("ticket", fields), **fields)
     kind = errors.RequestCancelled if fields["state"] == "cancelled" else errors.RequestEnded

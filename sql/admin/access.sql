@@ -14,7 +14,7 @@ language sql immutable as $$ select '{
     create_batch, add_batch_lines, open_batch, batch_outcomes, batch_progress, batch_summary, change_batch,
     submit, append_output,
     write_batch_output, read_batch_output, is_batch_line, prune_batches, plan_residency, plan_model, explain_residency,
-    report_runtime_failure, report_inference_backpressure, register_model_host, sync_model_host
+    report_runtime_failure, report_inference_backpressure, report_inference_limits, describe_model, register_model_host, sync_model_host
 }'::text[] $$;
 
 create or replace function _namespace() returns oid

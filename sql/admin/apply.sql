@@ -263,23 +263,77 @@ begin
     perform _apply_call(p_path, 'set_schedule', v_given || jsonb_build_object('name', p_name));
 end $$;
 
+create or replace function _apply_model(p_name text, p_path text, p_value jsonb) returns void
+language plpgsql as $$
+declare
+    v_given jsonb := _settings(p_path, p_value, _settings_of('set_model', '{name}'));
+begin
+    if jsonb_typeof(v_given -> 'fallbacks') not in ('array', 'null') then
+        v_given := v_given || jsonb_build_object('fallbacks', jsonb_build_array(v_given -> 'fallbacks'));
+    end if;
+    perform _apply_call(p_path, 'set_model', v_given || jsonb_build_object('name', p_name));
+end $$;
+
+-- A remote runtime, its models' prices and its resource. p_elsewhere has the models that have a table of their own.
+create or replace function _apply_runtime(p_name text, p_path text, p_value jsonb, p_elsewhere jsonb) returns void
+language plpgsql as $$
+declare
+    v_own constant text[] := '{kind}' || _settings_of('set_runtime', '{name}');
+    v_rate_keys constant text[] := _settings_of('set_rate', '{resource,tenant,per_tenant}');
+    v_model_keys constant text[] := _settings_of('set_model', '{name}');
+    v_given constant jsonb := _settings(p_path, p_value, v_own || v_rate_keys
+        || '{budget,capacity,tenant_limit,tenant_rate,tenants,fair_share,aging,max_depth,queue_timeout}');
+    v_queue jsonb := _remote_defaults() -> 'queue';
+    v_models jsonb := '{}';
+    v_model jsonb;
+    v record;
+begin
+    perform _refuse(format('%s is missing', _key_path(p_path, needed)))
+    from unnest('{kind,url,models}'::text[]) needed where not v_given ? needed;
+    if lower(v_given ->> 'kind') is distinct from 'remote' then
+        perform _refuse(format('%s must be "remote": the other kinds go in the file of `coordinator host`', _key_path(p_path, 'kind')));
+    end if;
+    for v in select * from _named(_key_path(p_path, 'models'), v_given -> 'models') loop
+        v_model := _settings(v.path, v.value, '{runtime_model,aliases,parallel}' || v_model_keys);
+        v_models := v_models || jsonb_build_object(v.name, v_model - v_model_keys);
+        if (p_elsewhere ? v.name) is not true then
+            perform _apply_model(v.name, v.path, _only(v_model, v_model_keys));
+        elsif v_model ?| v_model_keys then
+            perform _refuse(format('%s and %s both have a price or fallbacks: keep them together',
+                v.path, _key_path('models', v.name)));
+        end if;
+    end loop;
+    perform _apply_call(p_path, 'set_runtime',
+        _only(v_given, '{url,key_header}') || jsonb_build_object('name', p_name, 'models', v_models));
+    v_queue := v_queue - case when v_given ? 'capacity' then 'unlimited' else '' end
+        - case when v_given ? 'aging' then 'strict_priority' else '' end;
+    perform _apply_resource(_remote_host(p_name), p_path, v_queue || (v_given - v_own)
+        || case when v_given ?| v_rate_keys then '{}' else _remote_defaults() -> 'rate' end);
+end $$;
+
 create or replace function apply(settings jsonb, dry_run boolean default false)
 returns table (kind text, name text, part text, setting text, old jsonb, new jsonb, details jsonb)
 language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
 #variable_conflict use_column
 declare
-    v_given jsonb := _settings(null, settings, '{resources,budgets,workspaces,schedules,retention}');
+    v_given jsonb := _settings(null, settings, '{resources,budgets,runtimes,models,workspaces,schedules,retention}');
     v_last_change bigint := coalesce((select max(id) from _change), 0);
+    v_remote text[] := array(select _remote_host(name) from _named('runtimes', v_given -> 'runtimes') order by 1);
     v_changes _change[];
     v_kept jsonb;
 begin
+    perform _refuse(format('%s belongs to a runtime: give its settings there', _key_path('resources', host)))
+    from unnest(v_remote) host where v_given -> 'resources' ? host;
     begin
         -- All at once and in the lock order, since they are held until the end.
+        perform _lock_model_host(host) from unnest(v_remote) host;
         perform from _budget where v_given -> 'budgets' ? name order by id for no key update;
-        perform _lock_ledgers(array(select id from _resource where v_given -> 'resources' ? name));
+        perform _lock_ledgers(array(select id from _resource where v_given -> 'resources' ? name or name = any(v_remote)));
         perform _apply_budget(name, path, value) from _named('budgets', v_given -> 'budgets');
         select jsonb_object_agg(name, _apply_resource(name, path, value)) into v_kept
         from _named('resources', v_given -> 'resources');
+        perform _apply_runtime(name, path, value, v_given -> 'models') from _named('runtimes', v_given -> 'runtimes');
+        perform _apply_model(name, path, value) from _named('models', v_given -> 'models');
         perform _apply_workspace(name, path, value) from _named('workspaces', v_given -> 'workspaces');
         perform _apply_schedule(name, path, value) from _named('schedules', v_given -> 'schedules');
         perform _apply_call('retention', 'set_retention',
@@ -305,7 +359,8 @@ begin
 end $$;
 
 comment on function apply is
-    'Makes the resources, budgets, workspaces and schedules in `settings` as declared, all or none, and returns what changed. '
+    'Makes the resources, budgets, remote runtimes, models'' prices, workspaces and schedules in `settings` as declared, '
+    'all or none, and returns what changed. '
     'What is not named is left alone. So are a host that an operator took out and a slot that one disabled: '
     'their rows have `kept` in details. '
     'With dry_run it returns the same and changes nothing.';

@@ -82,7 +82,7 @@ begin
                 'state, dropped, capacity, per_host, tenant_limit, fair_share, lease_ttl, aging, interactive_bonus, '
                 'verification_bonus, unblock_bonus, unblock_cap, max_depth, queue_timeout, key_ttl, notify, backend, '
                 'model, location, metadata, backfill, slots_per_device, default_time_limit, max_time_limit, '
-                'declared_hosts_only, declared_tenants_only'),
+                'declared_hosts_only, declared_tenants_only, budget'),
             ('_tenant', 'tenant', '%1$s.declared', 'slot_limit, share, declared'),
             ('_host', 'host', '%1$s.declared', 'capacity, tags, disabled, declared'),
             ('_rate', 'rate', 'true', 'given'),
@@ -92,8 +92,11 @@ begin
             ('_draining_release', 'release', 'true', 'since'),
             ('_workspace', 'workspace', 'true', 'state, max_priority, max_lease_ttl, budgets, max_machines'),
             ('_token', 'token', '%1$s.subject is null', 'kind, name, expires_at, revoked_at, rotated_at, overlap_ends_at'),
-            ('_model_host', 'model_host', 'true', 'budget, max_loaded, min_dwell, anti_thrash, max_wait'),
-            ('_model', 'model', 'true', 'bytes, parallel, priority, pinned'),
+            ('_model_host', 'model_host', 'not _is_remote(%1$s)', 'budget, max_loaded, min_dwell, anti_thrash, max_wait'),
+            ('_model', 'model', '%1$s.kind <> ''remote''', 'bytes, parallel, priority, pinned'),
+            ('_model_setting', 'model', 'true',
+                'input_price, output_price, cached_input_price, cache_write_price, currency, fallbacks'),
+            ('_runtime', 'runtime', 'true', 'url, key_header, models'),
             ('_housekeeping', 'retention', 'true', 'retention, totals_retention'),
             ('_access', 'access', 'true', 'level')
         ) audited (relation, kind, is_setting, columns)
@@ -123,7 +126,7 @@ comment on column changes.role is 'The database role of the session.';
 comment on column changes.actor is 'The HTTP token behind it, or what the session put in the setting coordinator.actor.';
 comment on column changes.application is 'The session''s application_name.';
 comment on column changes.kind is
-    'resource, tenant, host, rate, budget, schedule, release, workspace, token, model_host, model, retention or access.';
+    'resource, tenant, host, rate, budget, schedule, release, workspace, token, model_host, model, runtime, retention or access.';
 comment on column changes.name is 'The name of the thing, or of the resource, budget or host that it belongs to.';
 comment on column changes.part is 'The tenant, host or model within that. * is the rate that each tenant has.';
 comment on column changes.setting is 'The setting.';

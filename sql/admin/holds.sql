@@ -107,6 +107,8 @@ begin
         a.used := v_left;
         perform _save_account(a);
     end loop;
+    update _reservation set likeness = null  -- a wrong report would go on as the guess at the next request's cost
+    where budget_id = b.id and likeness is not null and (tenant is null or _reservation.tenant = tenant);
     perform _reopen_budget(b.id);
     details := '{}';
 end $$;

@@ -62,7 +62,7 @@ begin
         key_ttl = r.key_ttl, notify = r.notify, backend = r.backend, model = r.model,
         location = r.location, metadata = r.metadata, backfill = r.backfill, slots_per_device = r.slots_per_device,
         default_time_limit = r.default_time_limit, max_time_limit = r.max_time_limit,
-        declared_hosts_only = r.declared_hosts_only, declared_tenants_only = r.declared_tenants_only
+        declared_hosts_only = r.declared_hosts_only, declared_tenants_only = r.declared_tenants_only, budget = r.budget
     where id = r.id and r is distinct from p_old;
     if (r.per_host, r.slots_per_device, r.declared_hosts_only)
         is distinct from (p_old.per_host, p_old.slots_per_device, p_old.declared_hosts_only)
@@ -107,7 +107,7 @@ create or replace function register_resource(
     create_only boolean default false, rate text default null, burst numeric default null,
     adaptive boolean default null, tenant_rate text default null, backfill boolean default null,
     slots_per_device integer default null, default_time_limit interval default null, max_time_limit interval default null,
-    declared_hosts_only boolean default null, declared_tenants_only boolean default null
+    declared_hosts_only boolean default null, declared_tenants_only boolean default null, budget text default null
 ) returns void language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 declare
@@ -120,7 +120,7 @@ declare
         'key_ttl', key_ttl, 'notify', notify, 'backend', backend, 'model', model, 'location', location,
         'backfill', backfill, 'slots_per_device', slots_per_device, 'default_time_limit', default_time_limit,
         'max_time_limit', max_time_limit, 'declared_hosts_only', declared_hosts_only,
-        'declared_tenants_only', declared_tenants_only);
+        'declared_tenants_only', declared_tenants_only, 'budget', budget);
     v record;
     r _resource;
 begin
@@ -153,6 +153,8 @@ begin
         perform _refuse('lease_ttl, aging, queue_timeout and key_ttl must be at most 100 years');
     elsif greatest(default_time_limit, max_time_limit) > '50 years' then
         perform _refuse('default_time_limit and max_time_limit must be at most 50 years');
+    elsif budget is not null then
+        perform _find_budget(budget);
     end if;
 
     select * into r from _resource where _resource.name = name;

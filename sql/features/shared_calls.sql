@@ -15,13 +15,13 @@ declare
 begin
     if p_function = 'acquire' then
         r := _find_resource(p_given ->> 'resource');
+        w := _new_request(r, null, _without_brief(v_options));
     else
         v := _call_request(
             p_given ->> 'hash', p_given ->> 'model', p_given ->> 'api', p_given ->> 'priority', v_options);
         r := v.r;
-        v_options := v.options;
+        w := _new_request(r, null, v.options, true);
     end if;
-    w := _new_request(r, null, _without_brief(v_options));
     brief := v_options ? 'brief';
 end $$;
 

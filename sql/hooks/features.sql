@@ -27,6 +27,9 @@ language plpgsql as $$
 begin
     p_options := _checked_options(p_kind, case when p_options ? 'release' then _trim_release(p_options)
         else p_options end);
+    if p_options ? 'model' then
+        p_options := _with_model(p_options);
+    end if;
     if p_options ? 'devices' then
         p_options := _with_weight_of_devices(r, p_options);
     end if;

@@ -13,7 +13,7 @@ create or replace function _gates_of(r _resource) returns text[]
 language plpgsql stable as $$
 begin
     return '{}'::text[] || _hosts_settings(r) || _tenants_settings(r) || _rates_settings(r) || _time_limits_settings(r)
-        || _placement_settings(r);
+        || _budgets_settings(r) || _placement_settings(r);
 end $$;
 
 create or replace function _check(r _resource, p_kind text, p_options jsonb) returns void
@@ -151,6 +151,12 @@ begin
     l := v.l;
     choices := v.choices;
 end $$;
+
+-- What an attempt that ends has used, as history keeps it and the gates settle it.
+create or replace function _usage_to_keep(p_options jsonb, p_usage jsonb, p_cause text) returns jsonb
+language sql immutable as $$
+    select case when p_options ?| '{price,metered}' then _priced_usage(p_options, p_usage, p_cause) else p_usage end
+$$;
 
 -- Rates come after budgets and `also`, which read the permits that rates delete.
 create or replace function _settle(r _resource, inout l _ledger, p_options jsonb, p_ended _ended[])

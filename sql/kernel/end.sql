@@ -192,7 +192,7 @@ begin
             coalesce(cause, case state when 'failed' then 'error' when 'cancelled' then 'cancelled' end) as cause,
             task, owner, host, slots, s.also_slots,
             case when state = 'completed' then options else _options_to_keep(options, declared) end as options,
-            usage, error, args, result),
+            _usage_to_keep(options, usage, cause) as usage, error, args, result),
     stored as (
         insert into _history (
             resource_id, finished_at, id, attempt, spent, token, enqueued_at, ready_at, admitted_at, retry_at, weight,

@@ -122,9 +122,10 @@ begin
     end if;
 end $$;
 
--- The row that each request of a call starts from: everything but its id and arguments.
-create or replace function _new_request(r _resource, p_task text, p_options jsonb) returns _waiting
-language plpgsql as $$
+-- The row that each request of a call starts from: everything but its id and arguments. p_checked: the options
+-- have been through _on_request.
+create or replace function _new_request(r _resource, p_task text, p_options jsonb, p_checked boolean default false)
+returns _waiting language plpgsql as $$
 declare
     v_kind text := case when p_task is null then 'ticket' else 'job' end;
     w _waiting;
@@ -140,7 +141,7 @@ begin
         w.queued_at := w.enqueued_at;
         return w;
     end if;
-    w.options := _on_request(r, v_kind, p_options);
+    w.options := case when p_checked then p_options else _on_request(r, v_kind, p_options) end;
     if r.gates <> '{}' or not _is_plain_shape(w.options) then
         perform _check_request(r, v_kind, w.options);
     end if;

@@ -85,6 +85,29 @@ begin
     return _ask(id, _now(), false);
 end $$;
 
+create or replace function _acquire(r _resource, w _waiting, p_key text, p_call_id uuid, p_brief boolean)
+returns admission language plpgsql as $$
+declare
+    v_id bigint := _submit_one(r, w, p_key, p_call_id);
+    v record;
+    l _ledger;
+    v_answer admission;
+begin
+    if v_id <> currval('_request_id') then  -- the key or the call id has found an earlier request
+        return _ask(v_id, w.enqueued_at, p_brief);
+    end if;
+    v := _open(r.id);
+    -- A new ticket needs keeping alive only if the wait for the ledger took some of its time.
+    l := _advance(v.r, v.l, case when (v.l).turn_at < w.enqueued_at + (w.due_at - w.enqueued_at) / 100
+        then row(null, array[v_id], array[w.options ->> 'owner'])::_caller
+        else _keep_waiting(r.id, array[v_id], w.enqueued_at) end);
+    v_answer := _answer(v.r, l, v_id, true, p_brief);
+    if v_answer.status = 'queued' and l.depth + l.parked * num_nonnulls(w.line) > r.max_depth then
+        perform _refuse_full(r);
+    end if;
+    return v_answer;
+end $$;
+
 create or replace function acquire(
     resource text,
     priority integer default null, interactive boolean default null, verification boolean default null,
@@ -104,24 +127,8 @@ declare
         'attached', attached, 'lease_ttl', _seconds(lease_ttl), 'agent', agent, 'mission', mission,
         'assignment', assignment, 'execution', execution,
         'estimated_input_tokens', estimated_input_tokens, 'max_output_tokens', max_output_tokens)));
-    v_id bigint := _submit_one(r, w, idempotency_key, call_id);
-    v record;
-    l _ledger;
-    v_answer admission;
 begin
-    if v_id <> currval('_request_id') then  -- the key or the call id has found an earlier request
-        return _ask(v_id, w.enqueued_at, options ? 'brief');
-    end if;
-    v := _open(r.id);
-    -- A new ticket needs keeping alive only if the wait for the ledger took some of its time.
-    l := _advance(v.r, v.l, case when (v.l).turn_at < w.enqueued_at + (w.due_at - w.enqueued_at) / 100
-        then row(null, array[v_id], array[w.options ->> 'owner'])::_caller
-        else _keep_waiting(r.id, array[v_id], w.enqueued_at) end);
-    v_answer := _answer(v.r, l, v_id, true, options ? 'brief');
-    if v_answer.status = 'queued' and l.depth + l.parked * num_nonnulls(w.line) > r.max_depth then
-        perform _refuse_full(r);
-    end if;
-    return v_answer;
+    return _acquire(r, w, idempotency_key, call_id, options ? 'brief');
 end $$;
 
 -- Moves tickets to the lane of an owner that is, or is no longer, attached.

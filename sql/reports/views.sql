@@ -24,7 +24,7 @@ select r.name, r.state, r.capacity, r.per_host, l.busy,
     r.verification_bonus, r.unblock_bonus, r.unblock_cap, r.max_depth, r.queue_timeout, r.key_ttl, r.notify,
     l.missed_wakeups,
     r.backfill, r.slots_per_device, r.default_time_limit, r.max_time_limit, r.declared_hosts_only,
-    r.declared_tenants_only
+    r.declared_tenants_only, r.budget
 from _resource r
 join _ledger l on l.resource_id = r.id
 cross join lateral (
@@ -33,6 +33,7 @@ cross join lateral (
     from _arrival where resource_id = r.id) notes
 where not r.dropped or l.busy + l.depth + l.parked + notes.queued + notes.parked > 0
 order by r.name;
+comment on column resources.budget is 'The budget that every request on it is charged to.';
 comment on column resources.missed_wakeups is
     'How often maintenance or recover() found requests asleep that could run, and woke them.';
 

@@ -83,7 +83,9 @@ select n.workspace, labels, n.queued,
             union all
             select format('budget/%s/%s/%s', to_json(name), to_json(kind), case when per_tenant then n.workspace end),
                 _lane_cost((select options from head), kind), "limit" - used
-            from unnest(case when n.shape ? 'budget' then _budget_names(n.shape) end) name, lateral (
+            from (
+                select unnest(case when n.shape ? 'budget' then _budget_names(n.shape) end)
+                union select (resource).budget from needs) named (name), lateral (
                 select distinct on (kind) * from budgets
                 where budget = name and (tenant is null or tenant = n.workspace) order by kind, tenant) account
         ) limits

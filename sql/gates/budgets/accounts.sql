@@ -80,6 +80,11 @@ create or replace function _account_condition(p_budget_id bigint, p_account text
 language sql immutable
 as $$ select _condition('budget', p_budget_id::text) || coalesce(nullif(p_account, '') || '/', '') $$;
 
+-- The same for lanes whose requests are asked about one at a time.
+create or replace function _asking_condition(p_budget_id bigint, p_account text) returns text
+language sql immutable
+as $$ select _condition('debt', p_budget_id::text) || coalesce(nullif(p_account, '') || '/', '') $$;
+
 create or replace function _save_account(a _account) returns void
 language plpgsql as $$
 begin
@@ -93,10 +98,12 @@ create or replace function _wake_account(b _budget, a _account, p_also bigint[] 
 language plpgsql as $$
 declare
     v_condition text := _account_condition(b.id, a.tenant);
-    v_ids bigint[] := _send_wake(_condition('debt', b.id::text)) || p_also;
+    v_asking text := _asking_condition(b.id, _account_name(b, a.tenant));
+    v_ids bigint[] := _send_wake(v_asking) || p_also;
     v_last text;
     v_kind text;
 begin
+    perform _note_wake(p_also, v_asking) where p_also <> '{}';
     for v_kind in select jsonb_object_keys(b.limits) loop
         v_last := _need_condition(v_condition, v_kind,
             _amount(_limits(b, a), v_kind) - coalesce((a.used -> v_kind)::numeric, 0));

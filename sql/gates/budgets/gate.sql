@@ -2,8 +2,19 @@
 
 create or replace function _budgets_options() returns jsonb
 language sql immutable as $$ select '{
-    "budget": {"type": "budgets", "lane": true, "default": [], "gate": "budgets"}
+    "budget": {"type": "budgets", "lane": true, "default": [], "gate": "budgets"},
+    "metered": {"private": true, "lane": true},
+    "least_cost": {"private": true}
 }'::jsonb $$;
+
+-- It stays on for the attempts that were charged before the resource's budget was taken off.
+create or replace function _budgets_settings(r _resource) returns text[]
+language sql stable as $$
+    select '{budgets}'::text[] where r.budget is not null or ('budgets' = any(r.gates) and (select busy > 0 from _ledger_of(r.id)))
+$$;
+
+create or replace function _is_under(b _budget, r _resource, p_options jsonb) returns boolean
+language sql immutable as $$ select p_options -> 'budget' ? b.name or (r.budget = b.name and not p_options ? 'part_of') $$;
 
 create or replace function _budgets_option_fault(p_value jsonb) returns text
 language sql immutable as $$
@@ -16,11 +27,17 @@ create or replace function _budget_names(p_options jsonb) returns text[]
 language sql immutable
 return array(select distinct name #>> '{}' from jsonb_path_query(p_options, 'lax $.budget[*]') name);
 
--- The budgets that these values of the option name. One that has been dropped since holds nothing back.
-create or replace function _budgets_of(p_values jsonb[]) returns _budget[]
+create or replace function _budgets_named(r _resource, p_options jsonb) returns text[]
+language plpgsql immutable as $$
+begin
+    return array_remove(case when p_options ? 'budget' then array_remove(_budget_names(p_options), r.budget) end || r.budget, null);
+end $$;
+
+-- A resource's budget, and those that these values of the option name. One that has been dropped holds nothing back.
+create or replace function _budgets_of(r _resource, p_values jsonb[]) returns _budget[]
 language plpgsql stable as $$
 declare
-    v_names jsonb := '[]';
+    v_names jsonb := jsonb_build_array(r.budget);
     v_value jsonb;
 begin
     foreach v_value in array p_values loop
@@ -38,17 +55,25 @@ begin
     return array(select jsonb_object_keys(b.limits));
 end $$;
 
+-- Requests without a tenant that are put under a per-tenant budget unasked share one account.
 create or replace function _budgets_check(r _resource, p_kind text, p_options jsonb) returns void
 language plpgsql as $$
 declare
     v_name text;
     v_kind text;
+    v_refusal _refusal;
     b _budget;
     a _account;
 begin
-    foreach v_name in array _budget_names(p_options) loop
+    foreach v_name in array _budgets_named(r, p_options) loop
         b := _find_budget(v_name);
-        a.tenant := _checked_account(b, p_options ->> 'tenant');
+        if p_options ? 'metered' then
+            v_refusal := (_judge_call(b, p_options, _now(), false)).refusal;
+            perform _refuse(v_refusal.reason, 'CO010') where v_refusal.scope = 'request';
+            continue;
+        end if;
+        a.tenant := case when v_name = r.budget then _account_name(b, p_options ->> 'tenant')
+            else _checked_account(b, p_options ->> 'tenant') end;
         a.limits := (select limits from _account where budget_id = b.id and tenant = a.tenant);
         for v_kind in select jsonb_object_keys(b.limits) loop
             if _estimate(p_options, v_kind) > _amount(_limits(b, a), v_kind) then
@@ -60,49 +85,63 @@ begin
     end loop;
 end $$;
 
+-- Whether a lane's requests are asked about one at a time, because counting would not tell: a call may have to fail,
+-- a cost may have to be guessed, or a workspace's own debt comes on top of what all have used.
+create or replace function _is_asked(b _budget, r _resource, n _front, p_learns boolean) returns boolean
+language plpgsql stable as $$
+begin
+    return n.shape ? 'metered'
+        or (p_learns and exists (select from _reservation where budget_id = b.id and likeness = _likeness(r, n.task, n.shape)))
+        or (not b.per_tenant and n.tenant <> '' and (
+            exists (select from _account where budget_id = b.id and tenant = n.tenant and used @? '$.* ? (@ > 0)')
+            or exists (select from _correction where budget_id = b.id and account = n.tenant)));
+end $$;
+
 -- The budgets stay locked until the turn ends.
 create or replace function _budgets_allow(r _resource, l _ledger, p_lanes _front[], p_hosts text[], p_admitting boolean)
 returns _limit[] language plpgsql as $$
 declare
     v_limits _limit[] := '{}';
+    v_learns boolean;
+    v_asked bigint[];
     v_locked _budget;
     b _budget;
 begin
-    foreach b in array _budgets_of(array(select shape -> 'budget' from unnest(p_lanes))) loop
+    foreach b in array _budgets_of(r, array(select shape -> 'budget' from unnest(p_lanes))) loop
         if p_admitting then
             select * into v_locked from _budget where id = b.id for no key update skip locked;
             if not found then
                 v_limits := v_limits || array(
                     select row('budgets', 'lane', array_agg(ordinality), null, null, null, null,
                         _condition('locked', b.id::text))::_limit
-                    from unnest(p_lanes) with ordinality where shape -> 'budget' ? b.name);
+                    from unnest(p_lanes) with ordinality where _is_under(b, r, shape));
                 continue;
             end if;
             b := v_locked;
             if (r.id = any(b.resources)) is not true then
                 update _budget set resources = resources || r.id where id = b.id;
-                perform _note_wake(array[r.id], _account_condition(b.id, ''));  -- a refund cannot know of it yet
+                -- A refund cannot know of it yet.
+                perform _note_wake(array[r.id], _account_condition(b.id, '')), _note_wake(array[r.id], _asking_condition(b.id, ''));
             end if;
         end if;
+        v_learns := exists (select from _reservation where budget_id = b.id and likeness is not null);
+        select coalesce(array_agg(ordinality), '{}'), v_limits || array_agg(
+            row('budgets', 'lane', array[ordinality], null, null, null, null,
+                _asking_condition(b.id, _account_name(b, tenant)) || id::text || '/')::_limit)
+        into v_asked, v_limits from unnest(p_lanes) with ordinality
+        where _is_under(b, r, shape) and case when v_learns or shape ? 'metered' or (not b.per_tenant and tenant <> '')
+            then _is_asked(b, r, p_lanes[ordinality], v_learns) end;
+        continue when cardinality(v_asked) = cardinality(p_lanes);
         v_limits := v_limits || array(
             select row('budgets', 'lane', places, null, kind, cap - coalesce((balance.used -> kind)::numeric, 0), null,
                 _account_condition(b.id, account))::_limit
             from (
                 select _account_name(b, tenant) as account, array_agg(ordinality) as places
-                from unnest(p_lanes) with ordinality where shape -> 'budget' ? b.name group by 1) named,
+                from unnest(p_lanes) with ordinality where _is_under(b, r, shape) and ordinality <> all(v_asked) group by 1) named,
                 _balance_now(b, account, _period_start(b, l.turn_at), l.turn_at, p_admitting) balance,
                 jsonb_object_keys(b.limits) kind,
                 lateral (select _amount(b.limits || coalesce(balance.limits, '{}'), kind) offset 0) allowed (cap)
             where cap is not null);
-        if not b.per_tenant then  -- a workspace's own debt comes on top of what all have used, and is not counted here
-            v_limits := v_limits || array(
-                select row('budgets', 'lane', array[ordinality], null, null, null, null,
-                    _condition('debt', b.id::text) || n.id::text || '/')::_limit
-                from unnest(p_lanes) with ordinality n where shape -> 'budget' ? b.name and n.tenant <> '' and (
-                    exists (select from _account
-                        where budget_id = b.id and tenant = n.tenant and used @? '$.* ? (@ > 0)' offset 0)
-                    or exists (select from _correction where budget_id = b.id and account = n.tenant offset 0)));
-        end if;
     end loop;
     return v_limits;
 end $$;
@@ -111,6 +150,7 @@ create or replace function _budgets_refuse(
     r _resource, inout l _ledger, w _waiting, p_host text, x _limit, p_admitting boolean, out refusal _refusal
 ) language plpgsql as $$
 declare
+    v_amounts jsonb;
     b _budget;
 begin
     if x.condition like 'locked/%' then
@@ -119,34 +159,57 @@ begin
         return;
     end if;
     select * into b from _budget where id = split_part(x.condition, '/', 2)::bigint;
+    if w.options ? 'metered' then
+        refusal := (_judge_call(b, w.options, l.turn_at, p_admitting)).refusal;
+        return;
+    end if;
+    v_amounts := (_expected_cost(b, r, w.task, w.options)).amounts;
     refusal := _tenant_shortfall(
         b, _balance(b, _account_name(b, w.options ->> 'tenant'), l.turn_at, p_admitting), w.options ->> 'tenant',
-        _estimates(w.options, _kinds(b)), l.turn_at, p_admitting);
+        v_amounts, l.turn_at, p_admitting);
+    if refusal.gate is not null and v_amounts <> _estimates(w.options, _kinds(b)) then
+        refusal.reason := refusal.reason || '; it states no cost, and that is what such requests have lately used';
+        refusal.retry_at := least(refusal.retry_at, l.turn_at + interval '1 day');  -- old charges are pruned
+    end if;
 end $$;
 
--- The budgets are still locked, but for one that was set a moment ago.
+-- The budgets are still locked, but for one that was set a moment ago. A request pays a budget once, however
+-- many of its resources have it.
 create or replace function _budgets_charge(r _resource, inout l _ledger, inout choices _choice[])
 language plpgsql as $$
 declare
     v_now timestamptz := l.turn_at;
     v_period timestamptz;
     v_kinds text[];
+    v_to_state text[];
     v_accounts _account[];
+    c _choice := choices[1];
     b _budget;
 begin
-    foreach b in array _budgets_of(array(select options -> 'budget' from unnest(choices))) loop
+    foreach b in array _budgets_of(r, array(select options -> 'budget' from unnest(choices))) loop
         perform from _budget where id = b.id for no key update skip locked;
         continue when not found;
+        if c.options ? 'metered' then  -- a call is asked about, and so comes alone
+            perform _charge_call(b, judged.a, judged.amounts, c.id, c.options ->> 'tenant', v_now)
+            from _judge_call(b, c.options, v_now, true) judged
+            where not exists (select from _running_charge where request_id = c.id and budget_id = b.id);
+            continue;
+        end if;
         v_kinds := _kinds(b);
+        v_to_state := array_remove(v_kinds, 'requests');
         v_period := _period_start(b, v_now);
         with charged as (
             insert into _running_charge
             select id, b.id, nextval('_reservation_id_seq'), _account_name(b, options ->> 'tenant'), attempt,
                 options ->> 'tenant',
                 -- _estimate is inlined, and _estimates is a call for each job.
-                case when cardinality(v_kinds) = 1 then jsonb_build_object(v_kinds[1], _estimate(options, v_kinds[1]))
-                    else _estimates(options, v_kinds) end, v_period, v_now
-            from unnest(choices) where options -> 'budget' ? b.name returning account, granted),
+                coalesce(expected.amounts,
+                    case when cardinality(v_kinds) = 1 then jsonb_build_object(v_kinds[1], _estimate(options, v_kinds[1]))
+                        else _estimates(options, v_kinds) end), v_period, v_now, expected.likeness
+            from unnest(choices) left join lateral (
+                select * from _expected_cost(b, r, (select task from _waiting where ctid = waiting_row), options)
+                where not coalesce(options -> 'cost', '{}') ?& v_to_state offset 0) expected on true
+            where _is_under(b, r, options) on conflict do nothing returning account, granted),
         spent as (select account collate "default", array_agg(granted) as amounts from (
             select account collate "C", granted from charged) each_one group by each_one.account)
         select array_agg(row(balance.budget_id, balance.tenant, balance.limits, balance.period_start, balance.used || (
@@ -173,7 +236,8 @@ begin
         select * into b from _budget where id = p_reservation.budget_id;
         v_others := array_remove(b.resources, r.id);
     elsif not exists (
-        select from unnest(array[_account_condition(b.id, p_reservation.account), _condition('debt', b.id::text)]) prefix
+        select from unnest(array[
+            _account_condition(b.id, p_reservation.account), _asking_condition(b.id, p_reservation.account)]) prefix
         where exists (select from _wait where condition >= prefix and condition < _prefix_end(prefix) offset 0))
     then
         return '{}';
@@ -204,6 +268,12 @@ begin
             return;
         end if;
     end if;
+    if l.sleeping > l.unserved then  -- the guess at their cost may be about to fall
+        l := _wake(l, array(
+            select distinct _asking_condition(budget_id, account) from unnest(p_ended) each_ended, lateral (
+                select budget_id, account from _running_charge where request_id = each_ended.id and likeness is not null offset 0) running
+            where usage is not null));
+    end if;
     v_reservation.of_tree := false;
     for v in
         with ended as (
@@ -216,23 +286,27 @@ begin
         closed as (
             insert into _reservation (
                 id, budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, settled_at,
-                of_tree, used)
+                of_tree, likeness, used)
             overriding system value
             select id, budget_id, account, request_id, attempt, tenant, granted, period_start, made_at, v_now, false,
+                case when likeness is not null and not is_free and exists (
+                    select from jsonb_object_keys(granted) kind where _actual(usage, kind) is not null) then likeness end,
                 case when usage is null and not is_free then granted else (
                     select jsonb_object_agg(key,
                         coalesce(_actual(usage, key), case when is_free then 0 else value::numeric end))
                     from jsonb_each(granted)) end
             from ended
-            returning id, budget_id, account, tenant, period_start, granted, nullif(used, granted) as used)
-        -- Refunds and excesses count in different periods, and each excess of a workspace is judged by itself.
+            returning id, request_id, budget_id, account, tenant, period_start, granted, nullif(used, granted) as used)
+        -- Refunds and excesses count in different periods, and each excess that a workspace reports is judged by itself.
         select budget_id, account, period_start, tenant, jsonb_object_agg(key, change) as change from (
             select budget_id, account, period_start, key, change > 0 as is_excess, sum(change) as change, single.*
             from (select * from closed where used is not null offset 0) changed
             cross join jsonb_each(used)
             cross join lateral (select value::numeric - (granted -> key)::numeric) difference (change)
             left join lateral (
-                select id, tenant where account = '' and change > 0 and _is_workspace(tenant)) single on true
+                select id, tenant where account = '' and change > 0 and _is_workspace(tenant)
+                    and not exists (select from unnest(p_ended) call where call.id = request_id and call.options ? 'metered')
+            ) single on true
             where change <> 0 group by 1, 2, 3, 4, 5, single.id, single.tenant) sums
         group by budget_id, account, period_start, is_excess, id, tenant order by is_excess, id nulls first
     loop

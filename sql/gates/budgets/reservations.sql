@@ -20,7 +20,7 @@ language plpgsql as $$
 begin
     perform _give_turn(id) from (
         select distinct unnest(_send_wake(_account_condition(p_budget_id, p_account))
-            || _send_wake(_condition('debt', p_budget_id::text)))
+            || _send_wake(_asking_condition(p_budget_id, p_account)))
     ) woken (id);
 end $$;
 
@@ -225,6 +225,8 @@ language plpgsql security definer set search_path from current as $$
 declare
     b _budget := _lock_budget(_find_budget(name));
 begin
+    perform _refuse(format('resource %s has the %s: reset that first', _quoted(r.name), _budget_title(b, '')))
+    from _resource r where r.budget = b.name and not r.dropped;
     update _budget set retired_at = _now() where id = b.id;
     perform _reopen_budget(b.id);
 end $$;
@@ -299,7 +301,7 @@ comment on function set_budget is
     'Creates a budget, or replaces its limits: a number for each kind of charge, or null to count it '
     'without a limit. period is day or month. With tenant, sets that tenant''s own limits; {} clears them.';
 comment on function drop_budget is
-    'Removes a budget. Requests that wait for it go ahead, and its charges stay in the record.';
+    'Removes a budget that no resource has. Requests that wait for it go ahead, and its charges stay in the record.';
 comment on function reserve is
     'Charges a budget all of the amounts or none (CO010). Grants the larger block up_to if that fits. '
     'A repeat of the reservation id returns the first grant; with other charges it raises CO012. '

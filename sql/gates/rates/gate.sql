@@ -17,7 +17,8 @@ declare
     v_tenant text;
     v_rule _rule;
 begin
-    if not p_options ?| array['cost', 'estimated_input_tokens', 'max_output_tokens'] then
+    -- A call's bound may be far above its use, so it goes when the bucket is full.
+    if p_options ? 'metered' or not p_options ?| array['cost', 'estimated_input_tokens', 'max_output_tokens'] then
         return;
     end if;
     foreach v_tenant in array _bucket_names(r, p_options) loop

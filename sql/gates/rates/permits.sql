@@ -89,14 +89,13 @@ begin
 end $$;
 
 create or replace function _learn_backpressure(
-    r _resource, p_options jsonb, p_permitted_at timestamptz, p_retry_at timestamptz, p_now timestamptz,
-    p_seen boolean default false
+    r _resource, p_options jsonb, p_permitted_at timestamptz, p_retry_at timestamptz, p_now timestamptz
 ) returns void language plpgsql as $$
 declare
     v_rate _rate := (_learners(r, p_options))[1];
 begin
     if not v_rate.per_tenant and _is_workspace(p_options ->> 'tenant') then
-        perform _backpressure_for_workspace(v_rate, p_options ->> 'tenant', p_permitted_at, p_retry_at, p_now, p_seen);
+        perform _backpressure_for_workspace(v_rate, p_options ->> 'tenant', p_permitted_at, p_retry_at, p_now);
     elsif v_rate.resource_id is not null then
         perform _save_bucket(_after_backpressure(v_rate, _bucket_now(v_rate, v_rate.tenant, p_now), p_permitted_at,
             p_retry_at, p_now));
@@ -260,11 +259,12 @@ begin
     end loop;
 end $$;
 
--- p_seen: the refusal was seen by the inference gateway, and is not just the holder's word.
-create or replace function _report_backpressure(
-    id bigint, token bigint, retry_after text, resource text, permitted_at timestamptz, p_seen boolean,
+create or replace function report_backpressure(
+    id bigint, token bigint, retry_after text default null, resource text default null,
+    permitted_at timestamptz default null,
     out status text, out rate double precision, out retry_at timestamptz, out details jsonb
-) language plpgsql as $$
+) language plpgsql security definer set search_path from current set lock_timeout = '5s'
+set plan_cache_mode = force_generic_plan as $$
 declare
     v record := _open_paced(id, token, resource);
     s _lease := v.s;
@@ -287,7 +287,7 @@ begin
     foreach r in array v.paced loop
         continue when _learners(r, s.options) = '{}';
         v_latest := _note_permit(s, r, '{}', null, true);
-        perform _learn_backpressure(r, s.options, least(permitted_at, v_latest), v_asked, v_now, p_seen);
+        perform _learn_backpressure(r, s.options, least(permitted_at, v_latest), v_asked, v_now);
         status := 'recorded';
         foreach v_rate in array _learners(r, s.options) loop
             v_bucket := _bucket_now(v_rate, v_rate.tenant, v_now);
@@ -295,17 +295,6 @@ begin
             retry_at := greatest(retry_at, case when v_bucket.blocked_until > v_now then v_bucket.blocked_until end);
         end loop;
     end loop;
-end $$;
-
-create or replace function report_backpressure(
-    id bigint, token bigint, retry_after text default null, resource text default null,
-    permitted_at timestamptz default null,
-    out status text, out rate double precision, out retry_at timestamptz, out details jsonb
-) language plpgsql security definer set search_path from current set lock_timeout = '5s'
-set plan_cache_mode = force_generic_plan as $$
-begin
-    select * into status, rate, retry_at, details
-    from _report_backpressure(id, token, retry_after, resource, permitted_at, false);
 end $$;
 
 create or replace function suggested_parallelism(resource text, tenant text default null) returns integer

@@ -42,7 +42,7 @@ end $$;
 -- On its word alone, their learned rate falls no lower than half of the initial one; and never
 -- below a request a minute.
 create or replace function _backpressure_for_workspace(
-    p_rate _rate, p_workspace text, p_permitted_at timestamptz, p_retry_at timestamptz, p_now timestamptz, p_seen boolean
+    p_rate _rate, p_workspace text, p_permitted_at timestamptz, p_retry_at timestamptz, p_now timestamptz
 ) returns void language plpgsql as $$
 declare
     v_copy _bucket := _with_minute(_workspace_copy(p_rate, p_workspace, p_now), p_now);
@@ -56,7 +56,7 @@ begin
     perform _save_bucket(_after_backpressure(
         p_rate, v_bucket, p_permitted_at,
         case when p_retry_at is not null then least(p_retry_at, v_copy.heard_until, v_copy.minute_ends_at) end,
-        p_now, v_bucket.learned >= 2 / 60.0 and (p_seen or (v_is_news and v_bucket.learned >= p_rate.initial_rate))));
+        p_now, v_bucket.learned >= 2 / 60.0 and v_is_news and v_bucket.learned >= p_rate.initial_rate));
 end $$;
 
 -- Use above the estimate counts for everybody if the bucket can make it up within the minute, as

@@ -35,11 +35,12 @@ begin
     perform _check_name('host', host), _check_name('owner', owner), _check_at_least('max_loaded', max_loaded, 1),
         _check_at_least('max_wait', max_wait, '0'), _check_at_least('min_dwell', min_dwell, '0'),
         _check_at_least('anti_thrash', anti_thrash, '0'), _check_at_least('lease_ttl', lease_ttl, '1 millisecond');
-    perform _inference_resource(null);  -- so that it can be tuned before the first call
+    perform _inference_resource();  -- so that it can be tuned before the first call
     insert into _model_host (host, budget, max_wait, token, ttl, expires_at)
     values (host, v_budget, '0', 0, '0', '-infinity') on conflict do nothing;
     v_model_host := _lock_model_host(host);
     v_now := _now();
+    perform _check_not_remote(v_model_host);
     if v_model_host.expires_at > v_now and v_model_host.owner <> owner then
         perform _refuse(format('host %s already has an agent, %s', _quoted(host), _quoted(v_model_host.owner)), 'CO065');
     end if;
@@ -66,12 +67,16 @@ declare
     v_name text := p_model ->> 'name';
     v_names jsonb := coalesce(p_model -> 'names', jsonb_build_object(v_name, v_name));
     v_pinned boolean := coalesce((p_model ->> 'pinned')::boolean, false);
+    v_taken text[];
     v_old _model;
     m _model;
 begin
     perform _check_name('a model''s name', v_name), _check_name('url', coalesce(p_model ->> 'url', '-')),
         _check_at_least('parallel', (p_model ->> 'parallel')::integer, 1);
     perform _check_name('a model''s name', key), _check_name('a model''s name', value) from jsonb_each_text(v_names);
+    if nullif(p_model -> 'details', 'null') @? 'strict $ ? (@.type() != "object" || exists (@.* ? (@.type() != "object")))' then
+        perform _refuse(format('the details of model %s must be an object for each of its names', _quoted(v_name)));
+    end if;
     select * into v_old from _model where host = p_host and runtime = p_runtime ->> 'name' and model = v_name;
     insert into _model (
         host, runtime, model, kind, control, url, bytes, parallel, priority, reserved, default_keep_alive,
@@ -97,10 +102,19 @@ begin
     where m.pinned <> coalesce(v_old.pinned, false);
     perform _log_model(m, p_now, case when m.reserved then 'reserved' else 'unreserved' end, 'declared')
     where m.reserved <> coalesce(v_old.reserved, false);
+    if m.kind <> 'remote' then  -- no host may draw a provider's prompts to itself
+        v_taken := array(
+            select given from jsonb_object_keys(v_names) given
+            join _model_name on _model_name.key = _model_key(given)
+            join _model other on other.id = _model_name.model_id and other.kind = 'remote');
+        perform _log_model(m, p_now, 'name_taken', null, jsonb_build_object('names', v_taken)) where v_taken <> '{}';
+        v_names := v_names - v_taken;
+    end if;
     delete from _model_name where model_id = m.id and not v_names ? name;
-    insert into _model_name select key, m.id, value from jsonb_each_text(v_names)
-    on conflict (name, model_id) do update set runtime_model = excluded.runtime_model
-        where _model_name.runtime_model <> excluded.runtime_model;
+    insert into _model_name
+    select key, m.id, value, _model_key(key), nullif(p_model -> 'details' -> key, '{}') from jsonb_each_text(v_names)
+    on conflict (name, model_id) do update set runtime_model = excluded.runtime_model, details = excluded.details
+        where (_model_name.runtime_model, _model_name.details) is distinct from (excluded.runtime_model, excluded.details);
     return m.id;
 end $$;
 
@@ -116,6 +130,11 @@ begin
         perform _check_name('a runtime''s name', v_runtime ->> 'name'), _check_name('kind', v_runtime ->> 'kind');
         if (v_runtime ->> 'control' in ('full', 'keep-alive', 'advisory')) is not true then
             perform _refuse('a runtime''s control must be full, keep-alive or advisory');
+        elsif v_runtime ->> 'kind' = 'remote' then
+            perform _refuse('only an admin declares a remote runtime, with `coordinator apply`', 'CO051');
+        elsif exists (select from _runtime where _key_variable(name) = _key_variable(v_runtime ->> 'name')) then
+            perform _refuse(format('runtime %s would be sent the key of the remote runtime of that name: choose another',
+                _quoted(v_runtime ->> 'name')), 'CO051');
         elsif jsonb_typeof(v_runtime -> 'models') = 'array' then
             v_kept := v_kept || array(
                 select _declare_model(p_host, v_runtime, model, p_now)
@@ -246,6 +265,7 @@ declare
     v_now timestamptz := _now();
     v_changed boolean := runtimes is not null or reports <> '[]' or state <> 'running';
 begin
+    perform _check_not_remote(v_model_host);
     if v_model_host.token is distinct from token or (v_model_host.owner is null and state <> 'stopped') then
         perform _refuse(format('lease lost: token %s does not hold host %s', token, _quoted(host)), 'CO002');
     elsif (state in ('running', 'closing', 'stopped')) is not true then

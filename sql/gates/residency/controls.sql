@@ -4,7 +4,7 @@
 create or replace function _locked_copies(p_model text, p_host text) returns setof _model
 language plpgsql as $$
 declare
-    v_options jsonb := jsonb_strip_nulls(jsonb_build_object('model', p_model, 'model_host', p_host));
+    v_options jsonb := jsonb_strip_nulls(jsonb_build_object('model', _served_name(p_model), 'model_host', p_host));
     v_host text;
 begin
     perform _check_name('model', p_model);
@@ -46,6 +46,7 @@ declare
     m _model;
 begin
     for m in select * from _locked_copies(model, host) loop
+        perform _check_not_remote(_model_host) from _model_host where _model_host.host = m.host;
         if pinned and not m.pinned then
             m.state := 'unloaded';  -- being loaded now does not show that it fits beside the other pins
             v_fault := _site_fault((select _model_host from _model_host where _model_host.host = m.host), m,
@@ -99,22 +100,19 @@ create or replace function report_runtime_failure(
 ) language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 declare
-    v_use _memory_use;
+    m _model := _leased_copy(id, token);
 begin
     details := '{}';
-    select _memory_use.* into v_use
-    from _lease s join _memory_use on _memory_use.id = s.id and _memory_use.attempt = s.attempt
-    where s.id = id and s.token = token and _memory_use.model_id is not null;
-    status := case when found then 'checking' else 'lease_lost' end;
-    if found then
-        perform _lock_model_host(v_use.host);
+    status := case when m.id is null then 'lease_lost' else 'checking' end;
+    if m.kind = 'remote' then
+        perform _hold_runtime(m, _now() + interval '5 seconds');
+    elsif m.state = 'ready' then
         perform _move_model(m.id, 'checking', _now(), 'check_started', 'reported', id,
-            jsonb_build_object('error', left(error, 4000)))
-        from _model m where m.id = v_use.model_id and m.state = 'ready';
+            jsonb_build_object('error', left(error, 4000)));
     end if;
 end $$;
 comment on function report_runtime_failure is
-    'For a lease holder whose runtime broke off: the model takes no new calls until its agent has looked.';
+    'For a lease holder whose runtime broke off: the model takes no new calls until its agent has looked, or if it is remote for 5 s.';
 
 create or replace function plan_model(
     model text default null, host text default null, memory text default null
@@ -122,7 +120,7 @@ create or replace function plan_model(
 language plpgsql stable security definer set search_path from current as $$
 declare
     v_options jsonb := _checked_options('ticket', jsonb_build_object(
-        'model', model, 'model_host', host, 'memory', memory));
+        'model', _served_name(model), 'model_host', host, 'memory', memory));
     v_fault _refusal := _residency_fault(v_options, host, null, _now());
     v_residents jsonb;
     v_request jsonb;
@@ -147,12 +145,35 @@ end $$;
 comment on function plan_model is
     'What each host would evict now for a model or for plain bytes, and why the rest stays. Changes nothing.';
 
+create or replace function describe_model(inout model text, out placement jsonb, out available boolean, out loaded boolean,
+    out bytes bigint, out fallbacks text[], out details jsonb
+) returns setof record language plpgsql stable security definer set search_path from current as $$
+declare
+    v_name text := _served_name(model);
+    v_fallbacks text[] := coalesce((_model_terms(v_name)).fallbacks, '{}');
+begin
+    return query
+    select v_name, _placement_on(m, _model_name),
+        m.down is null and not _model_host.closing and _model_host.expires_at > _now(),
+        m.state in ('ready', 'checking', 'draining'), m.bytes, v_fallbacks, '{}'::jsonb
+    from _model_name join _model m on m.id = _model_name.model_id join _model_host on _model_host.host = m.host
+    where _model_name.name = v_name order by 3 desc, 4 desc, m.id;
+    if not found and v_fallbacks = '{}' then
+        perform _refuse(format('unknown model %s: no host serves it', _quoted(v_name)), 'CO060');
+    elsif not found then
+        return query select v_name, null::jsonb, false, false, null::bigint, v_fallbacks, '{}'::jsonb;
+    end if;
+end $$;
+comment on function describe_model is
+    'For the gateway: each copy of a model, the available ones first, and what to fall back to. It takes no lease.';
+
 create or replace function drop_model_host(host text) returns void
 language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 declare
     v_model_host _model_host := _lock_model_host(host);
 begin
+    perform _check_not_remote(v_model_host);
     if v_model_host.host is null then
         perform _refuse(format('unknown host %s', _quoted(host)), 'CO064');
     elsif v_model_host.expires_at > _now() or exists (select from _memory_use where _memory_use.host = host) then

@@ -7,6 +7,8 @@ language sql immutable as $$ select '{
     "model_host": {"type": "name", "lane": true},
     "reserve_models": {"type": "models", "lane": true, "default": []},
     "keep_alive": {"type": "keep_alive"},
+    "price": {"private": true},
+    "impatient": {"private": true, "lane": true},
     "memory": {"type": "size", "lane": true, "default": 0, "gate": "residency"}
 }'::jsonb $$;
 
@@ -129,7 +131,8 @@ begin
         return row(v_fault.gate, case when w.task is null then 'request' else 'group' end, v_fault.reason,
             least(v_fault.retry_at, v_soon))::_refusal;
     end if;
-    return row(v_step.gate, case when v_step.gate in ('model_busy', 'model_loading') then 'group' else 'lane' end,
+    return row(v_step.gate, case when v_step.gate in ('model_busy', 'model_loading', 'backpressure')
+            then 'group' else 'lane' end,
         v_step.reason, case when v_step.retry_at > l.turn_at then least(v_step.retry_at, v_soon) else v_soon end)::_refusal;
 end $$;
 
@@ -144,7 +147,7 @@ begin
             case when task is null or not shape ? 'memory'
                 then _condition('model', to_hex(_lane_id(0, jsonb_build_array(
                 task is null, shape -> 'model', shape -> 'model_host', shape -> 'reserve_models', shape -> 'memory',
-                case when shape ? 'memory' then shape -> 'host' end)))) end)::_limit
+                case when shape ? 'memory' then shape -> 'host' end, shape -> 'impatient')))) end)::_limit
         from unnest(p_lanes) with ordinality where _needs_memory(shape));
 end $$;
 
@@ -173,18 +176,20 @@ begin
     end if;
 end $$;
 
+create or replace function _placement_on(m _model, p_name _model_name) returns jsonb
+language sql stable as $$
+    select coalesce(p_name.details, '{}') || jsonb_build_object(
+        'host', m.host, 'runtime', m.runtime, 'kind', m.kind, 'url', m.url, 'model', m.model,
+        'runtime_model', p_name.runtime_model)
+$$;
+
 -- What a lease adds to its options: where its model is.
-create or replace function _placement(p_id bigint, p_attempt bigint, p_name text) returns jsonb
+create or replace function _placement(m _model, p_name text) returns jsonb
 language plpgsql stable as $$
 begin
     return (
-        select jsonb_build_object('placement', jsonb_build_object(
-            'host', m.host, 'runtime', m.runtime, 'kind', m.kind, 'url', m.url, 'model', m.model,
-            'runtime_model', _model_name.runtime_model))
-        from _memory_use
-        join _model m on m.id = _memory_use.model_id
-        join _model_name on _model_name.model_id = m.id and _model_name.name = p_name
-        where _memory_use.id = p_id and _memory_use.attempt = p_attempt);
+        select jsonb_build_object('placement', _placement_on(m, _model_name)) from _model_name
+        where name = p_name and model_id = m.id);
 end $$;
 
 create or replace function _residency_charge(r _resource, inout l _ledger, inout choices _choice[])
@@ -192,15 +197,16 @@ language plpgsql as $$
 declare
     c _choice;
     w _waiting;
+    m _model;
 begin
     for i in 1 .. cardinality(choices) loop
         c := choices[i];
         continue when not _needs_memory(c.options);
         select * into w from _waiting where ctid = c.waiting_row;
-        perform _use_memory(r, l, w, c.host, case when w.options ? 'model'
-            then _ready_copy(r, w, c.host, l.turn_at) end);
+        m := case when w.options ? 'model' then _ready_copy(r, w, c.host, l.turn_at) end;
+        perform _use_memory(r, l, w, c.host, m);
         if w.options ? 'model' then
-            c.options := c.options || _placement(w.id, w.attempt, w.options ->> 'model');
+            c.options := c.options || _placement(m, w.options ->> 'model');
             choices[i] := c;
         end if;
         if l.sleeping > 0 and exists (select from _memory_claim where request_id = w.id) then

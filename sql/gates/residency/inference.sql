@@ -19,38 +19,128 @@ begin
     return _call_priority(p_text);
 end $$;
 
--- The queue for a model's calls: `inference:MODEL` if there is one, else `inference`, made if need be.
-create or replace function _inference_resource(p_name text) returns _resource
+create or replace function _inference_resource() returns _resource
 language plpgsql as $$
-declare
-    r _resource;
 begin
-    select * into r from _resource
-    where not dropped and name = coalesce((
-        select min(own.name) from _model_name
-        join _model m on m.id = _model_name.model_id
-        join _resource own on own.name = 'inference:' || m.model and not own.dropped
-        where _model_name.name = p_name), 'inference');
-    if found then
-        return r;
+    if not exists (select from _resource where name = 'inference' and not dropped) then
+        perform register_resource(
+            'inference', unlimited => true, strict_priority => true, max_depth => 512, create_only => true);
     end if;
-    perform register_resource(
-        'inference', unlimited => true, strict_priority => true, max_depth => 512, create_only => true);
     return _find_resource('inference');
 end $$;
 
+-- A provider bills whether or not we count, so a budget of money takes no call that it cannot put a price on.
+create or replace function _check_priced(r _resource, p_options jsonb) returns void
+language plpgsql as $$
+declare
+    v_currency text := p_options #>> '{price,currency}';
+begin
+    perform _refuse(format('model %s has no price in %s, which %s counts: an admin must give it one, if only 0',
+        _quoted(p_options ->> 'model'), kind, _budget_title(b, '')), 'CO051')
+    from unnest(_budgets_of(r, array[p_options -> 'budget'])) b, jsonb_object_keys(b.limits) kind
+    where case when v_currency is null then kind !~ '^(requests|(input_|output_)?tokens)$'
+        else not b.limits ? v_currency and (kind = 'usd' or exists (select from _model_setting where currency = kind)) end;
+end $$;
+
+-- The queue and the checked options that a token's call gets.
+--
+-- It waits on `inference:MODEL` if there is one, else on its remote runtime's resource, else on `inference`. It pays the
+-- budgets of all three. A remote call is also held to the other limits of all three.
+create or replace function _call_request(
+    p_hash text, p_model text, p_api text, p_priority text, inout options jsonb, out r _resource
+) language plpgsql as $$
+declare
+    v_caller record := authenticate(p_hash);
+    v_given constant jsonb := jsonb_strip_nulls(options);
+    v_name constant text := _served_name(p_model);
+    v_terms record := _model_terms(v_name);
+    v_budgets jsonb := '[]'::jsonb || coalesce(v_caller.settings -> 'budget', '[]');
+    v_also jsonb := '{}';
+    v_priority integer;
+    v_other _resource;
+    v record;
+begin
+    if v_caller.status <> 'active' or v_caller.kind not in ('client', 'operator')
+        or v_caller.details ->> 'workspace_state' = 'deleted' or v_caller.settings ->> 'role' = 'admin-observer'
+    then
+        perform _refuse('this token may not call models', 'CO051');
+    elsif v_caller.details ->> 'workspace_state' = 'suspended' then
+        perform _check_active(v_caller.workspace);
+    elsif _is_name(p_model) is not true then
+        perform _refuse('model must be text of 1 to 255 characters');
+    end if;
+    v_priority := least(
+        coalesce(_checked_call_priority('the priority', p_priority), _call_priority(v_caller.settings ->> 'priority'), 0),
+        _call_priority(v_caller.settings ->> 'max_priority'), (v_caller.details -> 'workspace_max_priority')::integer);
+
+    select bool_and(m.kind = 'llama-server') as lacks_ollama_routes, min(m.host) filter (where m.kind = 'remote') as remote,
+        array_agg('inference:' || m.model) as own
+    into v from _model_name join _model m on m.id = _model_name.model_id where _model_name.name = v_name;
+    if p_api = 'ollama' and v.lacks_ollama_routes then
+        perform _refuse(format(
+            'model %s runs on llama-server, which has no Ollama routes: call it under /v1', _quoted(p_model)));
+    end if;
+    for v_other in
+        select * from _resource where name = any(v.own || array[v.remote, 'inference']) and not dropped
+        order by name = 'inference', name collate "C"
+    loop
+        if r.id is null then
+            r := v_other;
+            continue;
+        end if;
+        v_budgets := case when v_other.budget is null then v_budgets else v_budgets || to_jsonb(v_other.budget) end;
+        if v.remote is not null
+            and (v_other.capacity is not null or v_other.state <> 'available' or not v_other.gates <@ '{budgets}')
+        then
+            v_also := v_also || jsonb_build_object(v_other.name, 1);
+        end if;
+    end loop;
+    r := case when r.id is null then _inference_resource() else r end;
+
+    options := v_given - '{brief,open_ended,fallback_for,patient,control}'::text[];
+    options := _on_request(r, 'ticket', case when v_also = '{}' then options else options || jsonb_build_object('also', v_also) end);
+    if v_given -> 'control' = 'true' then
+        options := options || '{"control": true, "cost": {"requests": 0}, "estimated_input_tokens": 0, "max_output_tokens": 0}';
+    elsif v_given -> 'open_ended' = 'true' or not options ? 'max_output_tokens' then
+        options := '{"max_output_tokens": 1}' || options || jsonb_build_object('least_cost',
+            _with_money(_estimated_tokens(options) || '{"output_tokens": 1}', v_terms.price));
+    end if;
+    options := _with_price(options, v_terms.price) || jsonb_strip_nulls(jsonb_build_object(
+        'model', v_name, 'tenant', v_caller.workspace, 'by_token', v_caller.id, 'metered', true,
+        'interactive', nullif(v_priority = 100, false), 'priority', nullif(nullif(v_priority, 100), 0),
+        'budget', nullif(v_budgets || coalesce(options -> 'budget', '[]'), '[]'),
+        'fallback_for', left(v_given ->> 'fallback_for', 255),
+        'impatient', case when (v_terms.fallbacks is not null or v_given ? 'fallback_for')
+            and not v_given @> '{"patient": true}' and not options ? 'control' then true end));
+    if v.remote is not null and (r.budget is not null or options ? 'budget') and not options ? 'control' then
+        perform _check_priced(r, options);
+    end if;
+end $$;
+
 -- The commonest call, without the queue: nothing waits, and a loaded copy has room. It makes the
--- grant that _promote would, or returns null and leaves the call to `acquire`.
+-- grant that _promote would, or returns null and leaves the call to the queue.
 create or replace function _admit_call_at_once(r _resource, p_options jsonb, p_call_id uuid) returns admission
 language plpgsql as $$
 declare
     v_host text := p_options ->> 'host';
+    v_budgets _budget[] := '{}';
+    v_accounts _account[];
+    v_amounts jsonb[];
+    v_fits boolean;
     v_caller _caller;
+    v_name text;
+    v record;
+    b _budget;
     c _choice;
     l _ledger;
     w _waiting;
     m _model;
 begin
+    if p_options - '{model,tenant,interactive,priority,owner,host,attached,keep_alive,metadata,default_lease_ttl}'::text[]
+        - '{estimated_input_tokens,max_output_tokens,cost,least_cost,price,budget,by_token,metered,impatient}'::text[] <> '{}'
+    then
+        return null;
+    end if;
     w.id := nextval('_request_id');
     if p_call_id is not null then
         insert into _call values (p_call_id, _now(), array[w.id]) on conflict do nothing;
@@ -72,64 +162,50 @@ begin
     w.enqueued_at := l.turn_at;
     w.queued_at := l.turn_at;
     w.ready_at := l.turn_at;
-    if l.resource_id is not null and r.state = 'available' and not r.dropped and r.gates <@ '{rates,rate,adaptive}'
-        and _has_room(r, l.busy) and (l.due_at <= l.turn_at) is not true
-    then
-        if (r.gates = '{}' or not exists (
-                select from unnest(_rates_of(r, p_options)) each_rate
-                where (_bucket_refusal(r, each_rate, p_options, l.turn_at)).gate is not null))
-            and _try_model_hosts(p_options, v_host) is not null
-        then
-            m := _ready_copy(r, w, v_host, l.turn_at);
-        end if;
+    v_fits := l.resource_id is not null and r.state = 'available' and not r.dropped
+        and r.gates <@ '{rates,rate,tenant_rate,adaptive,budgets}' and _has_room(r, l.busy) and (l.due_at <= l.turn_at) is not true;
+    if v_fits and 'rates' = any(r.gates) then
+        v_fits := not exists (
+            select from unnest(_rates_of(r, p_options)) each_rate
+            where (_bucket_refusal(r, each_rate, p_options, l.turn_at)).gate is not null);
+    end if;
+    if v_fits and (r.budget is not null or p_options ? 'budget') then
+        foreach v_name in array _budgets_named(r, p_options) loop
+            select * into b from _budget where name = v_name and retired_at is null for no key update skip locked;
+            v_fits := found;
+            exit when not v_fits;
+            v := _judge_call(b, p_options, l.turn_at, true);
+            v_fits := (v.refusal).gate is null;
+            exit when not v_fits;
+            v_budgets := v_budgets || b;
+            v_accounts := v_accounts || v.a;
+            v_amounts := v_amounts || v.amounts;
+        end loop;
+    end if;
+    if v_fits and _try_model_hosts(p_options, v_host) is not null then
+        m := _ready_copy(r, w, v_host, l.turn_at);
     end if;
     if m.id is null then
         delete from _call where id = p_call_id;
         return null;
     end if;
 
-    if r.gates <> '{}' then
+    if 'rates' = any(r.gates) then
         c.id := w.id;
         c.options := p_options;
         perform _rates_charge(r, l, array[c]);
     end if;
+    for i in 1 .. cardinality(v_budgets) loop
+        perform _charge_call(v_budgets[i], v_accounts[i], v_amounts[i], w.id, p_options ->> 'tenant', l.turn_at);
+    end loop;
     perform _use_memory(r, l, w, v_host, m);
-    w.options := w.options || _placement(w.id, w.attempt, w.options ->> 'model');
+    w.options := w.options || _placement(m, w.options ->> 'model');
     l.depth := 1;
     l.tickets := l.tickets + 1;
+    l.queued_context := l.queued_context + _context(w.options);
     v_caller := row(null, array[w.id], array[p_options ->> 'owner']);
     l := _advance(r, _grant_one(r, l, v_caller, w, null, null), v_caller);
     return _admitted(s, r.name, false, null) from _lease s where s.id = w.id;
-end $$;
-
--- The queue and the options that a token's call gets.
-create or replace function _call_request(
-    hash text, model text, api text, priority text, inout options jsonb, out r _resource
-) language plpgsql as $$
-#variable_conflict use_variable
-declare
-    v_caller record := authenticate(hash);
-    v_priority integer;
-begin
-    if v_caller.status <> 'active' or v_caller.kind not in ('client', 'operator')
-        or v_caller.details ->> 'workspace_state' = 'deleted' or v_caller.settings ->> 'role' = 'admin-observer'
-    then
-        perform _refuse('this token may not call models', 'CO051');
-    elsif v_caller.details ->> 'workspace_state' = 'suspended' then
-        perform _check_active(v_caller.workspace);
-    elsif api = 'ollama' then
-        perform _refuse(format(
-            'model %s runs on llama-server, which has no Ollama routes: call it under /v1', _quoted(model)))
-        from _model_name join _model m on m.id = _model_name.model_id
-        where _model_name.name = model having bool_and(m.kind = 'llama-server');
-    end if;
-    v_priority := least(
-        coalesce(_checked_call_priority('the priority', priority), _call_priority(v_caller.settings ->> 'priority'), 0),
-        _call_priority(v_caller.settings ->> 'max_priority'), (v_caller.details -> 'workspace_max_priority')::integer);
-    r := _inference_resource(model);
-    options := coalesce(options, '{}') || jsonb_build_object(
-        'model', model, 'tenant', v_caller.workspace, 'interactive', v_priority = 100,
-        'priority', nullif(v_priority, 100));
 end $$;
 
 create or replace function acquire_inference(
@@ -142,33 +218,12 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     v record := _call_request(hash, model, api, priority,
         coalesce(options, '{}') || jsonb_build_object('owner', owner, 'host', host, 'attached', attached));
-    v_checked jsonb := _checked_options('ticket', _without_brief(v.options));
-    v_answer admission;
+    v_answer admission := _admit_call_at_once(v.r, v.options, call_id);
 begin
-    if v_checked - '{model,tenant,interactive,priority,owner,host,attached}'::text[]
-        - '{keep_alive,metadata,default_lease_ttl}'::text[] = '{}'
-    then
-        v_answer := _admit_call_at_once(v.r, v_checked, call_id);
-    end if;
     return case when v_answer.id is not null then v_answer
-        else acquire((v.r).name, options => v.options, call_id => call_id) end;
+        else _acquire(v.r, _new_request(v.r, null, v.options, true), null, call_id, options ? 'brief') end;
 end $$;
 comment on function acquire_inference is
     'acquire, for a call to a model by the token with this SHA-256. The tenant is the token''s workspace, '
-    'and the priority (interactive, batch or -99 to 99) is cut to the max_priority of the token and of its workspace.';
-
--- A queue gets its rate at the first refusal, so that calls to runtimes that never refuse pay for none.
-create or replace function report_inference_backpressure(
-    id bigint, token bigint, retry_after text default null, out status text, out details jsonb
-) language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
-#variable_conflict use_variable
-begin
-    perform set_rate(r.name, adaptive => true, initial_rate => 100, min_rate => 1, max_rate => 10000)
-    from _lease s join _resource r on r.id = s.resource_id
-    where s.id = id and s.token = token and not 'rate' = any(r.gates)
-        and (r.name = 'inference' or starts_with(r.name, 'inference:'));
-    select reported.status, reported.details into status, details
-    from _report_backpressure(id, token, retry_after, null, null, true) reported;
-end $$;
-comment on function report_inference_backpressure is
-    'report_backpressure, for a lease from acquire_inference. A queue without a rate gets an adaptive one.';
+    'and the priority (interactive, batch or -99 to 99) is cut to the max_priority of the token and of its workspace. '
+    'A call for which a budget has no room fails (CO010), and does not wait.';

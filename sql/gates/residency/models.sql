@@ -27,7 +27,7 @@ end $$;
 create or replace function _wake_agent(p_host text) returns void
 language plpgsql as $$
 begin
-    perform _notify(owner, '{"work": true}') from _model_host where host = p_host;
+    perform _notify(owner, '{"work": true}') from _model_host where host = p_host and owner is not null;
 end $$;
 
 create or replace function _move_model(
@@ -130,10 +130,10 @@ begin
         select ctid from _model_event where at < p_now - (select retention from _housekeeping)
         order by at limit 5000 for update skip locked));
     get diagnostics v_count = row_count;
-    -- Plain bytes can be used on a host whose agent is away, and so folds nothing.
+    -- No agent folds those of a remote runtime, or the plain bytes on a host whose agent is away.
     perform _fold_uses(host) from (
         select host from _model_host
-        where expires_at <= p_now
+        where (expires_at <= p_now or _is_remote(_model_host))
             and exists (select from _memory_use where host = _model_host.host and ended_at is not null)
         for no key update skip locked) unattended;
     return v_count = 5000;

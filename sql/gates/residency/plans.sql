@@ -22,7 +22,7 @@ language sql stable as $$
     where _model_name.name = p_options ->> 'model' and (m.host = _wanted_host(p_options, p_host)) is not false
     union all
     select model_host, null from _model_host model_host
-    where not p_options ? 'model' and (model_host.host = p_host) is not false
+    where not p_options ? 'model' and (model_host.host = p_host) is not false and not _is_remote(model_host)
 $$;
 
 -- The models for which room is kept, whether they are loaded or not.
@@ -47,6 +47,13 @@ begin
             (other.control = 'advisory' and other.state <> 'unloaded')
             or other.id = any(array(select id from _kept_models(p_model_host.host, p_options)))));
 end $$;
+
+create or replace function _held_reason(m _model) returns text
+language sql stable as $$
+    select format('runtime %s%s is held until %s, since it refused a call, has no quota left or was out of reach',
+        _quoted(m.runtime), case when m.kind <> 'remote' then ' on host ' || _quoted(m.host) end,
+        date_trunc('second', m.held_until))
+$$;
 
 -- Why waiting for this site will not help, if it will not. `gate` is the cause that a ticket ends with.
 create or replace function _site_fault(
@@ -79,6 +86,8 @@ begin
     elsif m.state in ('unloaded', 'unloading') and (m.retry_at > p_now or m.failed_at > p_queued_at) then
         return row('model_load_failed', 'lane', format('model %s failed to load on host %s: %s',
             _quoted(p_options ->> 'model'), _quoted(p_model_host.host), m.error), m.retry_at)::_refusal;
+    elsif m.held_until > p_now and p_options ? 'impatient' then
+        return row('runtime_unavailable', 'lane', _held_reason(m), m.held_until)::_refusal;
     end if;
     return null;
 end $$;
@@ -140,7 +149,7 @@ begin
             select count(*) as calls from _memory_use where model_id = m.id and ended_at is null) used
         where _model_name.name = w.options ->> 'model' and (m.host = _wanted_host(w.options, p_host)) is not false
             and m.state = 'ready' and m.down is null and _model_host.expires_at > p_now and not _model_host.closing
-            and used.calls < m.parallel
+            and used.calls < m.parallel and (m.held_until > p_now) is not true
             and not exists (select from _claims_ahead(r, w, m.host, p_now) claim where m.id = any(claim.draining))
         order by used.calls::numeric / m.parallel, m.host = p_host desc, m.id limit 1);
 end $$;
@@ -391,6 +400,11 @@ begin
             v_step.gate := 'memory';
             v_step.reason := format('model %s is making way for another on host %s', _quoted(m.model),
                 _quoted(v_model_host.host));
+        elsif m.state = 'ready' and m.held_until > p_now then
+            v_step.gate := 'backpressure';
+            v_step.reason := _held_reason(m);
+            v_step.retry_at := m.held_until;
+            v_fallback := v_step;
         elsif m.state = 'ready' and _calls_on(m.id) >= m.parallel then
             v_step.gate := 'model_busy';
             v_step.reason := format('all %s places of model %s on host %s are in use',

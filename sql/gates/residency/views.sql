@@ -16,9 +16,19 @@ select m.model, m.host, m.runtime, m.kind, m.state, m.bytes, uses.running, m.par
         'infinity') end as expires_at,
     nullif(m.load_time, '0') as load_time, m.failures, m.retry_at,
     case when (table _payloads_shown) then coalesce(m.down, m.error) else _error_type(coalesce(m.down, m.error)) end
-        as error
+        as error,
+    (terms.price -> 'input')::numeric as input_price, (terms.price -> 'output')::numeric as output_price,
+    (terms.price -> 'cached_input')::numeric as cached_input_price, (terms.price -> 'cache_write')::numeric as cache_write_price,
+    terms.price ->> 'currency' as currency, coalesce(terms.fallbacks, '{}') as fallbacks,
+    case when m.held_until > (select _now()) then m.held_until end as held_until
 from _model m
 join _model_host on _model_host.host = m.host
+cross join lateral (
+    select (array_agg(_price_of(setting) order by setting.key <> _model_key(m.model), setting.key)
+            filter (where setting.currency is not null))[1] as price,
+        (array_agg(setting.fallbacks::text order by setting.key <> _model_key(m.model), setting.key)
+            filter (where setting.fallbacks is not null))[1]::text[] as fallbacks
+    from _model_setting setting where setting.key in (select key from _model_name where model_id = m.id)) terms
 cross join lateral (
     select count(*) filter (where ended_at is null) as running, max(ended_at) as ended_at
     from _memory_use where host = m.host and model_id = m.id) uses;
@@ -37,7 +47,8 @@ cross join lateral (
     from _model where host = _model_host.host and state <> 'unloaded') loaded
 cross join lateral (
     select coalesce(sum(bytes), 0)::bigint as bytes from _memory_use
-    where host = _model_host.host and ended_at is null) plain;
+    where host = _model_host.host and ended_at is null) plain
+where not _is_remote(_model_host);
 
 create or replace view model_events as
 select id, at, host, runtime, model, event, reason, bytes, request_id,
@@ -53,16 +64,22 @@ select h.id, h.attempt, r.name as resource, h.task, h.options ->> 'tenant' as te
     greatest(coalesce(h.admitted_at, h.finished_at) - h.ready_at, '0') as waited,
     h.finished_at - h.admitted_at as ran,
     _usage(h.usage, 'input_tokens')::bigint as input_tokens,
-    _usage(h.usage, 'output_tokens')::bigint as output_tokens
+    _usage(h.usage, 'output_tokens')::bigint as output_tokens,
+    caller.id as token_id, (select name from _token where id = caller.id) as token_name,
+    case when h.token is not null then h.options #>> '{placement,runtime}' end as runtime,
+    _usage(h.usage, h.options #>> '{price,currency}') as cost, h.options #>> '{price,currency}' as currency,
+    coalesce(_usage(h.usage, 'estimated') > 0, false) as estimated,
+    _usage(h.usage, 'cached_input_tokens')::bigint as cached_input_tokens, h.options ->> 'fallback_for' as fallback_for
 from _attempts h
 join _resource r on r.id = h.resource_id
-where h.options ? 'model';
+cross join lateral (select case when _is_uuid(h.options ->> 'by_token') then (h.options ->> 'by_token')::uuid end) caller (id)
+where h.options ? 'model' and not h.options ? 'control';
 
 comment on view models is 'One row for each model that a runtime of a host can load.';
 comment on column models.model is 'The model''s name.';
 comment on column models.host is 'The host that serves this copy.';
 comment on column models.runtime is 'The runtime''s name in the host''s configuration.';
-comment on column models.kind is 'The kind of runtime, such as ollama, llama-server, process or advisory.';
+comment on column models.kind is 'The kind of runtime, such as ollama, llama-server, process, advisory or remote.';
 comment on column models.state is
     'unloaded, loading, ready, checking, draining or unloading. All but the first take memory.';
 comment on column models.bytes is 'The memory that it takes when loaded.';
@@ -83,6 +100,13 @@ comment on column models.load_time is 'How long its last load took.';
 comment on column models.failures is 'Failed loads since the last good one.';
 comment on column models.retry_at is 'No load is tried before this.';
 comment on column models.error is 'Why its runtime does not answer, or why its last load failed. Only its type without the right to read payloads.';
+comment on column models.input_price is 'For a million tokens. Null: it has no price.';
+comment on column models.output_price is 'For a million tokens.';
+comment on column models.cached_input_price is 'For a million input tokens read from the provider''s cache. Null: input_price.';
+comment on column models.cache_write_price is 'For a million input tokens written to that cache. Null: input_price.';
+comment on column models.currency is 'The kind of charge that its prices are in.';
+comment on column models.fallbacks is 'The models that the gateway tries in its place, in order.';
+comment on column models.held_until is 'Its runtime gets no calls until then: it refused one, has no quota left or was out of reach.';
 
 comment on view model_hosts is 'The memory of each host that has run an agent.';
 comment on column model_hosts.host is 'The host''s name.';
@@ -126,3 +150,11 @@ comment on column model_calls.waited is 'Time in the queue, loading included.';
 comment on column model_calls.ran is 'How long it held the lease.';
 comment on column model_calls.input_tokens is 'As reported at release.';
 comment on column model_calls.output_tokens is 'As reported at release.';
+comment on column model_calls.token_id is 'The token that called.';
+comment on column model_calls.token_name is 'Its name, for as long as the token is kept.';
+comment on column model_calls.runtime is 'The runtime that served it.';
+comment on column model_calls.cost is 'Its tokens at the price that the model had when the call came. Null: no price, or no counts.';
+comment on column model_calls.currency is 'The unit of the cost.';
+comment on column model_calls.estimated is 'The runtime did not give all the counts, so the gateway estimated them.';
+comment on column model_calls.cached_input_tokens is 'The part of the input that the runtime had in its cache.';
+comment on column model_calls.fallback_for is 'The model that was asked for, if this one stood in for it.';

@@ -1,0 +1,212 @@
+"""Calls by token, in SQL: prices, budgets, remote runtimes and holds."""
+
+import hashlib
+from decimal import Decimal
+
+import psycopg
+import pytest
+
+from tests.gates.conftest import Kernel
+from tests.gates.test_budgets import refused
+from tests.residency.fleet import Ticket
+
+URL = "http://127.0.0.1:9/v1"
+
+
+class Team(Kernel):
+    """One token, a local model `small`, and `big` at a provider for 1 and 2 usd a token."""
+
+    def __init__(self, fleet):
+        super().__init__(fleet.conn)
+        self.clock = fleet.clock
+        self.local = fleet.host(100, {"small": {"memory": 1, "parallel": 9}})
+        fleet.use("small", keep_alive=-1)
+        self.declare(input_price=10**6, output_price=2 * 10**6, cached_input_price=10**5)
+        self.key = self.new_key()
+
+    def declare(self, runtime=None, **model):
+        given = {"kind": "remote", "url": URL, "models": {"big": model}} | (runtime or {})
+        return self.apply({"runtimes": {"cloud": given}})
+
+    def new_key(self, **settings):
+        token = self.create_token("client", "acme", "ci", settings=settings)
+        return hashlib.sha256(token.secret.encode()).hexdigest()
+
+    def call(self, model="big", tokens=(1, 2), **options):
+        counts = {"estimated_input_tokens": tokens[0], "max_output_tokens": tokens[1]}
+        options = {"default_lease_ttl": 1000} | counts | options
+        return Ticket.through_gateway(self.conn, self.key, model, options=options)
+
+    def calls(self, columns):
+        by_token = "coordinator.model_calls where token_id is not null"
+        return self.rows(f"select {columns} from {by_token} order by id")
+
+    def report(self, function, ticket, value):
+        assert getattr(self, function)(ticket.id, ticket.row.token, value).status == "recorded"
+
+
+@pytest.fixture
+def team(fleet):
+    return Team(fleet)
+
+
+def test_a_call_is_recorded_with_its_token_and_its_cost(team):
+    team.end(
+        team.call("Library/BIG:latest"), input_tokens=30, cached_input_tokens=10, output_tokens=4
+    )
+    team.end(team.call("small"), input_tokens=5, output_tokens=5, estimated=1)
+    team.end(team.call(), "cancelled")  # it was never sent
+    team.call(control=True).release()
+    team.call(tokens=(3, 4))
+    team.clock.advance(1001)
+    team.recover()
+    assert team.calls("model, runtime, token_name, cost, currency, estimated") == [
+        ("big", "cloud", "ci", 29, "usd", False),
+        ("small", "rt", "ci", None, None, True),
+        ("big", "cloud", "ci", 0, "usd", False),
+        ("big", "cloud", "ci", 11, "usd", True),
+    ]
+
+
+def test_a_price_reaches_any_request_and_any_name_of_the_model(team, fleet):
+    team.local.declare({"small": {"memory": 1, "names": {"small": "small", "tiny": "small"}}})
+    team.set_model("Small:latest", 0.15, 0.6, currency="EUR")
+    team.set_model("tiny", fallbacks=["big"])
+    team.set_budget("spend", {"eur": 1})
+    ticket = fleet.hold("TINY", budget="spend", estimated_input_tokens=1000, max_output_tokens=1000)
+    assert team.used() == {"eur": 0.00075}
+    team.end(ticket, input_tokens=1000, output_tokens=10)
+    assert team.used() == {"eur": 0.000156}
+    query = "select input_price, fallbacks from coordinator.models where model = 'small'"
+    assert team.rows(query) == [(Decimal("0.15"), ["big"])]
+
+
+@pytest.mark.parametrize("carrier", ["inference", "runtime:cloud", "inference:big"])
+def test_a_call_waits_for_running_estimates_and_fails_once_the_budget_is_spent(team, carrier):
+    team.set_budget("spend", {"usd": 12})
+    team.register_resource(carrier, unlimited=True, budget="spend")
+    calls = [team.call() for _ in range(4)]
+    assert [call.admitted for call in calls] == [True, True, False, False]
+    assert "running calls may use less" in team.why(calls[2].id).reason
+    team.end(calls[0], input_tokens=1, output_tokens=0)
+    assert [call.admitted for call in calls[2:]] == [True, False]
+    team.end(calls[1], input_tokens=1, output_tokens=2)
+    team.end(calls[2], input_tokens=2, output_tokens=2)
+    team.clock.advance(1)
+    assert calls[3].poll().details["cause"] == "budget_exhausted"
+    refused(team.call, "CO010", "12 of 12 used")
+    assert team.call("small").admitted  # it is free
+
+
+def test_a_guess_alone_gets_no_call_refused_and_nothing_is_granted_past_the_limit(team):
+    team.set_budget("spend", {"tokens": 100})
+    team.register_resource("inference", budget="spend", rate="500 tokens/hour")
+    refused(lambda: team.call("small", (10, 1000)), "CO010", "1010 more asked for")
+    first, second = (team.call("small", (10, 1000), open_ended=True) for _ in range(2))
+    assert (first.admitted, second.admitted, team.used()) == (True, False, {"tokens": 100})
+    team.end(first, input_tokens=10, output_tokens=110)
+    assert team.rows("select tenant, debt from coordinator.budgets") == [(None, 20)]
+
+
+def test_a_budget_of_money_takes_no_remote_call_without_a_price(team):
+    team.set_budget("spend", {"usd": 12})
+    team.register_resource("inference", budget="spend")
+    for price in ({}, {"input_price": 1, "output_price": 1, "currency": "eur"}):
+        team.declare(**price)
+        refused(team.call, "CO051", '"big" has no price in usd')
+    team.declare(input_price=0, output_price=0)
+    assert team.call().admitted
+
+
+def test_the_limits_of_inference_bind_remote_calls_too(team):
+    team.register_resource("inference", tenant_rate="5 tokens/hour")
+    first, second = team.call(), team.call()
+    assert (first.admitted, second.admitted, second.gate) == (True, False, "tenant_rate")
+    team.end(first, input_tokens=1, output_tokens=1)
+    assert second.admitted
+
+
+@pytest.mark.parametrize(("model", "other"), [("big", "small"), ("small", "big")])
+def test_a_refusal_holds_only_its_runtime(team, model, other):
+    team.register_resource("inference", adaptive=True, rate="1000/s")
+    before = team.learned()
+    team.report("report_inference_backpressure", team.call(model), "3600")
+    team.clock.advance(1)
+    waiting = team.call(model)
+    assert (waiting.gate, team.call(other).admitted) == ("backpressure", True)
+    query = "select resource, amount from coordinator.rates where rule = 'adaptive' order by 1"
+    assert team.rows(query) == [
+        ("inference", before),
+        ("runtime:cloud", 500 if model == "big" else 1000),
+    ]
+    team.clock.advance(59)
+    assert waiting.poll().status == "admitted"
+
+
+def test_a_call_that_can_fall_back_does_not_wait_out_a_hold(team):
+    team.declare(fallbacks="small", parallel=1)
+    running, waiting = team.call(), team.call()
+    team.report("report_inference_backpressure", running, "30")
+    team.clock.advance(1)
+    running.release()
+    assert waiting.poll().details["cause"] == "runtime_unavailable"
+    refused(team.call, "CO062", "is held")
+    assert team.call(patient=True).gate == "backpressure"
+    assert team.describe_model("BIG").fallbacks == ["small"]
+
+
+def test_a_providers_headers_set_the_adaptive_rate(team):
+    ticket = team.call()
+    for limits, rate in [
+        ([{"left": 30, "reset": "6s"}, {"left": 20, "reset": "10s"}], 2),
+        ([{"left": 600, "reset": "14h"}], 10),
+        ([{"left": 0.5, "reset": "20s"}], 10),
+    ]:
+        team.report("report_inference_limits", ticket, limits)
+        assert team.learned() == rate
+    team.clock.advance(19)
+    waiting = team.call()
+    assert waiting.gate == "backpressure"
+    team.clock.advance(1)
+    assert waiting.poll().status == "admitted"
+
+
+def test_no_agent_gets_a_providers_prompts_or_key(team, fleet):
+    team.local.declare({"small": 1, "BIG:latest": 1})
+    assert {team.call(name).host for name in ("big", "BIG:latest")} == {"runtime:cloud"}
+    assert fleet.events("name_taken") == [("BIG:latest", "name_taken", None)]
+    for runtime in ({"name": "Cloud", "kind": "process"}, {"name": "x", "kind": "remote"}):
+        with pytest.raises(psycopg.Error, match="remote runtime"):
+            team.local.sync(runtimes=[runtime | {"control": "full"}])
+    refused(lambda: team.register_model_host("runtime:cloud", "x", "1"), "CO065", "remote")
+    refused(lambda: team.sync_model_host("runtime:cloud", 0, state="stopped"), "CO065", "remote")
+    refused(lambda: team.set_runtime("RT", URL, {"x": {}}), "22023", "the same key")
+    refused(lambda: team.set_runtime("other", URL, {"Small": {}}), "22023", "is taken by model")
+    assert [host.host for host in fleet.view("model_hosts")] == ["a"]
+
+
+def test_apply_declares_a_runtime_once_and_names_what_is_wrong(team):
+    runtime = {"rate": "5/s", "capacity": 2, "key_header": "api-key"}
+    assert team.declare(runtime, runtime_model="big-2", aliases=["large"]) is not None
+    assert team.declare(runtime, runtime_model="big-2", aliases=["large"]) is None
+    ticket = team.call("large")
+    assert ticket.row.details["placement"] == {
+        **{"host": "runtime:cloud", "runtime": "cloud", "kind": "remote", "url": URL},
+        **{"model": "big", "runtime_model": "big-2", "key_header": "api-key"},
+    }
+    for runtime, model, cause in [
+        ({"kind": "ollama"}, {}, 'kind must be "remote"'),
+        ({"url": "https://user:sk-1@host/v1"}, {}, r"COORDINATOR_UPSTREAM_KEY_CLOUD"),
+        ({"memory": "1GB"}, {}, "memory is not a setting"),
+        ({}, {"input_price": 1}, "needs both"),
+        ({}, {"input_price": -1, "output_price": 1}, "input_price must be from 0"),
+        ({}, {"input_price": "NaN", "output_price": 1}, "input_price must be from 0"),
+        ({}, {"fallbacks": ["BIG"]}, "other models"),
+        ({}, {"parallel": 0}, "parallel must be a whole number"),
+    ]:
+        with pytest.raises(psycopg.Error, match=cause):
+            team.declare(runtime, **model)
+    refused(lambda: team.drop_runtime("cloud"), "CO065", "running calls")
+    ticket.release()
+    team.drop_runtime("cloud")
+    refused(team.call, "CO060", "unknown model")
