@@ -191,8 +191,13 @@ def test_apply_declares_a_runtime_once_and_names_what_is_wrong(team):
     assert team.declare(runtime, runtime_model="big-2", aliases=["large"]) is None
     ticket = team.call("large")
     assert ticket.row.details["placement"] == {
-        **{"host": "runtime:cloud", "runtime": "cloud", "kind": "remote", "url": URL},
-        **{"model": "big", "runtime_model": "big-2", "key_header": "api-key"},
+        "host": "runtime:cloud",
+        "runtime": "cloud",
+        "kind": "remote",
+        "url": URL,
+        "model": "big",
+        "runtime_model": "big-2",
+        "key_header": "api-key",
     }
     for runtime, model, cause in [
         ({"kind": "ollama"}, {}, 'kind must be "remote"'),
