@@ -16,7 +16,7 @@ from coordinator.db.operations import Row
 from coordinator.errors import InvalidArgument
 
 app = typer.Typer(
-    help="Create, list, rotate and revoke the service's tokens.", no_args_is_help=True
+    help="Create, list, change, rotate and revoke the service's tokens.", no_args_is_help=True
 )
 
 _PREFIX_LENGTH = 12
@@ -24,6 +24,10 @@ _COLUMNS = ("id", "kind", "workspace", "name", "prefix", "status", "expires_at",
 _ROTATION_COLUMNS = ("rotated_at", "overlap_ends_at", "old_secret_seen_at")
 
 Token = Annotated[str, typer.Argument(metavar="TOKEN", help="Its id, prefix or secret.")]
+Budgets = Annotated[
+    list[str] | None,
+    o.text_option(metavar="NAME", help="Charge all its requests to this budget. Repeatable."),
+]
 
 
 class Kind(StrEnum):
@@ -45,6 +49,7 @@ def create(
     ] = None,
     name: o.Label = None,
     ttl: Annotated[float | None, o.duration_option(help="Default: it never expires.")] = None,
+    budget: Budgets = None,
     setting: Annotated[
         list[str] | None,
         o.text_option(metavar="NAME=VALUE", help="Such as role=admin-observer. Repeatable."),
@@ -52,6 +57,9 @@ def create(
     as_json: o.Json = False,
 ) -> None:
     """Make a token and print its secret, which cannot be shown again."""
+    settings = o.parse_assignments(setting, "--setting") or {}
+    if budget and "budget" in settings:
+        raise InvalidArgument("the budget is given twice: with --budget, and with --setting")
     with Coordinator() as coordinator:
         [made] = call(
             coordinator,
@@ -60,7 +68,7 @@ def create(
             workspace=workspace,
             name=name,
             ttl=None if ttl is None else timedelta(seconds=ttl),
-            settings=o.parse_assignments(setting, "--setting"),
+            settings=settings | {"budget": budget} if budget else settings,
         )
     if as_json:
         print_json({"id": made["id"], "secret": made["secret"], **made["details"]})
@@ -77,10 +85,27 @@ def list_tokens(
     """List the tokens, without their secrets."""
     with Coordinator() as coordinator:
         rows = read(coordinator, "tokens", "created_at", kind=kind, workspace=workspace)
-    rotated = any(row["rotated_at"] for row in rows)
-    print_rows(
-        rows, _COLUMNS + _ROTATION_COLUMNS if rotated else _COLUMNS, as_json, empty="no tokens"
-    )
+    columns = [*_COLUMNS]
+    if any(row["budget"] for row in rows):
+        columns.append("budget")
+    if any(row["rotated_at"] for row in rows):
+        columns += _ROTATION_COLUMNS
+    print_rows(rows, columns, as_json, empty="no tokens")
+
+
+@app.command("set")
+def set_token(
+    token: Token,
+    budget: Budgets = None,
+    no_budget: Annotated[bool, typer.Option("--no-budget", help="Take all budgets off.")] = False,
+) -> None:
+    """Replace the budgets that a token carries, for its later requests."""
+    if bool(budget) == no_budget:
+        raise InvalidArgument("give either --budget or --no-budget")
+    with Coordinator() as coordinator:
+        id = _find(coordinator, token)["id"]
+        [outcome] = call(coordinator, "set_token", id=id, budget=budget or [])
+    print(id, "carries", ", ".join(outcome["details"]["budget"]) or "no budget")
 
 
 @app.command()

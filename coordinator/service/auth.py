@@ -30,6 +30,11 @@ class Principal:
     suspended: bool
     secret: str = field(repr=False)
 
+    @property
+    def budgeted_id(self) -> UUID | None:
+        """Its id, if it carries a budget."""
+        return self.token_id if "budget" in self.settings else None
+
     def require(self, role: str) -> None:
         """Refuse an operator whose token was given a lower role."""
         if _ROLES.index(self.settings.get("role", _ROLES[-1])) < _ROLES.index(role):

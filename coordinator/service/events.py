@@ -21,7 +21,9 @@ async def job_queued(caller: Operator, body: dto.JobQueuedEvent, db: Db) -> Any:
     """Queue a job execution. It gets one attempt."""
     caller.require("admin-operator")
     event = as_json("the event", body)
-    return await db.answer("job_queued", event=event, workspace=caller.workspace_id)
+    return await db.answer(
+        "job_queued", event=event, workspace=caller.workspace_id, by_token=caller.budgeted_id
+    )
 
 
 @router.post("/events/job-ended", response_model=dto.EventReceipt)

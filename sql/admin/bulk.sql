@@ -32,12 +32,14 @@ begin
                 when 'metadata' then 'object' when 'all' then 'boolean' else 'time' end), v_value) fault
             where fault is not null;
             continue when v_value in ('false', '{}');
+        elsif v_name = 'by_token' and 'failed' = any(p_states) then  -- the HTTP service's: what that token may retry
+            v_value := to_jsonb(_token_budgets((v_value #>> '{}')::uuid));
         else
             perform _refuse(format('unknown filter %s', _quoted(v_name)));
         end if;
         v_checked := v_checked || jsonb_build_object(v_name, v_value);
     end loop;
-    if v_checked = '{}' then
+    if v_checked - 'by_token' = '{}' then
         perform _refuse('the filter is empty: name a resource, task, tenant or label, or ask for all');
     end if;
     return v_checked;
@@ -66,6 +68,7 @@ begin
         and _allows(p_filter, 'mission', p_options ->> 'mission')
         and _allows(p_filter, 'assignment', p_options ->> 'assignment')
         and _allows(p_filter, 'execution', p_options ->> 'execution')
+        and (not p_filter ? 'by_token' or p_filter -> 'by_token' <@ to_jsonb(_budget_names(p_options)))
         and coalesce(p_options -> 'metadata', '{}') @> coalesce(p_filter -> 'metadata', '{}');
 end $$;
 

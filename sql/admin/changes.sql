@@ -44,6 +44,9 @@ begin
     then  -- its settings say enough
         v_old := v_old - 'declared';
         v_new := v_new - 'declared';
+    elsif v_kind = 'token' then  -- of its settings, only this one can change
+        v_old := v_old || jsonb_build_object('budget', v_old #> '{settings,budget}');
+        v_new := v_new || jsonb_build_object('budget', v_new #> '{settings,budget}');
     elsif v_kind = 'schedule' then
         v_old := v_old || jsonb_build_object('args', _payload(v_old -> 'args'));
         v_new := v_new || jsonb_build_object('args', _payload(v_new -> 'args'));
@@ -63,6 +66,7 @@ begin
         setting, before, after)
     from unnest(case when v_kind in ('rate', 'host')
             then array(select jsonb_object_keys(coalesce(v_old, '{}') || coalesce(v_new, '{}')))
+            when v_kind = 'token' then array_replace(tg_argv[1:], 'settings', 'budget')
             else tg_argv[1:] end) setting,
         nullif(v_old -> setting, 'null') before, nullif(v_new -> setting, 'null') after
     where before is distinct from after
@@ -91,7 +95,8 @@ begin
             ('_schedule', 'schedule', 'true', 'cron, timezone, missed, overlap, task, resource, args, options, paused'),
             ('_draining_release', 'release', 'true', 'since'),
             ('_workspace', 'workspace', 'true', 'state, max_priority, max_lease_ttl, budgets, max_machines'),
-            ('_token', 'token', '%1$s.subject is null', 'kind, name, expires_at, revoked_at, rotated_at, overlap_ends_at'),
+            ('_token', 'token', '%1$s.subject is null',
+                'kind, name, expires_at, revoked_at, rotated_at, overlap_ends_at, settings'),
             ('_model_host', 'model_host', 'not _is_remote(%1$s)', 'budget, max_loaded, min_dwell, anti_thrash, max_wait'),
             ('_model', 'model', '%1$s.kind <> ''remote''', 'bytes, parallel, priority, pinned'),
             ('_model_setting', 'model', 'true',

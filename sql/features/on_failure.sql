@@ -11,7 +11,7 @@ $$;
 
 -- What the handler takes from the failed job, so that failing is no way to more authority.
 create or replace function _handed_down() returns text[]
-language sql immutable return array['tenant', 'priority_ceiling', 'capabilities', 'secrets', 'enqueued_by'];
+language sql immutable return array['tenant', 'priority_ceiling', 'capabilities', 'secrets', 'enqueued_by', 'by_token', 'with_tokens'];
 
 -- Options that ask nothing of a resource or a workspace.
 create or replace function _how_it_runs() returns text[]
@@ -44,7 +44,9 @@ end $$;
 -- The options of an attempt that did not complete, with the handler that its worker declares.
 create or replace function _with_declared_handler(p_options jsonb, p_declared jsonb) returns jsonb
 language sql immutable as $$
-    select case when p_declared ? 'on_failure' then jsonb_build_object('on_failure', p_declared -> 'on_failure') || p_options
+    select case when p_declared ? 'on_failure' and not p_options ? 'on_failure' then _by_tokens(
+            p_options || jsonb_build_object('on_failure', p_declared -> 'on_failure'),
+            _tokens_of(p_options) || _tokens_of(p_declared))
         else p_options end
 $$;
 
@@ -54,17 +56,22 @@ create or replace function _handler_request(r _resource, p_handler jsonb, p_inhe
 language plpgsql as $$
 declare
     v_options jsonb := p_handler -> 'options';
+    v_tokens uuid[] := _tokens_of(p_inherited);
+    w _waiting;
 begin
     return _new_request(r, p_handler ->> 'task', v_options || p_inherited || '{"by_workspace": true}');
 exception when sqlstate 'CO000' or data_exception then
     r.gates := '{}';
+    p_inherited := _by_tokens(p_inherited, '{}');  -- a token's budget may be what refused it
     begin
-        return _new_request(r, p_handler ->> 'task', p_inherited || (
+        w := _new_request(r, p_handler ->> 'task', p_inherited || (
             select coalesce(jsonb_object_agg(key, value), '{}') from jsonb_each(v_options)
             where key = any(_how_it_runs()) or key = 'labels'));
     exception when sqlstate 'CO000' or data_exception then  -- its own handler's resource is gone: the turn must go on
-        return _new_request(r, p_handler ->> 'task', p_inherited);
+        w := _new_request(r, p_handler ->> 'task', p_inherited);
     end;
+    w.options := _with_carried_budgets(_by_tokens(w.options, v_tokens));
+    return w;
 end $$;
 
 -- A full, draining or dropped resource takes the handler too.

@@ -4,7 +4,7 @@ create or replace function _feature_options() returns jsonb
 language plpgsql immutable as $$
 begin
     return _workspaces_options() || _authority_options() || _batches_options() || _submit_options() || _releases_options()
-        || _trees_options() || _on_failure_options();
+        || _trees_options() || _on_failure_options() || _token_budgets_options();
 end $$;
 
 -- Checked options that switch a gate on, in their final form.
@@ -36,7 +36,14 @@ begin
     if 'time_limits' = any(r.gates) or p_options ? 'also' then
         p_options := _with_time_limit(r, p_kind, p_options);
     end if;
-    return case when p_options ? 'by_workspace' then _within_workspace(p_options) else p_options end;
+    if p_options ? 'by_workspace' then
+        p_options := _within_workspace(p_options);
+    end if;
+    -- After that check: a token's budget need not have been given to its workspace.
+    if p_options ?| '{by_token,with_tokens}' then
+        p_options := _with_token_budgets(p_options);
+    end if;
+    return p_options;
 end $$;
 
 -- Its row, before it is stored. A feature may park it.
@@ -54,8 +61,13 @@ end $$;
 -- The id of the request that stands for a new one with a gate of its own: w.id, unless an earlier one does.
 create or replace function _stand_in(r _resource, w _waiting) returns bigint
 language plpgsql as $$
+declare
+    v_id bigint := case when w.options ? 'unique_key' then _claim_unique(r, w) else w.id end;
 begin
-    return case when w.options ? 'unique_key' then _claim_unique(r, w) else w.id end;
+    if v_id <> w.id and w.options ?& '{debounce,by_token}' then
+        perform _check_merge_charged(w, v_id);
+    end if;
+    return v_id;
 end $$;
 
 -- Such requests are about to be stored together, or as children.

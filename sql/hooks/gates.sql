@@ -207,5 +207,6 @@ create or replace function _other_option_fault(p_type text, p_value jsonb) retur
 language plpgsql stable as $$
 begin
     return case p_type when 'budgets' then _budgets_option_fault(p_value) when 'handler' then _handler_fault(p_value)
+        when 'token' then _tokens_option_fault(p_type, p_value) when 'tokens' then _tokens_option_fault(p_type, p_value)
         else _residency_option_fault(p_type, p_value) end;
 end $$;

@@ -138,6 +138,12 @@ def resources_in_also(rig, count):
     return rig.enqueue(also=dict.fromkeys(names(count), 1))
 
 
+def budgets_of_a_token(rig, count):
+    for name in names(count):
+        rig.kernel.set_budget(name, {"usd": 1})
+    return rig.kernel.create_token("client", settings={"budget": names(count)})
+
+
 def budgets_of_a_request(rig, count):
     for name in names(count):
         rig.kernel.set_budget(name, {"usd": 1})
@@ -291,6 +297,7 @@ PROBES = {
     "A `serial_limit`": lambda rig, n: rig.enqueue(serial_key="k", serial_limit=n),
     "Resources in `also`": resources_in_also,
     "Budgets of a request": budgets_of_a_request,
+    "Budgets of a token": budgets_of_a_token,
     "Units in a cost": lambda rig, n: rig.enqueue(cost=dict.fromkeys(names(n), 1)),
     "Models in `reserve_models`": lambda rig, n: rig.enqueue(reserve_models=names(n)),
     "Capabilities of a job": lambda rig, n: rig.enqueue(capabilities=names(n), secrets=names(n)),

@@ -56,7 +56,11 @@ def test_every_offered_function_that_names_a_request_checks_it(site, connect):
     for name, rule in FUNCTIONS.items():
         if rule.who != "operator":
             arguments = set(found[name] or ())
-            assert rule.ids or not arguments & {"id", "ids"} or name == "attempt_authority", name
+            assert (
+                rule.ids
+                or not arguments & {"id", "ids"}
+                or name in ("attempt_authority", "set_token")
+            ), name
             assert rule.tenant_in or not arguments & {"tenant", "options", "filter"}, name
 
 

@@ -26,7 +26,14 @@ from coordinator.service.backend import Queries
 from coordinator.service.errors import ApiError
 from coordinator.service.redaction import payloads_forbidden
 from coordinator.service.v1.caller import Caller
-from coordinator.service.v1.rules import FUNCTIONS, LOOKUP_COLUMN, SHARED_COLUMNS, VIEWS, Rule
+from coordinator.service.v1.rules import (
+    FUNCTIONS,
+    LOOKUP_COLUMN,
+    MAKING_REQUESTS,
+    SHARED_COLUMNS,
+    VIEWS,
+    Rule,
+)
 
 log = logging.getLogger("coordinator")
 
@@ -99,6 +106,7 @@ async def _call(caller: Caller, asked: Call) -> list[Row]:
     if caller.confined:
         await _confine(caller, asked.function, rule, given)
         hidden = await _hide_ids(caller, rule, given)
+    await _bind_to_token(caller, asked.function, given)
     if asked.function == "watch":  # which says when it has left some out
         limit = given.get("max_bytes")
         given["max_bytes"] = min(limit, MAX_BYTES) if isinstance(limit, int) else MAX_BYTES
@@ -144,6 +152,8 @@ def _rule_for(caller: Caller, function: str) -> Rule:
         )
     if caller.has_max_priority and (rule.makes_jobs or rule.updates or function == "acquire"):
         raise errors.NotAuthorized("a token with max_priority can queue only through /inference")
+    if caller.budgeted_id and rule.lifts_budgets:
+        raise errors.NotAuthorized(f"a token that carries a budget cannot call {function}")
     if caller.confined and rule.who == "operator":
         raise errors.NotAuthorized(f"{function} {_OPERATOR_ONLY}")
     if caller.attempt and rule.who != "all":
@@ -206,6 +216,44 @@ async def _confine(caller: Caller, function: str, rule: Rule, given: dict[str, A
         lease = {key: caller.attempt[key] for key in ("id", "token")}
         options = await caller.db.value("delegated_options", **lease, options=options)
     given[place] = options
+
+
+async def _bind_to_token(caller: Caller, function: str, given: dict[str, Any]) -> None:
+    """Have the token's budgets apply to whatever work the call starts, and no other token's."""
+    if function in MAKING_REQUESTS:
+        asked = _json("options", given.get("options", {}), dict)
+        if (options := _signed(caller, asked)) != asked:
+            given["options"] = options
+    elif function == "register_worker":  # whose tasks' handlers of failure are requests too
+        asked = _json("tasks", given.get("tasks", {}), dict)
+        handled = {k: v for k, v in asked.items() if isinstance(v, dict) and "on_failure" in v}
+        if handled:
+            given["tasks"] = asked | {k: _signed(caller, v) for k, v in handled.items()}
+    elif function == "set_token":
+        given["by_token"] = caller.token_id
+    elif function == "issue_attempt_token":
+        given["by_token"] = caller.budgeted_id
+    elif function == "retry_where":
+        asked = _json("filter", given.get("filter", {}), dict)
+        given["filter"] = asked | {"by_token": caller.budgeted_id and str(caller.budgeted_id)}
+    elif not caller.budgeted_id:
+        return
+    elif function == "retry":
+        await caller.db.value("check_charged", by_token=caller.token_id, job=given.get("id"))
+    elif function in ("run_schedule", "resume_schedule"):
+        await caller.db.value("check_charged", by_token=caller.token_id, schedule=given.get("name"))
+    elif function == "change_batch" and given.get("action") != "cancel":
+        raise errors.NotAuthorized("a batch's lines are not charged to this token's budget")
+
+
+def _signed(caller: Caller, asked: dict[str, Any]) -> dict[str, Any]:
+    options = {k: v for k, v in asked.items() if k not in ("by_token", "with_tokens")}
+    if caller.attempt:
+        if tokens := caller.attempt["details"].get("tokens"):
+            options |= {"by_token": tokens[0], "with_tokens": tokens[1:]}
+    elif caller.budgeted_id or options.get("model"):
+        options["by_token"] = str(caller.token_id)
+    return options
 
 
 async def _hide_ids(caller: Caller, rule: Rule, given: dict[str, Any]) -> set[int]:

@@ -30,6 +30,8 @@ class Caller:
     """Only the inference gateway applies that setting of a token."""
     suspended: bool = False
     token_id: object = None
+    budgeted_id: object = None
+    """Its token, or the one that asked for its attempt's token, if that carries a budget."""
 
     @property
     def confined(self) -> bool:
@@ -71,7 +73,7 @@ class AllowAttempts(Allow):
         hiding_payloads.set(False)
         attempt = await _attempt_of(db, secret)
         await anyone(request)  # a bad body is reported after a bad token
-        return Caller(db, f"job-{attempt['id']}-{attempt['token']}", attempt["tenant"], attempt)
+        return _acting_for(db, f"job-{attempt['id']}-{attempt['token']}", attempt)
 
 
 async def _attempt_of(db: Backend, secret: str) -> Row:
@@ -80,10 +82,15 @@ async def _attempt_of(db: Backend, secret: str) -> Row:
     raise ApiError(401, "unauthorized")
 
 
+def _acting_for(db: Backend, namespace: str, attempt: Row) -> Caller:
+    issuer = attempt["details"].get("issued_by")
+    return Caller(db, namespace, attempt["tenant"], attempt, budgeted_id=issuer)
+
+
 async def _caller_of(db: Backend, who: Principal) -> Caller:
     namespace = who.workspace_id.hex if who.workspace_id else "installation"
     if who.kind == "lease":
-        return Caller(db, namespace, who.workspace, await _attempt_of(db, who.secret))
+        return _acting_for(db, namespace, await _attempt_of(db, who.secret))
     return Caller(
         db,
         namespace,
@@ -92,6 +99,7 @@ async def _caller_of(db: Backend, who: Principal) -> Caller:
         has_max_priority="max_priority" in who.settings,
         suspended=who.suspended,
         token_id=who.token_id,
+        budgeted_id=who.budgeted_id,
     )
 
 

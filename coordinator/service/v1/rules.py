@@ -21,6 +21,8 @@ class Rule:
     makes_jobs: bool = False
     retries: bool = False
     updates: bool = False
+    lifts_budgets: bool = False
+    """It can raise a limit or lower a price, so a token that carries a budget may not call it."""
     capability: str | None = None
     """What an attempt needs, where the function has no lease at which to check that itself."""
     slow: bool = False
@@ -48,6 +50,7 @@ FUNCTIONS: dict[str, Rule] = {
     "retry": Rule("workspace", ids="visible", retries=True),
     "update": Rule("workspace", ids="visible", updates=True),
     "update_where": Rule("workspace", tenant_in="filter", updates=True),
+    "set_token": Rule("workspace"),
     **_each(
         "channel resource_for slots_on_host attempt_authority schema_version", Rule(reads=True)
     ),
@@ -74,18 +77,23 @@ FUNCTIONS: dict[str, Rule] = {
     # For operators of the whole installation.
     **_each(
         "register_resource pause resume drain drop_resource set_host set_tenant recover set_rate"
-        " set_tree_budget set_budget drop_budget drain_release set_schedule drop_schedule"
+        " set_tree_budget drain_release set_schedule drop_schedule"
         " pause_schedule resume_schedule run_schedule open_batch batch_progress batch_summary"
-        " change_batch read_batch_output is_batch_line prune_batches apply set_retention"
+        " change_batch read_batch_output is_batch_line prune_batches set_retention"
         " unload_model pin_model extend_model register_model_host"
-        " sync_model_host drop_model_host set_workspace clear_hold clear_debt",
+        " sync_model_host drop_model_host set_workspace clear_hold",
         Rule("operator"),
     ),
+    **_each("set_budget drop_budget clear_debt apply", Rule("operator", lifts_budgets=True)),
     "batch_outcomes": Rule("operator", unbounded=True),
     "plan_model": Rule("operator", reads=True),
     **_each("vitals queue_head runner_waits", Rule("operator", reads=True, slow=True)),
     "load_over_time": Rule("operator", reads=True, slow=True, unbounded=True),
 }
+
+MAKING_REQUESTS = frozenset(
+    {"acquire", "enqueue", "enqueue_many", "submit", "spawn", "spawn_many", "set_schedule"}
+)
 
 View = Literal["tenant", "tenant_or_all", "itself", "by_id", "shared", "none"]
 """What a workspace sees: its tenant's rows; those, and the rows that apply to everyone; the row

@@ -1,6 +1,6 @@
-"""Workspaces' settings, and the holds and debts that reports leave."""
+"""Workspaces' and tokens' settings, and the holds and debts that reports leave."""
 
-from typing import Literal
+from typing import Any, Literal
 from uuid import UUID
 
 from fastapi import APIRouter
@@ -35,6 +35,10 @@ class WorkspaceSettings(ViewRow):
     state: str
 
 
+class TokenBudgets(Body):
+    budget: list[Name] = Field(description="Replaces those that it carries. `[]` takes all off.")
+
+
 class Hold(ViewRow):
     resource: str | None
     budget: str | None
@@ -67,6 +71,12 @@ async def workspace_settings(caller: ClientCaller, page: Page) -> list[Row]:
 async def set_workspace(caller: OperatorCaller, body: WorkspaceBody) -> Row:
     """Create a workspace, or change the settings that are given."""
     return await call(caller, "set_workspace", **body.model_dump())
+
+
+@router.post("/tokens/{id}", response_model=TokenBudgets)
+async def set_token(caller: OperatorCaller, id: UUID, body: TokenBudgets) -> Any:
+    """Change the budgets that every request made with a token is charged to."""
+    return (await call(caller, "set_token", id=id, budget=body.budget))["details"]
 
 
 @router.get("/holds", response_model=list[Hold])

@@ -70,7 +70,7 @@ begin
     return v_id;
 end $$;
 
-create or replace function job_queued(event jsonb, workspace uuid default null)
+create or replace function job_queued(event jsonb, workspace uuid default null, by_token uuid default null)
 returns jsonb language plpgsql security definer set search_path from current set lock_timeout = '5s'
 set plan_cache_mode = force_generic_plan as $$
 declare
@@ -99,10 +99,10 @@ begin
     r := _find_resource(coalesce(event ->> 'resource', 'default'));
     w := _new_request(r, 'runner:execution', jsonb_build_object(
         'labels', event -> 'requiredLabels', 'tenant', v_workspace.name, 'priority', event -> 'priority',
-        'max_attempts', 1, 'execution', event -> 'jobExecutionId'));
+        'max_attempts', 1, 'execution', event -> 'jobExecutionId', 'by_workspace', workspace is not null,
+        'by_token', by_token));
     w.queued_at := coalesce((event ->> 'queuedAt')::timestamptz, w.queued_at);
     if workspace is not null then
-        w.options := _within_workspace(w.options);
         w.queued_at := greatest(w.queued_at, w.enqueued_at - interval '1 minute');  -- age is priority too
     end if;
     w.id := (_submit(r, w, jsonb_build_array(

@@ -77,7 +77,9 @@ declare
         jsonb_build_object('job_id', _as_uuid(e.ids ->> 'jobId')));
 begin
     insert into _attempt_token
-    values (sha256(convert_to(v_secret, 'UTF8')), e.request_id, e.token, _now() + interval '5 minutes');
+    values (sha256(convert_to(v_secret, 'UTF8')), e.request_id, e.token, _now() + interval '5 minutes', (
+        select t.id from _session join _token t on t.id = _session.token_id
+        where _session.id = e.session_id and t.settings ? 'budget'));
     return jsonb_build_object(
         'workflow_run_id', _as_uuid(e.ids ->> 'workflowRunId'),
         'workflow_run_attempt_id', _as_uuid(e.ids ->> 'workflowRunAttemptId'),

@@ -43,6 +43,9 @@ begin
     if p_parent ? 'priority_ceiling' then
         p_child := p_child || jsonb_build_object('priority_ceiling', p_parent -> 'priority_ceiling');
     end if;
+    if p_parent ?| '{by_token,with_tokens}' then
+        p_child := _by_tokens(p_child, _tokens_of(p_parent) || _tokens_of(p_child));
+    end if;
     if p_child ? 'by_workspace' and p_child -> 'priority' = p_parent -> 'priority' then
         -- It did not ask for what it inherits, so that is cut and not refused.
         p_child := p_child || jsonb_build_object('priority', least(
@@ -65,8 +68,8 @@ begin
     return p_child;
 end $$;
 
-create or replace function issue_attempt_token(id bigint, token bigint, hash bytea) returns void
-language plpgsql security definer set search_path from current as $$
+create or replace function issue_attempt_token(id bigint, token bigint, hash bytea, by_token uuid default null)
+returns void language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 begin
     if length(hash) is distinct from 32 then
@@ -74,10 +77,11 @@ begin
     elsif not exists (select from _lease s where s.id = id and s.token = token and s.task is not null) then
         perform _refuse(format('lease lost: token %s does not hold job %s', token, id), 'CO002');
     end if;
-    insert into _attempt_token values (hash, id, token, _now() + interval '5 minutes') on conflict do nothing;
+    insert into _attempt_token values (hash, id, token, _now() + interval '5 minutes', by_token) on conflict do nothing;
 end $$;
 comment on function issue_attempt_token is
-    'Makes the secret with this SHA-256 hash act for a running attempt, for as long as its lease is held.';
+    'Makes the secret with this SHA-256 hash act for a running attempt, for as long as its lease is held. '
+    'The budgets of by_token, which the HTTP service sets, bind it too.';
 
 create or replace function attempt_authority(hash bytea) returns table (
     id bigint, token bigint, attempt bigint, task text, tenant text, capabilities text[], secrets text[],
@@ -89,7 +93,9 @@ begin
     return query
     select s.id, s.token, s.attempt, s.task, s.options ->> 'tenant', _sorted_names(_capabilities(s.options)),
         _sorted_names(case when _capabilities(s.options) ? 'secret.resolve' then s.options -> 'secrets' end),
-        s.expires_at, '{}'::jsonb
+        s.expires_at, jsonb_strip_nulls(jsonb_build_object(
+            'issued_by', issued.by_token,
+            'tokens', nullif(array_remove(_tokens_of(s.options) || issued.by_token, null), '{}')))
     from _attempt_token issued join _lease s on s.id = issued.id and s.token = issued.token
     where issued.hash = hash and (s.expires_at > _now() or _is_restarting());
 end $$;

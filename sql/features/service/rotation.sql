@@ -70,6 +70,7 @@ begin
     then
         return _refused('not-found');
     end if;
+    perform _check_charged(actor, t.settings, format('cannot rotate token %s', id)) from _token t where t.id = id;
     v := _administer(actor, key, jsonb_build_object(
         'action', 'rotate', 'id', id, 'overlap', _seconds(overlap), 'ttl', _seconds(ttl), 'reason', reason));
     v_call := v.admin_call;

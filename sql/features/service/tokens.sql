@@ -18,10 +18,12 @@ declare
     v_secret text := _new_secret(t.kind);
 begin
     insert into _token (
-        id, hash, prefix, kind, workspace_id, subject, name, settings, created_at, created_by, expires_at)
+        id, hash, prefix, kind, workspace_id, subject, name, settings, created_at, created_by, expires_at,
+        workspace_budgets)
     values (
         coalesce(t.id, gen_random_uuid()), sha256(convert_to(v_secret, 'UTF8')), left(v_secret, 12), t.kind,
-        t.workspace_id, t.subject, t.name, coalesce(t.settings, '{}'), _now(), t.created_by, t.expires_at);
+        t.workspace_id, t.subject, t.name, coalesce(t.settings, '{}'), _now(), t.created_by, t.expires_at,
+        coalesce(t.workspace_budgets, '{}'));
     return v_secret;
 end $$;
 
@@ -60,10 +62,10 @@ begin
         perform _refuse('ttl must be positive');
     elsif jsonb_typeof(settings) <> 'object' or octet_length(settings::text) > 65536 then
         perform _refuse('settings must be a JSON object of at most 65536 bytes');
-    elsif settings - '{role,payloads,priority,max_priority}'::text[] <> '{}' then
-        perform _refuse(format('a token has no setting %s: there are role, payloads, priority and max_priority',
+    elsif settings - '{role,payloads,priority,max_priority,budget}'::text[] <> '{}' then
+        perform _refuse(format('a token has no setting %s: there are role, payloads, priority, max_priority and budget',
             _quoted(key)))
-        from jsonb_object_keys(settings - '{role,payloads,priority,max_priority}'::text[]) key;
+        from jsonb_object_keys(settings - '{role,payloads,priority,max_priority,budget}'::text[]) key;
     elsif settings ? 'role' and (settings ->> 'role' in ('admin-observer', 'admin-operator', 'admin-owner')) is not true then
         perform _refuse('role must be admin-observer, admin-operator or admin-owner');
     elsif settings ? 'payloads'
@@ -75,7 +77,8 @@ begin
     elsif settings ? 'role' and (kind <> 'operator' or workspace is not null) then
         perform _refuse('a role is only for an operator token without a workspace');
     end if;
-    perform _checked_call_priority(key, coalesce(value, 'null')) from jsonb_each_text(settings - 'role' - 'payloads');
+    perform _checked_call_priority(key, coalesce(value, 'null'))
+    from jsonb_each_text(settings - '{role,payloads,budget}'::text[]);
     if workspace is not null or kind in ('client', 'runner') then
         t.workspace_id := (_ensure_workspace(coalesce(workspace, 'default'))).id;
     end if;
@@ -86,12 +89,13 @@ begin
     t.settings := settings;
     t.created_by := created_by;
     t.expires_at := _now() + ttl;
-    secret := _mint(t);
+    secret := _mint(_with_first_budgets(t));
     details := jsonb_build_object('workspace_id', t.workspace_id, 'expires_at', t.expires_at);
 end $$;
 comment on function create_token is
     'Makes a token and returns its secret, once. Without a workspace, an operator or provisioner token '
-    'covers the installation, and a client or runner token belongs to the workspace "default".';
+    'covers the installation, and a client or runner token belongs to the workspace "default". '
+    'It carries the budgets in its setting `budget`, and those of the token `created_by`.';
 
 create or replace function revoke_token(
     id uuid, revoked_by uuid default null, out status text, out details jsonb
@@ -175,7 +179,8 @@ select t.id, t.kind, _workspace.name as workspace, t.workspace_id, t.name, t.pre
     (select max(last_seen_at) from _old_secret where token_id = t.id) as old_secret_seen_at,
     array(
         select prefix from _old_secret where token_id = t.id and expires_at > (select _now()) and t.revoked_at is null
-        order by replaced_at) as old_prefixes
+        order by replaced_at) as old_prefixes,
+    array(select jsonb_array_elements_text(t.settings -> 'budget')) as budget
 from _token t left join _workspace on _workspace.id = t.workspace_id
 where t.subject is null;
 comment on view tokens is 'Operator, client, provisioner and runner tokens, without their secrets.';
@@ -199,8 +204,10 @@ comment on column tokens.old_secret_seen_at is
     'The last request, accepted or not, with a secret that had been replaced or in a runner''s session from before '
     'that, to within 10 seconds.';
 comment on column tokens.old_prefixes is 'The first 12 characters of each old secret that still works.';
+comment on column tokens.budget is 'The budgets that every request made with it is charged to.';
 
--- The view `changes` still tells of a token that is forgotten here.
+-- The view `changes` still tells of a token that is forgotten here. One with a budget is kept, since that still
+-- binds its schedules and what its jobs spawn.
 create or replace function _prune_dead_tokens(p_now timestamptz) returns boolean
 language plpgsql as $$
 begin
@@ -208,6 +215,7 @@ begin
         delete from _token where id = any(array(
             select id from _token
             where subject is null and least(expires_at, revoked_at) < p_now - (select retention from _housekeeping)
+                and not settings ? 'budget'
             limit 1000 for update skip locked)) returning id)
     delete from _old_secret where token_id = any(array(table forgotten));
     return false;
