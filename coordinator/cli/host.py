@@ -10,7 +10,13 @@ import typer
 
 from coordinator import Coordinator
 from coordinator.cli.logs import LogLevel, start_logging
-from coordinator.errors import ConfigurationError, InvalidArgument
+from coordinator.errors import (
+    ConfigurationError,
+    InvalidArgument,
+    NotAuthorized,
+    PermissionDenied,
+    Unauthenticated,
+)
 from coordinator.residency.agent import Agent
 from coordinator.residency.config import read_settings
 
@@ -34,6 +40,13 @@ def host(
             asyncio.run(_run(Agent(coordinator._core, settings)))
         except InvalidArgument as error:
             raise ConfigurationError(f"{file}: {error}") from None
+        except (NotAuthorized, Unauthenticated):
+            raise
+        except PermissionDenied as error:
+            raise PermissionDenied(
+                f"{error}: an agent needs the access level host. As an admin, run"
+                f" `select {coordinator.schema}.grant_access('ROLE', 'host')` for its role"
+            ) from None
 
 
 async def _run(agent: Agent) -> None:

@@ -14,8 +14,12 @@ language sql immutable as $$ select '{
     create_batch, add_batch_lines, open_batch, batch_outcomes, batch_progress, batch_summary, change_batch,
     submit, append_output,
     write_batch_output, read_batch_output, is_batch_line, prune_batches, plan_residency, plan_model, explain_residency,
-    report_runtime_failure, report_inference_backpressure, report_inference_limits, describe_model, register_model_host, sync_model_host
+    report_runtime_failure
 }'::text[] $$;
+
+-- An agent says where prompts and upstream keys are sent, so it has a level of its own.
+create or replace function _host_functions() returns text[]
+language sql immutable as $$ select '{register_model_host, sync_model_host, schema_version, listen, ping, attach}'::text[] $$;
 
 create or replace function _namespace() returns oid
 language sql stable as $$ select oid from pg_namespace where nspname = current_schema() $$;
@@ -38,12 +42,16 @@ language sql stable as $$
     union all
     select format('select on %s', oid::regclass) from pg_class
     where relnamespace = _namespace() and oid <> all(p_theirs) and relkind = 'v' and relname !~ '^_' and case
+        when p_level = 'host' then false
         when relname = 'payloads' then p_level <> 'reader'
         when relname = 'tokens' then p_level = 'admin'
         else p_level <> 'payloads' end
     union all
     select format('execute on routine %s', oid::regprocedure) from pg_proc
-    where pronamespace = _namespace() and oid <> all(p_theirs) and p_level <> 'payloads' and (
+    where pronamespace = _namespace() and oid <> all(p_theirs) and p_level = 'host' and proname = any(_host_functions())
+    union all
+    select format('execute on routine %s', oid::regprocedure) from pg_proc
+    where pronamespace = _namespace() and oid <> all(p_theirs) and p_level not in ('payloads', 'host') and (
         (tableoid, oid) in (table used) or proname in ('schema_version', 'why', 'history_of', 'attempt_times', 'runner_waits')
         or proname in ('_cover', '_fitting', '_with_use')  -- which _admissible calls from PL/pgSQL
         or proname in ('logs', 'poll_logs')  -- which ask whether their caller may see payloads
@@ -58,6 +66,14 @@ declare
     v_statement text;
 begin
     delete from _access where role not in (select rolname from pg_roles);
+    for v_statement in  -- release 0.1.0 gave these to workers
+        select format('revoke execute on routine %s from %I', oid::regprocedure, role) from _access, pg_proc
+        where level = 'worker' and role <> pg_get_userbyid(proowner)
+            and pronamespace = _namespace() and oid <> all(v_theirs)
+            and proname in ('register_model_host', 'sync_model_host', 'report_inference_backpressure')
+    loop
+        execute v_statement;
+    end loop;
     for v_statement in
         select format('grant %s to %I', privilege, role) from _access, _privileges(level, v_theirs) privilege
     loop
@@ -69,8 +85,8 @@ create or replace function grant_access(role text, level text) returns void
 language plpgsql security definer set search_path from current as $$
 #variable_conflict use_variable
 begin
-    if (level = any(_levels())) is not true then
-        perform _refuse(format('level must be reader, payloads, worker or admin, not %s', _quoted(level)));
+    if (level = any(_levels()) or level = 'host') is not true then
+        perform _refuse(format('level must be reader, payloads, worker, host or admin, not %s', _quoted(level)));
     elsif not exists (select from pg_roles where rolname = role) then
         perform _refuse(format('there is no role %s: create it first', _quoted(role)));
     end if;
@@ -105,5 +121,6 @@ begin
 end $$;
 
 comment on function grant_access is
-    'Gives a database role one level of access, now and after every upgrade: reader, payloads, worker or admin.';
+    'Gives a database role one level of access, now and after every upgrade: reader, payloads, worker, admin, or '
+    'host, which is for the agent of a model host.';
 comment on function revoke_access is 'Takes away all that a role was granted in this schema.';

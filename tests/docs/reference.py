@@ -12,7 +12,8 @@ FUNCTIONS = """
     select proname as name, pg_get_function_arguments(oid) as arguments,
         pg_get_function_result(oid) as result, obj_description(oid, 'pg_proc') as comment,
         array(select level from unnest('{reader,worker,admin}'::text[]) level
-            where has_function_privilege('coordinator_' || level, oid, 'execute')) as levels
+            where has_function_privilege('coordinator_' || level, oid, 'execute')) as levels,
+        proname = any(coordinator._host_functions()) as for_hosts
     from pg_proc where pronamespace = 'coordinator'::regnamespace and proname !~ '^_'
     order by proname collate "C"
 """
@@ -38,10 +39,8 @@ def _function(row):
     given = [each.removeprefix("INOUT ") for each in arguments if not each.startswith("OUT ")]
     results = [each.partition(" ")[2] for each in arguments if each.startswith(("OUT ", "INOUT "))]
     result = ", ".join(each.partition(" = ")[0] for each in results) or _short(row.result or "void")
-    return (
-        f"## {row.name}\n{row.comment} Role: {row.levels[0]}.\n"
-        f"`({', '.join(given)})` → `{result}`\n"
-    )
+    least = "host" if row.for_hosts and row.levels == ["admin"] else row.levels[0]
+    return f"## {row.name}\n{row.comment} Role: {least}.\n`({', '.join(given)})` → `{result}`\n"
 
 
 def generated(conn):

@@ -8,6 +8,8 @@ from psycopg.errors import InsufficientPrivilege
 from coordinator import Coordinator, PermissionDenied
 from coordinator.db.schema import migration
 from coordinator.db.schema.views import view_columns
+from tests.residency.agents import run_agent, toys
+from tests.support import pooling
 from tests.support.command import run_inline
 
 SECRET = "a-private-payload"
@@ -105,11 +107,41 @@ def test_a_worker_changes_no_setting_and_a_reader_does_no_work(dsn_as, connect):
         "select coordinator.create_token('operator')",
         "select coordinator.grant_access('coordinator_worker', 'admin')",
         "select coordinator.set_retention('1 day')",
+        "select coordinator.set_token(gen_random_uuid(), '{}')",
+        "select coordinator.register_model_host('h', 'me', '1GB')",
+        "select coordinator.sync_model_host('h', 1)",
+        "select coordinator.report_inference_backpressure(1, 1)",
         "select coordinator._now()::text, coordinator._take_turn(1)",
         "create table coordinator.mine ()",
     ]:
         with pytest.raises(InsufficientPrivilege):
             conn.execute(statement)
+
+
+@pytest.mark.slow
+@pytest.mark.direct
+def test_an_agent_needs_the_level_host_and_no_other(dsn, dsn_as, sql, new_role, tmp_path):
+    runtimes = {"toys": toys(m={})}
+    with run_agent(dsn_as("worker"), tmp_path, until="'host')", runtimes=runtimes) as refused:
+        assert refused.process.wait(60) != 0
+    role, _ = new_role()
+    sql.execute("select coordinator.grant_access(%s, 'host')", [role])
+    try:
+        assert names(sql, RELATIONS, role, "select") == set()
+        assert names(sql, CALLABLE, role) <= {
+            *("register_model_host", "sync_model_host", "schema_version"),
+            *("listen", "ping", "attach"),
+        }
+        own_dsn = pooling.with_setting(dsn, "role", role)
+        with (
+            run_agent(own_dsn, tmp_path, runtimes=runtimes) as agent,
+            Coordinator(dsn_as("worker")) as worker,
+        ):
+            worker.acquire("inference", model="m", timeout=60).release()
+            assert agent.stop() == 0
+        assert "denied" not in agent.output and "polling" not in agent.output
+    finally:
+        sql.execute("select coordinator.revoke_access(%s)", [role])
 
 
 def test_an_admin_sets_things_up_but_cannot_rewrite_the_record(dsn_as, connect):

@@ -9,6 +9,7 @@ import pytest
 
 from coordinator.db.schema import migration
 from coordinator.service import health
+from tests.db.conftest import new_role  # noqa: F401
 from tests.kernel.calls import Kernel
 from tests.promises import frozen, sample, surface
 from tests.support.clock import Clock
@@ -17,6 +18,8 @@ from tests.support.server import database
 pytestmark = [pytest.mark.slow, pytest.mark.direct]
 RELEASED = sorted(frozen.RELEASES.glob("*"))
 UNRELEASED = pytest.param(None, id="today")
+# With these, any worker could have prompts and upstream keys sent where it liked, or stop them.
+TAKEN_FROM_WORKERS = ("register_model_host", "report_inference_backpressure", "sync_model_host")
 
 
 @pytest.fixture(scope="module", params=[*RELEASED, UNRELEASED], ids=lambda folder: folder.name)
@@ -37,7 +40,32 @@ def test_the_public_surface_has_only_grown(release, sql):
         "command",
         "route",
     }
-    assert list(surface.breaks(promised, surface.describe(sql))) == []
+    assert list(surface.breaks(promised, surface.describe(sql))) == [
+        f"sql {function}(): worker is gone or has changed"
+        for function in TAKEN_FROM_WORKERS
+        if release.name == "0.1.0"
+    ]
+
+
+def test_an_upgrade_takes_from_workers_what_is_no_longer_theirs(empty_dsn, connect, new_role):  # noqa: F811
+    frozen.restore(empty_dsn, frozen.read(frozen.RELEASES / "0.1.0", "database.sql"))
+    conn, named, admin = connect(empty_dsn), new_role()[0], new_role()[0]
+    for role, level in [(named, "worker"), (admin, "worker"), (admin, "admin")]:
+        conn.execute("select coordinator.grant_access(%s, %s)", [role, level])
+
+    def may(role):
+        query = "select has_function_privilege(%s, %s::regproc, 'execute')"
+        return [
+            conn.execute(query, [role, f"coordinator.{function}"]).fetchone()[0]
+            for function in (*TAKEN_FROM_WORKERS, "enqueue")
+        ]
+
+    assert may("coordinator_worker") == may(named) == [True] * 4
+    migration.upgrade(empty_dsn)
+    assert may("coordinator_worker") == may(named) == [False, False, False, True]
+    assert may(admin) == [True] * 4
+    conn.execute("select coordinator.grant_access(%s, 'host')", [named])
+    assert may(named) == [True, False, True, True]
 
 
 def test_a_released_database_opens_whole(release, empty_dsn, dsn):
