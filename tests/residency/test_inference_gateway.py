@@ -4,7 +4,6 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import httpx
 import psycopg
@@ -13,8 +12,6 @@ from psycopg.rows import namedtuple_row
 
 from coordinator import Coordinator
 from coordinator.service.auth import hash_of
-from coordinator.service.inference.model_call import ModelCall
-from coordinator.service.inference.scanner import AnswerScanner
 from tests.residency import toy_runtime
 from tests.residency.agents import run_agent, toys
 from tests.support import pooling
@@ -32,7 +29,8 @@ class Rig:
         self.http = service.client(self.secret)
 
     def post(self, model="x", route=CHAT, headers=None, **fields):
-        return self.http.post(route, json={"model": model, **fields}, headers=headers)
+        body = {"model": model, "prompt": "hi", **fields}
+        return self.http.post(route, json=body, headers=headers)
 
     def received(self):
         return [json.loads(line) for line in self._log.read_text().splitlines()]
@@ -50,7 +48,7 @@ class Rig:
     @contextmanager
     def streaming(self, route=CHAT, **toy):
         """A call to x whose first event has arrived. Gives the answer and its further lines."""
-        body = {"model": "x", "stream": True, "toy": toy}
+        body = {"model": "x", "prompt": "hi", "stream": True, "toy": toy}
         with self.http.stream("POST", route, json=body) as answer:
             lines = answer.iter_lines()
             next(lines)
@@ -97,7 +95,10 @@ def test_bytes_pass_unchanged_and_usage_is_recorded(rig):
         (CHAT, "true", b"".join(toy_runtime.EVENTS)),
         (GENERATE, "true", b"".join(toy_runtime.LINES)),
     ]:
-        body = f'{{ "stream":{stream},\n"model" :"x", "t": 1.0e0, "é": "\\u00e9"}}'
+        body = (
+            f'{{ "stream":{stream},\n"model" :"x", "t": 1.0e0, "prompt": "é\\u00e9", '
+            '"stream_options": {"include_usage": true}}'
+        )
         answer = rig.http.post(route, content=body)
         assert (answer.status_code, answer.content) == (200, expected)
         assert rig.received()[-1]["body"] == body
@@ -106,27 +107,10 @@ def test_bytes_pass_unchanged_and_usage_is_recorded(rig):
         assert (call.input_tokens, call.output_tokens) == (12, 3)
 
 
-def test_the_scanner_does_not_care_where_chunks_end():
-    for kind, whole in {
-        "text/event-stream": b"".join(toy_runtime.EVENTS),
-        "application/x-ndjson": b"".join(toy_runtime.LINES),
-        "application/json": toy_runtime.WHOLE,
-    }.items():
-        for size in range(1, len(whole)):
-            scanner = AnswerScanner(kind, drop_usage=True)
-            passed = b"".join(
-                scanner.feed(whole[at : at + size]) for at in range(0, len(whole), size)
-            )
-            assert passed == whole.replace(toy_runtime.EVENTS[2], b"")
-            assert scanner.usage() == {"input_tokens": 12, "output_tokens": 3}
-
-
 def test_an_alias_and_a_keep_alive_are_respelled_for_the_runtime(rig):
     rig.post("gpt", GENERATE, keep_alive="300")
-    assert json.loads(rig.received()[-1]["body"]) == {"model": "x", "keep_alive": "300"}
-    call = ModelCall.read("/api/chat", b'{"model": "x", "keep_alive": "0"}')
-    on_ollama = SimpleNamespace(kind="ollama", runtime_model="x")
-    assert json.loads(call.body_for(on_ollama)) == {"model": "x", "keep_alive": -1}
+    sent = {"model": "x", "prompt": "hi", "keep_alive": "300"}
+    assert json.loads(rig.received()[-1]["body"]) == sent
     rig.post("x", GENERATE, keep_alive=-1)
     assert next(m for m in rig.co.models() if m["model"] == "x")["expires_at"] is None
 
@@ -287,15 +271,14 @@ def test_a_runtime_that_dies_mid_answer_fails_that_call_alone(rig, tmp_path):
     assert rig.record(cut_short).state == "failed"
 
 
-def test_backpressure_feeds_the_adaptive_rate(rig):
-    for status, learned in [(429, 50), (503, 25)]:
+def test_backpressure_holds_the_runtime_and_costs_nothing(rig):
+    for status in (429, 503, 529):
         answer = rig.post(toy={"status": status, "headers": {"retry-after": "0.2"}})
         assert (answer.status_code, answer.headers["retry-after"]) == (status, "0.2")
         assert answer.content == toy_runtime.WHOLE
-        assert [(r["resource"], r["amount"]) for r in rig.co.rates()] == [("inference", learned)]
-    assert (
-        rig.record(rig.post()).admitted_at - rig.record(answer).admitted_at
-    ).total_seconds() >= 0.2
+        refused = rig.record(answer)
+        assert (refused.input_tokens, refused.output_tokens) == (0, 0)
+        assert (rig.record(rig.post()).admitted_at - refused.admitted_at).total_seconds() >= 0.2
 
 
 def test_a_model_can_have_its_own_queue_and_that_can_be_full(rig):

@@ -1,160 +1,189 @@
-"""One admitted call: to the runtime, back to the caller, and how it ended."""
+"""One admitted call: to the runtime, back to the caller, and what that says of the runtime."""
 
 import asyncio
 import contextlib
-import os
-import re
+import io
+from typing import Any
 
-import aiohttp  # on httpx the gateway needs 1.2 times the CPU for a call, and 1.8 for a chunk
+import aiohttp
+from pydantic_core import to_json
 from starlette.datastructures import Headers
-from starlette.types import Message, Send
 
-from coordinator import AsyncCoordinator, AsyncLease, CoordinatorError
+from coordinator import AsyncLease, CoordinatorError
+from coordinator.db.jsontext import encode
 from coordinator.db.operations import Call
 from coordinator.retry_after import retry_after_text
 from coordinator.service.errors import ApiError
-from coordinator.service.inference.apis import api_of, error_event, error_response
-from coordinator.service.inference.model_call import ModelCall
-from coordinator.service.inference.scanner import AnswerScanner
+from coordinator.service.inference.meter import Meter
+from coordinator.service.inference.model_call import LARGE_BODY, ModelCall, without_blocking
+from coordinator.service.inference.rate_limits import Limit, in_calls
+from coordinator.service.inference.reply import Refusal, Reply
+from coordinator.service.inference.scanner import Scanner, scanner_for
+from coordinator.service.inference.shared import Shared
+from coordinator.service.inference.upstream import Upstream
 
-# A list of what may pass, so that no credential does, whatever header it came in.
-_PASSED_ON = ("accept", "user-agent", "traceparent", "tracestate", "x-request-id")
-_NOT_PASSED_BACK = {
-    *(b"connection", b"keep-alive", b"transfer-encoding", b"trailer", b"upgrade"),
-    *(b"date", b"server", b"set-cookie", b"location"),
-}
-_WRITE_TIMEOUT = 60.0
-
-
-def runtime_session() -> aiohttp.ClientSession:
-    """It reads no proxy from the environment and keeps no cookies, which callers would share."""
-    return aiohttp.ClientSession(
-        # Admission limits connections. llama-server closes an idle one after 5 s.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        # An answer that is not streamed sends nothing until it is complete.
-        timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=900),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-    )
+_BACKPRESSURE = (429, 503, 529)
+_LONGEST_REFUSAL = 1 << 20
 
 
 class NeverDelivered(ApiError):
-    """The runtime did not get the call, so it is safe to send again."""
-
-
-class Reply:
-    """The answer to the caller, who is told of an error in whatever way is still open."""
-
-    def __init__(self, route: str, send: Send) -> None:
-        self.scanner: AnswerScanner | None = None
-        self.request_id: int | None = None
-        self._api, self._route = api_of(route), route
-        self._send = send
-
-    async def start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
-        if self.request_id:
-            headers.append((b"x-coordinator-request", b"%d" % self.request_id))
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
-
-    async def write(self, data: bytes, *, last: bool = False) -> None:
-        message: Message = {"type": "http.response.body", "body": data, "more_body": not last}
-        async with asyncio.timeout(_WRITE_TIMEOUT):
-            await self._send(message)
-
-    async def fail(self, error: ApiError) -> None:
-        if not self.scanner:
-            response = error_response(self._api, error)
-            await self.start(response.status_code, response.raw_headers)
-            await self.write(bytes(response.body), last=True)
-        elif self.scanner.streaming:
-            await self.write(error_event(self._route, error), last=True)
-        # Half a JSON document can only be cut off, which the server does when we return.
+    """A host's runtime did not get the call, so it is safe to send again."""
 
 
 class Relay:
     def __init__(
-        self, coordinator: AsyncCoordinator, lease: AsyncLease, call: ModelCall, reply: Reply
+        self, shared: Shared, lease: AsyncLease, call: ModelCall, meter: Meter, reply: Reply
     ) -> None:
         assert lease.placement
-        self.failure: str | None = None
-        """Set if the runtime's own error was passed on."""
-        self._coordinator = coordinator
-        self._lease = lease
-        self._placement = lease.placement
-        self._call = call
-        self._reply = reply
+        self.placement = lease.placement
+        self.scanner: Scanner | None = None
+        self.rest = b""
+        """The end of the answer, for the caller once the call has been recorded."""
+        self._upstream = Upstream(self.placement, call.route)
+        self._shared, self._lease, self._call = shared, lease, call
+        self._meter, self._reply = meter, reply
+        self._limits: list[Limit] = []
+        self._limits_report: asyncio.Task[None] | None = None
 
-    async def run(self, session: aiohttp.ClientSession, from_caller: Headers) -> None:
-        """Passes on all but the end of the answer. Raises ApiError if the runtime breaks off."""
-        placement = self._placement
-        if not (url := placement.get("url")):
-            raise ApiError(400, "model_not_served", f"model {placement.model!r} has no url")
-        headers = {name: from_caller[name] for name in _PASSED_ON if name in from_caller}
-        headers |= {"content-type": "application/json", "accept-encoding": "identity"}
-        variable = "COORDINATOR_UPSTREAM_KEY_" + re.sub("[^A-Z0-9]", "_", placement.runtime.upper())
-        if key := os.environ.get(variable):
-            headers["authorization"] = f"Bearer {key}"
+    async def run(self, from_caller: Headers) -> None:
+        """Passes on all but the `rest`. Raises ApiError if the runtime refuses or breaks off."""
+        headers = self._upstream.headers(from_caller)
+        changes = self._call.changes_for(self.placement)
         try:
-            async with session.post(
-                url + self._call.route,
-                data=self._call.body_for(placement),
-                headers=headers,
-                allow_redirects=False,
-            ) as answer:
+            answer = await self._post(headers, changes)
+            if answer.status in (400, 422) and changes.pop("stream_options", None):
+                answer.release()  # not every runtime knows that field, or says that it does not
+                answer = await self._post(headers, changes)
+            async with answer:
+                if self._upstream.is_remote:
+                    runtime = self.placement.runtime
+                    self._limits = self._shared.rate_limits.news(runtime, answer.headers)
+                if answer.status >= 300:
+                    raise await self._refusal(answer)
                 await self._pass_back(answer)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            message = await self._report_failure("does not answer", error)
-            raise NeverDelivered(503, "runtime_unavailable", message) from None
+        except (
+            aiohttp.ClientConnectorError,
+            aiohttp.ConnectionTimeoutError,
+            aiohttp.InvalidURL,
+        ) as error:
+            self._meter.void()
+            await self._report_failure(error)
+            kind = ApiError if self._upstream.is_remote else NeverDelivered
+            raise kind(503, "runtime_unavailable", f"{self._upstream} does not answer") from None
         except aiohttp.ClientError as error:
             if not self.is_answered:
-                message = await self._report_failure("broke off", error)
-                raise ApiError(502, "runtime_failed", message) from None
+                await self._report_fault(error)
+                raise ApiError(502, "runtime_failed", f"{self._upstream} broke off") from None
 
     @property
     def is_answered(self) -> bool:
-        """The caller has all that the runtime had to say, and may hang up."""
-        scanner = self._reply.scanner
-        return scanner is not None and (scanner.saw_last_event or scanner.error is not None)
+        """The runtime has said all that it had to say, and the caller may hang up."""
+        return self.scanner is not None and (self.scanner.ended or bool(self.scanner.error))
+
+    @property
+    def failure(self) -> str | None:
+        """What the runtime said, if its answer ended in an error."""
+        if not (said := self.scanner and (self.scanner.error or self.scanner.failure)):
+            return None
+        text = said.encode() if isinstance(said, str) else to_json(said)
+        return self._upstream.without_key(text)[:1000].decode(errors="replace")
+
+    async def finish(self) -> None:
+        """Makes the reports that need the lease, however the call has ended."""
+        self._start_limits_report()
+        if self._limits_report:
+            await self._limits_report
+        error = self.scanner.error if self.scanner else None
+        if (status := _status_of(error)) in _BACKPRESSURE:
+            await self._report("report_inference_backpressure")
+        elif error and status >= 500:
+            await self._report_fault(self.failure)
+
+    async def _post(
+        self, headers: dict[str, str], changes: dict[str, Any]
+    ) -> aiohttp.ClientResponse:
+        self._meter.void()
+        body = await without_blocking(self._call.body, self._call.body_with, changes)
+        data = io.BytesIO(body) if len(body) > LARGE_BODY else body  # is sent a piece at a time
+        self._meter.start()
+        return await self._shared.session.post(
+            self._upstream.url, data=data, headers=headers, allow_redirects=False
+        )
+
+    async def _refusal(self, answer: aiohttp.ClientResponse) -> ApiError:
+        self._meter.void()
+        status, upstream = answer.status, self._upstream
+        why = f"the runtime answered {status}"
+        if status in _BACKPRESSURE:
+            await self.finish()  # first, or its limits would undo the halving of the rate
+            retry_after = retry_after_text(answer.headers)
+            await self._report("report_inference_backpressure", retry_after=retry_after)
+        elif status == 500:
+            await self._report_fault(why)
+        elif status == 401 or (status == 403 and upstream.is_remote):
+            return upstream.key_refused(f"was refused with status {status}")
+        try:
+            body = await answer.content.readexactly(_LONGEST_REFUSAL)
+        except asyncio.IncompleteReadError as end:
+            body = end.partial
+        headers = upstream.headers_back(answer, same_length=False)
+        return Refusal(status, why, headers, upstream.without_key(body))
 
     async def _pass_back(self, answer: aiohttp.ClientResponse) -> None:
-        if answer.status >= 300:
-            self.failure = f"the runtime answered {answer.status}"
-        if answer.status in (429, 503):
-            await self._report_backpressure(retry_after_text(answer.headers))
-        elif answer.status == 500:
-            await self._report_failure("failed", self.failure)
-
-        scanner = AnswerScanner(
+        scanner = self.scanner = scanner_for(
             answer.headers.get("content-type", ""),
-            drop_usage=self._call.adds_usage(self._placement),
+            hide_usage=self._call.hides_usage,
+            kind=self.placement.kind,
         )
-        dropped = _NOT_PASSED_BACK | {b"content-length"} if scanner.streaming else _NOT_PASSED_BACK
-        headers = [(name.lower(), value) for name, value in answer.raw_headers]
-        self._reply.scanner = scanner
-        await self._reply.start(answer.status, [each for each in headers if each[0] not in dropped])
         async for chunk in answer.content.iter_any():
-            data = scanner.feed(chunk)
-            await self._report_stream_error(scanner)
-            if data:
+            if data := scanner.feed(chunk):
+                if not self._reply.started:
+                    await self._begin(answer, scanner, data)
                 await self._reply.write(data)
-        scanner.end()
-        await self._report_stream_error(scanner)
-        if scanner.streaming and not (scanner.complete or self.failure):
+        rest = scanner.end()
+        if not (scanner.complete or scanner.error):
             raise aiohttp.ClientPayloadError("the stream ended early")
+        if not self._reply.started:
+            await self._begin(answer, scanner, rest)
+        self.rest = rest
 
-    async def _report_backpressure(self, retry_after: str | None) -> None:
-        arguments = {"id": self._lease.id, "token": self._lease.token, "retry_after": retry_after}
+    async def _begin(self, answer: aiohttp.ClientResponse, scanner: Scanner, data: bytes) -> None:
+        """Until now another model could have answered instead."""
+        headers = self._upstream.headers_back(answer, same_length=not scanner.streaming)
+        if scanner.error and not scanner.tally.size and _status_of(scanner.error) >= 429:
+            why = self.failure or ""
+            raise Refusal(answer.status, why, headers, self._upstream.without_key(data))
+        await self._reply.start(answer.status, headers, streaming=scanner.streaming)
+        self._start_limits_report()
+
+    def _start_limits_report(self) -> None:
+        if self._limits and not self._limits_report:
+            size = self._meter.input_tokens, self._meter.likely_output_tokens()
+            limits = encode(in_calls(self._limits, *size), "the limits")
+            report = self._report("report_inference_limits", limits=limits)
+            self._limits_report = asyncio.create_task(report)
+
+    async def _report(self, function: str, **arguments: Any) -> None:
+        arguments |= {"id": self._lease.id, "token": self._lease.token}
         with contextlib.suppress(CoordinatorError):
-            await self._coordinator._core.arun(Call("report_inference_backpressure", arguments))
+            await self._shared.coordinator._core.arun(Call(function, arguments))
 
-    async def _report_stream_error(self, scanner: AnswerScanner) -> None:
-        if scanner.error and not self.failure:
-            self.failure = scanner.error
-            await self._report_failure("broke off", scanner.error)
+    async def _report_fault(self, error: object) -> None:
+        """One bad answer says little about a provider, but a host's runtime may have died."""
+        if not self._upstream.is_remote:
+            await self._report_failure(error)
 
-    async def _report_failure(self, what: str, error: object) -> str:
-        """Keep further calls off the runtime until its agent has checked it. Returns a message."""
+    async def _report_failure(self, error: object) -> None:
+        """Keeps further calls off the runtime until it has been checked."""
         with contextlib.suppress(CoordinatorError):
-            await self._coordinator.report_runtime_failure(self._lease, str(error)[:1000] or None)
-        placement = self._placement
-        return f"the runtime of model {placement.model!r} on host {placement.host!r} {what}"
+            why = str(error)[:1000] or None
+            await self._shared.coordinator.report_runtime_failure(self._lease, why)
+
+
+def _status_of(error: Any) -> int:
+    """The status that an error in a stream would have had, if it had come in time."""
+    fields = error if isinstance(error, dict) else {}
+    if type(code := fields.get("code")) is int and code >= 400:
+        return code
+    kinds = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 529}
+    return kinds.get(str(fields.get("type")), 500)

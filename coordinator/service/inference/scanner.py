@@ -1,81 +1,190 @@
-"""Reads an answer as it passes, for its token counts and for how it ends, in constant memory.
+"""Reads an answer as it passes, for what it uses and for how it ends, in bounded memory."""
 
-Generated text cannot be mistaken for a field: inside a JSON string every quote is escaped.
-"""
-
+import codecs
 import re
+from typing import Any
 
-# What runtimes call the counts. Where an answer has several, the later name wins.
-_UNITS = {
-    "prompt_tokens": "input_tokens",
-    "input_tokens": "input_tokens",
-    "prompt_eval_count": "input_tokens",
-    "predicted_n": "output_tokens",
-    "completion_tokens": "output_tokens",
-    "output_tokens": "output_tokens",
-    "eval_count": "output_tokens",
+from pydantic_core import from_json, to_json
+
+from coordinator.service.inference.tally import Tally, text_size
+
+_EVENT_ENDS = {
+    "text/event-stream": re.compile(rb"\n\r?\n|\r\r"),
+    "application/x-ndjson": re.compile(rb"\n"),
 }
-_COUNT = re.compile(rb'"(prompt_n|cache_n|%s)":\s{0,8}(\d{1,15})(?=\D)' % "|".join(_UNITS).encode())
-_OVERLAP = 64  # a count may be split between two chunks
-_LAST_EVENT = re.compile(
-    rb'^data: ?\[DONE\]|"done": ?true|"response\.(?:completed|incomplete)"', re.MULTILINE
-)
-_FINISH_REASON = re.compile(rb'"finish_reason": ?"')
-_ERROR = re.compile(rb'^(?:(?:data: ?)?\{"error"|error: |event: ?error).*', re.MULTILINE)
-_USAGE_EVENT = re.compile(rb'^data: .*"choices":\[\].*"usage":.*\n\n', re.MULTILINE)
-_LONGEST_EVENT = 1 << 20
-_WHOLE_EVENTS = {
-    "text/event-stream": re.compile(rb".*\n\r?\n", re.DOTALL),
-    "application/x-ndjson": re.compile(rb".*\n", re.DOTALL),
-}
+_LONGEST_EVENT = 32 << 20  # the last event of a Responses stream repeats all of it, with images
+_ENDS_KEPT = 128 << 10
+_LAST_TYPES = ("response.completed", "response.incomplete", "response.failed", "message_stop")
+_PAUSE_TYPES = ("response.output_text.done", "response.output_item.done", "content_block_stop")
 
 
-class AnswerScanner:
-    def __init__(self, content_type: str, *, drop_usage: bool) -> None:
-        self._whole_events = _WHOLE_EVENTS.get(content_type.partition(";")[0].strip().lower())
-        self.streaming = self._whole_events is not None
+class Scanner:
+    """For an answer that is one JSON document. Of a large one it reads only the two ends."""
+
+    streaming = False
+
+    def __init__(self) -> None:
+        self.tally = Tally()
+        self.ended = False
+        """The runtime has said its last word."""
         self.complete = False
-        """The stream has said that the answer is complete, though counts may follow."""
-        self.saw_last_event = False
-        self.error: str | None = None
-        """What the runtime said, if it broke off the stream with an error of its own."""
-        self.partial_event = b""
-        """The beginning of an event. It waits for its end, so that an error can take its place."""
-        self._drop_usage = drop_usage
-        self._counts: dict[str, int] = {}
-        self._tail = b""
+        """The answer is whole, though counts may follow."""
+        self.awaits_counts = False
+        """The text has stopped, and probably only the counts are to come."""
+        self.error: Any = None
+        """What the runtime said, if it broke off with an error of its own."""
+        self.failure: Any = None
+        """What it said, if it ended in good order and called the answer failed."""
+        self._buffer = bytearray()
+        self._size = 0
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns what should go to the caller now."""
-        window = self._tail + chunk
-        self._counts.update((name.decode(), int(n)) for name, n in _COUNT.findall(window))
-        self._tail = window[-_OVERLAP:]
-        if not self._whole_events:
-            return chunk
+        self._size += len(chunk)
+        self._buffer += chunk
+        del self._buffer[_ENDS_KEPT:-_ENDS_KEPT]
+        self.awaits_counts = True
+        return chunk
 
-        data = self.partial_event + chunk
-        whole = self._whole_events.match(data)
-        end = whole.end() if whole else 0
-        if len(data) - end > _LONGEST_EVENT:
-            end = len(data)
-        events, self.partial_event = data[:end], data[end:]
-        self._scan(events)
-        if self._drop_usage and b'"usage":' in events:
-            return _USAGE_EVENT.sub(b"", events)
-        return events
+    def end(self) -> bytes:
+        """There is no more. Returns what has been held back."""
+        self.ended = self.complete = True
+        kept = bytes(self._buffer).removeprefix(codecs.BOM_UTF8)
+        whole = _parsed(kept) if self._size == len(self._buffer) else {}
+        answer = whole or _parsed(kept[:_ENDS_KEPT], partial=True) | _last_counts(kept)
+        if answer.get("status") == "failed":
+            self.failure = answer.get("error") or "failed"
+        others = []
+        if "timings" in answer and isinstance(choices := answer.get("choices"), list):
+            answer["choices"], others = choices[:1], choices[1:]  # llama-server counts the first
+        size = text_size(answer)
+        if not whole:
+            size = size * max(self._size // _ENDS_KEPT, 1) or self._size
+        self.tally.size += size
+        self.tally.add_counts(answer, final=True)
+        self.tally.size += text_size(others)
+        return b""
 
-    def end(self) -> None:
-        """The answer has ended, and its last event may lack a line end."""
-        self._scan(self.partial_event)
 
-    def _scan(self, events: bytes) -> None:
-        self.saw_last_event = self.saw_last_event or bool(_LAST_EVENT.search(events))
-        self.complete = self.complete or self.saw_last_event or bool(_FINISH_REASON.search(events))
-        if error := _ERROR.search(events):
-            self.error = error[0][:1000].decode(errors="replace")
+class StreamScanner(Scanner):
+    """An event waits for its end, so that an error can take its place."""
 
-    def usage(self) -> dict[str, int]:
-        counts = self._counts
-        if "prompt_n" in counts:  # llama-server's timings, which leave out what was cached
-            counts.setdefault("prompt_tokens", counts["prompt_n"] + counts.get("cache_n", 0))
-        return {unit: counts[name] for name, unit in _UNITS.items() if name in counts}
+    streaming = True
+
+    def __init__(self, ends: re.Pattern[bytes], hide_usage: bool, guesses_first: bool) -> None:
+        super().__init__()
+        self._ends = ends
+        self._has_fields = ends is _EVENT_ENDS["text/event-stream"]
+        self._hide_usage = hide_usage
+        self._guesses_first = guesses_first
+        self._finished = self._finished_when_counted = 0
+
+    def feed(self, chunk: bytes) -> bytes:
+        buffer, start, events = self._buffer, 0, []
+        searched = max(len(buffer) - 2, 0)
+        buffer += chunk
+        for end in [match.end() for match in self._ends.finditer(buffer, searched)]:
+            events.append(self._scan(bytes(buffer[start:end])))
+            start = end
+        if len(buffer) - start > _LONGEST_EVENT:
+            events.append(bytes(buffer[start:]))
+            start = len(buffer)
+        del buffer[:start]
+        return b"".join(events)
+
+    def end(self) -> bytes:
+        """The last event may lack a line end."""
+        return self._scan(bytes(self._buffer)) if self._buffer else b""
+
+    def _scan(self, raw: bytes) -> bytes:
+        """Returns the event as the caller should get it."""
+        data = self._data_of(raw) if self._has_fields else raw
+        if not (event := _parsed(data)):
+            if data.strip() == b"[DONE]":
+                self.ended = self.complete = True
+            return raw
+        kind = event.get("type")
+        if event.get("error") or kind == "error":
+            self.error = event.get("error") or event
+        if isinstance(kind, str) and "choices" not in event:
+            self._read_typed(kind, event)
+            return raw
+        self._read_chunk(event)
+        if not (self._hide_usage and event.get("usage")):
+            return raw
+        del event["usage"]
+        return b"data: %s\n\n" % to_json(event) if event.get("choices") or self.error else b""
+
+    def _data_of(self, raw: bytes) -> bytes:
+        data = []
+        for line in raw.removeprefix(codecs.BOM_UTF8).splitlines():
+            name, _, value = line.partition(b":")
+            if name == b"data":
+                data.append(value)
+            elif name == b"error" or (name == b"event" and value.strip() == b"error"):
+                self.error = raw[:1000].decode(errors="replace").strip()
+        return b"\n".join(data)
+
+    def _read_chunk(self, event: dict[str, Any]) -> None:
+        """An event of OpenAI's completions, or of Ollama's own routes."""
+        choices = event.get("choices")
+        self._add_text(text_size(choices or event))
+        for choice in choices if isinstance(choices, list) else ():
+            if isinstance(choice, dict) and choice.get("finish_reason"):
+                self._finished += 1
+                self.complete = self.awaits_counts = True
+        if done := event.get("done") is True:
+            self.ended = self.complete = True
+        if event.get("usage") and "timings" in event:  # llama-server counts each choice apart
+            if self._finished > self._finished_when_counted > 0:
+                self.tally.next_answer()
+            self._finished_when_counted = self._finished
+        if done or event.get("usage") or "timings" in event:
+            self.tally.add_counts(event, final=self.complete)
+
+    def _read_typed(self, kind: str, event: dict[str, Any]) -> None:
+        """An event of OpenAI's Responses, or of Anthropic's messages."""
+        if kind == "message_start":
+            if not self._guesses_first:
+                self.tally.add_counts(event.get("message"), final=False)
+                self.tally.forget_output()
+        elif kind == "message_delta":
+            self.awaits_counts = True
+            self.tally.add_counts(event, final=True)
+        elif kind.endswith("delta") and not kind.endswith("audio.delta"):
+            self._add_text(text_size(event.get("delta")))
+        elif kind in _PAUSE_TYPES:
+            self.awaits_counts = True
+        elif kind in _LAST_TYPES:
+            self.ended = self.complete = True
+            self.tally.add_counts(response := event.get("response"), final=True)
+            if kind == "response.failed":
+                self.error = None
+                self.failure = (isinstance(response, dict) and response.get("error")) or kind
+
+    def _add_text(self, size: int) -> None:
+        if size:
+            self.tally.add_text(size)
+            self.awaits_counts = False
+
+
+def scanner_for(content_type: str, *, hide_usage: bool, kind: str) -> Scanner:
+    ends = _EVENT_ENDS.get(content_type.partition(";")[0].strip().lower())
+    # In message_start Ollama only guesses at the prompt, and leaves out its template.
+    return StreamScanner(ends, hide_usage, guesses_first=kind == "ollama") if ends else Scanner()
+
+
+def _parsed(data: bytes, *, partial: bool = False) -> dict[str, Any]:
+    try:
+        value = from_json(data, allow_partial=partial)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _last_counts(end: bytes) -> dict[str, Any]:
+    """What follows a key is the rest of an object only if that key is the document's own."""
+    for key in (b'"usage"', b'"prompt_eval_count"'):
+        if (at := end.rfind(key)) > 0 and (fields := _parsed(b"{" + end[at:])):
+            return fields
+    return {}
