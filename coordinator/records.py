@@ -8,6 +8,7 @@ a newer schema adds is there too.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import Any, ClassVar, Literal
 
 
@@ -157,6 +158,7 @@ class Resource(Record):
     max_time_limit: timedelta | None
     declared_hosts_only: bool
     declared_tenants_only: bool
+    budget: str | None
     busy: int
     idle: int | None
     queued: int
@@ -242,6 +244,9 @@ class HistoryEntry(_Request):
     waited: timedelta | None
     ran: timedelta | None
     usage: Mapping[str, float] | None
+    cost: Decimal | None
+    currency: str | None
+    estimated: bool
     result: Any
 
 

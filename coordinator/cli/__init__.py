@@ -27,7 +27,7 @@ COMMANDS = {
     "apply": ("coordinator.cli.apply:apply", "Make settings as a TOML file declares them."),
     "doctor": ("coordinator.cli.doctor:doctor", "Say what is wrong, and how to cure it."),
     "recover": ("coordinator.cli.doctor:recover", "Take back expired leases now."),
-    "models": ("coordinator.cli.models:app", "List, load, unload, pin and extend models."),
+    "models": ("coordinator.cli.models:app", "List, load, pin and price models; show their calls."),
     "host": ("coordinator.cli.host:host", "Load and unload this host's models."),
     "serve": ("coordinator.cli.serve:serve", "Serve the HTTP API and the dashboard."),
     "provisioner": ("coordinator.cli.provisioner:provisioner", "Start runners as demand comes."),

@@ -22,7 +22,7 @@ def apply(
     ] = False,
     as_json: o.Json = False,
 ) -> None:
-    """Make resources, limits, budgets and schedules as a file declares them: all, or none.
+    """Make resources, limits, budgets, runtimes, prices and schedules as a file says: all, or none.
 
     What the file does not name is left alone. In what it names, settings that it leaves out go
     back to their defaults. What an operator has paused, drained, suspended or taken out stays so.

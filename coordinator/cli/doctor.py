@@ -17,8 +17,8 @@ from coordinator.logs import printable
 _LISTEN_SECONDS = 15  # the listener gives its own verdict sooner
 _PASSING = ("claiming", "starting", "limits")
 _CHECKED = (
-    "schema, notifications, snapshots, bloat, durability, workers, runners, slots, ledgers, locks"
-    " and grants"
+    "schema, notifications, snapshots, bloat, durability, workers, runners, slots, ledgers, locks,"
+    " grants, prices and budgets"
 )
 
 

@@ -59,6 +59,8 @@ _CELLS: dict[str, Callable[[Any], object]] = {
     "text": _text,
     "bigint": int,
     "integer": int,
+    "numeric": "{:f}".format,
+    "uuid": str,
     "boolean": {True: "true", False: "false"}.__getitem__,
     "timestamp with time zone": datetime.isoformat,
     "interval": timedelta.total_seconds,

@@ -16,10 +16,11 @@ from coordinator.cli.output import Row, print_json_array, print_record, print_ta
 from coordinator.cli.status import TABLE_ROWS, describe_gang, describe_slots, describe_work
 from coordinator.db.schema.views import view_columns
 from coordinator.logs import printable
+from coordinator.money import describe_cost
 
 _COLUMNS = (
     *("id", "attempt:try", "state", "resource", "host", "slots", "tenant", "submitted_by:by"),
-    *("finished_at:finished", "waited", "ran", "gang", "detail", "work"),
+    *("finished_at:finished", "waited", "ran", "cost", "gang", "detail", "work"),
 )
 _TABLE_PAGE = 1000
 _CAUSES = {
@@ -141,6 +142,7 @@ def _print_briefly(rows: Iterator[Row]) -> None:
     briefs = (
         {**row, "work": describe_work(row), "detail": _detail(row), "args": None, "result": None}
         | {"gang": describe_gang(row), "slots": describe_slots(row["slots"])}
+        | {"cost": describe_cost(row)}
         for row in rows
     )
     while page := list(itertools.islice(briefs, _TABLE_PAGE)):
@@ -159,7 +161,8 @@ def _detail(row: Row) -> str:
 
 def _print_in_full(rows: Iterator[Row]) -> None:
     for row in rows:
-        print_record({**row, "error": None})
+        cost = {"cost": describe_cost(row), "currency": None, "estimated": None}
+        print_record({**row, **cost, "error": None})
         for line in (row["error"] or "").splitlines():
             print(f"  | {printable(line)}")
         print()

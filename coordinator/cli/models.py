@@ -1,12 +1,14 @@
 """`coordinator models`."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from coordinator import Coordinator
 from coordinator.cli import options as o
+from coordinator.cli import spending
 from coordinator.cli.output import (
     Row,
     print_json,
@@ -17,17 +19,23 @@ from coordinator.cli.output import (
 )
 from coordinator.cli.queries import call
 from coordinator.durations import keep_alive_text
+from coordinator.errors import InvalidArgument
 from coordinator.logs import printable
+from coordinator.money import describe_price
 
-app = typer.Typer(help="List, load, unload, pin and extend models. With no command, list them.")
+app = typer.Typer(
+    help="List, load, pin and price models; show their calls. With no command, list them."
+)
+app.add_typer(spending.app)
 
 Model = Annotated[str, typer.Argument(metavar="MODEL")]
 OnHost = Annotated[str | None, o.text_option(help="Only on this host.")]
 
 _MODEL_COLUMNS = (
     *("model", "host", "runtime", "state", "size", "running", "parallel", "queued", "kept"),
-    *("expires_at:expires", "error"),
+    *("expires_at:expires", "price:price per million", "fallbacks", "held_until", "error"),
 )
+_REMOTE_CELLS = {"host": None, "size": None, "parallel": None, "state": "remote"}
 _HOST_COLUMNS = ("host", "state", "budget", "models", "plain", "free", "loaded", "max_loaded")
 _VERDICTS = {
     "evict": "evict: the first by priority, then by last use",
@@ -59,13 +67,15 @@ _parse_keep_alive = o.parser_of(keep_alive_text)
 @o.by_default(app)
 @app.command("list")
 def list_models(host: OnHost = None, as_json: o.Json = False) -> None:
-    """List each host's models, and its memory."""
+    """List each host's models and its memory, and the remote runtimes."""
     with Coordinator() as coordinator:
         rows = coordinator.models(host=host)
         if as_json:
             print_json_array(rows)
             return
         hosts = [row for row in coordinator.model_hosts() if host in (None, row["host"])]
+        remote = [row for row in coordinator.runtimes() if host in (None, row["resource"])]
+        unserved = [row for row in coordinator.model_settings() if not (row["served"] or host)]
     shown = [
         {
             **row,
@@ -73,11 +83,31 @@ def list_models(host: OnHost = None, as_json: o.Json = False) -> None:
             "state": row["state"] if row["available"] else f"{row['state']}, unavailable",
             "kept": "pinned" if row["pinned"] else "reserved" if row["reserved"] else None,
             "error": row["error"] and shorten(row["error"], 80),
+            "price": describe_price(row),
         }
+        | (_REMOTE_CELLS if row["kind"] == "remote" else {})
         for row in rows
     ]
-    print_table(shown, _MODEL_COLUMNS, empty="no models: `coordinator host` declares them")
+    print_table(
+        shown, _MODEL_COLUMNS, empty="no models: `coordinator host` and `apply` declare them"
+    )
     _print_hosts(hosts, "Memory")
+    spending.print_runtimes(remote, "Remote runtimes")
+    spending.print_settings(unserved, "Other names")
+
+
+@contextlib.contextmanager
+def _about_memory(model: str | None, host: str | None) -> Iterator[Coordinator]:
+    """A client for a command that does not apply to a remote model."""
+    with Coordinator() as coordinator:
+        remote = {row["resource"]: row["name"] for row in coordinator.runtimes()}
+        for copy in coordinator.plan_model(model, host=host) if model and remote else ():
+            if runtime := remote.get(copy["on_host"]):
+                raise InvalidArgument(
+                    f"{model} is served by the remote runtime {runtime}:"
+                    " it is always ready, and takes no memory here"
+                )
+        yield coordinator
 
 
 @app.command("hosts")
@@ -113,7 +143,7 @@ def load(
 ) -> None:
     """Wait in the queue until a model is loaded, as a call to it would."""
     with (
-        Coordinator() as coordinator,
+        _about_memory(model, host) as coordinator,
         coordinator.acquire(
             "default", model=model, model_host=host, keep_alive=keep_alive, timeout=timeout
         ) as lease,
@@ -129,21 +159,21 @@ def load(
 @app.command()
 def unload(model: Model, host: OnHost = None, as_json: o.Json = False) -> None:
     """Unload a model once its running calls have ended. A pinned or advisory one stays."""
-    with Coordinator() as coordinator:
+    with _about_memory(model, host) as coordinator:
         _report(model, coordinator.unload_model(model, host=host), as_json, "pinned", "advisory")
 
 
 @app.command()
 def pin(model: Model, host: OnHost = None, as_json: o.Json = False) -> None:
     """Have a model loaded, and never evicted or expired."""
-    with Coordinator() as coordinator:
+    with _about_memory(model, host) as coordinator:
         _report(model, coordinator.pin_model(model, host=host), as_json)
 
 
 @app.command()
 def unpin(model: Model, host: OnHost = None, as_json: o.Json = False) -> None:
     """Let a pinned model go again."""
-    with Coordinator() as coordinator:
+    with _about_memory(model, host) as coordinator:
         _report(model, coordinator.pin_model(model, host=host, pinned=False), as_json)
 
 
@@ -158,7 +188,7 @@ def extend(
     as_json: o.Json = False,
 ) -> None:
     """Set when a loaded model expires, which may be sooner than before."""
-    with Coordinator() as coordinator:
+    with _about_memory(model, host) as coordinator:
         _report(
             model, coordinator.extend_model(model, keep_alive, host=host), as_json, "not_loaded"
         )
@@ -194,7 +224,7 @@ def plan(
     if file and (model or host or memory):
         raise typer.BadParameter("it describes the host and the request", param_hint="--input")
     plans: Sequence[Row]
-    with Coordinator() as coordinator:
+    with _about_memory(model, host) as coordinator:
         if file:
             given = o.parse_object(file.read(), "--input")
             [row] = call(coordinator, "explain_residency", input=given)
@@ -261,4 +291,10 @@ def events(
 def forget(host: Annotated[str, typer.Argument(metavar="HOST")]) -> None:
     """Forget a host that is gone for good, and its models."""
     with Coordinator() as coordinator:
+        for runtime in coordinator.runtimes():
+            if host == runtime["resource"]:
+                raise InvalidArgument(
+                    "that is a remote runtime:"
+                    f" `coordinator models drop-runtime {runtime['name']}` removes it"
+                )
         call(coordinator, "drop_model_host", host=host)

@@ -76,6 +76,7 @@ class ResourceFlags(TypedDict):
     tenant_rate: Annotated[
         str | None, o.text_option(metavar="RATE", help="The rate that each tenant has.")
     ]
+    budget: Annotated[str | None, o.text_option(help="Charge all its requests to this budget.")]
     lease_ttl: o.Lease
     aging: Annotated[
         Any,
@@ -122,7 +123,7 @@ TENANT_COLUMNS = ("resource", "tenant", "slot_limit:limit", "share", "busy", "qu
 def print_resources(rows: Sequence[Row]) -> None:
     shown = [{**row, "slots": _slots(row), "delayed": row["delayed"] or None} for row in rows]
     counts = ("busy", "queued", "delayed", "completed", "failed", "cancelled", "interrupted")
-    print_table(shown, ("name", "state", "slots", *counts))
+    print_table(shown, ("name", "state", "slots", *counts, "budget"))
 
 
 def describe_hosts(hosts: Sequence[Row], resources: Sequence[Row]) -> list[dict[str, Any]]:

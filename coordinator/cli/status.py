@@ -4,6 +4,7 @@ import itertools
 import shlex
 from collections.abc import Sequence
 from datetime import datetime
+from decimal import Decimal
 from typing import Annotated, Any
 
 import typer
@@ -25,6 +26,7 @@ from coordinator.cli.queries import read
 from coordinator.cli.resource import HOST_COLUMNS, TENANT_COLUMNS, describe_hosts, print_resources
 from coordinator.client import reports
 from coordinator.durations import duration
+from coordinator.money import describe_cost
 
 TABLE_ROWS = 50
 
@@ -188,9 +190,16 @@ def why(request: Annotated[int, typer.Argument(metavar="ID")], as_json: o.Json =
             "priority": answer.priority and _as_sum(answer.priority),
             "estimated start": answer.estimated_start and _with_time_left(answer.estimated_start),
             **{key: details.get(key) for key in ("resource", "slots", "task", "tenant", "attempt")},
+            "cost": describe_cost(_charge(details)),
             "error": shorten(details.get("error", "").partition("\n")[0], 200),
         }
     )
+
+
+def _charge(details: Row) -> Row:
+    cost = Decimal(str(details["cost"])) if "cost" in details else None
+    estimated = details.get("usage", {}).get("estimated")
+    return {"cost": cost, "currency": details.get("currency"), "estimated": estimated}
 
 
 def _as_sum(priority: Row) -> str:

@@ -14,6 +14,7 @@ from coordinator.client.features import (
     residency,
     schedules,
     signals,
+    spending,
     trees,
     workspaces,
 )
@@ -93,6 +94,12 @@ class AsyncClient(BaseClient):
     unload_model = awaitable(residency.unload_model)
     pin_model = awaitable(residency.pin_model)
     extend_model = awaitable(residency.extend_model)
+    set_model = awaitable(spending.set_model)
+    model_settings = awaitable(spending.model_settings)
+    set_runtime = awaitable(spending.set_runtime)
+    drop_runtime = awaitable(spending.drop_runtime)
+    runtimes = awaitable(spending.runtimes)
+    model_calls = aiterating(spending.model_calls)
     report_runtime_failure = awaitable(residency.report_runtime_failure)
 
     status = awaitable(reports.status)

@@ -128,6 +128,7 @@ class ResourceSettings(TypedDict, total=False):
     burst: float | None
     adaptive: bool | None
     tenant_rate: str | None
+    budget: str | None
     lease_ttl: Duration | None
     aging: Duration | Literal["off", False] | None
     strict_priority: bool | None

@@ -1,7 +1,7 @@
 """Reading what waits, what runs and what happened."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict, TypeVar, Unpack
 
@@ -9,7 +9,7 @@ from coordinator.client import listing, resources
 from coordinator.client.bulk import Names
 from coordinator.client.core import Core, until_emit
 from coordinator.client.plans import Emit, Plan, Stream, one, records
-from coordinator.db.operations import Call, Filter, Read
+from coordinator.db.operations import Call, Filter, Read, Row
 from coordinator.db.pages import PAGE_BYTES, pop_has_more
 from coordinator.errors import CoordinatorError, InvalidArgument
 from coordinator.records import (
@@ -77,12 +77,12 @@ def leases(core: Core, /, resource: str | None = None, **filters: Any) -> Plan[l
 
 
 def each_waiting(resource: str | None, limit: int | None, /, **filters: Any) -> Stream[QueueEntry]:
-    where = _where({"resource": resource, **filters}, _ListFilters)
+    where = where_of({"resource": resource, **filters}, _ListFilters)
     return listing.requests(Read("queue", where, ["resource", "position", "id"], limit), QueueEntry)
 
 
 def each_running(resource: str | None, /, **filters: Any) -> Stream[LeaseEntry]:
-    where = _where({"resource": resource, **filters}, _ListFilters)
+    where = where_of({"resource": resource, **filters}, _ListFilters)
     return listing.requests(Read("leases", where, ["resource", "slot", "id"]), LeaseEntry)
 
 
@@ -106,21 +106,36 @@ def history(
 
     `since` (inclusive) and `until` (exclusive) are moments, or timedeltas before now.
     """
-    where = _where(filters, HistoryFilters)
-    where += [("finished_at", ">=", _moment(since)), ("finished_at", "<", _moment(until))]
-    order = [
-        ("-" if newest_first else "") + key for key in ("finished_at", "id", "attempt", "token")
+    where, keys = where_of(filters, HistoryFilters), ["finished_at", "id", "attempt", "token"]
+    return ended_between(
+        Read("history", where, keys, limit), HistoryEntry, since, until, newest_first
+    )
+
+
+def ended_between(
+    read: Read,
+    record: Callable[[Row], T],
+    since: datetime | timedelta | None,
+    until: datetime | timedelta | None,
+    newest_first: bool,
+) -> Stream[T]:
+    """Pages through a view whose order starts with `finished_at` and `id`."""
+    where: list[Filter] = [
+        ("finished_at", ">=", _moment(since)),
+        ("finished_at", "<", _moment(until)),
     ]
-    page, seen_at_start = _FIRST_PAGE, 0
+    where += read.where
+    order = [("-" if newest_first else "") + key for key in read.order_by]
+    limit, page, seen_at_start = read.limit, _FIRST_PAGE, 0
     start: Sequence[Any] = ()
     while limit is None or limit > 0:
         size = page if limit is None else min(page, limit)
-        rows = yield Read("history", where, order, size, seen_at_start, (), start, PAGE_BYTES)
+        rows = yield Read(read.view, where, order, size, seen_at_start, (), start, PAGE_BYTES)
         cut = pop_has_more(rows)
         for row in rows:
             key = (row["finished_at"], row["id"])
             start, seen_at_start = key, seen_at_start + 1 if key == start else 1
-            yield Emit(HistoryEntry(row))
+            yield Emit(record(row))
         if len(rows) < size and not cut:
             return
         limit = None if limit is None else limit - len(rows)
@@ -165,7 +180,7 @@ def health(core: Core) -> Plan[Health]:
     )
 
 
-def _where(filters: Mapping[str, Any], allowed: type) -> list[Filter]:
+def where_of(filters: Mapping[str, Any], allowed: type) -> list[Filter]:
     where: list[Filter] = []
     for column, value in filters.items():
         if column not in allowed.__annotations__:

@@ -14,6 +14,7 @@ from coordinator.client.features import (
     residency,
     schedules,
     signals,
+    spending,
     trees,
     workspaces,
 )
@@ -92,6 +93,12 @@ class SyncClient(BaseClient):
     unload_model = blocking(residency.unload_model)
     pin_model = blocking(residency.pin_model)
     extend_model = blocking(residency.extend_model)
+    set_model = blocking(spending.set_model)
+    model_settings = blocking(spending.model_settings)
+    set_runtime = blocking(spending.set_runtime)
+    drop_runtime = blocking(spending.drop_runtime)
+    runtimes = blocking(spending.runtimes)
+    model_calls = iterating(spending.model_calls)
     report_runtime_failure = blocking(residency.report_runtime_failure)
 
     status = blocking(reports.status)

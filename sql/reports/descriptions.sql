@@ -100,7 +100,10 @@ select _describe_columns('history', '{
     "ran": "From its admission to its end.",
     "input_tokens": "From usage.",
     "output_tokens": "From usage.",
-    "usage": "What it reported having used, by unit."
+    "usage": "What it reported having used, by unit.",
+    "cost": "Its tokens at its model''s price. Null: no price, or no counts.",
+    "currency": "The unit of the cost.",
+    "estimated": "The runtime did not give all the counts, so the gateway estimated them."
 }');
 
 comment on view payloads is

@@ -197,13 +197,16 @@ select code, severity, subject, problem collate "default", cure collate "default
 union all table _lab_diagnoses
 union all table _slot_diagnoses
 union all
-select code, severity, subject collate "default", problem collate "default", cure collate "default" from _fleet_diagnoses;
+select code, severity, subject collate "default", problem collate "default", cure collate "default" from _fleet_diagnoses
+union all
+select code, severity, subject collate "default", problem collate "default", cure collate "default" from _spending_diagnoses;
 
 comment on view diagnoses is 'What is wrong now, with the cure. It is empty when all is well.';
 comment on column diagnoses.code is
     'old_snapshot, bloat, durability, no_worker, failing_slot, failing_host, undeclared_host, cannot_run, ledger, locked, '
-    'maintenance, cron, open_to_public, shared_roles, foreign_object, silent_machine, or a cause of runner_waits().';
+    'maintenance, cron, open_to_public, shared_roles, foreign_object, silent_machine, no_price, unserved_model, no_budget, '
+    'or a cause of runner_waits().';
 comment on column diagnoses.severity is 'error or warning.';
-comment on column diagnoses.subject is 'The backend, table, setting, resource, workspace or provisioner concerned.';
+comment on column diagnoses.subject is 'The backend, table, setting, resource, workspace, provisioner, model or token concerned.';
 comment on column diagnoses.problem is 'The cause, in a sentence.';
 comment on column diagnoses.cure is 'What to do.';

@@ -91,6 +91,21 @@ begin
     end if;
 end $$;
 
+-- Where the budget in a reason comes from, if the request need not have named it.
+create or replace function _budget_origin(r _resource, w _waiting, p_reason text) returns text
+language plpgsql stable as $$
+begin
+    return coalesce((
+        select format('; that is the budget of %s', origin) from (
+            select coalesce('token ' || _quoted(t.name), 'token ' || t.id), unnest(_budget_names(t.settings))
+            from _token t where t.id = any(_tokens_of(w.options))
+            union all
+            select 'resource ' || _quoted(other.name), other.budget from _resource other
+            where other.budget is not null and (other.id = r.id or w.options -> 'also' ? other.name
+                or (w.options ? 'metered' and other.name = 'inference'))) origins (origin, budget)
+        where strpos(p_reason, 'budget ' || _quoted(budget)) > 0 limit 1), '');
+end $$;
+
 -- The gate that holds a waiting request. It puts the questions that promotion puts, and locks nothing.
 -- A caller that asks about many runner jobs may give their lane's outlook.
 create or replace function _explain(r _resource, w _waiting, p_position bigint, p_outlook _outlook default null)
@@ -126,6 +141,8 @@ begin
         v_refusal := _refusal(r, l, w, v_taker.host, false);
         if v_refusal.gate = 'host_slots' and w.options ? 'labels' then  -- its runner's host is not known yet
             v_refusal := null;
+        elsif v_refusal.gate = 'budget' then
+            v_refusal.reason := v_refusal.reason || _budget_origin(r, w, v_refusal.reason);
         end if;
     end if;
     if l.placed or w.options ?| _switches('placement') then
@@ -206,6 +223,7 @@ begin
             'resource', (select name from _resource where id = h.resource_id), 'task', h.task,
             'tenant', h.options -> 'tenant', 'attempt', h.attempt, 'owner', h.owner, 'state', h.state,
             'cause', h.cause, 'error', h.error, 'usage', h.usage, 'finished_at', h.finished_at,
+            'cost', h.usage -> (h.options #>> '{price,currency}'), 'currency', h.options #> '{price,currency}',
             'waited', greatest(_seconds(coalesce(h.admitted_at, h.finished_at) - h.ready_at), 0)));
         if h.result is not null then  -- added last, so that nulls inside it survive
             v_answer.details := v_answer.details || jsonb_build_object('result', _payload(h.result))

@@ -132,7 +132,9 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     _own_time_limit(h.options) as time_limit, h.options ? 'preemptible' as preemptible,
     h.options -> 'device_indexes' as devices, (h.options -> 'hosts')::integer as hosts,
     h.options -> 'members' as members,
-    (h.options #> '{gang,id}')::bigint as gang, (h.options #> '{gang,rank}')::integer as rank
+    (h.options #> '{gang,id}')::bigint as gang, (h.options #> '{gang,rank}')::integer as rank,
+    _usage(h.usage, h.options #>> '{price,currency}') as cost, h.options #>> '{price,currency}' as currency,
+    coalesce(_usage(h.usage, 'estimated') > 0, false) as estimated
 from _attempts h
 join _resource r on r.id = h.resource_id;
 comment on column history.labels is 'What a runner must have to claim it. Null: not a runner job.';

@@ -10,6 +10,7 @@ import psycopg
 from psycopg.rows import namedtuple_row
 
 from coordinator import Coordinator, PermanentFailure, current_job
+from coordinator.service.auth import hash_of
 from tests.residency.fleet import Host, Ticket, call
 
 MARKUP = """<img src=x onerror="window.hacked=1">'&amp;</svg>"""
@@ -48,6 +49,17 @@ def furnish(dsn, service, odd=MARKUP):
         host = Host(sql, odd, 24 << 30, {odd: 9 << 30, "small": 2 << 30})
         Ticket(sql, "models", {"model": odd, "host": odd})
         host.settle()
+        co.set_runtime("cloud", "http://127.0.0.1:9/v1", {f"far {odd}": {}, "unpriced": {}})
+        co.set_model(f"far {odd}", input_price=0.15, output_price=0.6, fallbacks=odd)
+        co.set_model(f"no {odd}", fallbacks=odd)
+        [[secret]] = sql.execute(
+            "select secret from coordinator.create_token('client', name => %s)", [odd]
+        )
+        remote = Ticket.through_gateway(sql, hash_of(secret), f"far {odd}")
+        reported = [remote.id, remote.row.token]
+        sql.execute("select coordinator.report_inference_backpressure(%s, %s, '60')", reported)
+        used = '{"input_tokens": 100, "output_tokens": 10, "estimated": 1}'
+        sql.execute("select coordinator.release(%s, %s, usage => %s)", [*reported, used])
 
         co.enqueue_many("build", [{}] * 3, labels=["linux"], tenant=odd)
         provisioner = service.client(service.token("provisioner", odd))
@@ -58,7 +70,9 @@ def furnish(dsn, service, odd=MARKUP):
         event["reported_at"] = f"{sql.execute('select now()').fetchone()[0]:%Y-%m-%dT%H:%M:%SZ}"
         report = provisioner.post("/provisioners/runner-instances/report", json={"events": [event]})
         report.raise_for_status()
-    return SimpleNamespace(tree=tree.id, failed=failed, held=held.id, waiting=waiting.id)
+    return SimpleNamespace(
+        call=remote.id, tree=tree.id, failed=failed, held=held.id, waiting=waiting.id
+    )
 
 
 @contextmanager

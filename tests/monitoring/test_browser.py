@@ -62,7 +62,7 @@ def test_every_page_shows_markup_as_text_and_fits_a_phone(page, furnished, expec
         (f"jobs/{ids.failed}", f"Job {ids.failed}"),
         ("tenants", "Tenants and limits"),
         ("runners", "Runners and workers"),
-        ("models", "Model memory"),
+        ("models", "Models"),
         (f"history?error={quote(MARKUP)}", "History"),
     ]:
         page.goto(f"{furnished.service.url}/dashboard#/{address}")

@@ -38,6 +38,13 @@ def test_users_text_is_escaped_on_every_page(furnished):
         assert MARKUP in html.unescape(page)
 
 
+def test_a_call_and_its_runtime_show_what_it_cost(furnished):
+    models, call = get(furnished.http, "models"), get(furnished.http, f"jobs/{furnished.ids.call}")
+    assert "usd: 0.15 in, 0.6 out" in models and "http://127.0.0.1:9/v1" in models
+    for page in (models, call):
+        assert "0.000021 usd (estimated)" in page
+
+
 def test_a_job_shows_why_it_waits_or_how_it_went(furnished):
     http, ids = furnished.http, furnished.ids
     waiting = get(http, f"jobs/{ids.waiting}")

@@ -173,6 +173,14 @@ def _models(kernel):
     host.settle()
     kernel.acquire("models", host="big-box", lease_ttl=DAY, priority=9, options={"model": "large"})
 
+    kernel.set_budget("calls", {"usd": 5}, period="month")
+    kernel.set_runtime("cloud", "https://api.example.com/v1", {"hosted": {"aliases": ["far"]}})
+    kernel.set_model("hosted", 1, 2, fallbacks=["small"])
+    kernel.register_resource("runtime:cloud", budget="calls")
+    caller = kernel.create_token("client", "acme", settings={"budget": "calls"})
+    call = kernel.acquire_inference(hashlib.sha256(caller.secret.encode()).hexdigest(), "far")
+    kernel.release(call.id, call.token, usage={"input_tokens": 9, "output_tokens": 4})
+
 
 def views(conn):
     """The rows of every public view, as JSON."""

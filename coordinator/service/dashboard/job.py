@@ -23,7 +23,7 @@ _OUTPUT_BYTES = 32 << 10
 _COUNTED_POSITIONS = 10_000  # `inspect` stops counting here, but `why` does not
 _ATTEMPT_COLUMNS = (
     *("attempt", "state", "cause", "error", "host", "slots", "admitted_at", "finished_at"),
-    *("waited", "ran", "usage"),
+    *("waited", "ran", "usage", "cost", "currency", "estimated"),
 )
 
 
@@ -53,6 +53,7 @@ async def job(
         estimate=(await db.row("why", id=id))["estimated_start"] if counted else None,
         request=await _request(db, this),
         attempts=await db.run(Read("history", this, ["-attempt"], _ATTEMPTS, 0, _ATTEMPT_COLUMNS)),
+        calls=await db.run(Read("model_calls", this, ["-attempt"], 1)),
         members=await _members(db, id),
         progress=await db.run(Read("progress", this)),
         steps=await db.run(steps),

@@ -141,12 +141,24 @@ async def runners(page: Page, db: Reports) -> Response:
 @router.get("/models")
 async def models(page: Page, db: Reports) -> Response:
     hosts = await _list(db, "model_hosts", [], "host")
-    on_them: list[Filter] = [("host", "in", [host["host"] for host in hosts])]
-    by_host: dict[str, list[Row]] = {host["host"]: [] for host in hosts}
+    runtimes = await _list(db, "runtimes", [], "name")
+    names = [*(host["host"] for host in hosts), *(runtime["resource"] for runtime in runtimes)]
+    on_them: list[Filter] = [("host", "in", names)]
+    by_host: dict[str, list[Row]] = {name: [] for name in names}
     for model in await db.run(Read("models", on_them, ["model"])):
         by_host[model["host"]].append(model)
     events = await db.run(Read("model_events", order_by=["-id"], limit=30))
-    return page("models", hosts=hosts, models=by_host, events=events)
+    since = await nth_latest_end(db, _TIMELINE_SCAN)
+    calls = Read("model_calls", [("finished_at", ">=", since)], ["-finished_at", "-id"], 30)
+    return page(
+        "models",
+        hosts=hosts,
+        runtimes=runtimes,
+        models=by_host,
+        unserved=await _list(db, "model_settings", [("served", "=", False)], "model"),
+        calls=await db.run(calls) if names else [],
+        events=events,
+    )
 
 
 async def _list(

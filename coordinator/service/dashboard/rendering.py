@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from coordinator.durations import duration
+from coordinator.money import describe_cost, describe_price
 from coordinator.service.auth import InstallationOperator
 
 HEADERS = {
@@ -87,6 +88,8 @@ _templates.filters |= {
     "pretty": _pretty,
     "first_line": _first_line,
     "percent": _percent,
+    "price": describe_price,
+    "cost": describe_cost,
 }
 
 

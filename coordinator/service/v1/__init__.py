@@ -13,6 +13,7 @@ from coordinator.service.v1 import (
     commands,
     jobs,
     limits,
+    models,
     operations,
     reports,
     signals,
@@ -25,6 +26,7 @@ router = APIRouter(prefix="/v1", dependencies=[Depends(translate_errors)])
 for _part in (tickets, jobs, signals, reports, attempts, limits, workspaces, authority, operations):
     router.include_router(_part.router)
 router.include_router(commands.router)
+router.include_router(models.router)
 router.include_router(tickets.locks)
 
 # A result of 1 MiB must fit with its envelope, and the library's pages with their JSON quoted.

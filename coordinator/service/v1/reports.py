@@ -46,6 +46,7 @@ class ResourceBody(Body):
     declared_tenants_only: bool | None = None
     tenant_limit: int | None = None
     fair_share: bool | None = None
+    budget: Name | None = Field(None, description="Every request on it is charged to this.")
     max_depth: int | None = None
     lease_ttl: Interval | None = None
     aging: Interval | None = None

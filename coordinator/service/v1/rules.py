@@ -81,12 +81,15 @@ FUNCTIONS: dict[str, Rule] = {
         " pause_schedule resume_schedule run_schedule open_batch batch_progress batch_summary"
         " change_batch read_batch_output is_batch_line prune_batches set_retention"
         " unload_model pin_model extend_model register_model_host"
-        " sync_model_host drop_model_host set_workspace clear_hold",
+        " sync_model_host drop_model_host drop_runtime set_workspace clear_hold",
         Rule("operator"),
     ),
-    **_each("set_budget drop_budget clear_debt apply", Rule("operator", lifts_budgets=True)),
+    **_each(
+        "set_budget drop_budget clear_debt apply set_model set_runtime",
+        Rule("operator", lifts_budgets=True),
+    ),
     "batch_outcomes": Rule("operator", unbounded=True),
-    "plan_model": Rule("operator", reads=True),
+    **_each("plan_model settings_of_model", Rule("operator", reads=True)),
     **_each("vitals queue_head runner_waits", Rule("operator", reads=True, slow=True)),
     "load_over_time": Rule("operator", reads=True, slow=True, unbounded=True),
 }
@@ -111,14 +114,15 @@ VIEWS: dict[str, View] = {
     **_each("resources totals", "shared"),
     **_each(
         "hourly_idle hourly_percentiles changes diagnoses retention agents hosts workers"
-        " runner_events batches schedules releases models model_hosts model_events",
+        " runner_events batches schedules releases models model_hosts model_events"
+        " model_settings runtimes",
         "none",
     ),
 }
 
 # A read by this column is quick, and so waits behind no report.
 LOOKUP_COLUMN = {
-    **_each("history leases waiting steps signals progress", "id"),
+    **_each("history model_calls leases waiting steps signals progress", "id"),
     **_each("resources schedules batches workspaces", "name"),
 }
 
@@ -130,6 +134,6 @@ SHARED_COLUMNS = frozenset(
         *("strict_priority", "interactive_bonus", "verification_bonus", "unblock_bonus"),
         *("unblock_cap", "max_depth", "queue_timeout", "key_ttl", "notify", "rate", "burst"),
         *("backfill", "slots_per_device", "default_time_limit", "max_time_limit"),
-        *("declared_hosts_only", "declared_tenants_only"),
+        *("declared_hosts_only", "declared_tenants_only", "budget"),
     }
 )
