@@ -69,9 +69,12 @@ begin
     then
         perform _measure_hosts(r);
     end if;
-    if (r.aging, r.interactive_bonus, r.verification_bonus, r.unblock_bonus, r.unblock_cap, r.fair_share)
+    if r.budget is distinct from p_old.budget then  -- a lane that names it no longer speaks for those that do not
+        update _lane set awaits = l.awake where resource_id = r.id and awaits like 'budget/%';
+    end if;
+    if (r.aging, r.interactive_bonus, r.verification_bonus, r.unblock_bonus, r.unblock_cap, r.fair_share, r.budget)
         is distinct from (p_old.aging, p_old.interactive_bonus, p_old.verification_bonus,
-            p_old.unblock_bonus, p_old.unblock_cap, p_old.fair_share)
+            p_old.unblock_bonus, p_old.unblock_cap, p_old.fair_share, p_old.budget)
     then
         perform _rerank(r), _line_up_again(r, l);
     end if;

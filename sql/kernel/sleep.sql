@@ -298,6 +298,8 @@ begin
     return w.id is null or exists (
         select from unnest(_limits_of(r, l, w, w.options ->> 'host', false)) x
         where case when n.awaits like 'size/%' then x.unit is null and substring(n.awaits from '\d+$')::bigint > x.size
+            when x.room is null and not starts_with(n.awaits, x.condition)  -- its gate may have stopped counting since
+                then ((_refuse_at(r, l, w, w.options ->> 'host', x, false)).refusal).gate is not null
             else starts_with(n.awaits, x.condition)
                 and (x.room >= least(_need(x.unit, w.options, n.weight), x.size)) is not true end);
 end $$;

@@ -75,3 +75,37 @@ def test_clearing_a_debt_forgets_the_report_behind_it(db):
     assert db.granted(waiting) == [False]
     db.clear_debt("spend", used={"usd": 1})
     assert (db.granted(waiting), db.used()) == ([True], {"usd": 1})
+
+
+def test_no_guess_takes_a_job_past_the_limit(db):
+    db.register_worker("w", ["api"], {"work": {}})
+    db.enqueue("work", {}, "api"), db.enqueue("work", {}, "api")
+    [job] = db.exchange("w", "[]", 1, 0).jobs
+    finished = [{"id": job["id"], "token": job["token"], "usage": {"usd": 6}}]
+    assert (db.exchange("w", finished, 1, 1).jobs, db.used()) == ([], {"usd": 6})
+
+
+def test_taking_a_budget_off_frees_those_that_slept_behind_one_that_names_it(db):
+    db.ask(cost={"usd": 10})
+    waiting = [db.ask(cost={"usd": 1}, budget="spend"), db.ask(cost={"usd": 1})]
+    waiting += [db.ask(cost={"usd": 1}, owner=str(number)) for number in range(20)]
+    db.register_resource("api", reset=["budget"])
+    assert db.granted(*waiting) == [False] + [True] * 21
+
+
+def test_the_first_report_makes_no_sleeper_look_forgotten(db):
+    first = db.ask()
+    db.ask(cost={"usd": 8}), db.ask(cost={"usd": 8})
+    db.end(first, usd=1)
+    assert db.recover().actions == []
+
+
+def test_a_guess_that_falls_wakes_those_of_a_resource_in_also(db):
+    db.set_budget("other", {"usd": 100})
+    db.register_resource("gpu", unlimited=True, budget="other")
+    first, second = db.ask(), db.ask("gpu", also={"api": 1})
+    db.end(first, usd=6)
+    waiting = db.ask()
+    assert db.granted(waiting) == [False]
+    db.end(second, usd=0)
+    assert db.granted(waiting) == [True]

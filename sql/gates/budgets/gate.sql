@@ -206,8 +206,8 @@ begin
                 coalesce(expected.amounts,
                     case when cardinality(v_kinds) = 1 then jsonb_build_object(v_kinds[1], _estimate(options, v_kinds[1]))
                         else _estimates(options, v_kinds) end), v_period, v_now, expected.likeness
-            from unnest(choices) left join lateral (
-                select * from _expected_cost(b, r, (select task from _waiting where ctid = waiting_row), options)
+            from unnest(choices) chosen left join lateral (
+                select * from _expected_cost(b, r, (select task from _waiting where id = chosen.id), options)
                 where not coalesce(options -> 'cost', '{}') ?& v_to_state offset 0) expected on true
             where _is_under(b, r, options) on conflict do nothing returning account, granted),
         spent as (select account collate "default", array_agg(granted) as amounts from (
@@ -270,9 +270,11 @@ begin
     end if;
     if l.sleeping > l.unserved then  -- the guess at their cost may be about to fall
         l := _wake(l, array(
-            select distinct _asking_condition(budget_id, account) from unnest(p_ended) each_ended, lateral (
-                select budget_id, account from _running_charge where request_id = each_ended.id and likeness is not null offset 0) running
-            where usage is not null));
+            -- With no charge left, it came through `also` and another of its resources has settled it.
+            select distinct case when budget_id is null then 'debt/' else _asking_condition(budget_id, account) end
+            from unnest(p_ended) each_ended left join lateral (
+                select budget_id, account, likeness from _running_charge where request_id = each_ended.id offset 0) running on true
+            where usage is not null and (likeness is not null or (budget_id is null and r.budget is not null))));
     end if;
     v_reservation.of_tree := false;
     for v in
