@@ -7,6 +7,7 @@ weights file are loaded together, and so are one model here.
 import asyncio
 import logging
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -127,8 +128,10 @@ class Ollama(Adapter):
     async def _list_loaded(self) -> dict[str, int]:
         entries = (await self._api.ask(Listing, "ps")).models or []
         model_of = {n: model for model, w in (self._installed or {}).items() for n in w.names}
-        sizes = {_without_latest(base_of(entry.name)): entry.size for entry in entries}
-        self._loaded_bytes = {model_of.get(name, name): size for name, size in sizes.items()}
+        self._loaded_bytes = Counter()
+        for entry in entries:  # after a pull, a model's old and new weights may both be loaded
+            name = _without_latest(base_of(entry.name))
+            self._loaded_bytes[model_of.get(name, name)] += entry.size
         return self._loaded_bytes
 
     async def _list_installed(self) -> None:

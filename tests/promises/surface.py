@@ -15,7 +15,7 @@ import coordinator.testing
 from coordinator.cli import COMMANDS, dispatch
 from coordinator.db.schema.views import view_columns
 from coordinator.service.app import create_app
-from coordinator.service.inference import apis
+from coordinator.service.inference import apis, catalog
 
 MODULES = [coordinator, coordinator.testing]
 # Users are handed the other classes' instances, and never make one.
@@ -222,8 +222,8 @@ def _routes():
             yield from _fields(f"{item} <", body.get("content", {}), schemas, "!")
             for answer in answers.values():
                 yield from _fields(f"{item} >", answer.get("content", {}), schemas, "")
-    yield "route POST /inference", [], apis.INFERENCE_ROUTES
-    yield "route GET /inference", [], apis.LISTING_ROUTES
+    yield "route POST /inference", [], apis.INFERENCE_ROUTES | catalog.ROUTES["POST"]
+    yield "route GET /inference", [], catalog.ROUTES["GET"]
 
 
 def _fields(item, node, schemas, mark, within=()):

@@ -76,8 +76,8 @@ async def test_a_derived_name_follows_its_base_and_is_never_a_model(toy):
     [name] = toy.derived()
     assert toy.models[name] == {"file": "one"} | OPTIONS
     assert declared == {n: {"options": OPTIONS, "v1_model": name} for n in ("a", "a:latest", "gpt")}
-    toy.loaded = [name]
-    assert [*await adapter.loaded_models()] == ["a"]
+    toy.loaded = [name, "a:latest"]
+    assert await adapter.loaded_models() == {"a": 2}
     assert [[*m["names"]] for m in adapter.declarations()] == [[*declared], ["other:7b"]]
     assert toy.creations == 1
 

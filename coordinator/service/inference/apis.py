@@ -1,14 +1,12 @@
 """The APIs of OpenAI, Ollama and Anthropic, as callers see them: routes and errors."""
 
 import json
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from starlette.responses import JSONResponse, Response
 
 from coordinator import errors
 from coordinator.db.jsontext import clean_text
-from coordinator.db.operations import Row
 from coordinator.service.auth import Principal
 from coordinator.service.bodies import MIB
 from coordinator.service.errors import ApiError, as_api_error
@@ -22,7 +20,6 @@ INFERENCE_ROUTES = COMPLETION_ROUTES | {
     *("/v1/responses", "/v1/embeddings", "/v1/rerank", "/v1/messages"),
     *("/api/chat", "/api/generate", "/api/embed", "/api/embeddings"),
 }
-LISTING_ROUTES = frozenset({"/v1/models", "/api/tags", "/api/ps"})
 
 _RETRY_SOON = {"Retry-After": "1"}
 # The clients of OpenAI and Anthropic obey this header. Without it they repeat a 409.
@@ -119,28 +116,3 @@ def _error_body(api: Api, error: ApiError) -> dict[str, Any]:
             "code": error.code.replace("-", "_"),
         }
     }
-
-
-def list_models(route: str, rows: Sequence[Row]) -> Response:
-    """The models of all hosts, from rows of the view `models`. No runtime is asked."""
-    # Of "x" and "x:latest", OpenAI's list has the first and Ollama's the second.
-    if route == "/v1/models":
-        runtimes = {name: row["runtime"] for row in rows for name in row["names"]}
-        data = [
-            {"id": name, "object": "model", "created": 0, "owned_by": runtime}
-            for name, runtime in sorted(runtimes.items())
-            if not (name.endswith(":latest") and name.removesuffix(":latest") in runtimes)
-        ]
-        return JSONResponse({"object": "list", "data": data})
-    sizes = {
-        name: row["bytes"]
-        for row in rows
-        if row["kind"] != "llama-server" and (route != "/api/ps" or row["loaded_at"])
-        for name in row["names"]
-        if f"{name}:latest" not in row["names"]
-    }
-    models = [
-        {"name": name, "model": name, "size": size, "digest": "", "details": {}}
-        for name, size in sorted(sizes.items())
-    ]
-    return JSONResponse({"models": models})

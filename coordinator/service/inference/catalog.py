@@ -4,26 +4,31 @@ import asyncio
 import codecs
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import aiohttp
 from pydantic_core import from_json
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from coordinator.db.operations import Call, Row
 from coordinator.errors import InvalidArgument
+from coordinator.records import Placement
+from coordinator.service.auth import Principal
 from coordinator.service.backend import Backend
 from coordinator.service.bodies import MIB, read_body
 from coordinator.service.errors import ApiError
+from coordinator.service.inference import token_count
+from coordinator.service.inference.shared import Shared
+from coordinator.service.inference.upstream import Upstream
 
 ROUTES = {
     "GET": frozenset({"/", "/api/version", "/api/tags", "/api/ps", "/v1/models", "/v1/models/"}),
     "HEAD": frozenset({"/", "/api/version", "/api/tags"}),
-    "POST": frozenset({"/api/show"}),
+    "POST": frozenset({"/api/show", token_count.ROUTE}),
 }
 _ONE_MODEL = "/v1/models/"
 _WITHOUT_OLLAMA_ROUTES = ("llama-server", "remote")
@@ -41,10 +46,10 @@ def handles(method: str, route: str) -> bool:
     return (_ONE_MODEL if route.startswith(_ONE_MODEL) else route) in ROUTES.get(method, ())
 
 
-async def answer(
-    request: Request, route: str, backend: Backend, session: aiohttp.ClientSession
-) -> Response:
-    """For a caller whose token has been checked."""
+async def answer(request: Request, route: str, shared: Shared, principal: Principal) -> Response:
+    backend, session = shared.backend, shared.session
+    if route == token_count.ROUTE:
+        return await token_count.answer(request, shared, principal)
     if route == "/":
         return PlainTextResponse("Ollama is running")  # programs look for these very words
     if route == "/api/show":
@@ -160,7 +165,7 @@ def _with_options(shown: Row, options: Mapping[str, Any]) -> Row:
         return shown
     lines = (shown.get("parameters") or "").splitlines()
     lines = [line for line in lines if line.partition(" ")[0] not in options]
-    for name, values in options.items():
+    for name, values in sorted(options.items()):
         for value in values if isinstance(values, list) else [values]:
             lines.append(f"{name:30} {json.dumps(value, ensure_ascii=False)}")
     # Clients such as LlamaIndex send this length as num_ctx, and would have the model reloaded.
@@ -183,22 +188,19 @@ async def _ask_each_ollama(
 async def _ask(
     session: aiohttp.ClientSession, copy: Row, route: str, body: Row | None = None
 ) -> Row | None:
-    headers = {"accept-encoding": "identity"}
-    variable = "COORDINATOR_UPSTREAM_KEY_" + re.sub("[^A-Z0-9]", "_", copy["runtime"].upper())
-    if key := os.environ.get(variable):
-        headers["authorization"] = f"Bearer {key}"
     try:
+        upstream = Upstream(Placement(copy), route)
         async with (
             asyncio.timeout(_SHOW_TIMEOUT if body else _LISTING_TIMEOUT),
             session.request(
                 "POST" if body else "GET",
-                f"{copy['url']}{route}",
+                upstream.url,
                 json=body,
-                headers=headers,
+                headers=upstream.headers(Headers()),
                 allow_redirects=False,
             ) as answer,
         ):
             found = from_json(await answer.read())
-    except (aiohttp.ClientError, TimeoutError, ValueError):
+    except (aiohttp.ClientError, ApiError, TimeoutError, ValueError):
         return None
     return found if answer.status == 200 and isinstance(found, dict) else None

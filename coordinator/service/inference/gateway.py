@@ -60,8 +60,9 @@ class InferenceGateway:
                 call = await self._read_call(request, route, secret)
                 await self._serve(request, call, secret, reply)
             elif catalog.handles(request.method, route):
-                await shared.authenticate(secret)
-                response = await catalog.answer(request, route, shared.backend, shared.session)
+                response = await catalog.answer(
+                    request, route, shared, await shared.authenticate(secret)
+                )
                 await response(request.scope, request.receive, send)
             else:
                 asked = f"{request.method} {PREFIX}{route}"[:200]
