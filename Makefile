@@ -130,8 +130,14 @@ format: $(VENV)/.dev
 run: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python examples/compress_stdlib.py $(ARGS)
 
-bench: $(VENV)/.bench benchmarks/node_modules
+bench: $(VENV)/.bench $(VENV)/litellm/.ready benchmarks/node_modules
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# LiteLLM pins packages that we need too.
+$(VENV)/litellm/.ready: | $(BIN)/pip
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'litellm[proxy]==1.108.22'
+	touch $@
 
 # Graphile Worker, one of the peers, needs Node.
 benchmarks/node_modules: benchmarks/package.json | $(VENV)/.bench

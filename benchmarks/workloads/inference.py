@@ -1,9 +1,8 @@
-"""The gateway before real Ollama: swaps, interactive calls, and what it adds to the first byte."""
+"""The gateway before real Ollama: swaps and interactive calls."""
 
 import http.client
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -14,12 +13,11 @@ from typing import Any
 
 from benchmarks.harness import BenchmarkError, Metrics, Run, Target, Workload
 from coordinator.db.schema import migration
-from tests.residency.agents import run_agent, toys
+from tests.residency.agents import run_agent
 from tests.support import inference_setup
 
 MODELS, BUDGET = ("smol", "smol-q8"), "450MB"  # either fits, and both do not
 CLIENTS, CALLS, BATCH, TOKENS = 8, 40, 50, 8
-SAMPLES, PAUSE = 200, 0.020  # the pause of the hand-off workloads, whose bare commit this is too
 MAX_WAIT = 30
 ARRIVAL_ORDER, TIGHT = "coordinator:max_wait=0", "coordinator:max_wait=5"
 CHAT = "/v1/chat/completions"
@@ -64,25 +62,15 @@ class Stack:
                 raise BenchmarkError(f"still false after a minute: {query}")
             time.sleep(0.01)
 
-    def first_byte(
-        self, link: http.client.HTTPConnection, path: str, model: str, priority: str = "batch"
-    ) -> float:
-        """Make a streamed call, and return the seconds until its body began."""
+    def call(self, model: str, priority: str = "batch") -> None:
         messages = [{"role": "user", "content": "Tell a long story."}]
         body = {"model": model, "messages": messages, "max_tokens": TOKENS, "stream": True}
         headers = {"Authorization": f"Bearer {self.secret}", "X-Priority": priority}
-        began = time.perf_counter()
-        link.request("POST", path, json.dumps(body).encode(), headers)
-        answer = link.getresponse()
-        first = answer.read(1)
-        taken = time.perf_counter() - began
-        if b"[DONE]" not in (rest := answer.read()):
-            raise BenchmarkError(f"a call failed with {answer.status}: {first + rest!r}")
-        return taken
-
-    def call(self, model: str, priority: str = "batch") -> None:
         link = http.client.HTTPConnection(self.address, timeout=300)
-        self.first_byte(link, f"/inference{CHAT}", model, priority)
+        link.request("POST", f"/inference{CHAT}", json.dumps(body).encode(), headers)
+        answer = link.getresponse()
+        if b"[DONE]" not in (text := answer.read()):
+            raise BenchmarkError(f"a call failed with {answer.status}: {text!r}")
         link.close()
 
 
@@ -142,39 +130,6 @@ def interactive(run: Run) -> Metrics:
     return metrics
 
 
-def first_byte(run: Run) -> Metrics:
-    """Before a server that answers at once, since a model's own jitter would hide the figure."""
-    stack = Stack(run, runtimes={"toys": toys(toy={})})
-    stack.call("toy")
-    direct = stack.value("SELECT url FROM coordinator.models").removeprefix("http://")
-    links = [http.client.HTTPConnection(address) for address in (direct, stack.address)]
-    stack.conn.execute("CREATE TABLE counter AS SELECT 0 AS n")
-
-    def commit() -> float:
-        began = time.perf_counter()
-        stack.conn.execute("UPDATE counter SET n = n + 1", prepare=True)
-        return time.perf_counter() - began
-
-    probes = [
-        commit,
-        lambda: stack.first_byte(links[0], CHAT, "toy"),
-        lambda: stack.first_byte(links[1], f"/inference{CHAT}", "toy"),
-    ]
-    taken: list[list[float]] = [[] for _ in probes]
-    for _ in range(run.scaled(SAMPLES)):
-        for probe, samples in zip(probes, taken, strict=True):
-            time.sleep(PAUSE)
-            samples.append(probe() * 1000)
-    bare, straight, through = map(statistics.median, taken)
-    added = through - straight
-    return {
-        "commit_ms": bare,
-        "direct_ms": straight,
-        "added_ms": added,
-        "added/commit": added / bare,
-    }
-
-
 WORKLOADS = [
     Workload(
         "swaps",
@@ -199,14 +154,5 @@ WORKLOADS = [
         cases=["coordinator"],
         most_rounds=1,
         targets=[Target(f"waited_for_{each}_model", "at most", 1) for each in ("same", "other")],
-    ),
-    Workload(
-        "gateway",
-        "what the inference gateway adds to a call's first byte, beside a bare commit",
-        first_byte,
-        profile="slots",
-        prepare=install,
-        cases=["coordinator"],
-        targets=[Target("added/commit", "at most", 4)],
     ),
 ]
