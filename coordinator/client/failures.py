@@ -14,6 +14,7 @@ _JOB_ERRORS: dict[str, type[errors.JobFailed]] = {
 }
 _GATE_ERRORS: dict[str, type[errors.CoordinatorError]] = {
     "budget_exhausted": errors.BudgetExhausted,
+    "unpriced": errors.NotAuthorized,
     "unknown_model": errors.UnknownModel,
     "unknown_host": errors.UnknownHost,
     "model_too_large": errors.ModelTooLarge,

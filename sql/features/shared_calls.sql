@@ -4,7 +4,8 @@
 -- would keep the others waiting gets no row. Its caller then makes it alone, and gets that
 -- function's own answer or error. The same goes for all of them if this function raises an error.
 
--- The request that a call of acquire or acquire_inference makes.
+-- The request that a call of acquire or acquire_inference makes. The latter's has only its options as yet, since it
+-- may never have to wait.
 create or replace function _request_of(
     p_function text, p_given jsonb, out r _resource, out w _waiting, out brief boolean
 ) language plpgsql as $$
@@ -20,9 +21,18 @@ begin
         v := _call_request(
             p_given ->> 'hash', p_given ->> 'model', p_given ->> 'api', p_given ->> 'priority', v_options);
         r := v.r;
-        w := _new_request(r, null, v.options, true);
+        w.options := v.options;
     end if;
     brief := v_options ? 'brief';
+end $$;
+
+create or replace function _request_unless_refused(r _resource, p_options jsonb) returns _waiting
+language plpgsql as $$
+begin
+    return _new_request(r, null, p_options, true);
+exception
+    when lock_not_available then raise;
+    when others then return null;
 end $$;
 
 create or replace function _ending_of(p_given jsonb) returns _ending
@@ -90,6 +100,7 @@ declare
     v_resources _resource[];
     v_requests _waiting[];
     v_brief boolean[];
+    v_granted admission[];
 
     v_new bigint[] := '{}';
     v_endings _ending[] := '{}';
@@ -131,13 +142,20 @@ begin
     end loop;
 
     -- Keys, sorted, then leases, then ledgers. Call ids fall between the keys, and cannot deadlock
-    -- there because this waits for neither for long.
+    -- there because this waits for neither for long. Nor can the ledger of a call that is granted at once.
     begin
         for v in
             select i, given ->> 'idempotency_key' as key, (given ->> 'call_id')::uuid as call_id
             from generate_series(1, cardinality(v_ids)) i, jsonb_extract_path(calls -> i - 1, 'arguments') given
             where v_brief[i] is not null order by key, i
         loop
+            if (v_requests[v.i]).resource_id is null then
+                v_granted[v.i] := _admit_call_at_once(v_resources[v.i], (v_requests[v.i]).options, v.call_id);
+                v_requests[v.i] := case when (v_granted[v.i]).id is null
+                    then _request_unless_refused(v_resources[v.i], (v_requests[v.i]).options) end;
+                v_homes[v.i] := (v_requests[v.i]).resource_id;
+                continue when v_homes[v.i] is null;
+            end if;
             v_ids[v.i] := _submit_one(v_resources[v.i], v_requests[v.i], v.key, v.call_id);
             if v_ids[v.i] = currval('_request_id') then
                 v_new := array_append(v_new, v_ids[v.i]);
@@ -154,7 +172,9 @@ begin
     return query
     select array_position(v_leases, ended.id), 'released', null::bigint, null::bigint, null::integer, null::bigint,
         null::timestamptz, '{}'::jsonb
-    from unnest(v_endings) ended;
+    from unnest(v_endings) ended
+    union all
+    select i, (v_granted[i]).* from generate_series(1, cardinality(v_ids)) i where (v_granted[i]).id is not null;
     for v_resource_id in select distinct home from unnest(v_homes) home where home is not null loop
         v := _open(v_resource_id);
         if (v.l).depth + (v.l).parked > (v.r).max_depth and exists (

@@ -4,7 +4,8 @@ create or replace function _budgets_options() returns jsonb
 language sql immutable as $$ select '{
     "budget": {"type": "budgets", "lane": true, "default": [], "gate": "budgets"},
     "metered": {"private": true, "lane": true},
-    "least_cost": {"private": true}
+    "least_cost": {"private": true},
+    "billed": {"private": true}
 }'::jsonb $$;
 
 -- It stays on for the attempts that were charged before the resource's budget was taken off.
@@ -69,7 +70,8 @@ begin
         b := _find_budget(v_name);
         if p_options ? 'metered' then
             v_refusal := (_judge_call(b, p_options, _now(), false)).refusal;
-            perform _refuse(v_refusal.reason, 'CO010') where v_refusal.scope = 'request';
+            perform _refuse(v_refusal.reason, case when v_refusal.gate = 'unpriced' then 'CO051' else 'CO010' end)
+            where v_refusal.scope = 'request';
             continue;
         end if;
         a.tenant := case when v_name = r.budget then _account_name(b, p_options ->> 'tenant')
@@ -190,7 +192,7 @@ begin
         perform from _budget where id = b.id for no key update skip locked;
         continue when not found;
         if c.options ? 'metered' then  -- a call is asked about, and so comes alone
-            perform _charge_call(b, judged.a, judged.amounts, c.id, c.options ->> 'tenant', v_now)
+            perform _charge_call(judged.a, judged.amounts, c.id, c.options ->> 'tenant', v_now)
             from _judge_call(b, c.options, v_now, true) judged
             where not exists (select from _running_charge where request_id = c.id and budget_id = b.id);
             continue;
@@ -320,6 +322,9 @@ begin
             l.neighbours := l.neighbours || _after_refund(r, l, v_reservation);
         end if;
     end loop;
+    if (p_ended[1]).options ? 'metered' then
+        perform _fold_call(r, (p_ended[1]).options, v_now);
+    end if;
 end $$;
 
 -- Charges are kept as long as history, and for at least two months so that a month's are whole.

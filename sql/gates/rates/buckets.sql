@@ -71,7 +71,18 @@ begin
 end $$;
 
 create or replace function _rates_of(r _resource, p_options jsonb) returns _rate[]
-language sql stable as $$ select _rates_for(r, array[p_options ->> 'tenant']) $$;
+language plpgsql stable as $$
+declare
+    v_rate _rate;
+begin
+    if r.gates && '{tenant_rate}' or not r.gates && '{rate}' then
+        return _rates_for(r, array[p_options ->> 'tenant']);
+    end if;
+    -- The usual case, in a third of the time.
+    select * into v_rate from _rate where resource_id = r.id and not per_tenant and tenant = ''
+        and not exists (select from _bucket where resource_id = r.id and tenant = p_options ->> 'tenant' and not per_tenant);
+    return case when found then array[v_rate] else _rates_for(r, array[p_options ->> 'tenant']) end;
+end $$;
 
 -- Which of these tenants' requests draw on a bucket.
 create or replace function _drawing_on(p_rate _rate, p_tenants text[]) returns integer[]

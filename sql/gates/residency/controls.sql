@@ -105,7 +105,8 @@ begin
     details := '{}';
     status := case when m.id is null then 'lease_lost' else 'checking' end;
     if m.kind = 'remote' then
-        perform _hold_runtime(m, _now() + interval '5 seconds');
+        perform _hold_runtime(m, _now() + interval '5 seconds')  -- but not on a workspace's word
+        from _lease s where s.id = id and (s.options ? 'metered' or not _is_workspace(s.options ->> 'tenant'));
     elsif m.state = 'ready' then
         perform _move_model(m.id, 'checking', _now(), 'check_started', 'reported', id,
             jsonb_build_object('error', left(error, 4000)));

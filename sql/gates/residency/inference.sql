@@ -29,19 +29,6 @@ begin
     return _find_resource('inference');
 end $$;
 
--- A provider bills whether or not we count, so a budget of money takes no call that it cannot put a price on.
-create or replace function _check_priced(r _resource, p_options jsonb) returns void
-language plpgsql as $$
-declare
-    v_currency text := p_options #>> '{price,currency}';
-begin
-    perform _refuse(format('model %s has no price in %s, which %s counts: an admin must give it one, if only 0',
-        _quoted(p_options ->> 'model'), kind, _budget_title(b, '')), 'CO051')
-    from unnest(_budgets_of(r, array[p_options -> 'budget'])) b, jsonb_object_keys(b.limits) kind
-    where case when v_currency is null then kind !~ '^(requests|(input_|output_)?tokens)$'
-        else not b.limits ? v_currency and (kind = 'usd' or exists (select from _model_setting where currency = kind)) end;
-end $$;
-
 -- The queue and the checked options that a token's call gets.
 --
 -- It waits on `inference:MODEL` if there is one, else on its remote runtime's resource, else on `inference`. It pays the
@@ -54,7 +41,7 @@ declare
     v_given constant jsonb := jsonb_strip_nulls(options);
     v_name constant text := _served_name(p_model);
     v_terms record := _model_terms(v_name);
-    v_budgets jsonb := '[]'::jsonb || coalesce(v_caller.settings -> 'budget', '[]');
+    v_budgets jsonb := '[]';
     v_also jsonb := '{}';
     v_priority integer;
     v_other _resource;
@@ -68,6 +55,9 @@ begin
         perform _check_active(v_caller.workspace);
     elsif _is_name(p_model) is not true then
         perform _refuse('model must be text of 1 to 255 characters');
+    end if;
+    if v_caller.settings ? 'budget' then
+        v_budgets := to_jsonb(_token_budgets(v_caller.id));
     end if;
     v_priority := least(
         coalesce(_checked_call_priority('the priority', p_priority), _call_priority(v_caller.settings ->> 'priority'), 0),
@@ -109,103 +99,10 @@ begin
         'model', v_name, 'tenant', v_caller.workspace, 'by_token', v_caller.id, 'metered', true,
         'interactive', nullif(v_priority = 100, false), 'priority', nullif(nullif(v_priority, 100), 0),
         'budget', nullif(v_budgets || coalesce(options -> 'budget', '[]'), '[]'),
+        'billed', case when v.remote is not null and not options ? 'control' then true end,
         'fallback_for', left(v_given ->> 'fallback_for', 255),
         'impatient', case when (v_terms.fallbacks is not null or v_given ? 'fallback_for')
             and not v_given @> '{"patient": true}' and not options ? 'control' then true end));
-    if v.remote is not null and (r.budget is not null or options ? 'budget') and not options ? 'control' then
-        perform _check_priced(r, options);
-    end if;
-end $$;
-
--- The commonest call, without the queue: nothing waits, and a loaded copy has room. It makes the
--- grant that _promote would, or returns null and leaves the call to the queue.
-create or replace function _admit_call_at_once(r _resource, p_options jsonb, p_call_id uuid) returns admission
-language plpgsql as $$
-declare
-    v_host text := p_options ->> 'host';
-    v_budgets _budget[] := '{}';
-    v_accounts _account[];
-    v_amounts jsonb[];
-    v_fits boolean;
-    v_caller _caller;
-    v_name text;
-    v record;
-    b _budget;
-    c _choice;
-    l _ledger;
-    w _waiting;
-    m _model;
-begin
-    if p_options - '{model,tenant,interactive,priority,owner,host,attached,keep_alive,metadata,default_lease_ttl}'::text[]
-        - '{estimated_input_tokens,max_output_tokens,cost,least_cost,price,budget,by_token,metered,impatient}'::text[] <> '{}'
-    then
-        return null;
-    end if;
-    w.id := nextval('_request_id');
-    if p_call_id is not null then
-        insert into _call values (p_call_id, _now(), array[w.id]) on conflict do nothing;
-        if not found then
-            return null;
-        end if;
-    end if;
-    select * into l from _ledger
-    where resource_id = r.id and depth = 0 and not linked
-        and version >= (select max(version) from _ledger where resource_id = r.id)
-        and not exists (select from _unfolded(r.id, _ledger.fold_from, _ledger.fold_open))
-    for no key update skip locked;
-    select * into r from _resource where id = r.id;
-    l.turn_at := _now();
-    w.resource_id := r.id;
-    w.options := p_options;
-    w.attempt := 1;
-    w.spent := 0;
-    w.enqueued_at := l.turn_at;
-    w.queued_at := l.turn_at;
-    w.ready_at := l.turn_at;
-    v_fits := l.resource_id is not null and r.state = 'available' and not r.dropped
-        and r.gates <@ '{rates,rate,tenant_rate,adaptive,budgets}' and _has_room(r, l.busy) and (l.due_at <= l.turn_at) is not true;
-    if v_fits and 'rates' = any(r.gates) then
-        v_fits := not exists (
-            select from unnest(_rates_of(r, p_options)) each_rate
-            where (_bucket_refusal(r, each_rate, p_options, l.turn_at)).gate is not null);
-    end if;
-    if v_fits and (r.budget is not null or p_options ? 'budget') then
-        foreach v_name in array _budgets_named(r, p_options) loop
-            select * into b from _budget where name = v_name and retired_at is null for no key update skip locked;
-            v_fits := found;
-            exit when not v_fits;
-            v := _judge_call(b, p_options, l.turn_at, true);
-            v_fits := (v.refusal).gate is null;
-            exit when not v_fits;
-            v_budgets := v_budgets || b;
-            v_accounts := v_accounts || v.a;
-            v_amounts := v_amounts || v.amounts;
-        end loop;
-    end if;
-    if v_fits and _try_model_hosts(p_options, v_host) is not null then
-        m := _ready_copy(r, w, v_host, l.turn_at);
-    end if;
-    if m.id is null then
-        delete from _call where id = p_call_id;
-        return null;
-    end if;
-
-    if 'rates' = any(r.gates) then
-        c.id := w.id;
-        c.options := p_options;
-        perform _rates_charge(r, l, array[c]);
-    end if;
-    for i in 1 .. cardinality(v_budgets) loop
-        perform _charge_call(v_budgets[i], v_accounts[i], v_amounts[i], w.id, p_options ->> 'tenant', l.turn_at);
-    end loop;
-    perform _use_memory(r, l, w, v_host, m);
-    w.options := w.options || _placement(m, w.options ->> 'model');
-    l.depth := 1;
-    l.tickets := l.tickets + 1;
-    l.queued_context := l.queued_context + _context(w.options);
-    v_caller := row(null, array[w.id], array[p_options ->> 'owner']);
-    l := _advance(r, _grant_one(r, l, v_caller, w, null, null), v_caller);
-    return _admitted(s, r.name, false, null) from _lease s where s.id = w.id;
 end $$;
 
 create or replace function acquire_inference(
