@@ -6,6 +6,8 @@ from coordinator.client.sync_client import SyncClient
 
 # What clients and the service set by themselves.
 PLUMBING = {
+    "by_token",
+    "with_tokens",
     "aliases",  # a task gives its own
     "owner",
     "attached",

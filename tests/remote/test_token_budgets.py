@@ -220,6 +220,9 @@ def test_an_operators_schedules_are_charged_and_it_lifts_no_limit(
             refused()
     assert function(operator.http, "change_batch", batch="b", action="retry").status_code == 403
     assert operator.http.post(f"/v1/tokens/{operator.id}", json={"budget": []}).status_code == 403
+    direct.cancel(free := direct.enqueue("t", resource=gpu).id)
+    for action, body in [("retry", {"id": free}), ("clear", {"budget": spend})]:
+        assert operator.http.post(f"/dashboard/actions/{action}", json=body).status_code == 403
     direct.drop_schedule(own), direct.drop_schedule(gpu)
 
 

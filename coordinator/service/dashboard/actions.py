@@ -62,7 +62,8 @@ async def cancel(db: Db, body: OneRequest) -> Done:
 
 
 @router.post("/retry")
-async def retry(db: Db, body: OneRequest) -> Done:
+async def retry(caller: InstallationOperator, db: Db, body: OneRequest) -> Done:
+    await db.value("check_charged", by_token=caller.token_id, job=body.id)
     match (await db.row("retry", id=body.id))["status"]:
         case "queued":
             return Done(message=f"{body.id} is queued again.")
@@ -108,7 +109,9 @@ async def resize(db: Db, body: Size) -> Done:
 
 
 @router.post("/clear")
-async def clear(db: Db, body: Hold) -> Done:
+async def clear(caller: InstallationOperator, db: Db, body: Hold) -> Done:
+    if body.budget and caller.budgeted_id:
+        raise ApiError(403, "forbidden", "A token that carries a budget cannot clear a debt.")
     if body.budget:
         await db.row("clear_debt", budget=body.budget, tenant=body.tenant or None)
     else:
