@@ -116,7 +116,7 @@ begin
     for v_name in select unnest(v_old) except select unnest(p_names) loop
         if v_name = any(_budget_names(p_actor.settings)) then
             perform _refuse(format('a token that carries the budget %s cannot take it off any', _quoted(v_name)), 'CO051');
-        elsif p_actor.workspace_id is not null and v_name <> all(t.workspace_budgets) then
+        elsif p_actor.workspace_id is not null and (v_name = any(t.workspace_budgets)) is not true then
             perform _refuse(format(
                 'the installation put the budget %s on this token, and a workspace cannot take it off', _quoted(v_name)), 'CO051');
         end if;

@@ -23,7 +23,7 @@ begin
     values (
         coalesce(t.id, gen_random_uuid()), sha256(convert_to(v_secret, 'UTF8')), left(v_secret, 12), t.kind,
         t.workspace_id, t.subject, t.name, coalesce(t.settings, '{}'), _now(), t.created_by, t.expires_at,
-        coalesce(t.workspace_budgets, '{}'));
+        t.workspace_budgets);
     return v_secret;
 end $$;
 
