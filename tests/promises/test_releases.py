@@ -47,6 +47,7 @@ def test_the_public_surface_has_only_grown(release, sql):
     ]
 
 
+@pytest.mark.usefixtures("template")  # which makes the roles that the dump names
 def test_an_upgrade_takes_from_workers_what_is_no_longer_theirs(empty_dsn, connect, new_role):  # noqa: F811
     frozen.restore(empty_dsn, frozen.read(frozen.RELEASES / "0.1.0", "database.sql"))
     conn, named, admin = connect(empty_dsn), new_role()[0], new_role()[0]
