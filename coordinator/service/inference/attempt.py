@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.datastructures import Headers
 
-from coordinator import AsyncLease, AsyncTicket, CoordinatorError, NotAuthorized
+from coordinator import AsyncLease, AsyncTicket, BudgetExhausted, CoordinatorError, NotAuthorized
 from coordinator.client import tickets
 from coordinator.client.leases import EndState
 from coordinator.client.options import options_json
@@ -50,12 +50,19 @@ class Attempt:
 
     async def run(self, model: str, **options: Any) -> None:
         """Raises Aborted, or the error of the admission or of the runtime."""
+        try:
+            await self._run(model, options, with_margin=True)
+        except BudgetExhausted:  # our margin alone is no reason to refuse a call
+            await self._run(model, options, with_margin=False)
+
+    async def _run(self, model: str, options: dict[str, Any], *, with_margin: bool) -> None:
         reply = self._reply
         reply.request_id = reply.model = None
         if reply.gone:
             raise Aborted("cancelled", reply.gone)
         meter = Meter(self._shared.calibration, self._call, model, self._caller)
-        charge = {"control": True} if self._call.verb else meter.admission_options()
+        charge = meter.admission_options(with_margin=with_margin)
+        charge = {"control": True} if self._call.verb else charge
         ticket = await self._get_ticket(model, options | charge)
         reply.request_id = ticket.id
         ending: tuple[EndState, str | None] = "interrupted", "the gateway stopped"

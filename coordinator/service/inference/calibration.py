@@ -5,6 +5,7 @@ own, and none has more than a few of those by which newcomers are judged.
 """
 
 import functools
+import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 from statistics import median_low
@@ -15,7 +16,7 @@ from coordinator.service.inference.tally import BYTES_PER_TOKEN, Text
 _PROFILES = 2048
 _SAMPLES = 15
 _FEW = 4
-_TEMPLATE_TOKENS, _LONGEST_TEMPLATE = 12, 1000
+_TEMPLATE_TOKENS, _LONGEST_TEMPLATE = 16, 1000
 _TELLING_BYTES = 200  # less text than this says little about the length of a token
 _TOKENS_PER_SECOND = 30.0
 UNKNOWN_LENGTH = 1024
@@ -44,6 +45,11 @@ class Profile:
         template, per_byte = self._prompt_line
         return round(template + per_byte * size)
 
+    def margin(self, input_tokens: int) -> int:
+        """By how much an estimate of a prompt may be too low."""
+        is_known = any(each.prompt for each in self.samples)
+        return input_tokens // 10 if is_known else input_tokens // 4 + 2 * _TEMPLATE_TOKENS
+
     def output_tokens(self, text: Text) -> int:
         known = [each for each in self.samples if each.text.size and each.output_tokens > _FEW]
         # The token that ends an answer is counted and not sent.
@@ -70,24 +76,26 @@ class Profile:
 
     @property
     def high_length(self) -> int:
-        """A quarter above the longest but one."""
-        high = self.lengths[-2] * 5 // 4 + 1 if len(self.lengths) > 1 else 0
+        """Half above the longest but one: of calls that start together, the short end first."""
+        high = self.lengths[-2] * 3 // 2 + 1 if len(self.lengths) > 1 else 0
         return high if len(self.lengths) > _FEW else max(high, UNKNOWN_LENGTH)
 
     @functools.cached_property
     def _prompt_line(self) -> tuple[float, float]:
-        """The template's tokens and the tokens in a byte, from the shortest and longest thirds."""
+        """The template's tokens and the tokens in a byte."""
         prompts = sorted(each.prompt for each in self.samples if each.prompt)
         per_byte = 1 / BYTES_PER_TOKEN
         if not prompts:
             return _TEMPLATE_TOKENS, per_byte
-        third = (len(prompts) + 2) // 3
-        short, few = map(median_low, zip(*prompts[:third], strict=True))
-        long, many = map(median_low, zip(*prompts[-third:], strict=True))
-        if len(prompts) > _FEW and long - short >= max(_TELLING_BYTES, short / 2):
-            per_byte = _plausible((many - few) / (long - short))
-        elif short >= _TELLING_BYTES:
-            per_byte = _plausible(median_low((n - _TEMPLATE_TOKENS) / size for size, n in prompts))
+        slopes = [
+            (many - few) / (long - short)
+            for (short, few), (long, many) in itertools.combinations(prompts, 2)
+            if long >= short * 1.5 + _TELLING_BYTES
+        ]
+        if len(slopes) >= len(prompts):  # so no one prompt is in them all
+            per_byte = _plausible(median_low(slopes))
+        elif prompts[len(prompts) // 2][0] >= _TELLING_BYTES:
+            per_byte = _plausible(median_low((n - _TEMPLATE_TOKENS) / (b or 1) for b, n in prompts))
         template = median_low(tokens - per_byte * size for size, tokens in prompts)
         return min(max(template, 0), _LONGEST_TEMPLATE), per_byte
 

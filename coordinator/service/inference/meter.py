@@ -22,11 +22,13 @@ class Meter:
         on_llama = profile.kind == "llama-server"
         self._bound = self._demand.llama_bound if on_llama else self._demand.bound
         self.input_tokens = self._input_tokens(profile)
+        self._margin = profile.margin(self.input_tokens)
         self._max_output_tokens = self._in_all_answers(self._bound or profile.high_length)
 
-    def admission_options(self) -> dict[str, Any]:
+    def admission_options(self, *, with_margin: bool = True) -> dict[str, Any]:
+        """Without a margin, many calls at once would each take a little more than was left."""
         return {
-            "estimated_input_tokens": self.input_tokens,
+            "estimated_input_tokens": self.input_tokens + self._margin * with_margin,
             "max_output_tokens": self._max_output_tokens,
             "open_ended": (self._demand.answers > 0 and not self._bound) or None,
         }

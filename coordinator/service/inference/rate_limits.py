@@ -2,8 +2,8 @@
 
 import math
 import re
-import time
 from collections.abc import Mapping
+from time import monotonic
 from typing import Any, NamedTuple
 
 _PAUSE = 0.25
@@ -43,7 +43,7 @@ class RateLimits:
         ]
         reported_at, were_low = self._reported.get(runtime, (-math.inf, set()))
         news = [limit for limit in limits if limit.is_low or limit.names in were_low]
-        now = time.monotonic()
+        now = monotonic()
         if not news or (now < reported_at + _PAUSE and all(each.remaining >= 1 for each in news)):
             return []
         self._reported[runtime] = now, {limit.names for limit in news if limit.is_low}
