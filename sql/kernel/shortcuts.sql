@@ -244,13 +244,14 @@ begin
     if not found then
         return;
     end if;
+    p_ending.usage := _usage_to_keep(s.options, null, p_ending.cause);
     insert into _history (
         id, resource_id, attempt, spent, token, enqueued_at, ready_at, admitted_at, finished_at, weight, state, cause,
-        task, owner, host, slots, also_slots, options, error, args, result)
+        task, owner, host, slots, also_slots, options, usage, error, args, result)
     values (
         s.id, r.id, s.attempt, s.spent - (p_ending.spend is false)::integer, s.token, s.enqueued_at, s.ready_at,
         s.admitted_at, l.turn_at, s.weight, 'completed', p_ending.cause, s.task, s.owner, s.host, s.slots,
-        s.also_slots, s.options, p_ending.error, s.args, p_ending.result);
+        s.also_slots, s.options, p_ending.usage, p_ending.error, s.args, p_ending.result);
     l.busy := l.busy - s.weight;
     l.runs := l.runs + 1;
     l.completed := l.completed + 1;
@@ -260,6 +261,6 @@ begin
     end if;
     if r.gates <> '{}' or _has_gates(s.options) then
         l := _settle(r, l, s.options, array[row(s.id, s.attempt, s.token, 'completed', p_ending.cause, s.admitted_at,
-            s.options, s.weight, s.host, s.slots, null, null, true)::_ended]);
+            s.options, s.weight, s.host, s.slots, p_ending.usage, null, true)::_ended]);
     end if;
 end $$;

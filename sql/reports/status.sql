@@ -97,7 +97,7 @@ language plpgsql stable as $$
 begin
     return coalesce((
         select format('; that is the budget of %s', origin) from (
-            select coalesce('token ' || _quoted(t.name), 'token ' || t.id), unnest(_budget_names(t.settings))
+            select 'token ' || case when t.name is null then t.id::text else _quoted(t.name) end, unnest(_budget_names(t.settings))
             from _token t where t.id = any(_tokens_of(w.options))
             union all
             select 'resource ' || _quoted(other.name), other.budget from _resource other

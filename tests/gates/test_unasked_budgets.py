@@ -109,3 +109,14 @@ def test_a_guess_that_falls_wakes_those_of_a_resource_in_also(db):
     assert db.granted(waiting) == [False]
     db.end(second, usd=0)
     assert db.granted(waiting) == [True]
+
+
+def test_midnight_pays_off_a_workspaces_first_debt(db, clock):
+    db.set_budget("daily", {"usd": 10}, period="day")
+    db.register_resource("api", budget="daily")
+    db.set_workspace("acme")
+    db.end(db.ask(tenant="acme", cost={"usd": 8}), usd=15)
+    assert db.used() == {"usd": 8, "acme:usd": 15}
+    clock.advance(24 * 3600)
+    assert db.used() == {}
+    assert db.granted(db.ask(tenant="acme", cost={"usd": 10})) == [True]

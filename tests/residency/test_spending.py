@@ -68,6 +68,13 @@ def test_a_call_is_recorded_with_its_token_and_its_cost(team):
     ]
 
 
+def test_a_call_that_completes_with_no_usage_costs_nothing(team):
+    team.set_budget("spend", {"usd": 12})
+    team.register_resource("inference", budget="spend")
+    team.call().release()
+    assert (team.used(), team.calls("cost")) == ({}, [(0,)])
+
+
 def test_a_price_reaches_any_request_and_any_name_of_the_model(team, fleet):
     team.local.declare({"small": {"memory": 1, "names": {"small": "small", "tiny": "small"}}})
     team.set_model("Small:latest", 0.15, 0.6, currency="EUR")
@@ -106,6 +113,24 @@ def test_a_guess_alone_gets_no_call_refused_and_nothing_is_granted_past_the_limi
     assert (first.admitted, second.admitted, team.used()) == (True, False, {"tokens": 100})
     team.end(first, input_tokens=10, output_tokens=110)
     assert team.rows("select tenant, debt from coordinator.budgets") == [(None, 20)]
+
+
+def test_a_guess_does_not_wait_for_calls_that_hold_no_money(team):
+    team.set_budget("spend", {"usd": 12, "tokens": None})
+    team.register_resource("inference", budget="spend")
+    assert team.call("small").admitted
+    assert team.call(tokens=(1, 1000), open_ended=True).admitted
+
+
+@pytest.mark.parametrize("spent", ["one", "two"])
+def test_a_call_does_not_wait_for_one_budget_if_another_is_spent(team, spent):
+    for name in ("one", "two"):
+        team.set_budget(name, {"usd": 8})
+    team.register_resource("inference", budget="one")
+    team.register_resource("runtime:cloud", budget="two")
+    _, waiting = team.call(), team.call()
+    team.set_budget(spent, {"usd": 4})
+    assert waiting.poll().details["cause"] == "budget_exhausted"
 
 
 def test_a_budget_of_money_takes_no_remote_call_without_a_price(team):

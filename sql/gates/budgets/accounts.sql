@@ -129,7 +129,7 @@ begin
     into v from _correction where budget_id = b.id and account = p_account;
     a := v.account;
     if a.budget_id is null then
-        a := row(b.id, p_account, null, _period_start(b, p_now), '{}');
+        a := row(b.id, p_account, null, _period_start(b, coalesce((v.corrections[1]).made_at, p_now)), '{}');
     end if;
     if v.corrections is null then
         return _rolled(b, a, p_now);

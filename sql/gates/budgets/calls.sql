@@ -4,7 +4,7 @@
 -- and `billed` says that it goes to a provider.
 
 -- What stays of an account if its running calls use nothing. One statement, so that each is seen exactly once.
-create or replace function _without_calls(b _budget, p_account text, p_now timestamptz, out a _account, out any_running boolean)
+create or replace function _without_calls(b _budget, p_account text, p_now timestamptz, out a _account)
 language plpgsql as $$
 declare
     v record;
@@ -22,7 +22,6 @@ begin
     into v;
     a := v.account;
     a.used := _add_amounts(a.used, v.running);
-    any_running := coalesce(v.running @? '$.* ? (@ < 0)', false);
 end $$;
 
 -- A free model is not held back by a debt of money.
@@ -49,19 +48,24 @@ create or replace function _judge_closely(
 declare
     v_tenant text := p_options ->> 'tenant';
     v_waiting _refusal;
-    v record;
+    v_settled _account;
+    v_least jsonb;
 begin
     a := _balance(b, _account_name(b, v_tenant), p_now, p_locked);
     amounts := _estimates(p_options, _kinds(b));
     v_waiting := _tenant_shortfall(b, a, v_tenant, _above_zero(amounts), p_now, p_locked);
     if v_waiting.gate is not null then
-        v := _without_calls(b, a.tenant, p_now);
-        refusal := _tenant_shortfall(b, v.a, v_tenant, _above_zero(case when p_options ? 'least_cost'
-            then _estimates(jsonb_build_object('cost', p_options -> 'least_cost'), _kinds(b)) else amounts end), p_now, p_locked);
+        v_settled := _without_calls(b, a.tenant, p_now);
+        v_least := _above_zero(case when p_options ? 'least_cost'
+            then _estimates(jsonb_build_object('cost', p_options -> 'least_cost'), _kinds(b)) else amounts end);
+        refusal := _tenant_shortfall(b, v_settled, v_tenant, v_least, p_now, p_locked);
         if refusal.gate is not null then
             refusal := row('budget_exhausted', 'request',
                 concat(refusal.reason, '; it has room again at ' || refusal.retry_at), null);
-        elsif v.any_running or (v.a).used <> a.used then
+        elsif (_tenant_shortfall(b, a, v_tenant, v_least, p_now, p_locked)).gate is not null
+            -- Calls that hold none of what it lacks are not worth waiting for.
+            or _tenant_shortfall(b, v_settled, v_tenant, _above_zero(amounts), p_now, p_locked) is distinct from v_waiting
+        then
             refusal := row('budget', 'lane', v_waiting.reason || '; running calls may use less than their estimates',
                 p_now + interval '200 milliseconds');
         else  -- only the guess is too large, so it gets what is left

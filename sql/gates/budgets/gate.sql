@@ -163,6 +163,12 @@ begin
     select * into b from _budget where id = split_part(x.condition, '/', 2)::bigint;
     if w.options ? 'metered' then
         refusal := (_judge_call(b, w.options, l.turn_at, p_admitting)).refusal;
+        if refusal.scope = 'lane' then  -- it does not wait for one budget if another is spent
+            refusal := coalesce((
+                select judged.refusal from unnest(_budgets_of(r, array[w.options -> 'budget'])) other,
+                    _judge_call(other, w.options, l.turn_at, false) judged
+                where other.id <> b.id and (judged.refusal).scope = 'request' limit 1), refusal);
+        end if;
         return;
     end if;
     v_amounts := (_expected_cost(b, r, w.task, w.options)).amounts;

@@ -262,7 +262,8 @@ cross join lateral (
     from (
         select _account from _account where _account.budget_id = b.id
         union all
-        select row(b.id, unsaved, null, _period_start(b, (select _now())), '{}')::_account
+        select row(b.id, unsaved, null, _period_start(b, coalesce((select min(_correction.made_at) from _correction
+            where _correction.budget_id = b.id and _correction.account = unsaved), (select _now()))), '{}')::_account
         from (select '' union select _correction.account from _correction
             where _correction.budget_id = b.id) named (unsaved)
         where not exists (select from _account
