@@ -214,15 +214,20 @@ def test_the_key_goes_where_the_provider_wants_it(gateway, monkeypatch):
         assert {name: got.headers[name] for name in passed} == passed
 
 
-@pytest.mark.parametrize("status", [401, 403, 400])
-def test_a_provider_does_not_show_the_key_or_blame_the_caller(gateway, monkeypatch, status):
-    model = gateway.remote(whole(status, error=f"bad key {KEY}"))
+@pytest.mark.parametrize(
+    ("status", "said", "passed"),
+    [(401, KEY, 502), (403, KEY, 502), (400, f"Invalid API key {KEY[:9]}", 502), (400, KEY, 400)],
+)
+def test_a_refused_key_is_neither_shown_nor_the_callers_fault(
+    gateway, monkeypatch, status, said, passed
+):
+    model = gateway.remote(whole(status, error=said))
     monkeypatch.setenv(variable := f"COORDINATOR_UPSTREAM_KEY_{model.upper()}", KEY)
     answer = gateway.post(model)
-    assert KEY[:6] not in answer.text
+    assert answer.status_code == passed and KEY[:6] not in answer.text
     assert gateway.outcome(model) == ("failed", 0, 0, False)
-    if status != 400:
-        assert (answer.status_code, answer.headers["x-should-retry"]) == (502, "false")
+    if passed == 502:
+        assert answer.headers["x-should-retry"] == "false"
         assert "gateway's key" in answer.text and variable in answer.text
 
 
@@ -306,3 +311,13 @@ def test_a_model_whose_budget_has_no_room_falls_back(gateway):
     gateway.set_model("any", fallbacks=[dear, spare])
     for name, tokens, answered in [(dear, 50, spare), ("any", 50, spare), ("any", 3, dear)]:
         assert gateway.post(name, max_tokens=tokens).headers["x-coordinator-model"] == answered
+
+
+def test_a_model_whose_queue_is_full_or_too_slow_falls_back(gateway):
+    spare = gateway.remote(whole())
+    queue = f"inference:{(model := gateway.remote(whole(), fallbacks=[spare]))}"
+    gateway.co.register_resource(queue, capacity=1, max_depth=0)
+    with gateway.co.acquire(queue):
+        assert gateway.post(model).headers["x-coordinator-model"] == spare
+        gateway.co.register_resource(queue, max_depth=1, queue_timeout=0.05)
+        assert gateway.post(model).headers["x-coordinator-model"] == spare

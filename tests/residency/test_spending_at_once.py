@@ -112,14 +112,14 @@ def test_on_a_llama_server_that_demands_a_key(gateway, setup, monkeypatch, tmp_p
         wait_until(lambda: "server is listening" in log.read_text())
         model = gateway.remote(url=f"{url}/v1", **PRICES)
         monkeypatch.setenv(f"COORDINATOR_UPSTREAM_KEY_{model.upper()}", key)
-        calls = spend(gateway, model, 3300, max_tokens=12, ignore_eos=True)
+        calls = spend(gateway, model, 2900, max_tokens=8, ignore_eos=True)
 
         def in_slots():
             """What each call left in its slot: its prompt, and all but its last token."""
             found = re.findall(r"stop processing: n_tokens = (\d+)", log.read_text())
             return len(found) >= len(calls) and [int(tokens) + 1 for tokens in found]
 
-        check(calls, 3300, sum(wait_until(in_slots)), largest_cost=45 + 2 * 12)
+        check(calls, 2900, sum(wait_until(in_slots)), largest_cost=45 + 2 * 8)
     finally:
         server.kill()
         server.wait()

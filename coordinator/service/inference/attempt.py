@@ -100,6 +100,8 @@ class Attempt:
             assert self._aborted
             if not (self._relay and self._relay.is_answered):
                 raise self._aborted from None
+        except ApiError as error:
+            raise self._aborted or error from None  # so that a cancelled call does not fall back
         finally:
             self._scope = self._reply.on_gone = None
         if self._hung_up:

@@ -92,7 +92,7 @@ class Relay:
         """Makes the reports that need the lease, however the call has ended."""
         self._start_limits_report()
         if self._limits_report:
-            await self._limits_report
+            await asyncio.wait([self._limits_report])  # which an abort does not cancel
         error = self.scanner.error if self.scanner else None
         if (status := _status_of(error)) in _BACKPRESSURE:
             await self._report("report_inference_backpressure")
@@ -120,12 +120,12 @@ class Relay:
             await self._report("report_inference_backpressure", retry_after=retry_after)
         elif status == 500:
             await self._report_fault(why)
-        elif status == 401 or (status == 403 and upstream.is_remote):
-            return upstream.key_refused(f"was refused with status {status}")
         try:
             body = await answer.content.readexactly(_LONGEST_REFUSAL)
         except asyncio.IncompleteReadError as end:
             body = end.partial
+        if upstream.refuses_key(status, body):
+            return upstream.key_refused(f"was refused with status {status}")
         headers = upstream.headers_back(answer, same_length=False)
         return Refusal(status, why, headers, upstream.without_key(body))
 

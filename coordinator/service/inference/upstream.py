@@ -30,6 +30,7 @@ _PASSED_BACK_FROM_REMOTE = (
     *(b"content-type", b"content-length", b"cache-control"),
     *(b"retry-after", b"x-should-retry", b"x-request-id", b"request-id"),
 )
+_BAD_KEY = re.compile(rb"(?i)(incorrect|invalid) api.key|api.key.(not valid|invalid|expired)")
 _SHORTEST_SECRET = 8  # a shorter key is a placeholder, and may be any word
 
 
@@ -90,6 +91,11 @@ class Upstream:
     def without_key(self, said: bytes) -> bytes:
         is_secret = len(self._key) >= _SHORTEST_SECRET
         return said.replace(self._key.encode(), b"[key]") if is_secret else said
+
+    def refuses_key(self, status: int, said: bytes) -> bool:
+        """Some providers answer a bad key with 400."""
+        about_key = status == 403 or (status == 400 and _BAD_KEY.search(said) is not None)
+        return status == 401 or (self.is_remote and about_key)
 
     def key_refused(self, how: str) -> ApiError:
         """It has none of the provider's words, which often quote a part of the key."""
