@@ -141,6 +141,8 @@ def test_show_has_the_hosts_options_and_loads_nothing(rig, monkeypatch):
     assert rig.toy.asked[0][2]["authorization"] == "Bearer theirs"
     assert rig.host.sync() == {}
 
+    monkeypatch.setitem(ANSWERS, "/api/show", {})
+    assert rig.post("/api/show", model="a").json()["model_info"] == {}
     assert "unknown model" in rig.post("/api/show", model="nope").json()["error"]
     for body in ("", "[]", '{"model": 1}', "[" * 10_000):
         assert rig.http.post("/inference/api/show", content=body).status_code == 400

@@ -146,7 +146,8 @@ async def _show(body: bytes, backend: Backend, session: aiohttp.ClientSession) -
         asked = {"model": placement["runtime_model"], "verbose": fields.get("verbose") is True}
         shown = await _ask(session, placement, "/api/show", asked | {"options": options})
         if shown is not None:
-            return _with_options(shown, options)
+            # An older Ollama may leave out model_info, which its client requires.
+            return _with_options({"model_info": {}} | shown, options)
     raise ApiError(503, "runtime_unavailable", f"no Ollama that has model {name!r} answers")
 
 
