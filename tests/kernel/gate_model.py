@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from fractions import Fraction
 from math import inf
+from typing import Any
 
 MIDNIGHT = 60
 WORKSPACE, MAX_PRIORITY = "w", 100
@@ -44,25 +45,54 @@ class Bucket:
         return f"{self.amount} {self.unit}/{self.period}s"
 
 
-@dataclass
+@dataclass(eq=False)
+class Charge:
+    request: Any
+    resource: str  # through which it came under the budget
+    amount: Fraction
+    reported: int | None = None
+
+
+@dataclass(eq=False)
 class Budget:
     name: str
     limit: int
     per_tenant: bool
     daily: bool
     used: dict = field(default_factory=Counter)
+    charges: list = field(default_factory=list)
 
     def account(self, request):
         return request.tenant if self.per_tenant else None
 
-    def allows(self, request, kept=()):
+    def lately_used(self, request, resource):
+        """What the last ten like it that stated no cost have reported."""
+        like = (resource, request.task, request.tenant)
+        return [
+            c.reported
+            for c in self.charges
+            if (c.resource, c.request.task, c.request.tenant) == like
+            and not (c.request.states_cost or c.reported is None)
+        ][-10:]
+
+    def cost(self, request, resource):
+        if request.states_cost or not (used := self.lately_used(request, resource)):
+            return request.cost("tokens")
+        return min(round(Fraction(sum(used), len(used)), 9), self.limit)
+
+    def allows(self, request, resource, kept=()):
         accounts = {self.account(request), request.tenant}  # a workspace may have a debt of its own
         asking = [request, *(r for r in kept if self.account(r) == self.account(request))]
-        asked = sum(r.cost("tokens") for r in asking)
+        asked = sum(self.cost(r, resource) for r in asking)
         return sum(self.used[each] for each in accounts) + asked <= self.limit
 
-    def settle(self, request, used, same_day):
-        difference = used - request.cost("tokens")
+    def charge(self, request, resource):
+        self.charges.append(charge := Charge(request, resource, self.cost(request, resource)))
+        self.used[self.account(request)] += charge.amount
+        return charge
+
+    def settle(self, charge, used, same_day):
+        request, charge.reported, difference = charge.request, used, used - charge.amount
         fits = difference <= 0 or self.used[self.account(request)] + difference <= self.limit
         if request.tenant == WORKSPACE and not fits:
             self.used[WORKSPACE] += difference
@@ -92,7 +122,8 @@ class Resource:
     tenant_limits: dict = field(default_factory=dict)
     rates: list = field(default_factory=list)
     tenant_rates: dict = field(default_factory=dict)
-    budget: Budget | None = None
+    budget: Budget | None = None  # that its requests may name
+    own_budget: Budget | None = None  # that binds them unasked
     last_token: int = 0
 
     def is_limited(self):

@@ -29,6 +29,7 @@ class LabMachine:
             self.kernel.set_tenant("gpu", "a", share=lab.shares["a"])
         if "costs" in features and not lab.rate:
             self.set_budget(6)
+            self.bind_all(self.maybe(0.6))
         for host in HOSTS[: self.pick(2, 3, 3)]:
             if lab.per_host and self.maybe(0.9, "hosts"):
                 self.set_host(host)
@@ -255,6 +256,11 @@ class LabMachine:
         if self.lab.waiting:  # what was refused for the sake of another asks again within a second
             self.recover()
 
+    def bind_all(self, does):
+        self.lab.binds_all = does
+        change = {"budget": "money"} if does else {"reset": ["budget"]}
+        self.kernel.register_resource("gpu", **change)
+
     def set_host(self, name):
         lab, whole = self.lab, self.lab.slots_per_device or 1
         capacity = self.pick(
@@ -268,7 +274,9 @@ class LabMachine:
     def configure(self):
         lab = self.lab
         self.referee.excuse(*lab.waiting)
-        if lab.budget < inf and self.maybe(0.7):
+        if lab.budget < inf and self.maybe(0.3):
+            self.bind_all(not lab.binds_all)
+        elif lab.budget < inf and self.maybe(0.7):
             self.set_budget(self.pick(1, 2, 6))
         elif lab.per_host and self.maybe(0.7, "hosts"):
             self.set_host(self.pick(*HOSTS))

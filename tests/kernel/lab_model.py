@@ -92,7 +92,7 @@ class Lab:
         self.declared, self.workers, self.shares = {}, {}, {}
         self.waiting, self.leases = [], []
         self.permits = settings.get("burst", inf)  # of a rate of one in four seconds
-        self.budget = inf
+        self.budget, self.binds_all = inf, False
 
     def __getattr__(self, setting):
         return self.settings.get(setting)
@@ -203,8 +203,11 @@ class Lab:
         most = self.tenant_limit if self.tenant_limit and request.tenant else inf
         return most - self.holds(request.tenant, gone)
 
+    def is_budgeted(self, request):
+        return self.binds_all or "budget" in request.options
+
     def can_pay(self, request, holds=()):
-        budgeted = ["budget" in each.options for each in (request, *(h.request for h in holds))]
+        budgeted = [self.is_budgeted(each) for each in (request, *(h.request for h in holds))]
         return self.permits >= 1 + len(holds) and (not budgeted[0] or self.budget >= sum(budgeted))
 
     def fits(self, request, gone=(), holds=(), places=True):

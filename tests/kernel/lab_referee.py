@@ -109,7 +109,7 @@ class Referee:
             assert lab.leases_of([request]) == leases, f"{request} runs twice"
             assert lab.can_pay(request), request
             lab.permits -= 1
-            lab.budget -= "budget" in request.options
+            lab.budget -= lab.is_budgeted(request)
         self.owed -= granted.keys()
         return granted
 

@@ -81,7 +81,12 @@ class Request:
         return self.alone, self.alike
 
     def cost(self, unit):
-        return 1 if unit == "requests" else self.options.get("cost", {}).get(unit, 0)
+        implied = self.options.get("estimated_input_tokens", 0)
+        return 1 if unit == "requests" else self.options.get("cost", {}).get(unit, implied)
+
+    @property
+    def states_cost(self):
+        return "cost" in self.options or "estimated_input_tokens" in self.options
 
 
 @dataclass(eq=False)
@@ -98,6 +103,7 @@ class Lease:
     stop: bool = False
     alone: bool = False
     had_company: bool = False
+    charges: dict = field(default_factory=dict)  # by budget
 
 
 @dataclass(eq=False)
@@ -142,13 +148,15 @@ class Model:
         self.merges, self.newcomers = [], []
 
     def advance(self, seconds):
-        budgets = {r.budget.name: r.budget for r in self.resources.values() if r.budget}
         if self.now < MIDNIGHT <= self.now + seconds:
-            for budget in budgets.values():
+            for budget in self.budgets():
                 budget.start_day()
         self.now += seconds
 
     # Questions
+
+    def budgets(self):
+        return {r.budget for r in self.resources.values() if r.budget}
 
     def live(self):
         return self.waiting + [lease.request for lease in self.leases]
@@ -207,11 +215,15 @@ class Model:
                 return True
             if any(request.cost(b.unit) > b.amount for b in resource.buckets(request.tenant)):
                 return True
-        budget = self.budget_of(request)
-        return budget is not None and request.cost("tokens") > budget.limit
+            if any(request.cost("tokens") > b.limit for b in self.budgets_of(request, name)):
+                return True
+        return False
 
-    def budget_of(self, request):
-        return self.resources[request.resource].budget if "budget" in request.options else None
+    def budgets_of(self, request, name):
+        """Those that it meets at one of its resources."""
+        resource, is_named = self.resources[name], "budget" in request.options
+        named = resource.budget if is_named and name == request.resource else None
+        return {named, resource.own_budget} - {None}
 
     def takers(self, request):
         """The owner and host of each who could run it, if slots were free."""
@@ -289,8 +301,11 @@ class Model:
             self.resources[name].last_token = token
             for bucket in self.resources[name].buckets(request.tenant):
                 bucket.take(request.cost(bucket.unit), self.now)
-        if budget := self.budget_of(request):
-            budget.used[budget.account(request)] += request.cost("tokens")
+        # A budget is paid once, at the first resource that has it.
+        for name in sorted(self.resources, key=lambda name: name != request.resource):
+            if name in request.needs:
+                for budget in self.budgets_of(request, name) - lease.charges.keys():
+                    lease.charges[budget] = budget.charge(request, name)
 
     def renew(self, lease):
         lease.expires_at = self.now + lease.ttl
@@ -346,8 +361,8 @@ class Model:
             for bucket in self.resources[name].buckets(request.tenant):
                 if bucket.unit == "tokens":
                     bucket.take(used - request.cost("tokens"), self.now)
-        if budget := self.budget_of(request):
-            budget.settle(request, used, (lease.admitted_at < MIDNIGHT) == (self.now < MIDNIGHT))
+        for budget, charge in lease.charges.items():
+            budget.settle(charge, used, (lease.admitted_at < MIDNIGHT) == (self.now < MIDNIGHT))
 
     def requeue(self, request, delay=0):
         request.attempt += 1

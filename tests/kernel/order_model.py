@@ -35,22 +35,32 @@ def refusal(model, request, host, name, kept=()):
     resource, weight, tenant = model.resources[name], request.needs[name], request.tenant
     others = [r for r, _ in kept]
     own = [r for r in others if r.tenant == tenant]
-    budget = model.budget_of(request)
+    budgets = model.budgets_of(request, name)
+    # Where a cost may have to be guessed, the budget is asked last, and nothing of it is kept.
+    counted = {budget for budget in budgets if not budget.lately_used(request, name)}
 
     tenant_busy = model.busy(name, lambda lease: lease.request.tenant == tenant)
     if tenant_busy + sum(r.weight for r in own) + weight > resource.limit_of(tenant):
         return Refusal("tenant limit", Hold("tenant", tenant))
     if not all(b.allows(request, own, model.now) for b in resource.tenant_rates.get(tenant, [])):
         return Refusal("tenant rate", Hold("tenant", tenant))
-    if budget and not budget.allows(request, [r for r in others if "budget" in r.options]):
-        return Refusal("budget", Hold("lane", request.lane))
+    for budget in counted:
+        under = [r for r in others if budget in model.budgets_of(r, name)]
+        if not budget.allows(request, name, [r for r in under if not budget.lately_used(r, name)]):
+            return Refusal("budget", Hold("lane", request.lane))
     if _room_on(model, resource, host, kept) < weight:
         return Refusal("host", Hold("host", host))
     if model.busy(name) + sum(r.weight for r in others) + weight > resource.capacity:
         return Refusal("slots", Hold("everybody"))
     if not all(bucket.allows(request, others, model.now) for bucket in resource.rates):
         return Refusal("rate", Hold("everybody"))
+    if not _can_pay(model, request, name):
+        return Refusal("budget", Hold("lane", request.lane))
     return None
+
+
+def _can_pay(model, request, name):
+    return all(budget.allows(request, name) for budget in model.budgets_of(request, name))
 
 
 def passes(model, request, host):
@@ -102,9 +112,7 @@ def _walk(model, name, possible):
                 if not (refused := refusal(model, request, host, name, kept)):
                     reached[holds].append((request.id, owner))
                     continue
-                if "budget" in request.refusals.met and not model.budget_of(request).allows(
-                    request
-                ):
+                if "budget" in request.refusals.met and not _can_pay(model, request, name):
                     todo.append(holds | {Hold("lane", request.lane)})  # it may sleep on its budget
                 todo.append(holds | {refused.hold, Hold("lane", request.lane)})
                 if request.refusals.starved and refused.hold.kind in ("tenant", "host"):

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 from collections import Counter
+from fractions import Fraction
 from math import floor, inf
 
 from tests.kernel.calls import START, seconds
@@ -194,6 +195,24 @@ class Referee:
             expected = self._counters(row.name)
             assert {name: getattr(row, name) for name in expected} == expected
             assert row.max_queued >= row.queued
+        self._check_budgets()
+
+    def _check_budgets(self):
+        model, rows = self.model, self.kernel.rows
+        used = rows("select budget, tenant, used from coordinator.budgets where used > 0")
+        assert {(name, account): Fraction(amount) for name, account, amount in used} == {
+            (b.name, account): amount + b.used[None] * bool(account and not b.per_tenant)
+            for b in model.budgets()
+            for account, amount in (+b.used).items()
+        }, used
+        running = rows(
+            "select request_id, budget, reserved from coordinator.charges where settled_at is null"
+        )
+        assert Counter((id, name, Fraction(amount)) for id, name, amount in running) == Counter(
+            (lease.request.id, budget.name, charge.amount)
+            for lease in model.leases
+            for budget, charge in lease.charges.items()
+        ), running
 
     def _counters(self, name):
         model = self.model

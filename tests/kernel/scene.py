@@ -71,6 +71,8 @@ class Scene:
             limit = scale * self.pick(10, 20)
             resource.budget = Budget(name, limit, self.maybe(0.4), self.maybe(0.6))
             self._set_budget(resource.budget)
+        if self.maybe(0.5, "budgets"):
+            resource.own_budget, settings["budget"] = resource.budget, resource.budget.name
         self.kernel.register_resource(name, **sized(resource.capacity), **settings)
         return resource
 
@@ -85,7 +87,7 @@ class Scene:
         if not (latest and self.maybe(0.3)):
             latest = self.latest[task is None] = self._new_lane(task, resource)
         options = dict(latest.options)
-        if {"rates", "budgets"} & self.gates:
+        if {"rates", "budgets"} & self.gates and not self.maybe(0.5, "budgets"):
             options["cost"] = {"tokens": self.pick(1, 2, 3, 4, 5, 7, 11)}
         if self.maybe(0.7, "serial"):
             options["serial_key"] = self.pick("s1", "s1", "s1", "s2")
@@ -106,7 +108,7 @@ class Scene:
             "estimated_input_tokens": (0.3, None, (100, 7)),
             "weight": (0.4, "weights", (2, 2, 3)),
             "queue_timeout": (0.3, "overload", (4, 10)),
-            "budget": (0.7, "budgets", (resource.budget and resource.budget.name,)),
+            "budget": (0.5, "budgets", (resource.budget and resource.budget.name,)),
             "delay": (0.2 if task else 0, None, (3, 10)),
         }
         options = {
@@ -141,8 +143,15 @@ class Scene:
         budget.limit = self.scale * self.pick(10, 20, 40)
         self._set_budget(budget)
 
+    def change_own_budget(self, resource):
+        resource.own_budget = budget = self.pick(None, resource.budget, self.any_resource().budget)
+        change = {"budget": budget.name} if budget else {"reset": ["budget"]}
+        self.kernel.register_resource(resource.name, **change)
+
     def change_limit(self, resource, now):
-        if resource.per_host and self.maybe(0.3):
+        if self.maybe(0.25, "budgets"):
+            self.change_own_budget(resource)
+        elif resource.per_host and self.maybe(0.3):
             host, capacity = self.pick(*HOSTS), self.pick(0, 1, 2, 4 * self.scale)
             resource.host_capacities[host] = capacity
             self.kernel.set_host(resource.name, host, capacity)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.chaos.mutations import edit
 from tests.kernel import test_corners, test_overtaking
+from tests.kernel.call_machine import CallMachine
 from tests.kernel.lab_machine import LabMachine
 from tests.kernel.machine import AdmissionMachine
 from tests.kernel.test_batches import check_batches
@@ -22,6 +23,10 @@ def model(*gates):
 @functools.cache
 def lab(*features):
     return lambda shared, seed: LabMachine(shared, features, seed).run(steps=60)
+
+
+def calls(shared, seed):
+    CallMachine(shared, seed).run(steps=80)
 
 
 def batches(*gates):
@@ -63,6 +68,16 @@ MUTATIONS = {
         "used = '{}'",
         model("budgets"),
     ),
+    "a resource's budget binds nobody": (
+        "_is_under",
+        r"r.budget = b.name",
+        "false",
+        model("budgets"),
+    ),
+    "the guess is the largest": ("_expected_cost", r"avg\(", "max(", model("budgets")),
+    "a call waits for nothing": ("_without_calls", r"-amount", "0", calls),
+    "a guess passes the limit": ("_judge_closely", r"least\(value", "greatest(value", calls),
+    "a hold binds all runtimes": ("_hold_runtime", r"where host = .*;", ";", calls),
     "priority ignored": ("_lanes_by_rank", r"order by rank, ", "order by ", model()),
     "no holding back": (
         "_refuse_lane",
