@@ -207,24 +207,6 @@ def _rates_of(record, resource):
                 yield f"over {per_second} {unit} a second, for {tenant or 'all'}", at, evidence
 
 
-def budget(record):
-    charges, uses = record.tables["charges"], []
-    for c in charges:
-        settled_at = math.inf if c.settled_at is None else c.settled_at
-        uses.append(Use(c.reserved_at, math.inf, c.used, c))
-        uses.append(Use(c.reserved_at, settled_at, c.reserved - c.used, c))
-    for total, limit, at, evidence in excesses(uses, moving_limit(record, limits.BUDGET)):
-        yield f"{total:g} charged to a budget of {limit}", at, evidence
-    charged = collections.Counter((c.request_id, c.attempt) for c in charges)
-    for a in record.attempts:
-        is_due = a.token is not None and "usd" in (a.metadata or ())
-        if (count := charged[a.id, a.attempt]) != is_due:
-            yield f"an attempt was charged {count} times", a.finished, [a]
-    for account in record.tables["budgets"]:
-        if account.used != (total := sum(c.used for c in charges)):
-            yield f"the budget counts {account.used:g}, and its charges {total:g}", None, []
-
-
 def _loaded_models(record):
     """From the decision to load until the agent has seen the memory freed."""
     since = {}

@@ -7,7 +7,7 @@ from tests.chaos import limits
 SLEEP_LIMIT = 2.0  # seconds; far above a hand-off, and below the rounds of maintenance
 # Runners make no offer, models wait for a planner, a lock has no capacity, and the lab's slots
 # are held back by their numbers.
-_UNSEEN = ("builds", "inference", limits.LOCKS, limits.LAB)
+_UNSEEN = ("builds", "inference", limits.PROVIDER, limits.LOCKS, limits.LAB)
 
 
 def _needs(row):

@@ -136,5 +136,5 @@ def surprises(record):
     for event in record.events["surprise"]:
         yield f"{event['actor']} met an unforeseen error", event["at"], event["error"].splitlines()
     for event in record.events["called"]:
-        if event["status"] not in (200, 429, 502, 503):
+        if event["status"] not in (200, 402, 429, 502, 503):
             yield f"the gateway answered {event['status']}", event["at"], [event]

@@ -4,14 +4,22 @@ import collections
 import itertools
 from typing import NamedTuple
 
-from tests.chaos import check_keys, check_lab, check_limits, check_sleepers, check_work
+from tests.chaos import (
+    check_keys,
+    check_lab,
+    check_limits,
+    check_sleepers,
+    check_spending,
+    check_work,
+)
 
 CHECKS = {
     "capacity": check_limits.capacity,
     "slots": check_limits.slots,
     "tokens": check_limits.tokens,
     "rates": check_limits.rates,
-    "budget": check_limits.budget,
+    "budget": check_spending.budget,
+    "calls": check_spending.calls,
     "memory": check_limits.memory,
     "idle": check_limits.idle,
     "sleepers": check_sleepers.sleepers,
@@ -83,6 +91,8 @@ def summary(record):
         "edits under a unique key": len(record.tables["edits"]),
     }
     [merges] = record.tables["merges"]
+    calls = [a for a in record.attempts if check_spending.is_call(a)]
+    statuses = count(event["status"] for event in events["called"])
     groups = {
         "operations": operations,
         "cases of keys and signals": {
@@ -101,6 +111,13 @@ def summary(record):
             ),
             "gangs started": sum(bool(a.hosts and a.token) for a in record.attempts),
             "members stopped for another": sum(a.cause == "gang" for a in record.attempts),
+        },
+        "cases of spending": {
+            "costs guessed": sum(c.is_guess for c in record.tables["charges"]),
+            "calls over the budget": statuses[402],
+            "calls refused": statuses[429],
+            "calls hung up": sum(a.state == "cancelled" for a in calls),
+            "calls that lost their gateway": sum(a.cause == "lease_expired" for a in calls),
         },
         "faults": count(fault["fault"] for fault in events["fault"]),
         "attempts": count(attempt.resource for attempt in record.attempts),

@@ -1,9 +1,7 @@
 """The programs that make the load. Each is some loops, which run until the file `stop` appears."""
 
 import contextlib
-import http.client
 import itertools
-import json
 import os
 import random
 import threading
@@ -76,7 +74,11 @@ def options_for(resource, rng):
     cost = {"tokens": rng.randint(1, 120)} if resource in limits.RATES else {}
     if resource == "paid" or (resource == "mixed" and rng.random() < 0.3):
         options["budget"], cost["usd"] = limits.BUDGET, rng.randint(2, 5)
-    if cost:
+    if resource == "paid" and rng.random() < 0.5:
+        del options["budget"]  # it is the resource's too
+    if resource == "paid" and rng.random() < 0.3:
+        options |= limits.WITHOUT_COST
+    elif cost:
         options["cost"] = options["metadata"] = cost  # the checker reads only the views
     return options
 
@@ -175,30 +177,3 @@ def _enqueue_in_transaction(co, rng, task, args, **options):
     if not commit:
         journal.note("rolled_back", key=args["key"])
     return job if commit else None
-
-
-def caller(port):
-    """Calls models through the gateway."""
-    headers = {"authorization": f"Bearer {os.environ['COORDINATOR_API_TOKEN']}"}
-
-    def call(rng):
-        [model], prompt = rng.choices(list(limits.MODELS), [8, 8, 1]), new_key()
-        body = json.dumps({"model": model, "prompt": prompt, "seconds": rng.uniform(0, 0.05)})
-        link = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
-        try:
-            link.request("POST", "/inference/v1/completions", body, headers)
-            answer = link.getresponse()
-            journal.note(
-                "called",
-                status=answer.status,
-                id=int(answer.getheader("x-coordinator-request", 0)),
-                model=model,
-                prompt=prompt,
-                answer=json.loads(answer.read()),
-            )
-        except (OSError, http.client.HTTPException) as error:
-            journal.note("refused", error=type(error).__name__)
-        finally:
-            link.close()
-
-    run_loops(*[(call, 0.3)] * 3)

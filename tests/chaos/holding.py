@@ -101,5 +101,5 @@ def use(lease, seconds, **facts):
         lease.take_permit(timeout=5)
         journal.note("permit", id=lease.id, token=lease.token, since=since)
     if lease.resource in ("paid", "mixed"):
-        lease.record_usage(usd=lease.id % 3)  # never above the estimate, so there is no debt
+        lease.record_usage(usd=lease.id % 3)  # never above a cost that was stated
     return hold(lease, seconds, **facts)

@@ -50,6 +50,8 @@ class Attempt(NamedTuple):
     hosts: int | None = None  # of a gang's job
     gang: int | None = None  # a member's job
     rank: int | None = None
+    cost: float | None = None
+    estimated: bool = False
 
     @property
     def start(self):
@@ -112,13 +114,13 @@ ATTEMPTS = f"""
     select h.id, h.resource, token, {_at("admitted_at")}, {_at("h.finished_at")}, slots, weight,
         h.state, h.attempt, final, h.task, args ->> 'key', result, {_at("ready_at")}, h.host,
         h.tenant, also, metadata, h.cause, m.model, {_at("g.at")}, h.owner,
-        serial_key, failure_of, {_PLACING}
+        serial_key, failure_of, {_PLACING}, m.cost::float8, m.estimated
     from coordinator.history h left join coordinator.model_calls m using (id, attempt)
     left join late_grant g using (id, token)
     union all
     select id, resource, token, {_at("admitted_at")}, 'infinity', slots, weight, 'running', attempt,
         false, task, args ->> 'key', null, {_at("admitted_at")}, host, tenant, also, metadata, null,
-        null, {_at("g.at")}, owner, serial_key, failure_of, {_PLACING}
+        null, {_at("g.at")}, owner, serial_key, failure_of, {_PLACING}, null, false
     from coordinator.leases left join late_grant g using (id, token)
 """
 TABLES = {
@@ -129,13 +131,14 @@ TABLES = {
         select name, value, {_at("began")} as began, {_at("ended")} as ended
         from limit_change order by ended""",
     "charges": f"""
-        select request_id, c.attempt, reserved::float8, used::float8,
+        select c.budget, h.resource, request_id, c.attempt, reserved::float8, used::float8,
+            coalesce(reserved > 0 and h.metadata ? 'guess', false) as is_guess,
             {_at("coalesce(g.at, reserved_at)")} as reserved_at, {_at("settled_at")} as settled_at
         from coordinator.charges c
         left join coordinator.history h on (h.id, h.attempt) = (c.request_id, c.attempt)
         left join late_grant g on (g.id, g.token) = (h.id, h.token)
         where kind = 'usd'""",
-    "budgets": "select used::float8 from coordinator.budgets where kind = 'usd'",
+    "budgets": "select budget, used::float8 from coordinator.budgets where kind = 'usd'",
     "model_events": f"""
         select model, event, {_at("at")} as at from model_move order by 3""",
     "backfills": f"select token, promised, {_at('starts_by')} as starts_by from backfill",

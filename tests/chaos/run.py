@@ -10,7 +10,7 @@ from functools import partial
 
 import psycopg
 
-from tests.chaos import faults, journal, limits, mutations, scenes
+from tests.chaos import calls, faults, journal, limits, mutations, scenes
 from tests.chaos.check_sleepers import SLEEP_LIMIT
 from tests.chaos.record import Origin, gather
 from tests.chaos.watcher import Watcher
@@ -22,7 +22,8 @@ STALL = 5 * limits.LEASE_TTL  # so long without an ending, and what remains is s
 TRIES_ALONE = 5
 BETWEEN_LULLS = 3.0
 _ENDED = "select (completed + failed + cancelled + interrupted)::bigint from coordinator.totals"
-_REMAINING = "select remaining from coordinator.budgets where kind = 'usd'"
+_REMAINING = """select floor("limit" - used)::bigint from coordinator.budgets where budget = %s"""
+_LOCAL_MODELS = "select count(*) from coordinator.models where kind <> 'remote'"
 _OPEN = "select (busy + queued + delayed)::bigint from coordinator.totals"
 # One more than a tenant may run at once, so the last sleeps, and only an ending can wake it.
 _OVER_A_LIMIT = f"""
@@ -52,12 +53,12 @@ class Run:
         """Return once every resource has been used, and the scenes have been played."""
         for name in ("service", "agent"):
             self.world.actors[name].revive()
-        wait_until(lambda: ask(self.world.dsn, "select count(*) from coordinator.models"), 60)
+        wait_until(lambda: ask(self.world.dsn, _LOCAL_MODELS), 60)
         with ThreadPoolExecutor(1) as pool:
             in_the_lab = pool.submit(scenes.in_the_lab, self.world)
             self._await_load()
             self._watcher.start()
-            self._play([scenes.keys_and_signals])
+            self._play([scenes.keys_and_signals, scenes.guessed_cost, calls.scene])
             self._wait_for([in_the_lab])
         self._dismiss_at = 0.0
 
@@ -98,8 +99,10 @@ class Run:
         """Be the operator, who moves limits while work runs."""
         with contextlib.suppress(psycopg.Error):
             self.world.resize(self._rng.randint(3, 6))
-            if ask(self.world.dsn, _REMAINING) < 5:  # so that the budget does hold requests
-                self.world.raise_budget(self._rng.randint(0, 6))
+            # Only when they run low, so that budgets do hold requests.
+            for name, low, most in [(limits.BUDGET, 5, 6), (limits.CALLS_BUDGET, 50, 150)]:
+                if (left := ask(self.world.dsn, _REMAINING, name)) < low:
+                    self.world.raise_budget(name, max(-left, 0) + self._rng.randint(0, most))
             self.ended = ask(self.world.dsn, _ENDED)
 
     def afflict(self, seed, count, attempts, interval, names):
@@ -136,7 +139,8 @@ class Run:
     def finish(self, calm_seconds):
         world = self.world
         try:
-            world.raise_budget(10**9)
+            for name in (limits.BUDGET, limits.CALLS_BUDGET):
+                world.raise_budget(name, 10**9)
             world.resize(limits.RESOURCES["cpu"]["capacity"])
         except psycopg.Error:  # a finding: the record is still to be checked
             journal.note("surprise", error=traceback.format_exc())

@@ -32,6 +32,7 @@ _URGENT_WAITS = "select count(*) from coordinator.queue where resource = %s and 
 _NOT_BACKFILLED = """
     select count(*) from coordinator.history
     where id = any(%s) and token not in (select token from public.backfill)"""
+_RESERVED = "select sum(reserved) from coordinator.charges where request_id = %s"
 _CAUSE = "select coalesce(cause, state) from coordinator.history where id = %s and attempt = 1"
 
 
@@ -45,6 +46,19 @@ def crowd(world, gate):
 
     with Coordinator(world.dsn, lease_ttl=_PATIENCE) as co, ThreadPoolExecutor(6) as pool:
         list(pool.map(hold, range(6)))
+
+
+def guessed_cost(world):
+    """The second request that states no cost is charged what the first has used."""
+
+    def is_guessed():
+        options = limits.WITHOUT_COST | {"lease_ttl": _PATIENCE, "timeout": _PATIENCE}
+        with co.acquire("paid", priority=100, **options) as lease:
+            lease.record_usage(usd=2)
+            return ask(world.dsn, _RESERVED, lease.id)
+
+    with Coordinator(world.dsn) as co:
+        wait_until(is_guessed, _PATIENCE)
 
 
 def keys_and_signals(world):

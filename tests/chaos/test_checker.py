@@ -5,12 +5,15 @@ from collections import namedtuple
 import pytest
 
 from tests.chaos import checker, soak
-from tests.chaos.limits import FAREWELL, LAB, LOCKS
+from tests.chaos.limits import FAREWELL, LAB, LOCKS, PROVIDER
 from tests.chaos.record import Attempt, Hold, Record, first_traceback
 
 Backfill = namedtuple("Backfill", "token promised starts_by")
 Change = namedtuple("Change", "name value began ended")
-Charge = namedtuple("Charge", "request_id attempt reserved used reserved_at settled_at")
+Account = namedtuple("Account", "budget used")
+Charge = namedtuple(
+    "Charge", "budget resource request_id attempt reserved used reserved_at settled_at"
+)
 Counter = namedtuple("Counter", "name value")
 Edit = namedtuple("Edit", "document key given seen_by")
 Kept = namedtuple("Kept", "id key waits_for")
@@ -25,6 +28,8 @@ API = {"tenant": "acme", "metadata": {"tokens": 100}}
 ORDER, CRAWL = ({"serial_key": key, "tenant": "acme"} for key in ("order", "crawl"))
 RANK_0, RANK_1 = {"host": "worker-1", "rank": 0}, {"host": "worker-2", "rank": 1}
 PREEMPTED = {"state": "interrupted", "cause": "preempted", "preemptible": True, "task": "train"}
+CALL = {"model": "hosted", "metadata": {"route": "/v1/completions"}}
+LOST = {"state": "interrupted", "cause": "lease_expired", "estimated": True}
 SOUND = {
     "died": Attempt(1, "solo", 10, 0.0, 1.0, [0], state="interrupted", final=False, **JOB),
     "retried": Attempt(1, "solo", 11, 1.0, 2.0, [0], attempt=2, result=11, **JOB),
@@ -42,6 +47,8 @@ SOUND = {
     "call 3": Attempt(13, "api", 52, 0.2, 0.5, [2], **API),
     "paid 1": Attempt(14, "paid", 60, 0.0, 1.0, [0], metadata={"usd": 8}),
     "paid 2": Attempt(15, "paid", 61, 1.0, 2.0, [0], metadata={"usd": 8}),
+    "answered": Attempt(17, PROVIDER, 65, 0.0, 1.0, cost=18, **CALL),
+    "lost": Attempt(18, PROVIDER, 66, 2.0, 4.0, cost=10, **CALL, **LOST),
     "bytes": Attempt(16, "inference", 70, 2.0, 3.0, metadata={"memory": 4000}),
     "first": Attempt(30, "keyed", 80, 0.0, 1.0, [0], state="suspended", final=False, **ORDER),
     "resumed": Attempt(30, "keyed", 86, 2.0, 3.0, [0], attempt=2, **ORDER),
@@ -98,9 +105,16 @@ def sound():
         "limit_changes": [
             Change("cpu", 4, -1, -1),
             Change("spend", 10, -1, -1),
+            Change("calls", 28, -1, -1),
             Change("cpu", 3, 1.5, 1.6),
         ],
-        "charges": [Charge(14, 1, 8, 2, 0.0, 1.0), Charge(15, 1, 8, 8, 1.0, 2.0)],
+        "charges": [
+            Charge("spend", "paid", 14, 1, 8, 2, 0.0, 1.0),
+            Charge("spend", "paid", 15, 1, 8, 8, 1.0, 2.0),
+            Charge("calls", PROVIDER, 17, 1, 5, 18, 0.0, 1.0),
+            Charge("calls", PROVIDER, 18, 1, 10, 10, 2.0, 4.0),
+        ],
+        "budgets": [Account("spend", 10), Account("calls", 28)],
         "counters": [Counter("solo/0", 2)],
         "increments": [Increment("solo/0", 1, 1, 11), Increment("solo/0", 2, 2, 12)],
         "model_events": [Move("large", "load_started", 0.0), Move("large", "unloaded", 5.0)],
@@ -128,6 +142,8 @@ def sound():
         note("signalled", id=id, key=key)(record)
     for id, wait, key in [(70, 0, None), (70, 1, "yes"), (70, 1, "yes"), (71, 0, FAREWELL)]:
         note("heard", id=id, wait=wait, key=key)(record)
+    for _ in range(2):
+        note("received", model="hosted")(record)
     for token in (103, 104):
         note("finished", token=token)(record)
     see()(record)
@@ -170,6 +186,13 @@ def add(table, row):
     return lambda record: record.tables[table].append(row)
 
 
+def recharge(place, **facts):
+    def change(record):
+        record.tables["charges"][place] = record.tables["charges"][place]._replace(**facts)
+
+    return change
+
+
 def lost_together(record):
     for name in ("heavy", "light"):
         alter(name, task="work", state="interrupted", cause="lease_expired", owner="w")(record)
@@ -194,7 +217,15 @@ BROKEN = [
     ("rates", alter("call 3", admitted=0.1)),
     ("rates", alter("call 3", metadata={"tokens": 101})),
     ("rates", note("permit", id=11, since=0.19, at=0.2)),
-    ("budget", add("charges", Charge(99, 1, 3, 0, 0.5, 0.6))),
+    ("budget", add("charges", Charge("spend", "paid", 99, 1, 3, 0, 0.5, 0.6))),
+    ("budget", recharge(3, reserved=11)),  # after use above an estimate
+    ("budget", recharge(1, used=7)),
+    ("budget", alter("lost", attempt=2)),
+    ("calls", alter("answered", cost=17)),
+    ("calls", recharge(3, settled_at=None)),
+    ("calls", alter("lost", estimated=False)),
+    ("calls", note("called", id=17, status=429)),
+    ("calls", note("received", model="hosted")),
     ("budget", alter("paid 2", attempt=2)),
     ("memory", alter("bytes", metadata={"memory": 4001})),
     ("memory", add("model_events", Move("small", "load_started", 2.5))),

@@ -32,8 +32,8 @@ def test_a_short_run_with_every_kind_of_fault_breaks_no_guarantee():
     [waits] = re.findall(r"^[\d,]+ waits seen: (.*)", run.stdout, re.MULTILINE)
     gates = {"slots", "host_slots", "tenant_limit", "tenant_rate", "rate", "budget", "memory"}
     assert gates <= set(re.findall(r"[a-z_]+", waits))
-    keyed, in_lab = re.findall(r"^[\d,]+ cases [a-z ]+: (.*)", run.stdout, re.MULTILINE)
-    assert not re.search(r"(^| )0 ", f"{keyed} {in_lab}")
+    keyed, in_lab, spending = re.findall(r"^[\d,]+ cases [a-z ]+: (.*)", run.stdout, re.MULTILINE)
+    assert not re.search(r"(^| )0 ", f"{keyed} {in_lab} {spending}")
 
 
 # What each mutation must make fail: one of these checks.
@@ -51,6 +51,8 @@ CAUGHT_BY = {
     "backfill-limits": {"promises"},
     "victims-exit": {"preemption"},
     "whole-gangs": {"gangs"},
+    "call-charges": {"budget"},
+    "lost-calls": {"calls"},
 }
 
 
@@ -59,10 +61,13 @@ CAUGHT_BY = {
     ("missing", "faults"),
     [
         ("ledger-lock whole-gangs", "--only skew --faults 6 --load 2"),
-        ("token-check serial-order failure-reports", "--only wake_beside_successor --faults 1"),
+        (
+            "token-check serial-order failure-reports lost-calls",
+            "--only wake_beside_successor --faults 1",
+        ),
         ("recovery signal-wake-ups backfill-limits", "--only kill_holder --faults 1"),
         (
-            "wake-ups serial-limits signal-repeats followers victims-exit",
+            "wake-ups serial-limits signal-repeats followers victims-exit call-charges",
             "--only skew --faults 1 --calm 1 --load 2",
         ),
     ],

@@ -6,7 +6,7 @@ import threading
 import psycopg
 from psycopg.rows import dict_row
 
-from tests.chaos import journal
+from tests.chaos import journal, limits
 from tests.support.replication import APPLICATION
 
 _EVERY = 0.25
@@ -31,7 +31,8 @@ VIEWS = {
     "workers": "select host, resources, idle from coordinator.workers",
     "rates": "select resource, tenant, unit, available, retry_at is not null as blocked"
     " from coordinator.rates where available is not null",
-    "budgets": "select remaining::float8 from coordinator.budgets where kind = 'usd'",
+    "budgets": "select remaining::float8 from coordinator.budgets"
+    f" where budget = '{limits.BUDGET}'",
 }
 
 

@@ -17,12 +17,14 @@ import psycopg
 
 from coordinator import Coordinator
 from coordinator.db.schema import migration
-from tests.chaos import clients, journal, keyed, lab, limits, mutations
+from tests.chaos import calls, clients, journal, keyed, lab, limits, mutations
 from tests.chaos.actors import Actor, command
 from tests.support.proxy import Proxy
 from tests.support.replication import Pair, ask, multi_host
 
+TOKEN = "COORDINATOR_API_TOKEN"
 APP = "tests.chaos.tasks:co"
+RUNTIME = [sys.executable, "-S", str(Path(__file__).with_name("runtime.py"))]
 TABLES = """
     create table counter (name text primary key, value bigint not null) with (fillfactor = 20);
     create table increment (counter text, value bigint, id bigint, token bigint);
@@ -40,7 +42,8 @@ TABLES = """
         return null;
     end $$;
     create trigger note after insert on coordinator._lease for each row
-        when (new.options ?| array['also', 'budget', 'memory']) execute function note_grant();
+        when (new.options ?| array['also', 'budget', 'memory'] or new.options -> 'metadata' ? 'usd')
+        execute function note_grant();
     create table model_move (model text, event text, at timestamptz);
     create function note_move() returns trigger language plpgsql as $$ begin
         insert into public.model_move values (new.model, new.event, clock_timestamp());
@@ -92,14 +95,22 @@ def free_port():
             return address[1]
 
 
+@contextlib.contextmanager
+def provider():
+    """Gives the URL of a remote runtime. No fault strikes it, and it ends with this process."""
+    words = [*RUNTIME, limits.HOSTED, str(port := free_port())]
+    environment = os.environ | {journal.ACTOR: "provider"}
+    with subprocess.Popen(words, stdin=subprocess.PIPE, env=environment):
+        yield f"http://127.0.0.1:{port}/v1"
+
+
 def host_file(folder, lease_ttl):
-    runtime = Path(__file__).with_name("runtime.py")
     lines = [
         f"name = {limits.MODEL_HOST!r}\nmemory = {limits.MEMORY}\nlease_ttl = {lease_ttl}",
         "max_wait = 1\nstop_grace = 1\n[runtimes.toy]\nkind = 'process'",
     ]
     for model, size in limits.MODELS.items():
-        words = json.dumps([sys.executable, "-S", str(runtime), model, "{port}"])
+        words = json.dumps([*RUNTIME, model, "{port}"])
         lines += [f"[runtimes.toy.models.{model}]\ncommand = {words}"]
         lines += [f"memory = {size}\nparallel = {limits.PARALLEL}"]
     (path := folder / "host.toml").write_text("\n".join(lines))
@@ -114,7 +125,7 @@ class World:
         self.actors = {}
         self.server_fault = threading.Lock()
         self._seed, self._load = seed, load
-        self._budget = 0
+        self._budgets = collections.Counter()
         self._stack = contextlib.ExitStack()
         os.environ |= {journal.FOLDER: str(folder), journal.ACTOR: "harness"}
         os.environ["CHAOS_SEED"] = f"{seed}-harness"  # with which its jobs' keys begin
@@ -124,7 +135,7 @@ class World:
             home = stack.enter_context(server_folder())
             self.pair = Pair(home, synchronous=True, settings=SERVER_SETTINGS)
             stack.callback(self._keep_server_logs)
-            self._install()
+            self._install(stack.enter_context(provider()))
             self.pair.add_standby()
             self.proxies = [stack.enter_context(Proxy(each.dsn)) for each in self.pair.servers]
             for proxy in self.proxies:
@@ -159,10 +170,10 @@ class World:
     def resize(self, capacity):
         self._change("cpu", capacity, "register_resource('cpu', capacity => %s)")
 
-    def raise_budget(self, amount):
-        self._budget += amount
-        setting = f"set_budget('{limits.BUDGET}', jsonb_build_object('usd', %s))"
-        self._change(limits.BUDGET, self._budget, setting)
+    def raise_budget(self, name, amount):
+        self._budgets[name] += amount
+        setting = f"set_budget('{name}', jsonb_build_object('usd', %s))"
+        self._change(name, self._budgets[name], setting)
 
     def _change(self, name, value, call):
         statement = (
@@ -171,8 +182,10 @@ class World:
         )
         ask(self.dsn, statement, name, value, value)
 
-    def _install(self):
+    def _install(self, provider_url):
         migration.upgrade(self.dsn)
+        models = json.dumps({limits.HOSTED: {}})
+        ask(self.dsn, "select coordinator.set_runtime('cloud', %s, %s)", provider_url, models)
         with Coordinator(self.dsn) as co:
             for name, settings in limits.RESOURCES.items():
                 if name != limits.LOCKS:
@@ -194,13 +207,22 @@ class World:
                 [limits.COUNTED, limits.LOCK_NAMES],
             )
         self.resize(limits.RESOURCES["cpu"]["capacity"])
-        self.raise_budget(10)
+        self._set_up_spending()
 
-    def _token(self, kind, workspace=None):
-        secret = ask(
-            self.dsn, "select secret from coordinator.create_token(%s, %s)", kind, workspace
-        )
-        return {"COORDINATOR_API_TOKEN": secret}
+    def _set_up_spending(self):
+        self.raise_budget(limits.BUDGET, 10)
+        self.raise_budget(limits.CALLS_BUDGET, 300)
+        with Coordinator(self.dsn) as co:
+            co.register_resource("paid", budget=limits.BUDGET)
+            co.register_resource(limits.PROVIDER, budget=limits.CALLS_BUDGET)  # and the caller's
+            co.set_rate(limits.PROVIDER, adaptive=True, initial_rate=100, min_rate=10)
+        prices = [price * 10**6 for price in limits.PRICES]
+        for model in (*limits.MODELS, limits.HOSTED):
+            ask(self.dsn, "select coordinator.set_model(%s, %s, %s)", model, *prices)
+
+    def _token(self, kind, workspace=None, **settings):
+        create = "select secret from coordinator.create_token(%s, %s, settings => %s)"
+        return {TOKEN: ask(self.dsn, create, kind, workspace, json.dumps(settings))}
 
     def _cast(self):
         dsn, port = multi_host(*(proxy.dsn for proxy in self.proxies)), free_port()
@@ -225,7 +247,9 @@ class World:
         remote = self._token("operator") | {"COORDINATOR_DSN": url}
         add("tickets-http", clients.tickets, ["solo", "cpu", "render"], **remote)
         add("producer", clients.producer, keyed.loops, lab.loops)
-        add("caller", clients.caller, port, **self._token("client", workspace))
+        token = self._token("client", workspace, budget=limits.CALLS_BUDGET)
+        self.port, self.caller_secret = port, token[TOKEN]
+        add("caller", calls.caller, port, **token)
 
     def _keep_server_logs(self):
         for server in self.pair.servers:
