@@ -1,5 +1,9 @@
 -- Holds and debts: what reports have left in the way of admission, and how an operator clears it.
 
+-- The resource under which a hold on a model's runtime is listed and cleared.
+create or replace function _resource_of_runtime(m _model) returns text
+language sql immutable return case when m.kind = 'remote' then m.host else 'inference' end;
+
 create or replace view holds as
 select r.name as resource, null::text as budget, nullif(bucket.tenant, '') as tenant, held.kind, held.unit,
     trim_scale(round(held.amount::numeric, 6)) as amount, held.until
@@ -21,6 +25,9 @@ cross join lateral (
         and _learned(declared.declaration, bucket) < _learned(declared.declaration, common)
 ) held (kind, unit, amount, until)
 union all
+select _resource_of_runtime(m), null, null, 'backpressure', null, null, max(m.held_until)
+from _model m where m.held_until > (select _now()) group by 1
+union all
 select null, budgets.budget, budgets.tenant, 'debt', budgets.kind, budgets.debt,
     case when budgets."limit" > 0 and budgets.debt <= 10000 * budgets."limit"
         then _period_end(b, budgets.period_start, ceil(budgets.debt / budgets."limit")::integer) end
@@ -28,7 +35,7 @@ from budgets join _budget b on b.name = budgets.budget and b.retired_at is null
 where budgets.debt > 0;
 comment on view holds is 'What reports of backpressure and use have left in the way of admission.';
 select _describe_columns('holds', '{
-    "resource": "The resource, for a hold on a rate.",
+    "resource": "The resource, for a hold on a rate or on a model''s runtime.",
     "budget": "The budget, for a debt to one.",
     "tenant": "Who is held back. Null: everybody.",
     "kind": "backpressure, debt, or slowed: a workspace has learned a lower rate than the resource has.",
@@ -41,13 +48,19 @@ create or replace function clear_hold(
 ) language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
 #variable_conflict use_variable
 declare
-    v record := _open((_find_resource(resource)).id);
-    l _ledger := v.l;
+    v_hosts text[] := array(
+        select distinct m.host from _model m
+        where _resource_of_runtime(m) = resource and m.held_until > _now() and tenant is null order by 1);
+    v record;
+    l _ledger;
     v_old jsonb;
     v_rate _rate;
     v_bucket _bucket;
 begin
     perform _check_name('tenant', coalesce(tenant, '-'));
+    perform _lock_model_host(host) from unnest(v_hosts) host;
+    v := _open((_find_resource(resource)).id);
+    l := v.l;
     select count(*), jsonb_agg(jsonb_strip_nulls(to_jsonb(holds) - 'resource')) into cleared, v_old
     from holds where holds.resource = resource and (tenant is null or holds.tenant = tenant);
     -- Clearing changes no setting, so no trigger records it.
@@ -65,7 +78,8 @@ begin
         and _bucket.tenant <> '' and not _bucket.per_tenant;
     delete from _permit_wait
     where _permit_wait.resource_id = l.resource_id and _permit_wait.tenant = coalesce(tenant, _permit_wait.tenant);
-    perform _advance(v.r, _wake(l, '{rate/}'));
+    update _model m set held_until = null where m.host = any(v_hosts) and m.held_until is not null;
+    perform _advance(v.r, _wake(l, '{rate/,model/}'));
     details := '{}';
 end $$;
 comment on function clear_hold is

@@ -300,6 +300,10 @@ PROBES = {
     "Budgets of a token": budgets_of_a_token,
     "Units in a cost": lambda rig, n: rig.enqueue(cost=dict.fromkeys(names(n), 1)),
     "Models in `reserve_models`": lambda rig, n: rig.enqueue(reserve_models=names(n)),
+    "Fallbacks of a model": lambda rig, n: rig.kernel.set_model("large", fallbacks=names(n)),
+    "Models of a remote runtime": lambda rig, n: rig.kernel.set_runtime(
+        "cloud", "http://127.0.0.1:9", {name: {} for name in names(n)}
+    ),
     "Capabilities of a job": lambda rig, n: rig.enqueue(capabilities=names(n), secrets=names(n)),
     "Labels of a job": lambda rig, n: rig.enqueue(labels=names(n)),
     "A label": lambda rig, n: rig.enqueue(labels=["x" * n]),

@@ -168,6 +168,15 @@ def test_a_refusal_holds_only_its_runtime(team, model, other):
     assert waiting.poll().status == "admitted"
 
 
+@pytest.mark.parametrize(("model", "resource"), [("big", "runtime:cloud"), ("small", "inference")])
+def test_an_operator_sees_and_clears_the_hold_of_a_runtime(team, model, resource):
+    team.report("report_inference_backpressure", team.call(model), "30")
+    team.clock.advance(1)
+    waiting = team.call(model)
+    assert team.rows("select resource, kind from coordinator.holds") == [(resource, "backpressure")]
+    assert (team.clear_hold(resource).cleared, waiting.admitted) == (1, True)
+
+
 def test_a_call_that_can_fall_back_does_not_wait_out_a_hold(team):
     team.declare(fallbacks="small", parallel=1)
     running, waiting = team.call(), team.call()
