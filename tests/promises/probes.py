@@ -138,6 +138,16 @@ def resources_in_also(rig, count):
     return rig.enqueue(also=dict.fromkeys(names(count), 1))
 
 
+def fallbacks(rig, count):
+    rig.co.set_model("large", fallbacks=names(count))
+    return len(rig.co.model_settings()[0].fallbacks) == count
+
+
+def remote_models(rig, count):
+    rig.co.set_runtime("cloud", "http://127.0.0.1:9", {name: {} for name in names(count)})
+    return len(rig.co.models(host="runtime:cloud")) == count
+
+
 def budgets_of_a_token(rig, count):
     for name in names(count):
         rig.kernel.set_budget(name, {"usd": 1})
@@ -300,10 +310,8 @@ PROBES = {
     "Budgets of a token": budgets_of_a_token,
     "Units in a cost": lambda rig, n: rig.enqueue(cost=dict.fromkeys(names(n), 1)),
     "Models in `reserve_models`": lambda rig, n: rig.enqueue(reserve_models=names(n)),
-    "Fallbacks of a model": lambda rig, n: rig.kernel.set_model("large", fallbacks=names(n)),
-    "Models of a remote runtime": lambda rig, n: rig.kernel.set_runtime(
-        "cloud", "http://127.0.0.1:9", {name: {} for name in names(n)}
-    ),
+    "Fallbacks of a model": fallbacks,
+    "Models of a remote runtime": remote_models,
     "Capabilities of a job": lambda rig, n: rig.enqueue(capabilities=names(n), secrets=names(n)),
     "Labels of a job": lambda rig, n: rig.enqueue(labels=names(n)),
     "A label": lambda rig, n: rig.enqueue(labels=["x" * n]),
