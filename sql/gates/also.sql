@@ -109,8 +109,8 @@ begin
                 v_refusal := _promised_to_others(r, l, v_request, p_host);
             end if;
         end if;
-        if v_refusal.scope in ('lane', 'group') then
-            v_refusal.scope := 'lane';
+        if v_refusal.scope in ('lane', 'group', 'request') then
+            v_refusal.scope := replace(v_refusal.scope, 'group', 'lane');
             refusal := v_refusal;
             refused_by := r.id;
             return;
@@ -245,7 +245,9 @@ begin
         l.turn_at := greatest(l.turn_at, _now());
         v := _also_refusal(w, p_host, l.turn_at, p_admitting);
         refusal := v.refusal;
-        if p_admitting and refusal.gate is not null then
+        if refusal.scope = 'request' then
+            return;
+        elsif p_admitting and refusal.gate is not null then
             perform _claim_also(w, p_host, refusal, v.refused_by);
             l := _attend_to(l, v.refused_by);
         end if;

@@ -133,6 +133,23 @@ def test_a_call_does_not_wait_for_one_budget_if_another_is_spent(team, spent):
     assert waiting.poll().details["cause"] == "budget_exhausted"
 
 
+def test_a_call_past_a_limit_of_requests_does_not_wait_for_those_that_run(team):
+    team.set_budget("spend", {"requests": 1})
+    team.register_resource("inference", budget="spend")
+    assert team.call().admitted
+    refused(team.call, "CO010", "1 of 1 used")
+
+
+def test_a_budget_set_on_inference_fails_a_remote_call_that_waits_for_its_slot(team):
+    team.set_budget("spend", {"usd": 4})
+    team.register_resource("inference", capacity=1)
+    running, waiting = team.call(), team.call()
+    team.register_resource("inference", budget="spend")
+    running.release()
+    assert waiting.poll().details.get("cause") == "budget_exhausted"
+    assert team.call("small").admitted
+
+
 def test_a_budget_of_money_takes_no_remote_call_without_a_price(team):
     team.set_budget("spend", {"usd": 12})
     team.register_resource("inference", budget="spend")

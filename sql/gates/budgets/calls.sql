@@ -17,6 +17,7 @@ begin
         (select jsonb_object_agg(key, -amount) from (
             select key, sum(value::numeric) as amount from _running_charge, jsonb_each(granted)
             where budget_id = b.id and account = p_account and period_start is not distinct from _period_start(b, p_now)
+                and key <> 'requests'  -- which no call gives back
                 and exists (select from _lease where id = request_id and options ? 'metered' offset 0)
             group by key) sums) as running
     into v;
