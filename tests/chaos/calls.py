@@ -66,37 +66,43 @@ def caller(port):
     clients.run_loops(*[(call, 0.3)] * 3)
 
 
-def scene(world):
-    """A call is too dear, one is refused, a caller hangs up, and the gateway dies in a call."""
+def _hosted(world, **fields):
+    return Call(world.port, world.caller_secret, limits.HOSTED, **({"max_tokens": 1} | fields))
 
-    def hosted(**fields):
-        return Call(world.port, world.caller_secret, limits.HOSTED, **({"max_tokens": 1} | fields))
 
-    def is_answered(status, **fields):
-        with hosted(**fields) as call:
-            call.send()
-            return call.read() == status
+def _is_answered(world, status, **fields):
+    with _hosted(world, **fields) as call:
+        call.send()
+        return call.read() == status
 
-    def is_cut_off(cut):
-        """The provider has the call, and would take a minute over it."""
-        with hosted(seconds=_PATIENCE, stream=True) as call:
-            call.send()
-            wait_until(lambda: was_received(call) or call.has_answer(), _PATIENCE, interval=0.05)
-            return was_received(call) and cut()
 
-    def was_received(call):
+def _is_cut_off(world, cut):
+    """The provider has the call, and would take a minute over it."""
+
+    def was_received():
         notes = journal.read(world.folder, "provider.*")
         return any(note.get("prompt") == call.prompt for note in notes)
 
-    def kill_the_gateway():
+    with _hosted(world, seconds=_PATIENCE, stream=True) as call:
+        call.send()
+        wait_until(lambda: was_received() or call.has_answer(), _PATIENCE, interval=0.05)
+        return was_received() and cut()
+
+
+def end_badly(world):
+    """A call is too dear, the provider refuses one, and a caller hangs up."""
+    for step in (
+        lambda: _is_answered(world, 402, max_tokens=10**6),
+        lambda: _is_answered(world, 429, refuse=True),
+        lambda: _is_cut_off(world, lambda: ask(world.dsn, _HUNG_UP)),  # in an earlier try
+    ):
+        wait_until(step, _PATIENCE, interval=0.2)
+
+
+def lose_the_gateway(world):
+    def kill():
         with (service := world.actors["service"]).afflicted:
             service.kill()
         return True
 
-    for step in (
-        lambda: is_answered(402, max_tokens=10**6),
-        lambda: is_answered(429, refuse=True),
-        lambda: is_cut_off(lambda: ask(world.dsn, _HUNG_UP)),  # in an earlier try
-        lambda: is_cut_off(kill_the_gateway),
-    ):
-        wait_until(step, _PATIENCE, interval=0.2)
+    wait_until(lambda: _is_cut_off(world, kill), _PATIENCE, interval=0.2)

@@ -54,12 +54,13 @@ class Run:
         for name in ("service", "agent"):
             self.world.actors[name].revive()
         wait_until(lambda: ask(self.world.dsn, _LOCAL_MODELS), 60)
-        with ThreadPoolExecutor(1) as pool:
-            in_the_lab = pool.submit(scenes.in_the_lab, self.world)
+        with ThreadPoolExecutor(3) as pool:
+            early = (scenes.in_the_lab, scenes.guessed_cost, calls.end_badly)
+            under_way = [pool.submit(scene, self.world) for scene in early]
             self._await_load()
             self._watcher.start()
-            self._play([scenes.keys_and_signals, scenes.guessed_cost, calls.scene])
-            self._wait_for([in_the_lab])
+            self._play([scenes.keys_and_signals, calls.lose_the_gateway])
+            self._wait_for(under_way)
         self._dismiss_at = 0.0
 
     def _await_load(self):
