@@ -34,3 +34,5 @@ create table _runtime (
     key_header text,
     models jsonb not null
 );
+
+create index _resource_of_model on _resource (name) where name like 'inference:%';

@@ -193,6 +193,11 @@ def test_only_a_bound_that_the_runtime_keeps_is_one(route, fields, tokens):
     assert (options["max_output_tokens"], options["open_ended"]) == expected
 
 
+def test_a_body_that_would_take_long_to_parse_is_refused():
+    with pytest.raises(InvalidArgument, match="over 1,000,000"):
+        ModelCall.read(CHAT, b'{"model": "x", "messages": [%s[]]}' % (b"[]," * 10**6))
+
+
 def test_images_and_sound_are_not_text():
     blob, text = "A" * 100_000, "word " * 800
     parts = [

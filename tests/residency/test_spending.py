@@ -150,6 +150,21 @@ def test_a_budget_set_on_inference_fails_a_remote_call_that_waits_for_its_slot(t
     assert team.call("small").admitted
 
 
+def test_a_bound_above_the_burst_puts_no_rate_in_debt(team):
+    team.register_resource("inference", rate="1500 tokens/hour")
+    ticket = team.call("small", (10, 10**6))
+    assert (ticket.admitted, team.available()["1500 tokens/hour"]) == (True, 0)
+    team.end(ticket, input_tokens=10, output_tokens=90)
+    assert team.available()["1500 tokens/hour"] == 1400
+
+
+def test_a_models_own_queues_bind_it_under_any_of_its_names(team):
+    team.declare(aliases=["large"])
+    team.register_resource("inference:LARGE:latest", capacity=2)
+    team.register_resource("inference:big", capacity=1)
+    assert [team.call(name).admitted for name in ("large", "big", "small")] == [True, False, True]
+
+
 def test_a_budget_of_money_takes_no_remote_call_without_a_price(team):
     team.set_budget("spend", {"usd": 12})
     team.register_resource("inference", budget="spend")

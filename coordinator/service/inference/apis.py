@@ -29,6 +29,7 @@ _NO_RETRY = {"x-should-retry": "false"}
 _STATUSES: list[tuple[type[Exception], int, str, dict[str, str] | None]] = [
     (errors.UnknownModel, 404, "model_not_found", None),
     (errors.ModelTooLarge, 400, "model_too_large", None),
+    (errors.TooLarge, 413, "body_too_large", None),
     (errors.InvalidArgument, 400, "invalid_request", None),
     (errors.BudgetExhausted, 402, "budget_exhausted", None),
     (errors.NotAuthorized, 403, "permission_denied", None),

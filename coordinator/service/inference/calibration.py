@@ -104,7 +104,7 @@ class Calibration:
     def __init__(self) -> None:
         self._profiles: OrderedDict[tuple[str, str, str | None], Profile] = OrderedDict()
 
-    def profile(self, model: str, route: str, caller: str) -> Profile:
+    def profile(self, model: str, route: str, caller: str | None) -> Profile:
         own = self._profiles.get((model.lower(), route, caller))
         if own and len(own.samples) >= _FEW:
             return own

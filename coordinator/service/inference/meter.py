@@ -1,6 +1,7 @@
 """What one call to one model is charged: an estimate at admission, and its use at the end."""
 
 import time
+from statistics import median_low
 from typing import Any
 
 from coordinator.service.inference.calibration import UNKNOWN_LENGTH, Calibration, Profile, Sample
@@ -35,6 +36,12 @@ class Meter:
 
     def likely_output_tokens(self) -> int:
         return min(self._in_all_answers(self._profile().usual_length), self._max_output_tokens)
+
+    def usual_size(self) -> tuple[int, int]:
+        """Its input and output, but no more than is usual: others may fit where it would not."""
+        profile = self._calibration.profile(self._model, self._call.route, None)
+        prompts = [each.prompt[1] for each in profile.samples if each.prompt] or [self.input_tokens]
+        return min(self.input_tokens, median_low(prompts)), self.likely_output_tokens()
 
     def start(self) -> None:
         """The call is on its way to the runtime."""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_json
 
-from coordinator.errors import InvalidArgument
+from coordinator.errors import InvalidArgument, TooLarge
 from coordinator.records import Placement
 from coordinator.service.inference import control, demand
 from coordinator.service.inference.apis import COMPLETION_ROUTES, api_of
@@ -22,6 +22,7 @@ _SETTINGS = (
 )
 _KEYS = demand.KEYS | set(_SETTINGS)
 LARGE_BODY = 256 * 1024
+_MOST_MARKS = 1_000_000  # parsing stops every stream, for a time that goes by lists, objects and keys
 
 
 @dataclass(slots=True)
@@ -37,6 +38,8 @@ class ModelCall:
     @classmethod
     def read(cls, route: str, body: bytes) -> "ModelCall":
         body = body.removeprefix(codecs.BOM_UTF8)
+        if len(body) > _MOST_MARKS and sum(map(body.count, b"[{:")) > _MOST_MARKS:
+            raise TooLarge(f"the body has over {_MOST_MARKS:,} of the characters [, {{ and :")
         try:
             fields = from_json(body, allow_inf_nan=False)
         except ValueError as error:

@@ -158,8 +158,7 @@ class Relay:
 
     def _start_limits_report(self) -> None:
         if self._limits and not self._limits_report:
-            size = self._meter.input_tokens, self._meter.likely_output_tokens()
-            limits = encode(in_calls(self._limits, *size), "the limits")
+            limits = encode(in_calls(self._limits, *self._meter.usual_size()), "the limits")
             report = self._report("report_inference_limits", limits=limits)
             self._limits_report = asyncio.create_task(report)
 

@@ -76,13 +76,29 @@ begin
     end loop;
 end $$;
 
+-- A call's options, with no cost above a burst: a mere bound must not put a rate in debt.
+create or replace function _within_bursts(r _resource, p_options jsonb) returns jsonb
+language sql stable as $$
+    select p_options || jsonb_build_object('cost', coalesce(p_options -> 'cost', '{}') || coalesce(jsonb_object_agg(unit, cost), '{}'))
+    from (
+        select unit, least(_estimate(p_options, unit), min(burst)::numeric) as cost
+        from unnest(_rates_of(r, p_options)) each_rate, unnest(each_rate.rules) each_rule group by unit) capped
+$$;
+
 create or replace function _rates_charge(r _resource, inout l _ledger, inout choices _choice[])
 language plpgsql as $$
 declare
-    v_units text[] := _draw(r, array(select options from unnest(choices)), l.turn_at, true);
+    v_drawn _choice[] := choices;
+    v_units text[];
+    c _choice := choices[1];
 begin
+    if c.options ? 'metered' then  -- it comes alone
+        c.options := _within_bursts(r, c.options);
+        v_drawn := array[c];
+    end if;
+    v_units := _draw(r, array(select options from unnest(v_drawn)), l.turn_at, true);
     if v_units <> '{}' then
-        insert into _permit select id, r.id, _estimates(options, v_units), l.turn_at, false, false from unnest(choices);
+        insert into _permit select id, r.id, _estimates(options, v_units), l.turn_at, false, false from unnest(v_drawn);
     end if;
 end $$;
 

@@ -29,6 +29,15 @@ begin
     return _find_resource('inference');
 end $$;
 
+-- The resources `inference:NAME`, for any of a model's names in any spelling.
+create or replace function _own_queues(p_name text) returns text[]
+language plpgsql stable as $$
+begin
+    return array(
+        select name from _resource where name like 'inference:%' and _model_key(substr(name, 11)) = any(array(
+            select sibling.key from _model_name own join _model_name sibling using (model_id) where own.name = p_name)));
+end $$;
+
 -- The queue and the checked options that a token's call gets.
 --
 -- It waits on `inference:MODEL` if there is one, else on its remote runtime's resource, else on `inference`. It pays the
@@ -43,6 +52,7 @@ declare
     v_terms record := _model_terms(v_name);
     v_budgets jsonb := '[]';
     v_also jsonb := '{}';
+    v_own text[];
     v_priority integer;
     v_other _resource;
     v record;
@@ -64,14 +74,17 @@ begin
         _call_priority(v_caller.settings ->> 'max_priority'), (v_caller.details -> 'workspace_max_priority')::integer);
 
     select bool_and(m.kind = 'llama-server') as lacks_ollama_routes, min(m.host) filter (where m.kind = 'remote') as remote,
-        array_agg('inference:' || m.model) as own
+        exists (select from _resource where name like 'inference:%') as any_own
     into v from _model_name join _model m on m.id = _model_name.model_id where _model_name.name = v_name;
     if p_api = 'ollama' and v.lacks_ollama_routes then
         perform _refuse(format(
             'model %s runs on llama-server, which has no Ollama routes: call it under /v1', _quoted(p_model)));
     end if;
+    if v.any_own then
+        v_own := _own_queues(v_name);
+    end if;
     for v_other in
-        select * from _resource where name = any(v.own || array[v.remote, 'inference']) and not dropped
+        select * from _resource where name = any(v_own || array[v.remote, 'inference']) and not dropped
         order by name = 'inference', name collate "C"
     loop
         if r.id is null then
@@ -79,7 +92,7 @@ begin
             continue;
         end if;
         v_budgets := case when v_other.budget is null then v_budgets else v_budgets || to_jsonb(v_other.budget) end;
-        if v.remote is not null
+        if (v.remote is not null or v_other.name <> 'inference')
             and (v_other.capacity is not null or v_other.state <> 'available' or not v_other.gates <@ '{budgets}')
         then
             v_also := v_also || jsonb_build_object(v_other.name, 1);

@@ -35,7 +35,7 @@ begin
         where paced_resource.name = m.host and m.kind = 'remote' or not exists (
             select from _model other
             where (other.host, other.url) is distinct from (m.host, m.url)
-                and (paced_resource.name <> 'inference:' || m.model or other.model = m.model)));
+                and (paced_resource.name = 'inference' or other.model = m.model)));
 end $$;
 
 create or replace function report_inference_backpressure(

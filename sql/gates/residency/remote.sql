@@ -20,11 +20,12 @@ end $$;
 create or replace function _key_variable(p_runtime text) returns text
 language sql immutable as $$ select regexp_replace(upper(p_runtime), '[^A-Z0-9]', '_', 'g') collate "C" $$;
 
--- It has no limit of its own: it starts high, and follows what the provider says.
+-- It has no limit of its own: it starts high, and follows what the provider says. One caller can provoke refusals, so
+-- it stays at a call a second, and holds see to anything slower.
 create or replace function _remote_defaults() returns jsonb
 language sql immutable as $$ select '{
     "queue": {"unlimited": true, "strict_priority": true, "max_depth": 512},
-    "rate": {"adaptive": true, "initial_rate": 1000, "min_rate": 0.01, "max_rate": 10000}
+    "rate": {"adaptive": true, "initial_rate": 1000, "min_rate": 1, "max_rate": 10000}
 }'::jsonb $$;
 
 -- A model's entry, as an agent would declare it.
