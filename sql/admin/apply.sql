@@ -191,7 +191,7 @@ begin
     end if;
     if not v_given ?| '{capacity,unlimited}' then
         v_given := v_given || case
-            when p_name = 'default' or v_given ?| '{per_host,tenant_limit,rate,tenant_rate,adaptive}'
+            when p_name = 'default' or v_given ?| '{per_host,tenant_limit,rate,tenant_rate,adaptive,budget}'
             then '{"unlimited": true}' else '{"capacity": 1}' end::jsonb;
     end if;
     perform _apply_call(p_path, 'register_resource',
@@ -284,6 +284,7 @@ declare
     v_given constant jsonb := _settings(p_path, p_value, v_own || v_rate_keys
         || '{budget,capacity,tenant_limit,tenant_rate,tenants,fair_share,aging,max_depth,queue_timeout}');
     v_queue jsonb := _remote_defaults() -> 'queue';
+    v_rate jsonb := _remote_defaults() -> 'rate';
     v_models jsonb := '{}';
     v_model jsonb;
     v record;
@@ -296,7 +297,7 @@ begin
     for v in select * from _named(_key_path(p_path, 'models'), v_given -> 'models') loop
         v_model := _settings(v.path, v.value, '{runtime_model,aliases,parallel}' || v_model_keys);
         v_models := v_models || jsonb_build_object(v.name, v_model - v_model_keys);
-        if (p_elsewhere ? v.name) is not true then
+        if not exists (select from _named('models', p_elsewhere) other where _model_key(other.name) = _model_key(v.name)) then
             perform _apply_model(v.name, v.path, _only(v_model, v_model_keys));
         elsif v_model ?| v_model_keys then
             perform _refuse(format('%s and %s both have a price or fallbacks: keep them together',
@@ -307,8 +308,12 @@ begin
         _only(v_given, '{url,key_header}') || jsonb_build_object('name', p_name, 'models', v_models));
     v_queue := v_queue - case when v_given ? 'capacity' then 'unlimited' else '' end
         - case when v_given ? 'aging' then 'strict_priority' else '' end;
-    perform _apply_resource(_remote_host(p_name), p_path, v_queue || (v_given - v_own)
-        || case when v_given ?| v_rate_keys then '{}' else _remote_defaults() -> 'rate' end);
+    if v_given ? 'rate' or v_given -> 'adaptive' = 'false' then
+        v_rate := '{}';
+    elsif v_given ?| '{initial_rate,min_rate,max_rate}' then  -- the others follow from those, as on any resource
+        v_rate := '{"adaptive": true}';
+    end if;
+    perform _apply_resource(_remote_host(p_name), p_path, v_queue || v_rate || (v_given - v_own));
 end $$;
 
 create or replace function apply(settings jsonb, dry_run boolean default false)
@@ -324,6 +329,8 @@ declare
 begin
     perform _refuse(format('%s belongs to a runtime: give its settings there', _key_path('resources', host)))
     from unnest(v_remote) host where v_given -> 'resources' ? host;
+    perform _refuse(format('%s and %s are one model: keep its settings together', min(path), max(path)))
+    from _named('models', v_given -> 'models') group by _model_key(name) having count(*) > 1;
     begin
         -- All at once and in the lock order, since they are held until the end.
         perform _lock_model_host(host) from unnest(v_remote) host;

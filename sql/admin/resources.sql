@@ -173,7 +173,7 @@ begin
     r := v.r;
     if v_is_new or r.dropped then
         r := _default_settings(r.id, name);
-        r.capacity := case when num_nonnulls(per_host, tenant_limit, rate, tenant_rate) = 0
+        r.capacity := case when num_nonnulls(per_host, tenant_limit, rate, tenant_rate, budget) = 0
             and adaptive is not true then 1 end;
     elsif create_only then
         if capacity is distinct from r.capacity and capacity is not null then

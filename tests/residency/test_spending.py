@@ -175,6 +175,50 @@ def test_a_budget_of_money_takes_no_remote_call_without_a_price(team):
     assert team.call().admitted
 
 
+@pytest.mark.parametrize("money", ["eur", "dollars"])
+def test_a_price_in_usd_does_not_get_past_a_budget_of_other_money(team, money):
+    team.set_budget("spend", {money: 1, "tokens": None})
+    team.register_resource("inference", budget="spend")
+    refused(team.call, "CO051", f"no price in {money}")
+    team.set_budget("spend", {money: 1, "usd": None})
+    assert team.call().admitted
+
+
+def test_a_lost_call_keeps_its_estimate_past_its_time_limit(team):
+    team.register_resource("inference", default_time_limit="10 s")
+    team.call(tokens=(3, 4))
+    for _ in range(2):
+        team.clock.advance(1001)
+        team.recover()
+    assert team.calls("state, cost, estimated") == [("failed", 11, True)]
+
+
+def test_a_budget_alone_does_not_make_calls_go_one_at_a_time(team):
+    team.set_budget("spend", {"usd": 100})
+    team.apply({"resources": {"inference": {"budget": "spend"}}})
+    team.register_resource("inference:big", budget="spend")
+    assert all(team.call(model).admitted for model in ("big", "big", "small", "small"))
+
+
+def test_apply_loses_no_price_to_another_spelling(team):
+    price, fallback = {"input_price": 1, "output_price": 1}, {"fallbacks": ["other"]}
+    cloud = {"kind": "remote", "url": URL, "models": {"big": price}}
+    for settings in (
+        {"models": {"small": price, "small:latest": fallback}},
+        {"runtimes": {"cloud": cloud}, "models": {"Big": fallback}},
+    ):
+        with pytest.raises(psycopg.Error, match="together"):
+            team.apply(settings)
+
+
+def test_a_provider_stays_adaptive_unless_it_gets_a_rate(team):
+    for runtime, rate in [({"adaptive": True}, 1000), ({"step": 2}, 1000), ({"max_rate": 3}, 3)]:
+        team.declare(runtime)
+        assert team.learned() == rate
+    team.declare({"rate": "5/s"})
+    assert team.rows("select rule from coordinator.rates") == [("5/s",)]
+
+
 def test_the_limits_of_inference_bind_remote_calls_too(team):
     team.register_resource("inference", tenant_rate="5 tokens/hour")
     first, second = team.call(), team.call()

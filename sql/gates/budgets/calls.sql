@@ -31,15 +31,15 @@ language sql immutable
 as $$ select coalesce(jsonb_object_agg(key, value), '{}') from jsonb_each(p_amounts) where value::numeric > 0 $$;
 
 -- A provider bills whether or not we count, so a budget of money takes no call that it cannot put a price on.
+-- Money may have any name, so that is each kind that no call counts by itself.
 create or replace function _unpriced_refusal(b _budget, p_options jsonb) returns _refusal
 language plpgsql stable as $$
 begin
     return (
-        select row('unpriced', 'request', format('model %s has no price in %s, which %s counts: an admin must give it one, if only 0',
-            _quoted(p_options ->> 'model'), kind, _budget_title(b, '')), null)::_refusal
-        from jsonb_object_keys(b.limits) kind
-        where case when p_options ? 'price' then kind = 'usd' or exists (select from _model_setting where currency = kind)
-            else kind !~ '^(requests|(input_|output_)?tokens)$' end limit 1);
+        select row('unpriced', 'request', format('model %s has no price in %s, which %s counts: an admin must give it one, if only 0%s',
+            _quoted(p_options ->> 'model'), kind, _budget_title(b, ''),
+            ', or have that budget count ' || (p_options #>> '{price,currency}') || ' too'), null)::_refusal
+        from jsonb_object_keys(b.limits) kind where kind !~ '^requests$|tokens$' limit 1);
 end $$;
 
 -- For a call whose estimate does not fit, or whose account is not up to date.

@@ -76,11 +76,13 @@ begin
 end $$;
 
 -- The gateway reports all that it sends on. If it died first, the call may have run to its end.
+-- A lease that expires after it was told to stop has that as its cause.
 create or replace function _priced_usage(p_options jsonb, p_usage jsonb, p_cause text) returns jsonb
 language plpgsql immutable as $$
 begin
     if p_usage is null and p_options ? 'metered' then
-        p_usage := case when p_cause = 'lease_expired' then _estimated_tokens(p_options) || '{"estimated": 1}'
+        p_usage := case when p_cause in ('lease_expired', 'timeout', 'preempted')
+            then _estimated_tokens(p_options) || '{"estimated": 1}'
             else '{"input_tokens": 0, "output_tokens": 0}' end;
     end if;
     return case when p_usage is not null then _with_money(p_usage, p_options -> 'price') end;
