@@ -265,6 +265,16 @@ def test_a_call_that_can_fall_back_does_not_wait_out_a_hold(team):
     assert team.describe_model("BIG").fallbacks == ["small"]
 
 
+def test_a_call_that_can_fall_back_does_not_queue_for_a_rate_that_refusals_brought_down(team):
+    team.declare({"initial_rate": 0.5}, fallbacks="small")
+    team.report("report_inference_backpressure", team.call(), None)
+    team.clock.advance(1)
+    refused(team.call, "CO062", "is held")
+    team.clock.advance(3)
+    assert team.call().admitted  # to see whether the provider is back
+    assert team.call(patient=True).gate == "rate"
+
+
 def test_a_providers_headers_set_the_adaptive_rate(team):
     ticket = team.call()
     for limits, rate in [

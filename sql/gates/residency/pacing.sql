@@ -24,6 +24,19 @@ begin
     where host = m.host and runtime = m.runtime and url is not distinct from m.url;
 end $$;
 
+-- Whether a new call would wait more than a second for a rate that the provider has brought down. In an outage
+-- that rate keeps halving, and calls that could fall back would queue for hours.
+create or replace function _is_slowed(m _model, p_now timestamptz) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (
+        select from _resource r
+        join _rate on _rate.resource_id = r.id and _rate.adaptive and not _rate.per_tenant and _rate.tenant = '',
+            _bucket_now(_rate, '', p_now) bucket, _ledger_of(r.id) l
+        where r.name = m.host and bucket.decreased_at is not null
+            and l.depth + 1 - (bucket.levels -> 'adaptive')::double precision > bucket.learned);
+end $$;
+
 -- The rates that may learn from a lease's runtime: those of its resources that serve no other. It locks their ledgers.
 create or replace function _runtime_rates(p_id bigint, p_token bigint, m _model) returns _rate[]
 language plpgsql as $$

@@ -88,6 +88,9 @@ begin
             _quoted(p_options ->> 'model'), _quoted(p_model_host.host), m.error), m.retry_at)::_refusal;
     elsif m.held_until > p_now and p_options ? 'impatient' then
         return row('runtime_unavailable', 'lane', _held_reason(m), m.held_until)::_refusal;
+    elsif m.kind = 'remote' and p_options ? 'impatient' and _is_slowed(m, p_now) then
+        return row('runtime_unavailable', 'lane', format(
+            'runtime %s is held to a low rate, since it refused calls or has little quota left', _quoted(m.runtime)), null)::_refusal;
     end if;
     return null;
 end $$;
