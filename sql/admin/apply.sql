@@ -189,6 +189,10 @@ begin
         end if;
         v_given := v_given - 'aging' || '{"strict_priority": true}';
     end if;
+    if p_name = 'inference' or p_name in (select _remote_host(name) from _runtime) then  -- they have defaults of their own
+        v_given := (_remote_defaults() -> 'queue') - case when v_given ? 'capacity' then 'unlimited' else '' end
+            - case when v_given ? 'aging' then 'strict_priority' else '' end || v_given;
+    end if;
     if not v_given ?| '{capacity,unlimited}' then
         v_given := v_given || case
             when p_name = 'default' or v_given ?| '{per_host,tenant_limit,rate,tenant_rate,adaptive,budget}'
@@ -283,7 +287,6 @@ declare
     v_model_keys constant text[] := _settings_of('set_model', '{name}');
     v_given constant jsonb := _settings(p_path, p_value, v_own || v_rate_keys
         || '{budget,capacity,tenant_limit,tenant_rate,tenants,fair_share,aging,max_depth,queue_timeout}');
-    v_queue jsonb := _remote_defaults() -> 'queue';
     v_rate jsonb := _remote_defaults() -> 'rate';
     v_models jsonb := '{}';
     v_model jsonb;
@@ -306,14 +309,12 @@ begin
     end loop;
     perform _apply_call(p_path, 'set_runtime',
         _only(v_given, '{url,key_header}') || jsonb_build_object('name', p_name, 'models', v_models));
-    v_queue := v_queue - case when v_given ? 'capacity' then 'unlimited' else '' end
-        - case when v_given ? 'aging' then 'strict_priority' else '' end;
     if v_given ? 'rate' or v_given -> 'adaptive' = 'false' then
         v_rate := '{}';
     elsif v_given ?| '{initial_rate,min_rate,max_rate}' then  -- the others follow from those, as on any resource
         v_rate := '{"adaptive": true}';
     end if;
-    perform _apply_resource(_remote_host(p_name), p_path, v_queue || v_rate || (v_given - v_own));
+    perform _apply_resource(_remote_host(p_name), p_path, v_rate || (v_given - v_own));
 end $$;
 
 create or replace function apply(settings jsonb, dry_run boolean default false)

@@ -195,9 +195,21 @@ def test_a_lost_call_keeps_its_estimate_past_its_time_limit(team):
 
 def test_a_budget_alone_does_not_make_calls_go_one_at_a_time(team):
     team.set_budget("spend", {"usd": 100})
-    team.apply({"resources": {"inference": {"budget": "spend"}}})
+    team.apply({"resources": {"inference:small": {"budget": "spend"}}})
     team.register_resource("inference:big", budget="spend")
     assert all(team.call(model).admitted for model in ("big", "big", "small", "small"))
+
+
+def test_apply_leaves_the_gateways_queues_their_own_defaults(team):
+    query = """select capacity, strict_priority, max_depth from coordinator.resources
+        where name in ('inference', 'runtime:cloud')"""
+    for given, expected in [
+        ({"queue_timeout": "30s"}, (None, True, 512)),
+        ({"capacity": 2, "aging": "1m", "max_depth": 9}, (2, False, 9)),
+    ]:
+        team.apply({"resources": {"inference": given}})
+        team.declare(given)
+        assert team.rows(query) == [expected] * 2
 
 
 def test_apply_loses_no_price_to_another_spelling(team):
