@@ -91,13 +91,18 @@ create or replace function clear_debt(
 ) language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
 #variable_conflict use_variable
 declare
-    b _budget := _lock_budget(_find_budget(budget));
-    v_now timestamptz := _now();
+    b _budget := _find_budget(budget);
+    v_now timestamptz;
     v_account text;
     v_left jsonb;
     a _account;
 begin
     perform _check_name('tenant', coalesce(tenant, '-'));
+    -- A wrong report would go on as the guess at the next request's cost. There may be many, so this is before the lock.
+    update _reservation set likeness = null
+    where budget_id = b.id and likeness is not null and (tenant is null or _reservation.tenant = tenant);
+    b := _lock_budget(b);
+    v_now := _now();
     if used is not null and b.per_tenant <> (tenant is not null) then
         perform _refuse(format('%s is %sper tenant, so `used` goes %s a tenant', _budget_title(b, ''),
             case when not b.per_tenant then 'not ' end, case when b.per_tenant then 'with' else 'without' end));
@@ -121,8 +126,6 @@ begin
         a.used := v_left;
         perform _save_account(a);
     end loop;
-    update _reservation set likeness = null  -- a wrong report would go on as the guess at the next request's cost
-    where budget_id = b.id and likeness is not null and (tenant is null or _reservation.tenant = tenant);
     perform _reopen_budget(b.id);
     details := '{}';
 end $$;

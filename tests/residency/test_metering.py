@@ -1,11 +1,13 @@
 """What the gateway reads in calls and answers, and how it estimates the rest."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from coordinator.errors import InvalidArgument
 from coordinator.records import Placement
+from coordinator.service.inference import meter as metering
 from coordinator.service.inference import rate_limits
 from coordinator.service.inference.calibration import Calibration
 from coordinator.service.inference.meter import Meter
@@ -196,6 +198,12 @@ def test_only_a_bound_that_the_runtime_keeps_is_one(route, fields, tokens):
 def test_a_body_that_would_take_long_to_parse_is_refused():
     with pytest.raises(InvalidArgument, match="over 1,000,000"):
         ModelCall.read(CHAT, b'{"model": "x", "messages": [%s[]]}' % (b"[]," * 10**6))
+
+
+def test_a_provider_that_is_stopped_while_it_reasons_unseen_is_estimated_by_time(monkeypatch):
+    clock = iter([0.0, 12.0])
+    monkeypatch.setattr(metering, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    assert usage(typed("response.created", response={}), stream=True)["output_tokens"] == 300
 
 
 def test_images_and_sound_are_not_text():

@@ -216,7 +216,10 @@ def test_the_key_goes_where_the_provider_wants_it(gateway, monkeypatch):
 
 @pytest.mark.parametrize(
     ("status", "said", "passed"),
-    [(401, KEY, 502), (403, KEY, 502), (400, f"Invalid API key {KEY[:9]}", 502), (400, KEY, 400)],
+    [
+        *((401, KEY, 502), (403, KEY, 502), (400, f"Invalid API key {KEY[:9]}", 502)),
+        *((400, KEY, 400), (403, "flagged by moderation", 403)),
+    ],
 )
 def test_a_refused_key_is_neither_shown_nor_the_callers_fault(
     gateway, monkeypatch, status, said, passed
@@ -229,6 +232,20 @@ def test_a_refused_key_is_neither_shown_nor_the_callers_fault(
     if passed == 502:
         assert answer.headers["x-should-retry"] == "false"
         assert "gateway's key" in answer.text and variable in answer.text
+
+
+def test_an_error_that_comes_with_200_costs_nothing_and_falls_back(gateway):
+    other = gateway.remote(whole())
+    model = gateway.remote(whole(200, error={"message": "down", "code": 502}), fallbacks=[other])
+    assert gateway.post(model).headers["x-coordinator-model"] == other
+    assert gateway.outcome(model) == ("failed", 0, 0, False)
+
+
+def test_a_paused_provider_is_sent_no_prompt_to_count(gateway):
+    model = gateway.remote(whole(input_tokens=3))
+    gateway.co.pause(f"runtime:{model}")
+    assert gateway.post(model, "/v1/messages/count_tokens").status_code == 404
+    assert gateway.received(model) == []
 
 
 def test_rate_limit_headers_set_the_pace_of_that_runtime(gateway):

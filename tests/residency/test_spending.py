@@ -2,6 +2,7 @@
 
 import hashlib
 from decimal import Decimal
+from uuid import uuid4
 
 import psycopg
 import pytest
@@ -285,6 +286,14 @@ def test_a_call_that_can_fall_back_does_not_queue_for_a_rate_that_refusals_broug
     team.clock.advance(3)
     assert team.call().admitted  # to see whether the provider is back
     assert team.call(patient=True).gate == "rate"
+
+
+def test_a_repeated_call_gets_its_lease_although_its_runtime_is_held_by_then(team):
+    team.declare(fallbacks="small")
+    arguments = {"hash": team.key, "model": "big", "call_id": uuid4()}
+    first = team.acquire_inference(**arguments)
+    team.report_inference_backpressure(first.id, first.token, "30")
+    assert team.acquire_inference(**arguments).token == first.token
 
 
 def test_a_providers_headers_set_the_adaptive_rate(team):

@@ -11,6 +11,7 @@ from coordinator.service.inference.tally import Tally
 
 _TOKENS_PER_IMAGE = 500
 _MOST_TOKENS = 10**9
+_SECONDS_TO_BEGIN = 2
 
 
 class Meter:
@@ -78,6 +79,8 @@ class Meter:
             whole = kind == "remote" or scanner
             more = self.likely_output_tokens() if whole else profile.output_tokens_in(seconds)
             more = min(more, self._max_output_tokens)
+        elif stopped and kind == "remote" and not tally.size:  # it may have been reasoning unseen
+            more = profile.output_tokens_in(max(seconds - _SECONDS_TO_BEGIN, 0))
         else:
             more = 0
         if self._bound:

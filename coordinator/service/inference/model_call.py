@@ -22,7 +22,8 @@ _SETTINGS = (
 )
 _KEYS = demand.KEYS | set(_SETTINGS)
 LARGE_BODY = 256 * 1024
-_MOST_MARKS = 1_000_000  # parsing stops every stream, for a time that goes by lists, objects and keys
+# Parsing stops every stream, for a time that goes by the number of lists, objects and keys.
+_MOST_MARKS = 1_000_000
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ _EVENT_ENDS = {
     "text/event-stream": re.compile(rb"\n\r?\n|\r\r"),
     "application/x-ndjson": re.compile(rb"\n"),
 }
+_ONLY_AN_ERROR = re.compile(rb'\s*\{\s*"error"')
 _LONGEST_EVENT = 32 << 20  # the last event of a Responses stream repeats all of it, with images
 _ENDS_KEPT = 128 << 10
 _LAST_TYPES = ("response.completed", "response.incomplete", "response.failed", "message_stop")
@@ -40,6 +41,8 @@ class Scanner:
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns what should go to the caller now."""
+        if not self._size and _ONLY_AN_ERROR.match(chunk):  # some providers send one with 200
+            self.error = _parsed(chunk).get("error")
         self._size += len(chunk)
         self._buffer += chunk
         del self._buffer[_ENDS_KEPT:-_ENDS_KEPT]
@@ -57,7 +60,7 @@ class Scanner:
         others = []
         if "timings" in answer and isinstance(choices := answer.get("choices"), list):
             answer["choices"], others = choices[:1], choices[1:]  # llama-server counts the first
-        size = text_size(answer)
+        size = 0 if self.error else text_size(answer)
         if not whole:
             size = size * max(self._size // _ENDS_KEPT, 1) or self._size
         self.tally.size += size

@@ -26,7 +26,7 @@ async def answer(request: Request, shared: Shared, principal: Principal) -> Resp
     able = [copy for copy in copies if copy["placement"] and copy["placement"]["kind"] != "ollama"]
     ready = [Placement(copy["placement"]) for copy in able if copy["available"] and copy["loaded"]]
     if not ready:
-        why = "it is not loaded, and counting loads nothing" if able else "its runtime cannot"
+        why = "it is not loaded, or takes no calls now" if able else "its runtime cannot"
         raise _cannot_count(call.model, why)
 
     upstream = Upstream(ready[0], call.route)
@@ -38,14 +38,14 @@ async def answer(request: Request, shared: Shared, principal: Principal) -> Resp
             allow_redirects=False,
             timeout=_TIMEOUT,
         ) as counted:
-            said = upstream.without_key(await counted.read())
+            said = await counted.read()
     except (aiohttp.ClientError, TimeoutError):
         raise ApiError(503, "runtime_unavailable", f"{upstream} does not answer") from None
-    if counted.status in (401, 403):
+    if upstream.refuses_key(counted.status, said):
         raise upstream.key_refused(f"was refused with status {counted.status}")
     if counted.status in (404, 405):
         raise _cannot_count(call.model, "its runtime cannot")
-    response = Response(said, counted.status)
+    response = Response(upstream.without_key(said), counted.status)
     response.raw_headers += upstream.headers_back(counted, same_length=False)
     return response
 

@@ -93,9 +93,10 @@ class Upstream:
         return said.replace(self._key.encode(), b"[key]") if is_secret else said
 
     def refuses_key(self, status: int, said: bytes) -> bool:
-        """Some providers answer a bad key with 400."""
-        about_key = status == 403 or (status == 400 and _BAD_KEY.search(said) is not None)
-        return status == 401 or (self.is_remote and about_key)
+        """Some providers answer a bad key with 400 or 403, which others mean for the prompt."""
+        quotes_key = len(self._key) >= _SHORTEST_SECRET and self._key[:8].encode() in said
+        about_key = _BAD_KEY.search(said) or (status == 403 and (quotes_key or not said))
+        return status == 401 or bool(self.is_remote and status in (400, 403) and about_key)
 
     def key_refused(self, how: str) -> ApiError:
         """It has none of the provider's words, which often quote a part of the key."""

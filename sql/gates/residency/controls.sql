@@ -155,7 +155,9 @@ declare
 begin
     return query
     select v_name, _placement_on(m, _model_name),
-        m.down is null and not _model_host.closing and _model_host.expires_at > _now(),
+        m.down is null and not _model_host.closing and _model_host.expires_at > _now() and not (m.kind = 'remote' and (
+            (m.held_until > _now()) is true
+            or exists (select from _resource where name in (m.host, 'inference') and state <> 'available'))),
         m.state in ('ready', 'checking', 'draining'), m.bytes, v_fallbacks, '{}'::jsonb
     from _model_name join _model m on m.id = _model_name.model_id join _model_host on _model_host.host = m.host
     where _model_name.name = v_name order by 3 desc, 4 desc, m.id;

@@ -129,8 +129,14 @@ declare
     v record := _call_request(hash, model, api, priority,
         coalesce(options, '{}') || jsonb_build_object('owner', owner, 'host', host, 'attached', attached));
     v_answer admission := _admit_call_at_once(v.r, v.options, call_id);
+    v_first_id bigint;
 begin
-    return case when v_answer.id is not null then v_answer
+    if v_answer.id is not null then
+        return v_answer;
+    end if;
+    -- A repeat gets its first answer, even if a new call would be refused by now.
+    v_first_id := (select ids[1] from _call where id = call_id);
+    return case when v_first_id is not null then _ask(v_first_id, _now(), options ? 'brief')
         else _acquire(v.r, _new_request(v.r, null, v.options, true), null, call_id, options ? 'brief') end;
 end $$;
 comment on function acquire_inference is
