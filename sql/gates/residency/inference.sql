@@ -29,13 +29,33 @@ begin
     return _find_resource('inference');
 end $$;
 
--- The resources `inference:NAME`, for any of a model's names in any spelling.
-create or replace function _own_queues(p_name text) returns text[]
-language plpgsql stable as $$
+-- What a call needs to know of its model. `queues` are the resources `inference:NAME` for any of its names in any
+-- spelling, and its remote runtime's.
+create or replace function _called_model(
+    inout name text, out price jsonb, out fallbacks text[], out is_remote boolean, out lacks_ollama_routes boolean, out queues text[]
+) language plpgsql stable as $$
+#variable_conflict use_variable
 begin
-    return array(
-        select name from _resource where name like 'inference:%' and _model_key(substr(name, 11)) = any(array(
-            select sibling.key from _model_name own join _model_name sibling using (model_id) where own.name = p_name)));
+    -- One copy with one name, in one statement.
+    select _price_of(setting), setting.fallbacks, m.kind = 'remote', m.kind = 'llama-server',
+        case when m.kind = 'remote' then array[m.host] end
+    into price, fallbacks, is_remote, lacks_ollama_routes, queues
+    from _model_name own join _model m on m.id = own.model_id left join _model_setting setting on setting.key = own.key
+    where own.name = name
+        and not exists (select from _model_name other where other.name = name and other.model_id <> own.model_id offset 0)
+        and not exists (select from _model_name other where other.model_id = own.model_id and other.key <> own.key offset 0)
+        and not exists (select from _resource r where r.name like 'inference:%');
+    if found then
+        return;
+    end if;
+    name := _served_name(name);
+    select * into price, fallbacks from _model_terms(name);
+    select bool_or(m.kind = 'remote') is true, bool_and(m.kind = 'llama-server'),
+        array_agg(m.host) filter (where m.kind = 'remote') || array(
+            select r.name from _resource r where r.name like 'inference:%' and _model_key(substr(r.name, 11)) = any(array(
+                select sibling.key from _model_name own join _model_name sibling using (model_id) where own.name = name)))
+    into is_remote, lacks_ollama_routes, queues
+    from _model_name join _model m on m.id = _model_name.model_id where _model_name.name = name;
 end $$;
 
 -- The queue and the checked options that a token's call gets.
@@ -48,14 +68,11 @@ create or replace function _call_request(
 declare
     v_caller record := authenticate(p_hash);
     v_given constant jsonb := jsonb_strip_nulls(options);
-    v_name constant text := _served_name(p_model);
-    v_terms record := _model_terms(v_name);
+    v_model record := _called_model(p_model);
     v_budgets jsonb := '[]';
     v_also jsonb := '{}';
-    v_own text[];
     v_priority integer;
     v_other _resource;
-    v record;
 begin
     if v_caller.status <> 'active' or v_caller.kind not in ('client', 'operator')
         or v_caller.details ->> 'workspace_state' = 'deleted' or v_caller.settings ->> 'role' = 'admin-observer'
@@ -73,26 +90,20 @@ begin
         coalesce(_checked_call_priority('the priority', p_priority), _call_priority(v_caller.settings ->> 'priority'), 0),
         _call_priority(v_caller.settings ->> 'max_priority'), (v_caller.details -> 'workspace_max_priority')::integer);
 
-    select bool_and(m.kind = 'llama-server') as lacks_ollama_routes, min(m.host) filter (where m.kind = 'remote') as remote,
-        exists (select from _resource where name like 'inference:%') as any_own
-    into v from _model_name join _model m on m.id = _model_name.model_id where _model_name.name = v_name;
-    if p_api = 'ollama' and v.lacks_ollama_routes then
+    if p_api = 'ollama' and v_model.lacks_ollama_routes then
         perform _refuse(format(
             'model %s runs on llama-server, which has no Ollama routes: call it under /v1', _quoted(p_model)));
     end if;
-    if v.any_own then
-        v_own := _own_queues(v_name);
-    end if;
-    for v_other in
-        select * from _resource where name = any(v_own || array[v.remote, 'inference']) and not dropped
-        order by name = 'inference', name collate "C"
+    foreach v_other in array array(
+        select _resource from _resource where name = any(array_append(v_model.queues, 'inference')) and not dropped
+        order by name = 'inference', name collate "C")
     loop
         if r.id is null then
             r := v_other;
             continue;
         end if;
         v_budgets := case when v_other.budget is null then v_budgets else v_budgets || to_jsonb(v_other.budget) end;
-        if (v.remote is not null or v_other.name <> 'inference')
+        if (v_model.is_remote or v_other.name <> 'inference')
             and (v_other.capacity is not null or v_other.state <> 'available' or not v_other.gates <@ '{budgets}')
         then
             v_also := v_also || jsonb_build_object(v_other.name, 1);
@@ -106,15 +117,15 @@ begin
         options := options || '{"control": true, "cost": {"requests": 0}, "estimated_input_tokens": 0, "max_output_tokens": 0}';
     elsif v_given -> 'open_ended' = 'true' or not options ? 'max_output_tokens' then
         options := '{"max_output_tokens": 1}' || options || jsonb_build_object('least_cost',
-            _with_money(_estimated_tokens(options) || '{"output_tokens": 1}', v_terms.price));
+            _with_money(_estimated_tokens(options) || '{"output_tokens": 1}', v_model.price));
     end if;
-    options := _with_price(options, v_terms.price) || jsonb_strip_nulls(jsonb_build_object(
-        'model', v_name, 'tenant', v_caller.workspace, 'by_token', v_caller.id, 'metered', true,
+    options := _with_price(options, v_model.price) || jsonb_strip_nulls(jsonb_build_object(
+        'model', v_model.name, 'tenant', v_caller.workspace, 'by_token', v_caller.id, 'metered', true,
         'interactive', nullif(v_priority = 100, false), 'priority', nullif(nullif(v_priority, 100), 0),
         'budget', nullif(v_budgets || coalesce(options -> 'budget', '[]'), '[]'),
-        'billed', case when v.remote is not null and not options ? 'control' then true end,
+        'billed', case when v_model.is_remote and not options ? 'control' then true end,
         'fallback_for', left(v_given ->> 'fallback_for', 255),
-        'impatient', case when (v_terms.fallbacks is not null or v_given ? 'fallback_for')
+        'impatient', case when (v_model.fallbacks is not null or v_given ? 'fallback_for')
             and not v_given @> '{"patient": true}' and not options ? 'control' then true end));
 end $$;
 

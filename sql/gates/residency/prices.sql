@@ -14,23 +14,26 @@ begin
 end $$;
 
 create or replace function _price_of(p_setting _model_setting) returns jsonb
-language sql immutable
+language sql stable
 return case when p_setting.currency is not null then jsonb_strip_nulls(jsonb_build_object(
     'currency', p_setting.currency, 'input', p_setting.input_price, 'output', p_setting.output_price,
     'cached_input', p_setting.cached_input_price, 'cache_write', p_setting.cache_write_price)) end;
 
 -- A name's own price and fallbacks, or else those of another name of the same model.
 create or replace function _model_terms(p_name text, out price jsonb, out fallbacks text[])
-language sql stable
-begin atomic
-    with settings as materialized (
-        select _price_of(setting) as price, setting.fallbacks, setting.key <> _model_key(p_name) as inherited, setting.key
-        from _model_setting setting
-        where setting.key = any(_model_key(p_name) || array(
-            select sibling.key from _model_name own join _model_name sibling using (model_id) where own.name = p_name)))
-    select (select price from settings where price is not null order by inherited, key limit 1),
-        (select fallbacks from settings where fallbacks is not null order by inherited, key limit 1);
-end;
+language plpgsql stable as $$
+declare
+    v_setting _model_setting;
+begin
+    for v_setting in
+        select * from _model_setting where key = any(_model_key(p_name) || array(
+            select sibling.key from _model_name own join _model_name sibling using (model_id) where own.name = p_name))
+        order by key <> _model_key(p_name), key
+    loop
+        price := coalesce(price, _price_of(v_setting));
+        fallbacks := coalesce(fallbacks, v_setting.fallbacks);
+    end loop;
+end $$;
 
 -- Amounts of tokens, with the money that they cost unless that is given. Cached tokens are part of the input.
 create or replace function _with_money(p_amounts jsonb, p_price jsonb) returns jsonb
@@ -51,7 +54,7 @@ begin
 end $$;
 
 create or replace function _estimated_tokens(p_options jsonb) returns jsonb
-language sql immutable as $$
+language sql stable as $$
     select jsonb_strip_nulls(jsonb_build_object(
         'input_tokens', p_options -> 'estimated_input_tokens', 'output_tokens', p_options -> 'max_output_tokens'))
 $$;

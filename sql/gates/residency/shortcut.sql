@@ -129,7 +129,11 @@ begin
     l.depth := 1;
     l.tickets := l.tickets + 1;
     l.queued_context := l.queued_context + _context(w.options);
-    l := _advance(r, _grant_one(r, l, row(null, array[w.id], null), w, null, null),
-        row(null, array[w.id], array[p_options ->> 'owner']));
+    l := _grant_one(r, l, row(null, array[w.id], null), w, null, null);
+    if r.capacity is null and l.due_at = l.announced_at and l.alarm_at is null and l.neighbours = '{}' then
+        perform _save(l);  -- the rest of a turn would change nothing
+    else
+        perform _advance(r, l, row(null, array[w.id], array[p_options ->> 'owner']));
+    end if;
     return _admitted(s, r.name, false, null) from _lease s where s.id = w.id;
 end $$;
