@@ -21,6 +21,7 @@ from tests.support.inference_setup import free_port
 
 SAMPLES, PAUSE = 200, 0.020  # the pause of the hand-off workloads, whose bare commit this is too
 CALLERS, SECONDS = 50, 5
+NO_LIMITS = "coordinator:limits=0"
 MESSAGES = [{"role": "user", "content": "Tell a long story."}]
 BODY = json.dumps({"model": "toy", "messages": MESSAGES, "max_tokens": 64, "stream": True}).encode()
 
@@ -77,6 +78,7 @@ def start_gateway(run: Run, url: str) -> Endpoint:
     run.version = version("pg-coordinator")
     models = {"toy": {"input_price": 0.15, "output_price": 0.6}}
     limits = {"rate": "1000000000 tokens/min", "budget": "spend"}
+    limits = {"adaptive": False} if run.case.label == NO_LIMITS else limits
     settings = {
         "budgets": {"spend": {"limits": {"usd": 1000}, "period": "month"}},
         "runtimes": {"toys": {"kind": "remote", "url": url, "models": models, **limits}},
@@ -121,7 +123,7 @@ def measure(run: Run) -> Metrics:
     asyncio.run(proxy.calls_a_second(1))  # opens the connections
     rate = asyncio.run(proxy.calls_a_second(SECONDS))
 
-    if ours:
+    if run.case.label == "coordinator":
         time.sleep(1)
         [(used,)] = conn.execute("SELECT used FROM coordinator.budgets")
         if round(used * 10**7) != proxy.calls * 66:  # 12 tokens at 0.15, and 8 at 0.6
@@ -137,10 +139,11 @@ WORKLOADS = [
         measure,
         profile="slots",
         prepare=install,
-        cases=["coordinator", "litellm"],
+        cases=["coordinator", NO_LIMITS, "litellm"],
         seconds=120,
         targets=[
             Target("added/commit", "at most", 4),
+            Target("added/commit", "at most", 4, NO_LIMITS),
             Target("added_ms", "at most", 1, against="litellm"),
             Target("calls/s", "at least", 2, against="litellm"),
         ],

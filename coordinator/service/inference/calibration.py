@@ -40,15 +40,16 @@ class Profile:
         self.samples = samples
         self.kind = kind
         """That of the runtime that answered last."""
+        # Now, so that the next caller does not wait for it.
+        self._prompts = sorted(each.prompt for each in samples if each.prompt)
+        self._template, self._per_byte = self._prompt_line()
 
     def input_tokens(self, size: int) -> int:
-        template, per_byte = self._prompt_line
-        return round(template + per_byte * size)
+        return round(self._template + self._per_byte * size)
 
     def margin(self, input_tokens: int) -> int:
         """By how much an estimate of a prompt may be too low."""
-        is_known = any(each.prompt for each in self.samples)
-        return input_tokens // 10 if is_known else input_tokens // 4 + 2 * _TEMPLATE_TOKENS
+        return input_tokens // 10 if self._prompts else input_tokens // 4 + 2 * _TEMPLATE_TOKENS
 
     def output_tokens(self, text: Text) -> int:
         known = [each for each in self.samples if each.text.size and each.output_tokens > _FEW]
@@ -80,11 +81,9 @@ class Profile:
         high = self.lengths[-2] * 3 // 2 + 1 if len(self.lengths) > 1 else 0
         return high if len(self.lengths) > _FEW else max(high, UNKNOWN_LENGTH)
 
-    @functools.cached_property
     def _prompt_line(self) -> tuple[float, float]:
         """The template's tokens and the tokens in a byte."""
-        prompts = sorted(each.prompt for each in self.samples if each.prompt)
-        per_byte = 1 / BYTES_PER_TOKEN
+        prompts, per_byte = self._prompts, 1 / BYTES_PER_TOKEN
         if not prompts:
             return _TEMPLATE_TOKENS, per_byte
         slopes = [
