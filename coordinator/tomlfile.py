@@ -63,4 +63,6 @@ def _key_at(error: Exception, text: str) -> str:
     if not (place := re.search(r"\(at line (\d+), column \d+\)$", str(error))):
         return ""
     line = text.split("\n")[int(place[1]) - 1]
+    if re.match(r"\s*\[[\w.-]*[:/]", line):
+        return '. A name with a colon or a slash needs quotes, as in [models."qwen3:8b"]'
     return f", at {key[1]}" if (key := re.match(r"\s*([\w.-]{1,80})\s*[=:]", line)) else ""

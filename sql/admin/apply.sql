@@ -27,7 +27,9 @@ begin
     for v in select * from _named(p_path, p_value) loop
         v_key := replace(lower(v.name collate "C"), '-', '_');
         if v_key <> all(p_allowed) then
-            perform _refuse(format('%s is not a setting; these are: %s', v.path, array_to_string(p_allowed, ', ')));
+            perform _refuse(format('%s is not a setting; these are: %s%s', v.path, array_to_string(p_allowed, ', '),
+                case when p_path like '%.%' and jsonb_typeof(v.value) = 'object'
+                    then '. A name with a dot in it needs quotes, as in [models."llama3.2"]' end));
         elsif v_settings ? v_key then
             perform _refuse(format('%s is given twice', v.path));
         end if;
@@ -58,7 +60,9 @@ begin
         if v_text is null then
             perform _refuse(format('must be text in quotes, not %s', left(v.value::text, 80)));
         elsif v.type in ('interval'::regtype, 'numeric'::regtype) and jsonb_typeof(v.value) <> 'number' then
-            v_fault := case when v.type = 'interval'::regtype then _duration_fault(v_text) else _point_fault(v_text) end;
+            v_fault := case when v.type = 'interval'::regtype then _duration_fault(v_text)
+                when v_text ~ '[,$€£]' then 'is not a plain number such as 2.5, with no comma or currency sign'
+                else _point_fault(v_text) end;
             perform _refuse(format('invalid input: %s %s', _quoted(v_text), v_fault)) where v_fault is not null;
             v_text := case when v.type = 'interval'::regtype then _duration(v_text)::text else v_text end;
         end if;

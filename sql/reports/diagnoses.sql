@@ -205,8 +205,8 @@ comment on view diagnoses is 'What is wrong now, with the cure. It is empty when
 comment on column diagnoses.code is
     'old_snapshot, bloat, durability, no_worker, failing_slot, failing_host, undeclared_host, cannot_run, ledger, locked, '
     'maintenance, cron, open_to_public, shared_roles, foreign_object, silent_machine, no_price, unserved_model, no_budget, '
-    'or a cause of runner_waits().';
+    'misspelled, or a cause of runner_waits().';
 comment on column diagnoses.severity is 'error or warning.';
-comment on column diagnoses.subject is 'The backend, table, setting, resource, workspace, provisioner, model or token concerned.';
+comment on column diagnoses.subject is 'The backend, table, setting, resource, workspace, provisioner, model, budget or token concerned.';
 comment on column diagnoses.problem is 'The cause, in a sentence.';
 comment on column diagnoses.cure is 'What to do.';

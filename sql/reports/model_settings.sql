@@ -53,6 +53,18 @@ select 'unserved_model', 'warning', model,
     format('declare that model, or name others: coordinator models set %s --fallback NAME', _shell_word(model))
 from model_settings, unnest(fallbacks) fallback where not exists (select from _model_name where key = _model_key(fallback))
 union all
+select 'misspelled', 'warning', b.name,
+    format('budget %s counts %s, and calls to models are charged in %s', to_json(b.name), kind, kind || 's'),
+    format('if it is meant for them, give it a limit of %s', kind || 's')
+from _budget b, jsonb_object_keys(b.limits) kind
+where b.name is not null and b.retired_at is null and kind in ('token', 'input_token', 'output_token', 'request')
+    and not b.limits ? (kind || 's') and exists (select from _model_name)
+union all
+select 'misspelled', 'warning', name,
+    format('resource %s binds no call of the gateway, since those wait on "inference"', to_json(name)),
+    format('give its settings to "inference", and run: coordinator resource drop %s', _shell_word(name))
+from _resource where lower(name) = 'inference' and name <> 'inference' and not dropped and exists (select from _model_name)
+union all
 select 'no_budget', 'error', t.id::text,
     format('token %s carries the budget %s, which has been dropped, so its requests are refused',
         coalesce(to_json(t.name)::text, t.id::text), to_json(budget)),

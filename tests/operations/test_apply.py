@@ -89,6 +89,9 @@ def test_a_mistake_names_its_key_and_changes_nothing(apply, cli, sql):
         ('"90 days"', '"1 s"', "retention: a retention must be"),
         ("[retention]", "[retension]", "retension is not a setting"),
         ("[retention]", "[retention", "line 2"),
+        ("[retention]", "[models.gpt-4.1]", "a dot in it needs quotes"),
+        ("[retention]", "[models.qwen3:8b]", "a colon or a slash needs quotes"),
+        ("share = 1.5", 'share = "1,5"', '"1,5" is not a plain number'),
     ]:
         assert named in apply(FILE.replace(old, new), run=cli.refuses)
     assert "not UTF-8" in apply(FILE.encode("utf-16"), run=cli.refuses)

@@ -119,11 +119,15 @@ def test_doctor_finds_what_is_missing_also_as_a_reader(run, bot, kernel):
     kernel.set_model("large", fallbacks=["gone"])
     kernel.set_model("mistyped", 1, 1)
     kernel.drop_budget("bots")
+    kernel.run("""select coordinator.set_budget('typo', '{"usd": 1, "output_token": 5}')""")
+    kernel.run("select coordinator.register_resource('Inference')")
     [[id]] = kernel.rows("select id::text from coordinator.tokens")
     assert 'token "bot" carries the budget "bots"' in run("doctor", status=1)
     with kernel.conn.transaction():
         kernel.run("set local role coordinator_reader")
         assert problems(kernel) == [
+            ("misspelled", "Inference"),
+            ("misspelled", "typo"),
             ("no_budget", id),
             ("no_price", "large"),
             ("unserved_model", "large"),

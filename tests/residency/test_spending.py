@@ -343,6 +343,8 @@ def test_apply_declares_a_runtime_once_and_names_what_is_wrong(team):
     for runtime, model, cause in [
         ({"kind": "ollama"}, {}, 'kind must be "remote"'),
         ({"url": "https://user:sk-1@host/v1"}, {}, r"COORDINATOR_UPSTREAM_KEY_CLOUD"),
+        ({"url": f"{URL}/chat/completions"}, {}, "the gateway adds each call's route"),
+        ({}, {"input_price": "$2.50", "output_price": 1}, "not a plain number"),
         ({"memory": "1GB"}, {}, "memory is not a setting"),
         ({}, {"input_price": 1}, "needs both"),
         ({}, {"input_price": -1, "output_price": 1}, "input_price must be from 0"),

@@ -62,6 +62,9 @@ begin
         -- It is not repeated, since it may hold a key.
         perform _refuse(format('url must be a base URL such as https://api.example.com/v1, with no user, password or query. '
             'The key goes in $COORDINATOR_UPSTREAM_KEY_%s, where `coordinator serve` runs', _key_variable(name)));
+    elsif url ~* '://.+/(completions|responses|messages|embeddings)$' then
+        perform _refuse('url must be a base URL such as https://api.example.com/v1: the gateway adds each call''s route, '
+            'such as /chat/completions');
     elsif key_header !~ '^[A-Za-z][A-Za-z0-9-]{0,30}$' then
         perform _refuse('key_header must be the name of a header, such as api-key');
     elsif jsonb_typeof(models) is distinct from 'object' or models = '{}' then
