@@ -130,6 +130,9 @@ def test_no_credential_and_no_other_route_reaches_a_runtime(rig, monkeypatch):
     )
     for route in ("api/pull", "api/delete", "api/create", "slots", "api/chat/%2e%2e/pull"):
         assert rig.post(route=f"/inference/{route}").status_code == 404
+    for route in ("/v1/chat/completions", "/api/chat"):
+        misplaced = rig.post(route=route)
+        assert misplaced.status_code == 404 and "the base URL ends in" in misplaced.text
     assert rig.post(Model="huge").status_code == 400
     assert rig.received() == before
 

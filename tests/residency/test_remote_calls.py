@@ -307,10 +307,15 @@ def test_if_all_fail_the_first_real_error_is_told(gateway):
         assert int(answer.headers["x-coordinator-request"]) == gateway.records(name)[-1].id
 
 
-def test_if_all_are_held_the_call_waits_for_the_first(gateway):
+@pytest.mark.parametrize("spare", ["held", "down"])
+def test_a_held_model_is_waited_for_if_its_fallbacks_take_no_calls(gateway, nowhere, spare):
     refusal = whole(429, {"retry-after": "60"})
-    model = gateway.remote(refusal, fallbacks=[gateway.remote(refusal)])
+    model = gateway.remote(refusal)
     assert gateway.post(model).status_code == 429
+    other = gateway.remote(refusal, nowhere if spare == "down" else None)
+    if spare == "held":
+        assert gateway.post(other).status_code == 429
+    gateway.set_model(model, fallbacks=[other])
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(gateway.post, model)
         [ticket] = wait_until(gateway.co.queue)

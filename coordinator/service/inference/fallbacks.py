@@ -10,13 +10,11 @@ from coordinator.service.errors import ApiError
 from coordinator.service.inference.relay import NeverDelivered
 from coordinator.service.inference.reply import Reply
 
-# Held: it will take calls again soon. Unfit: it cannot take this call at all.
-Verdict = Literal["failed", "held", "no room", "unfit"]
+# Down: nothing is there to call. Held: it will take calls again soon.
+# Unfit: it cannot take this call at all.
+Verdict = Literal["failed", "down", "held", "no room", "unfit"]
 
-_UNAVAILABLE = (
-    *(errors.RuntimeUnavailable, errors.ModelTooLarge, errors.ResourceDraining),
-    *(errors.QueueFull, errors.QueueTimeout),
-)
+_UNAVAILABLE = errors.ModelTooLarge, errors.ResourceDraining, errors.QueueFull, errors.QueueTimeout
 _NO_SUCH_ROUTE = (404, 405, 501)
 
 
@@ -76,6 +74,8 @@ def _verdict(error: Exception, *, is_fallback: bool) -> Verdict | None:
     """None if no other model would do better, as when the call itself is at fault."""
     if isinstance(error, errors.RuntimeUnavailable) and "is held" in str(error):
         return "held"
+    if isinstance(error, errors.RuntimeUnavailable):
+        return "down"
     if isinstance(error, errors.BudgetExhausted):
         return "no room"
     if isinstance(error, _UNAVAILABLE):
@@ -86,6 +86,8 @@ def _verdict(error: Exception, *, is_fallback: bool) -> Verdict | None:
         return "unfit" if is_fallback else None
     if not isinstance(error, ApiError) or error.code == "unauthorized":
         return None
+    if error.code == "runtime_unavailable":
+        return "down"
     if is_fallback and (error.status in _NO_SUCH_ROUTE or error.code == "model_not_served"):
         return "unfit"
     return None if 400 <= error.status < 500 and error.status != 429 else "failed"

@@ -43,6 +43,8 @@ class InferenceGateway:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         if scope["type"] == "http" and path.startswith(f"{PREFIX}/"):
             return await self._answer(Request(scope, receive), path.removeprefix(PREFIX), send)
+        if scope["type"] == "http" and path in apis.INFERENCE_ROUTES:
+            return await Reply(path, send).fail(_unknown_route(scope["method"], path))
         return await self._app(scope, receive, send)
 
     async def _close_on_shutdown(self, send: Send, message: Message) -> None:
@@ -65,12 +67,7 @@ class InferenceGateway:
                 )
                 await response(request.scope, request.receive, send)
             else:
-                asked = f"{request.method} {PREFIX}{route}"[:200]
-                hint = (
-                    f"the base URL ends in {PREFIX}/v1, "
-                    f"or for the clients of Ollama and Anthropic in {PREFIX}"
-                )
-                raise ApiError(404, "unknown_route", f"{asked} is no inference route; {hint}")
+                raise _unknown_route(request.method, f"{PREFIX}{route}")
         except ClientDisconnect:
             pass
         except Aborted as aborted:
@@ -113,6 +110,14 @@ class InferenceGateway:
         finally:
             watcher.cancel()
             self._calls.discard(task)
+
+
+def _unknown_route(method: str, path: str) -> ApiError:
+    asked = f"{method} {path}"[:200]
+    hint = (
+        f"the base URL ends in {PREFIX}/v1, or for the clients of Ollama and Anthropic in {PREFIX}"
+    )
+    return ApiError(404, "unknown_route", f"{asked} is no inference route; {hint}")
 
 
 def _secret_in(headers: Headers) -> str:
