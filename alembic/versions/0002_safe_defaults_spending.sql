@@ -5,6 +5,7 @@ alter table _resource add budget text;
 -- Set if the request stated no cost, to what it shares with those that it is judged by (gates/budgets/usual.sql).
 alter table _running_charge add likeness bigint;
 alter table _reservation add likeness bigint;
+create index _running_charge_likeness on _running_charge (likeness) where likeness is not null;
 create index _reservation_likeness on _reservation (budget_id, likeness, id) where likeness is not null;
 
 alter table _model add held_until timestamptz;  -- its runtime has asked for a pause

@@ -69,6 +69,15 @@ def test_a_guess_that_falls_wakes_what_it_held_back(db):
     assert (db.granted(waiting), db.used()) == ([True], {"usd": 9})
 
 
+def test_those_that_began_before_anything_was_known_count_at_the_guess(db):
+    first, *others = (db.ask() for _ in range(5))
+    db.end(first, usd=2)
+    waiting = db.ask()
+    assert (db.granted(waiting), db.used()) == ([False], {"usd": 2})
+    db.end(others[0])  # with no report, and so for nothing
+    assert db.granted(waiting) == [True]
+
+
 def test_clearing_a_debt_forgets_the_report_behind_it(db):
     db.end(db.ask(), usd=10**9)
     waiting = db.ask()

@@ -51,6 +51,7 @@ class Charge:
     resource: str  # through which it came under the budget
     amount: Fraction
     reported: int | None = None
+    running: bool = True
 
 
 @dataclass(eq=False)
@@ -65,15 +66,17 @@ class Budget:
     def account(self, request):
         return request.tenant if self.per_tenant else None
 
-    def lately_used(self, request, resource):
-        """What the last ten like it that stated no cost have reported."""
+    def alike(self, request, resource):
         like = (resource, request.task, request.tenant)
         return [
-            c.reported
+            c
             for c in self.charges
-            if (c.resource, c.request.task, c.request.tenant) == like
-            and not (c.request.states_cost or c.reported is None)
-        ][-10:]
+            if (c.resource, c.request.task, c.request.tenant) == like and not c.request.states_cost
+        ]
+
+    def lately_used(self, request, resource):
+        """What the last ten like it that stated no cost have reported."""
+        return [c.reported for c in self.alike(request, resource) if c.reported is not None][-10:]
 
     def cost(self, request, resource):
         if request.states_cost or not (used := self.lately_used(request, resource)):
@@ -84,6 +87,9 @@ class Budget:
         accounts = {self.account(request), request.tenant}  # a workspace may have a debt of its own
         asking = [request, *(r for r in kept if self.account(r) == self.account(request))]
         asked = sum(self.cost(r, resource) for r in asking)
+        if not request.states_cost:  # its like that were charged nothing will use as much
+            uncharged = [c for c in self.alike(request, resource) if c.running and not c.amount]
+            asked += len(uncharged) * self.cost(request, resource)
         return sum(self.used[each] for each in accounts) + asked <= self.limit
 
     def charge(self, request, resource):

@@ -325,6 +325,8 @@ class Model:
         outcome = (request, request.attempt, state, cause, lease.token, not again, self.now)
         waited, ran = lease.admitted_at - request.ready_at, self.now - lease.admitted_at
         self.history.append(Ended(*outcome, waited, ran, used or 0))
+        for charge in lease.charges.values():
+            charge.running = False
         if used is not None:
             self._settle(lease, used)
         if state != "interrupted" or not again:

@@ -68,7 +68,7 @@ begin
             or _tenant_shortfall(b, v_settled, v_tenant, _above_zero(amounts), p_now, p_locked) is distinct from v_waiting
         then
             refusal := row('budget', 'lane', v_waiting.reason || '; running calls may use less than their estimates',
-                p_now + interval '200 milliseconds');
+                p_now + interval '2 seconds');  -- one on another resource wakes it only if it gives something back
         else  -- only the guess is too large, so it gets what is left
             select jsonb_object_agg(key,
                 greatest(least(value::numeric, _amount(_limits(b, a), key) - coalesce((a.used -> key)::numeric, 0)), 0))

@@ -171,12 +171,12 @@ begin
         end if;
         return;
     end if;
-    v_amounts := (_expected_cost(b, r, w.task, w.options)).amounts;
+    v_amounts := _room_needed(b, r, w.task, w.options);
     refusal := _tenant_shortfall(
         b, _balance(b, _account_name(b, w.options ->> 'tenant'), l.turn_at, p_admitting), w.options ->> 'tenant',
         v_amounts, l.turn_at, p_admitting);
     if refusal.gate is not null and v_amounts <> _estimates(w.options, _kinds(b)) then
-        refusal.reason := refusal.reason || '; it states no cost, and that is what such requests have lately used';
+        refusal.reason := refusal.reason || '; it states no cost, so that goes by what such requests have lately used';
         refusal.retry_at := least(refusal.retry_at, l.turn_at + interval '1 day');  -- old charges are pruned
     end if;
 end $$;
@@ -263,6 +263,15 @@ declare
     v record;
     v_reservation _reservation;
 begin
+    if l.sleeping > l.unserved then  -- a guess may be about to fall, or a call to learn its fate
+        l := _wake(l, array(
+            -- With no charge left, it came through `also` and another of its resources has settled it.
+            select distinct case when budget_id is null then 'debt/' else _asking_condition(budget_id, account) end
+            from unnest(p_ended) each_ended left join lateral (
+                select budget_id, account, likeness from _running_charge where request_id = each_ended.id offset 0) running on true
+            where token is not null
+                and case when budget_id is null then r.budget is not null else likeness is not null or options ? 'metered' end));
+    end if;
     if v_as_estimated <> '{}' then  -- half the cost of what follows
         with ended as (delete from _running_charge where request_id = any(v_as_estimated) returning *)
         insert into _reservation (
@@ -275,14 +284,6 @@ begin
         if cardinality(v_as_estimated) = cardinality(p_ended) then
             return;
         end if;
-    end if;
-    if l.sleeping > l.unserved then  -- the guess at their cost may be about to fall
-        l := _wake(l, array(
-            -- With no charge left, it came through `also` and another of its resources has settled it.
-            select distinct case when budget_id is null then 'debt/' else _asking_condition(budget_id, account) end
-            from unnest(p_ended) each_ended left join lateral (
-                select budget_id, account, likeness from _running_charge where request_id = each_ended.id offset 0) running on true
-            where usage is not null and (likeness is not null or (budget_id is null and r.budget is not null))));
     end if;
     v_reservation.of_tree := false;
     for v in

@@ -40,3 +40,16 @@ begin
             where mean is not null), '{}');
     end if;
 end $$;
+
+-- Its like that began before anything was known were charged nothing, and will probably use as much as it.
+create or replace function _room_needed(b _budget, r _resource, p_task text, p_options jsonb) returns jsonb
+language plpgsql stable as $$
+declare
+    v record := _expected_cost(b, r, p_task, p_options);
+begin
+    return (
+        select jsonb_object_agg(key, value::numeric * case when value::numeric = _estimate(p_options, key) then 1 else (
+            select 1 + count(*) from _running_charge
+            where budget_id = b.id and likeness = v.likeness and (granted -> key)::numeric = 0) end)
+        from jsonb_each(v.amounts));
+end $$;
