@@ -206,6 +206,17 @@ def test_a_provider_that_is_stopped_while_it_reasons_unseen_is_estimated_by_time
     assert usage(typed("response.created", response={}), stream=True)["output_tokens"] == 300
 
 
+def test_long_events_are_estimated_by_what_a_byte_has_come_to():
+    def events(count):
+        return sse({"choices": [{"index": 0, "delta": {"content": "word " * 5}}]}) * count
+
+    calibration = Calibration()
+    for count in (4, 7, 10, 13, 16):
+        counts = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 5 * count}}
+        usage(events(count) + sse(counts) + DONE, calibration=calibration, stream=True)
+    assert usage(events(4), calibration=calibration, stream=True)["output_tokens"] == 20
+
+
 def test_images_and_sound_are_not_text():
     blob, text = "A" * 100_000, "word " * 800
     parts = [

@@ -323,6 +323,17 @@ def test_a_held_model_is_waited_for_if_its_fallbacks_take_no_calls(gateway, nowh
     assert (ticket["resource"], waiting.result().status_code) == (f"runtime:{model}", 409)
 
 
+def test_a_held_fallback_is_waited_for_if_the_model_is_down(gateway, nowhere):
+    spare = gateway.remote(whole(429, {"retry-after": "60"}))
+    assert gateway.post(spare).status_code == 429
+    model = gateway.remote(None, nowhere, fallbacks=[spare])
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(gateway.post, model)
+        [ticket] = wait_until(gateway.co.queue)
+        gateway.co.cancel(ticket["id"])
+    assert (ticket["resource"], waiting.result().status_code) == (f"runtime:{spare}", 409)
+
+
 def test_a_model_whose_budget_has_no_room_falls_back(gateway):
     spare = gateway.remote(whole())
     dear = gateway.remote(whole(), input_price=10**6, output_price=10**6)

@@ -54,10 +54,12 @@ class Profile:
     def output_tokens(self, text: Text) -> int:
         known = [each for each in self.samples if each.text.size and each.output_tokens > _FEW]
         # The token that ends an answer is counted and not sent.
-        per_piece = [(s.output_tokens - 1) / s.text.pieces for s in known if s.text.pieces]
-        one_each = (
-            0.8 <= median_low(per_piece) <= 1.05 if per_piece else text.size < 7 * text.pieces
-        )
+        agree = [
+            abs(each.output_tokens - 1 - each.text.pieces) <= 1 + each.text.pieces / 20
+            for each in known
+            if each.text.pieces
+        ]
+        one_each = median_low(agree) if agree else text.size < 7 * text.pieces
         if one_each and text.pieces:
             return text.pieces
         per_byte = [each.output_tokens / each.text.size for each in known]

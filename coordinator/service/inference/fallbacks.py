@@ -61,8 +61,9 @@ async def call_with_fallbacks(
         misses.append(miss)
 
     tried = [miss for miss in misses if miss.verdict != "unfit"]
-    if tried and tried[0].verdict == "held" and all(each.verdict != "failed" for each in tried):
-        return await attempt(tried[0].model, patient=True, **tried[0].options)
+    held = next((each for each in tried if each.verdict == "held"), None)
+    if held and all(each.verdict != "failed" for each in tried):
+        return await attempt(held.model, patient=True, **held.options)
     # What went wrong with the earliest choice tells most, and that one is held tells least.
     telling = next((each for each in tried if each.verdict != "held"), None)
     telling = telling or (first if copies and copies[0]["placement"] else misses[-1])
