@@ -34,7 +34,7 @@ EARLY = {
         r"v_host.held := '{}'; v_host.room := v_host.size; \g<0>",
     ),
     "call-charges": (["_charge_call"], r"used = a\.used", "used = _account.used"),
-    "lost-calls": (["_priced_usage"], r"p_cause = 'lease_expired'", "false"),
+    "lost-calls": (["_priced_usage"], r"p_cause in \(.*?\)", "false"),
     "whole-gangs": (["_members"], r"coalesce\(.*\)", "1"),
 }
 MUTATIONS |= EARLY
