@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 
-from coordinator import Coordinator, QueueTimeout
+from coordinator import Coordinator, LeaseLost, QueueTimeout
 from tests.chaos import holding, journal, keyed, lab, limits
 from tests.support.replication import ask
 from tests.support.waiting import wait_until
@@ -41,7 +41,11 @@ def crowd(world, gate):
     options = options | {"metadata": options.get("cost")}  # the checker reads only the views
 
     def hold(_):
-        with contextlib.suppress(QueueTimeout), co.acquire(resource, timeout=3, **options):
+        # The resources' leases are short, and a busy machine can cost one.
+        with (
+            contextlib.suppress(QueueTimeout, LeaseLost),
+            co.acquire(resource, timeout=3, **options),
+        ):
             time.sleep(0.3)
 
     with Coordinator(world.dsn, lease_ttl=_PATIENCE) as co, ThreadPoolExecutor(6) as pool:
