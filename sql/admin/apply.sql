@@ -194,7 +194,7 @@ begin
         v_given := v_given - 'aging' || '{"strict_priority": true}';
     end if;
     if p_name = 'inference' or p_name in (select _remote_host(name) from _runtime) then  -- they have defaults of their own
-        v_given := (_remote_defaults() -> 'queue') - case when v_given ? 'capacity' then 'unlimited' else '' end
+        v_given := (_gateway_defaults() -> 'queue') - case when v_given ? 'capacity' then 'unlimited' else '' end
             - case when v_given ? 'aging' then 'strict_priority' else '' end || v_given;
     end if;
     if not v_given ?| '{capacity,unlimited}' then
@@ -291,7 +291,7 @@ declare
     v_model_keys constant text[] := _settings_of('set_model', '{name}');
     v_given constant jsonb := _settings(p_path, p_value, v_own || v_rate_keys
         || '{budget,capacity,tenant_limit,tenant_rate,tenants,fair_share,aging,max_depth,queue_timeout}');
-    v_rate jsonb := _remote_defaults() -> 'rate';
+    v_rate jsonb := _gateway_defaults() -> 'rate';
     v_models jsonb := '{}';
     v_model jsonb;
     v record;

@@ -75,12 +75,10 @@ language plpgsql stable as $$
 declare
     v_rate _rate;
 begin
-    if r.gates && '{tenant_rate}' or not r.gates && '{rate}' then
-        return _rates_for(r, array[p_options ->> 'tenant']);
+    if 'rate' = any(r.gates) and 'tenant_rate' <> all(r.gates) then  -- the usual case, in a third of the time
+        select * into v_rate from _rate where resource_id = r.id and not per_tenant and tenant = ''
+            and not exists (select from _bucket where resource_id = r.id and tenant = p_options ->> 'tenant' and not per_tenant);
     end if;
-    -- The usual case, in a third of the time.
-    select * into v_rate from _rate where resource_id = r.id and not per_tenant and tenant = ''
-        and not exists (select from _bucket where resource_id = r.id and tenant = p_options ->> 'tenant' and not per_tenant);
     return case when found then array[v_rate] else _rates_for(r, array[p_options ->> 'tenant']) end;
 end $$;
 

@@ -147,7 +147,7 @@ comment on function plan_model is
     'What each host would evict now for a model or for plain bytes, and why the rest stays. Changes nothing.';
 
 create or replace function describe_model(inout model text, out placement jsonb, out available boolean, out loaded boolean,
-    out bytes bigint, out fallbacks text[], out details jsonb
+    out fallbacks text[], out details jsonb
 ) returns setof record language plpgsql stable security definer set search_path from current as $$
 declare
     v_name text := _served_name(model);
@@ -158,13 +158,13 @@ begin
         m.down is null and not _model_host.closing and _model_host.expires_at > _now() and not (m.kind = 'remote' and (
             (m.held_until > _now()) is true
             or exists (select from _resource where name in (m.host, 'inference') and state <> 'available'))),
-        m.state in ('ready', 'checking', 'draining'), m.bytes, v_fallbacks, '{}'::jsonb
+        m.state in ('ready', 'checking', 'draining'), v_fallbacks, '{}'::jsonb
     from _model_name join _model m on m.id = _model_name.model_id join _model_host on _model_host.host = m.host
     where _model_name.name = v_name order by 3 desc, 4 desc, m.id;
     if not found and v_fallbacks = '{}' then
         perform _refuse(format('unknown model %s: no host serves it', _quoted(v_name)), 'CO060');
     elsif not found then
-        return query select v_name, null::jsonb, false, false, null::bigint, v_fallbacks, '{}'::jsonb;
+        return query select v_name, null::jsonb, false, false, v_fallbacks, '{}'::jsonb;
     end if;
 end $$;
 comment on function describe_model is

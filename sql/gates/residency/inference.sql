@@ -23,8 +23,8 @@ create or replace function _inference_resource() returns _resource
 language plpgsql as $$
 begin
     if not exists (select from _resource where name = 'inference' and not dropped) then
-        perform register_resource(
-            'inference', unlimited => true, strict_priority => true, max_depth => 512, create_only => true);
+        perform _apply_call('inference', 'register_resource',
+            _gateway_defaults() -> 'queue' || '{"name": "inference", "create_only": true}');
     end if;
     return _find_resource('inference');
 end $$;
@@ -52,8 +52,7 @@ begin
     select * into price, fallbacks from _model_terms(name);
     select bool_or(m.kind = 'remote') is true, bool_and(m.kind = 'llama-server'),
         array_agg(m.host) filter (where m.kind = 'remote') || array(
-            select r.name from _resource r where r.name like 'inference:%' and _model_key(substr(r.name, 11)) = any(array(
-                select sibling.key from _model_name own join _model_name sibling using (model_id) where own.name = name)))
+            select r.name from _resource r where r.name like 'inference:%' and _model_key(substr(r.name, 11)) = any(_keys_of_model(name)))
     into is_remote, lacks_ollama_routes, queues
     from _model_name join _model m on m.id = _model_name.model_id where _model_name.name = name;
 end $$;
@@ -153,4 +152,4 @@ end $$;
 comment on function acquire_inference is
     'acquire, for a call to a model by the token with this SHA-256. The tenant is the token''s workspace, '
     'and the priority (interactive, batch or -99 to 99) is cut to the max_priority of the token and of its workspace. '
-    'A call for which a budget has no room fails (CO010), and does not wait.';
+    'A call for which a budget has no room fails (CO010), unless the estimates of running calls are all that is in its way.';

@@ -19,6 +19,13 @@ return case when p_setting.currency is not null then jsonb_strip_nulls(jsonb_bui
     'currency', p_setting.currency, 'input', p_setting.input_price, 'output', p_setting.output_price,
     'cached_input', p_setting.cached_input_price, 'cache_write', p_setting.cache_write_price)) end;
 
+-- The keys of all names of the model that has this one.
+create or replace function _keys_of_model(p_name text) returns text[]
+language plpgsql stable as $$
+begin
+    return array(select sibling.key from _model_name own join _model_name sibling using (model_id) where own.name = p_name);
+end $$;
+
 -- A name's own price and fallbacks, or else those of another name of the same model.
 create or replace function _model_terms(p_name text, out price jsonb, out fallbacks text[])
 language plpgsql stable as $$
@@ -26,8 +33,7 @@ declare
     v_setting _model_setting;
 begin
     for v_setting in
-        select * from _model_setting where key = any(_model_key(p_name) || array(
-            select sibling.key from _model_name own join _model_name sibling using (model_id) where own.name = p_name))
+        select * from _model_setting where key = any(_model_key(p_name) || _keys_of_model(p_name))
         order by key <> _model_key(p_name), key
     loop
         price := coalesce(price, _price_of(v_setting));
@@ -97,8 +103,8 @@ create or replace function set_model(
 ) returns void language plpgsql security definer set search_path from current set lock_timeout = '5s' as $$
 #variable_conflict use_variable
 begin
-    perform _check_name('the model''s name', name), _check_name('a fallback''s name', fallback)
-    from unnest(coalesce(nullif(fallbacks, '{}'), '{-}')) fallback;
+    perform _check_name('the model''s name', name);
+    perform _check_name('a fallback''s name', fallback) from unnest(fallbacks) fallback;
     perform _refuse(format('%s must be from 0 to 1000000000 for a million tokens, not %s', setting, price))
     from unnest('{input_price,output_price,cached_input_price,cache_write_price}'::text[],
         array[input_price, output_price, cached_input_price, cache_write_price]) given (setting, price)

@@ -20,9 +20,9 @@ end $$;
 create or replace function _key_variable(p_runtime text) returns text
 language sql immutable as $$ select regexp_replace(upper(p_runtime), '[^A-Z0-9]', '_', 'g') collate "C" $$;
 
--- It has no limit of its own: it starts high, and follows what the provider says. One caller can provoke refusals, so
--- it stays at a call a second, and holds see to anything slower.
-create or replace function _remote_defaults() returns jsonb
+-- The queue of `inference` and of a provider, and a provider's rate. That starts high, and follows what the provider says.
+-- One caller can provoke refusals, so it stays at a call a second, and holds see to anything slower.
+create or replace function _gateway_defaults() returns jsonb
 language sql immutable as $$ select '{
     "queue": {"unlimited": true, "strict_priority": true, "max_depth": 512},
     "rate": {"adaptive": true, "initial_rate": 1000, "min_rate": 1, "max_rate": 10000}
@@ -97,8 +97,8 @@ begin
         set url = excluded.url, key_header = excluded.key_header, models = excluded.models;
 
     if not exists (select from _resource r where r.name = v_host and not r.dropped) then
-        perform _apply_call(name, 'register_resource', _remote_defaults() -> 'queue' || jsonb_build_object('name', v_host));
-        perform _apply_call(name, 'set_rate', _remote_defaults() -> 'rate' || jsonb_build_object('resource', v_host));
+        perform _apply_call(name, 'register_resource', _gateway_defaults() -> 'queue' || jsonb_build_object('name', v_host));
+        perform _apply_call(name, 'set_rate', _gateway_defaults() -> 'rate' || jsonb_build_object('resource', v_host));
     end if;
     perform _inference_resource(), _serve_waiting(v_host);
 end $$;

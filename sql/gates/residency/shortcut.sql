@@ -1,5 +1,5 @@
 -- The commonest call through the gateway, without the queue: nothing waits, and every gate has room. It makes the
--- grant that _promote would in a third of the time, or returns null and leaves the call to the queue.
+-- grant that _promote would in under half the time, or returns null and leaves the call to the queue.
 -- As in kernel/shortcuts.sql, what counts is the number of statements and expressions.
 
 -- The buckets after a call has drawn on them, and what it is to be settled for. Null if one has too little.
