@@ -85,7 +85,7 @@ def test_errors_and_keys_show_only_with_the_right_to_read_payloads(dsn, sql, dsn
 
 
 @pytest.mark.parametrize("fault", ["down", "error"])
-def test_a_runtimes_error_is_a_payload_too(sql, dsn_as, connect, fault):
+def test_a_runtimes_error_is_a_payload_too(sql, clock, dsn_as, connect, fault):
     sql.execute(f"""
         set search_path = coordinator;
         select register_model_host('box', 'agent', '8GB');
