@@ -2,7 +2,7 @@
 
 A call is sent at once, unless one of its group is in flight. Those that come meanwhile form a
 batch, which the first of them sends when that call returns. Whatever it leaves unanswered is then
-sent alone, so each caller gets its own error. See sql/features/coalesced_calls.sql.
+sent alone, so each caller gets its own error. See sql/features/shared_calls.sql.
 """
 
 import json

@@ -17,6 +17,7 @@ from pydantic import (
 
 from coordinator.durations import keep_alive_text, parse_seconds
 from coordinator.errors import ConfigurationError
+from coordinator.model_names import model_key
 from coordinator.tomlfile import read_toml
 
 # What hosts do not declare, because it holds for all of them or decides where prompts are sent.
@@ -25,12 +26,6 @@ _APPLIED = {
     *("price", "currency", "fallbacks"),
 }
 _USE_APPLY = "is not a host's to declare: an admin does that with `coordinator apply`"
-
-
-def plain_name(name: str) -> str:
-    """One spelling for all that Ollama takes for the same name."""
-    name = name.lower().removeprefix("registry.ollama.ai/").removeprefix("library/")
-    return name.removesuffix(":latest")
 
 
 def _base_url(text: str) -> str:
@@ -57,7 +52,7 @@ def _with_checked_kind(table: object) -> object:
 def _each_once(models: dict[str, "OllamaModel"]) -> dict[str, "OllamaModel"]:
     first: dict[str, str] = {}
     for name in models:
-        if (other := first.setdefault(plain_name(name), name)) != name:
+        if (other := first.setdefault(model_key(name), name)) != name:
             raise ValueError(f"{other!r} and {name!r} are the same name to Ollama")
     return models
 

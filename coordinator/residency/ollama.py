@@ -12,6 +12,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from coordinator.model_names import model_key
 from coordinator.residency.adapter import (
     REQUEST_TIMEOUT,
     Adapter,
@@ -19,7 +20,7 @@ from coordinator.residency.adapter import (
     RuntimeFailure,
     Unreachable,
 )
-from coordinator.residency.config import OllamaModel, OllamaSettings, plain_name
+from coordinator.residency.config import OllamaModel, OllamaSettings
 from coordinator.residency.derived_names import DerivedNames, base_of
 from coordinator.residency.ollama_api import AnyObject, Description, Entry, Listing, OllamaApi
 
@@ -54,7 +55,7 @@ class Ollama(Adapter):
         super().__init__(name, settings, context)
         self._api = OllamaApi(self._http, settings.url)
         self._derived = DerivedNames(self._api, self._lease, f"{context.host_name}/{name}")
-        self._configured = {plain_name(name): model for name, model in settings.models.items()}
+        self._configured = {model_key(name): model for name, model in settings.models.items()}
         self._described: dict[str, _Manifest] = {}
         self._details: dict[str, dict[str, Any]] = {}
         self._listing = asyncio.Lock()
@@ -84,7 +85,7 @@ class Ollama(Adapter):
         return declarations
 
     def settings_of(self, model: str) -> OllamaModel:
-        return self._configured.get(plain_name(model)) or OllamaModel()
+        return self._configured.get(model_key(model)) or OllamaModel()
 
     async def loaded_models(self) -> Collection[str]:
         await self._list_installed()
@@ -156,7 +157,7 @@ class Ollama(Adapter):
                 [entry.name for entry in listed],
             )
             if self._installed is None:
-                for name in self._configured.keys() - map(plain_name, entries):
+                for name in self._configured.keys() - map(model_key, entries):
                     log.warning("runtime %s: Ollama has no model %r yet", self.name, name)
             self._installed = installed
             self._details = {name: {"options": given} for name, given in options.items()}
@@ -176,7 +177,7 @@ class Ollama(Adapter):
         for weights in by_file.values():
             # A new name for its weights must not rename a model that may be loaded.
             weights.names.sort(
-                key=lambda n: (n not in known, plain_name(n) not in self._configured, n)
+                key=lambda n: (n not in known, model_key(n) not in self._configured, n)
             )
         return dict(sorted((weights.names[0], weights) for weights in by_file.values()))
 

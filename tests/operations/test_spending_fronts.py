@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from coordinator import AsyncCoordinator, Coordinator, NotAuthorized, PermissionDenied
+from coordinator.model_names import model_key
 from coordinator.service.auth import hash_of
+from coordinator.service.dashboard import pages
 from tests.remote.answers import ok
 from tests.support.command import run_inline
 
@@ -98,6 +100,34 @@ def test_a_calls_cost_and_estimate_are_shown(run, bot, kernel):
         ("0.000021", "true"),
     ]
     assert len(json.loads(run("models", "calls", "--token", rows[0]["token_id"], "--json"))) == 2
+
+
+def test_calls_are_found_by_any_spelling_of_their_model(run, bot, kernel, service):
+    id = call(kernel, bot)
+    [[model]] = kernel.rows("select model from coordinator.model_calls")
+    http = service.client(service.token("operator"))
+    for spelled, ids in ((model, [id]), (f"library/{model.upper()}:latest", [id]), ("other", [])):
+        listed = json.loads(run("models", "calls", "--model", spelled, "--json"))
+        assert [row["id"] for row in listed] == ids
+        assert [row["id"] for row in ok(http.get(f"/v1/model-calls?model={spelled}"))] == ids
+
+
+def test_python_and_sql_spell_a_models_name_alike(sql):
+    names = ["Registry.Ollama.ai/Library/A:LATEST", "library/library/a", "a:latest:latest", "É:8B"]
+    keys = sql.execute("select array(select coordinator._model_key(unnest(%s::text[])))", [names])
+    assert keys.fetchone()[0] == [*map(model_key, names)] == ["a", "library/a", "a:latest", "É:8b"]
+
+
+def test_the_models_page_shows_calls_however_many_jobs_came_after(
+    bot, kernel, service, monkeypatch
+):
+    monkeypatch.setattr(pages, "_TIMELINE_SCAN", 2)
+    id = call(kernel, bot)
+    for _ in range(4):
+        grant = kernel.acquire("default")
+        kernel.release(grant.id, grant.token)
+    page = service.client(service.token("operator")).get("/dashboard/pages/models")
+    assert page.text.count(f'jobs/{id}"') == 1
 
 
 def test_why_says_whose_budget_it_is(run, dsn, kernel):

@@ -10,8 +10,9 @@ from coordinator.client.bulk import Names
 from coordinator.client.core import Core
 from coordinator.client.plans import Plan, Stream, records
 from coordinator.client.reports import ended_between, where_of
-from coordinator.db.operations import Call, Read
+from coordinator.db.operations import Call, Filter, Read
 from coordinator.errors import UnknownHost
+from coordinator.model_names import model_key
 from coordinator.records import Record
 
 
@@ -107,6 +108,15 @@ def model_calls(
 ) -> Stream[Record]:
     """Iterate over ended calls to models as over `history`, with their token and their cost."""
     where, keys = where_of(filters, CallFilters), ["finished_at", "id", "attempt"]
+    where = [in_any_spelling(each) for each in where]
     return ended_between(
         Read("model_calls", where, keys, limit), Record, since, until, newest_first
     )
+
+
+def in_any_spelling(condition: Filter) -> Filter:
+    column, comparison, value = condition
+    if column != "model" or value is None:
+        return condition
+    keys = [model_key(str(name)) for name in (value if comparison == "in" else [value])]
+    return "model_key", "in", keys

@@ -28,6 +28,7 @@ Window = Literal["1m", "5m", "1h", "6h", "24h"]
 
 _SPANS = {name: timedelta(seconds=parse_seconds(name)) for name in get_args(Window)}
 _ROWS = 200  # parts.html's `more` knows it too
+_CALLS = 30
 _TIMELINE_SCAN = 10_000  # attempts of all resources, among which a timeline's are looked for
 _OVERVIEW_TIMELINES = 3
 _QUEUE_RESOURCES = 10
@@ -145,20 +146,33 @@ async def models(page: Page, db: Reports) -> Response:
     names = [*(host["host"] for host in hosts), *(runtime["resource"] for runtime in runtimes)]
     on_them: list[Filter] = [("host", "in", names)]
     by_host: dict[str, list[Row]] = {name: [] for name in names}
-    for model in await db.run(Read("models", on_them, ["model"])):
+    for model in (copies := await db.run(Read("models", on_them, ["model"]))):
         by_host[model["host"]].append(model)
     events = await db.run(Read("model_events", order_by=["-id"], limit=30))
-    since = await nth_latest_end(db, _TIMELINE_SCAN)
-    calls = Read("model_calls", [("finished_at", ">=", since)], ["-finished_at", "-id"], 30)
+    last_use = max((row["last_used_at"] for row in copies if row["last_used_at"]), default=None)
     return page(
         "models",
         hosts=hosts,
         runtimes=runtimes,
         models=by_host,
         unserved=await _list(db, "model_settings", [("served", "=", False)], "model"),
-        calls=await db.run(calls) if names else [],
+        calls=await _latest_calls(db, last_use) if names else [],
         events=events,
     )
+
+
+async def _latest_calls(db: Queries, last_use: datetime | None) -> list[Row]:
+    """Those among the latest attempts, and those around a model's last use, however long ago."""
+
+    async def calls_until(until: datetime | None) -> tuple[datetime | None, list[Row]]:
+        since = await nth_latest_end(db, _TIMELINE_SCAN, until=until)
+        where: list[Filter] = [("finished_at", ">=", since), ("finished_at", "<=", until)]
+        return since, await db.run(Read("model_calls", where, ["-finished_at", "-id"], _CALLS))
+
+    since, calls = await calls_until(None)
+    if since and last_use and last_use < since:
+        calls += (await calls_until(last_use))[1]
+    return calls[:_CALLS]
 
 
 async def _list(

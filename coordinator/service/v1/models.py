@@ -8,6 +8,7 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from coordinator.db.operations import Filter, Row
+from coordinator.model_names import model_key
 from coordinator.service.v1.access import call
 from coordinator.service.v1.caller import ClientCaller, OperatorCaller
 from coordinator.service.v1.common import Body, Name, QueryTime
@@ -101,7 +102,7 @@ async def model_calls(
     until: QueryTime | None = None,
 ) -> list[Row]:
     """Ended calls to models, newest first."""
-    named = {"model": model, "tenant": tenant, "token_id": token_id}
+    named = {"model_key": model and model_key(model), "tenant": tenant, "token_id": token_id}
     where: list[Filter] = [(column, "=", value) for column, value in named.items()]
     where += [("finished_at", ">=", since), ("finished_at", "<", until)]
     return await page(caller, "model_calls", where, ["-finished_at", "-id", "-attempt"])

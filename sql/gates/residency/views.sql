@@ -56,9 +56,7 @@ select id, at, host, runtime, model, event, reason, bytes, request_id,
 from _model_event;
 
 create or replace view model_calls as
-select h.id, h.attempt, r.name as resource, h.task, h.options ->> 'tenant' as tenant,
-    coalesce(case when h.token is not null then h.options #>> '{placement,model}' end, h.options ->> 'model')
-        as model,
+select h.id, h.attempt, r.name as resource, h.task, h.options ->> 'tenant' as tenant, called.model,
     case when h.token is not null then h.options #>> '{placement,host}' end as host,
     h.state, h.cause, h.finished_at,
     greatest(coalesce(h.admitted_at, h.finished_at) - h.ready_at, '0') as waited,
@@ -69,9 +67,12 @@ select h.id, h.attempt, r.name as resource, h.task, h.options ->> 'tenant' as te
     case when h.token is not null then h.options #>> '{placement,runtime}' end as runtime,
     _usage(h.usage, h.options #>> '{price,currency}') as cost, h.options #>> '{price,currency}' as currency,
     coalesce(_usage(h.usage, 'estimated') > 0, false) as estimated,
-    _usage(h.usage, 'cached_input_tokens')::bigint as cached_input_tokens, h.options ->> 'fallback_for' as fallback_for
+    _usage(h.usage, 'cached_input_tokens')::bigint as cached_input_tokens, h.options ->> 'fallback_for' as fallback_for,
+    _model_key(called.model) as model_key
 from _attempts h
 join _resource r on r.id = h.resource_id
+cross join lateral (
+    select coalesce(case when h.token is not null then h.options #>> '{placement,model}' end, h.options ->> 'model')) called (model)
 cross join lateral (select case when _is_uuid(h.options ->> 'by_token') then (h.options ->> 'by_token')::uuid end) caller (id)
 where h.options ? 'model' and not h.options ? 'control';
 
@@ -158,3 +159,4 @@ comment on column model_calls.currency is 'The unit of the cost.';
 comment on column model_calls.estimated is 'The runtime did not give all the counts, so the gateway estimated them.';
 comment on column model_calls.cached_input_tokens is 'The part of the input that the runtime had in its cache.';
 comment on column model_calls.fallback_for is 'The model that was asked for, if this one stood in for it.';
+comment on column model_calls.model_key is 'The model''s name in lower case, without library/ and :latest.';
