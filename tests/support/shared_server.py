@@ -21,6 +21,8 @@ export MALLOC_TOP_PAD_=16777216 # or a backend keeps returning memory and asking
 [ "$1" = initdb ] && set -- "$@" -o --no-sync
 cd / && exec {command} "$@"
 """
+# Tables that were never analysed look large, so Debian's build would compile most views first.
+OPTIONS = "--listen_addresses= --max_connections=500 --full_page_writes=off --jit=off"
 
 
 class SharedServer(PostgreSQLExecutor):
@@ -47,7 +49,7 @@ class SharedServer(PostgreSQLExecutor):
             startparams="--silent",
             dbname="postgres",
             sleep=0.02,
-            postgres_options="--listen_addresses= --max_connections=500 --full_page_writes=off",
+            postgres_options=OPTIONS,
         )
         self.dsn = with_options("", user=self.user, host=self.host, port=5432, dbname=self.dbname)
 
