@@ -41,6 +41,13 @@ language sql as $$ select _describe_columns(p_view, '{
 }') $$;
 select _describe_keys(relation) from unnest(array['queue', 'leases', 'history']) relation;
 
+create or replace function _describe_work(p_view text) returns void
+language sql as $$ select _describe_columns(p_view, '{
+    "command": "A command''s name and, with the right to read payloads, its first 4,096 characters. For a ticket of `run`, the program.",
+    "model": "The model that it asked for."
+}') $$;
+select _describe_work(relation) from unnest(array['leases', 'history']) relation;
+
 create or replace function _describe_placement(p_view text) returns void
 language sql as $$ select _describe_columns(p_view, '{
     "time_limit": "How long an attempt may run. A waiting job may yet get its task''s or its resource''s.",

@@ -35,11 +35,13 @@ select w.id, r.name as resource, w.task, w.options ->> 'tenant' as tenant, w.att
     (w.options -> 'failure_of')::bigint as failure_of, w.options ->> 'submitted_by' as submitted_by,
     _own_time_limit(w.options) as time_limit, w.options ? 'preemptible' as preemptible, w.options -> 'requires' as requires,
     (w.options -> 'hosts')::integer as hosts,
-    (select max(starts_by) from _promise where (resource_id, id) = (w.resource_id, w.id)) as promised_start
+    (select max(starts_by) from _promise where (resource_id, id) = (w.resource_id, w.id)) as promised_start,
+    _command(w.task, case when (table _payloads_shown) then w.args end, w.options) as command, w.options ->> 'model' as model,
+    w.options ->> 'agent' as agent, w.options -> 'also' as also
 from _waiting w
 join _resource r on r.id = w.resource_id;
 comment on view waiting is 'The rows of queue without their order, so that finding one by id reads only it.';
-select _describe_keys('waiting'), _describe_placement('waiting');
+select _describe_keys('waiting'), _describe_placement('waiting'), _describe_work('waiting');
 comment on column waiting.id is 'The request''s id.';
 comment on column waiting.resource is 'What it waits for.';
 comment on column waiting.task is 'Null for a ticket.';
@@ -55,6 +57,8 @@ comment on column waiting.parent is 'The job that spawned it.';
 comment on column waiting.root is 'The job at the top of its tree, which may be itself.';
 comment on column waiting.release is 'The release that it is pinned to.';
 comment on column waiting.metadata is 'As it was given.';
+comment on column waiting.agent is 'The agent that asked for it.';
+comment on column waiting.also is 'How many slots it needs of other resources.';
 comment on column waiting.args is 'The job''s arguments. Null for a role that may not see payloads.';
 
 -- The first p_count requests by rank. The lane in place j has j - 1 heads before its own.
@@ -106,6 +110,7 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     r _resource := _find_resource(resource);
     v_counted boolean := not delayed and task is null and (tenant is null or r.fair_share);
+    v_sees_payloads boolean := _caller_sees_payloads();
     v record;
     v_refusal _refusal;
     v_lanes bigint[] := '{}';
@@ -136,6 +141,8 @@ begin
         reason := v_refusal.reason;
         details := jsonb_build_object(
             'task', w.task, 'tenant', w.options -> 'tenant', 'attempt', w.attempt, 'weight', _weight(w.options),
+            'command', _command(w.task, case when v_sees_payloads then w.args end, w.options),
+            'model', w.options -> 'model', 'agent', w.options -> 'agent', 'also', w.options -> 'also',
             'effective_priority', _priority_details(r, w) -> 'effective',
             'waited', greatest(_seconds(_now() - w.ready_at), 0));
         return next;
@@ -144,7 +151,8 @@ end $$;
 comment on function queue_head is
 'The first waiting requests of a resource, each with what holds it back; with delayed, some of those that wait
 outside the queue. position is null under a filter that hides requests ahead, and within the tenant under
-fair share. details has task, tenant, attempt, weight, effective_priority and waited, in seconds.';
+fair share. details has task, tenant, attempt, weight, command, model, agent, also, effective_priority and waited,
+in seconds.';
 
 create or replace function vitals() returns table (
     resource text, admitted bigint, workers bigint, oldest_wait double precision, unserved bigint,

@@ -9,6 +9,22 @@ begin
         (select resource_id from _lease where id = p_id));
 end $$;
 
+-- A list of words as a shell would need them typed. A line for the shell stays as it is.
+create or replace function _command_line(p_command jsonb) returns text
+language sql stable
+return left(case when jsonb_typeof(p_command) = 'array' then array_to_string(array(
+        select case when word collate "C" ~ '^[A-Za-z0-9_@%+=:,./-]+$' then word
+            else '''' || replace(word, '''', '''\''''') || '''' end
+        from jsonb_array_elements_text(p_command) word), ' ')
+    else p_command #>> '{}' end, 4096);
+
+-- It reads p_args once, so that a view can have it inlined.
+create or replace function _command(p_task text, p_args jsonb, p_options jsonb) returns text
+language sql stable
+return case when p_task is null then p_options #>> '{metadata,program}'
+    when p_task = 'shell' or p_task like 'shell:%' then nullif(array_to_string(
+        array[p_options #>> '{metadata,name}', _command_line(_payload(p_args) -> 'command')], ': '), '') end;
+
 create or replace function _priority_details(r _resource, w _waiting) returns jsonb
 language plpgsql as $$
 declare
