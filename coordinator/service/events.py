@@ -18,7 +18,11 @@ router = APIRouter(tags=["events and queries"], route_class=ProtocolRoute)
 
 @router.post("/events/job-queued", response_model=dto.EventReceipt)
 async def job_queued(caller: Operator, body: dto.JobQueuedEvent, db: Db) -> Any:
-    """Queue a job execution. It gets one attempt."""
+    """Queue a job execution. It gets one attempt.
+
+    Its task is `runner:execution`. `queuedAt` counts from at most a minute back. From an
+    installation operator, an unknown `workspaceId` creates the workspace.
+    """
     caller.require("admin-operator")
     event = as_json("the event", body)
     return await db.answer(
@@ -28,7 +32,10 @@ async def job_queued(caller: Operator, body: dto.JobQueuedEvent, db: Db) -> Any:
 
 @router.post("/events/job-ended", response_model=dto.EventReceipt)
 async def job_ended(caller: Operator, body: dto.JobEndedEvent, db: Db) -> Any:
-    """End a job execution, whether it waits, runs or has yet to be queued."""
+    """End a job execution, whether it waits, runs or has yet to be queued.
+
+    A cancelled job keeps its slot until its runner reports, its machine ends or its lease expires.
+    """
     caller.require("admin-operator")
     event = as_json("the event", body)
     return await db.answer("job_ended", event=event, workspace=caller.workspace_id)
@@ -38,7 +45,11 @@ async def job_ended(caller: Operator, body: dto.JobEndedEvent, db: Db) -> Any:
 async def follow_events(
     caller: Operator, query: Annotated[dto.EventsQuery, Query()], request: Request, db: Db
 ) -> Any:
-    """The outbox, in order. Pass the answer's `cursor` as the next call's `after`."""
+    """The outbox, in order. Pass the answer's `cursor` as the next call's `after`.
+
+    It has `runners.job.claimed`, `runners.job.lease_expired` and `administration.action.performed`.
+    If events after the cursor have been pruned, the answer is 410 `cursor-expired`.
+    """
 
     def visible(message: Message) -> bool:
         return not caller.workspace_id or message.get("workspace_id") == str(caller.workspace_id)
@@ -54,6 +65,7 @@ async def follow_events(
 
 @router.get("/job-executions/{job_execution_id}/lease", response_model=dto.LeaseStateResponse)
 async def lease_state(caller: Operator, job_execution_id: str, db: Db) -> Any:
+    """Whether a runner holds the job execution."""
     return await db.value(
         "lease_state", job_execution_id=job_execution_id, workspace=caller.workspace_id
     )
@@ -69,6 +81,7 @@ async def count_jobs(caller: Operator, body: dto.JobCountsBody, db: Db) -> Any:
 
 @router.get("/runner-sessions/{session_id}/capabilities", response_model=dto.CapabilitiesResponse)
 async def runner_capabilities(caller: Operator, session_id: PathId, db: Db) -> Any:
+    """A runner's tools, and whether it last named them over 60 s ago."""
     return await db.answer("runner_capabilities", session=session_id, workspace=caller.workspace_id)
 
 

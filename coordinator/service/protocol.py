@@ -1,4 +1,20 @@
-"""What the routes of the provisioner and runner protocol share."""
+"""What the routes of the provisioner and runner protocol share.
+
+The wire format is that of @shipfox/api-runners-dto 13.0.0. Unlike that protocol's own server:
+
+- A reserved unit stops counting once its runner has claimed, so busy runners hide no new job.
+- Idle runners are adopted whatever the slots and budget, fewest labels first, and never if silent.
+- The end of a machine or of a job ends its lease at once, and other leases expire on time.
+- Installation polls wait, and list machines to stop. Reconcile sees all a provisioner's machines.
+- Workspaces take turns, and one more label is worth five minutes of waiting.
+- Assigning to a reservation that has gone gives 409, not 404. Attaching a name again gives true.
+- A managed session has only the labels that it enrolled with, and cannot claim once reported dead.
+- Revoking a runner token stops its sessions' claims.
+- An unknown key in the body that creates a token is refused.
+
+Our additions are optional: the fields `boot`, `release_unfilled`, `maximum`, `problem` and `host`,
+the routes that read a job and take its defaults, output and result, and those that rotate tokens.
+"""
 
 from typing import Annotated, Any
 from uuid import uuid4

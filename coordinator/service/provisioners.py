@@ -45,6 +45,7 @@ class DemandFilter:
 
 @router.get("/me", response_model=dto.ProvisionerIdentityResponse)
 async def identify_provisioner(caller: Provisioner) -> Any:
+    """The token's id and scope."""
     identity = {"id": str(caller.token_id), "scope": "installation"}
     if caller.workspace_id:
         identity |= {"scope": "workspace", "workspace_id": str(caller.workspace_id)}
@@ -55,7 +56,12 @@ async def identify_provisioner(caller: Provisioner) -> Any:
 async def poll_demand(
     caller: Provisioner, body: dto.PollDemandBody, request: Request, db: Db
 ) -> Any:
-    """Reserve runners for the jobs that could start. Waits until there is something to do."""
+    """Reserve runners for the jobs that could start. Waits until there is something to do.
+
+    It waits up to 30 s, and also adopts idle runners and lists machines to stop. A reservation
+    lasts 60 s, or up to 600 s on request. An installation provisioner gets 403 until it may serve a
+    workspace. Labels that are reserved for those are dropped from everyone else's templates.
+    """
     arguments = {
         "provisioner": caller.token_id,
         "templates": as_json("templates", body.templates),
@@ -82,7 +88,11 @@ async def poll_demand(
 
 @router.post("/runner-instances/batch", response_model=dto.CreateRunnerInstancesResponse)
 async def create_instances(caller: Provisioner, body: dto.CreateRunnerInstancesBody, db: Db) -> Any:
-    """Record machines that are about to start, and get their bootstrap tokens."""
+    """Record machines that are about to start, and get their bootstrap tokens.
+
+    A token works once, within 300 s. With `boot`, it lasts for that timeout, and the machine can be
+    promised to a job before it has enrolled.
+    """
     arguments = {
         "provisioner": caller.token_id,
         "instances": as_json("runner_instances", body.runner_instances),
@@ -124,7 +134,11 @@ async def assign_instances(caller: Provisioner, body: dto.AssignRunnerInstancesB
 
 @router.post("/runner-instances/report", response_model=dto.ReportRunnerInstancesResponse)
 async def report_instances(caller: Provisioner, body: dto.ReportRunnerInstancesBody, db: Db) -> Any:
-    """Say what state machines are in."""
+    """Say what state machines are in.
+
+    A state never goes backwards. A machine's end also ends its job's attempt. For a job that came
+    as an event, `job-ended` has 30 s to come first after `stopped`, and 5 s after `terminated`.
+    """
     events = as_json("events", body.events)
     return await db.answer("report_instances", provisioner=caller.token_id, events=events)
 
@@ -136,7 +150,10 @@ async def reconcile_instances(
     db: Db,
     intents: Annotated[str | None, Header(alias=dto.INTENT_HEADER)] = None,
 ) -> Any:
-    """List the machines that exist, and learn which to keep."""
+    """List the machines that exist, and learn which to keep.
+
+    One that is unlisted and unreported for 120 s is ended, if its runner is silent.
+    """
     return await db.value(
         "reconcile_instances",
         provisioner=caller.token_id,

@@ -53,7 +53,10 @@ async def exchange_bootstrap(
     key: IdempotencyKey = None,
     presence: Annotated[bool, Query(include_in_schema=False)] = False,
 ) -> Any:
-    """Spend a bootstrap token on a control session."""
+    """Spend a bootstrap token on a control session.
+
+    Its token lasts an hour, and is for the routes under /runner-control.
+    """
     digest = hash_of(body.bootstrap_token)
     return await db.answer("exchange_bootstrap", hash=digest, key=call_key(key), presence=presence)
 
@@ -92,6 +95,7 @@ async def attach_self(caller: Instance, body: dto.AttachRunnerControlProviderIdB
 
 @router.post("/runner-control/heartbeat", response_model=dto.RunnerControlHeartbeatResponse)
 async def heartbeat_instance(caller: Instance, db: Db) -> Any:
+    """Say that the runner is still up. After 35 s without a call it counts as silent."""
     return await db.answer("heartbeat_instance", instance=caller.subject)
 
 
@@ -102,7 +106,10 @@ async def poll_assignment(
     request: Request,
     db: Db,
 ) -> Any:
-    """Wait for a workspace. Each token that this gives replaces the ones before."""
+    """Wait for a workspace. Each token that this gives replaces the ones before.
+
+    An activation token works once, within 300 s, for /runners/register.
+    """
     topic, seconds = f"http:instance/{caller.subject}", min(query.wait_seconds, LONGEST_WAIT)
     with db.long_polls.waiting(request, topic, seconds=seconds) as waiter:
         answer = await db.answer("poll_assignment", instance=caller.subject)
@@ -115,7 +122,10 @@ async def poll_assignment(
 async def register_runner(
     caller: Registering, body: dto.RegisterRunnerBody, db: Db, key: IdempotencyKey = None
 ) -> Any:
-    """Open a session. One from an activation token may claim a single job."""
+    """Open a session. One from an activation token may claim a single job.
+
+    With a runner token it may claim any number. A session lasts an hour.
+    """
     answer = await db.answer(
         "register_runner",
         token=caller.token_id,
@@ -141,7 +151,11 @@ async def claim_job(
     db: Db,
     key: IdempotencyKey = None,
 ) -> Any:
-    """Lease the next job whose labels the session has."""
+    """Lease the next job whose labels the session has.
+
+    The lease lasts 60 s until its first heartbeat and 180 s after each, unless the job or its
+    resource sets `lease_ttl`. Its token is for the routes under /runners/jobs/{job_id}.
+    """
     arguments = {"session": caller.subject, "key": call_key(key)}
     wanted = DemandFilter(caller, None)
     seconds = min(query.wait_seconds, LONGEST_WAIT)
@@ -163,7 +177,10 @@ async def claim_job(
     response_model_exclude_none=True,
 )
 async def heartbeat_job(caller: Holder, db: Db, body: dto.HeartbeatBody | None = None) -> Any:
-    """Renew the lease, and its token with it."""
+    """Renew the lease, and its token with it.
+
+    The token lasts 90 minutes from now. The answer says whether to cancel the job.
+    """
     capabilities = as_json("capabilities", body.capabilities if body else None)
     answer = await db.value("heartbeat_job", execution=caller.subject, capabilities=capabilities)
     return unless_refused(answer) | {"lease_token": caller.secret}

@@ -117,6 +117,7 @@ async def revoke_provisioner_token(
     "/{workspace_id}/provisioners/active", response_model=dto.ListActiveProvisionersResponse
 )
 async def list_active_provisioners(workspace: Workspace, db: Db) -> Any:
+    """Those that were heard of in the last 120 s."""
     return await db.value("active_provisioners", workspace=workspace)
 
 
@@ -157,4 +158,5 @@ async def revoke_runner_token(
 
 @router.get("/{workspace_id}/runners/active", response_model=dto.ActiveRunnersResponse)
 async def list_active_runners(workspace: Workspace, db: Db) -> Any:
+    """Those that were heard of in the last 60 s."""
     return await db.value("active_runners", workspace=workspace)

@@ -82,7 +82,11 @@ async def acquire(
     request: Request,
     wait_seconds: WaitSeconds = 0,
 ) -> Row:
-    """Ask for slots. If the answer is `queued`, poll the ticket before it expires."""
+    """Ask for slots. If the answer is `queued`, poll the ticket before it expires.
+
+    The lease time is 30 s unless the body or the resource sets one. If the caller hangs up while it
+    waits, and gave no key, the ticket is withdrawn.
+    """
     options = body.all_options("resource", "idempotency_key")
     if wait_seconds:
         options["brief"] = True  # if it is queued, the answer comes from a later look
