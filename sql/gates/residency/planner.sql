@@ -103,8 +103,12 @@ begin
         from jsonb_array_elements(v_plan -> 'evict') with ordinality victims (victim, nth)));
 end $$;
 comment on function plan_residency is
-    'Decides what a host must evict to fit a request. Takes budget_bytes, residents and request, and '
-    'returns status, reason, evict, required_bytes and budget_bytes. Reads and writes nothing.';
+    'Decides what a host must evict to fit a request. Reads and writes nothing. Takes budget_bytes, residents and '
+    'request. A resident has adapter_id, model, bytes, residency_control (full, keep-alive or advisory), priority, '
+    'last_used_at_ms and pinned. The request has model and bytes, and may have adapter_id, now_ms, min_dwell_ms, '
+    'anti_thrash_window_ms, pin_active_model, pin_active_adapter_id, reservations (model, bytes, adapter_id) and '
+    'recent_evictions (evicted, at_ms, evicted_adapter_id). Returns status (fits or refuse), reason (anti-thrash or '
+    'insufficient-evictable-memory), evict, required_bytes (before evictions) and budget_bytes.';
 
 -- A plan with every resident's verdict: evict, spare, or what keeps it.
 create or replace function _explained(p_plan jsonb, p_residents jsonb, p_request jsonb) returns jsonb

@@ -130,8 +130,14 @@ comment on column model_events.at is 'When it happened.';
 comment on column model_events.host is 'The host.';
 comment on column model_events.runtime is 'The runtime. Null for an event of the whole host.';
 comment on column model_events.model is 'The model. Null for an event of a host or runtime.';
-comment on column model_events.event is 'What happened, such as loaded, load_failed or unloaded.';
-comment on column model_events.reason is 'Why, such as demand, evicted, expired or runner_exit.';
+comment on column model_events.event is
+    'load_started, loaded, load_failed, found (loaded from outside), drain_started, unload_started, unloaded, '
+    'unload_failed, held, check_started, checked, pinned, unpinned, reserved, unreserved, extended, name_taken (by a '
+    'provider''s model), host_started, host_closing, host_stopped, host_dropped, runtime_down or runtime_up.';
+comment on column model_events.reason is
+    'For a load: demand or pinned. For a failure: error or timeout. For an unload: evicted, expired, requested, '
+    'over_budget, runner_exit, load_failed, removed or shutdown. For held: dwell or anti_thrash. For a check: '
+    'reported or new_agent. For a pin, reservation or extension: declared or requested.';
 comment on column model_events.bytes is 'The model''s size.';
 comment on column model_events.request_id is 'The request that caused it, if one did.';
 comment on column model_events.details is 'More, such as seconds, exit_code or, with the right to read payloads, error.';
