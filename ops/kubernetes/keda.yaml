@@ -1,5 +1,7 @@
 # Each query gives a number of pods. Both leave out jobs that have no slot to go to, since more pods
 # would not start those. With slots per host a new node brings slots, unless its host must be declared.
+# KEDA connects from its own namespace, so reader-dsn needs the database's full host name.
+# While workers are scaled to zero, the servers fire schedules and release delayed jobs.
 apiVersion: keda.sh/v1alpha1
 kind: TriggerAuthentication
 metadata:

@@ -1,4 +1,7 @@
-# Run it to the end before each rollout. It deletes itself, so that it can be applied again.
+# For this folder, put in your own images and task module, and make a Secret `coordinator` with the
+# keys owner-dsn, admin-dsn, worker-dsn, reader-dsn and runner-token.
+#
+# Run this Job to the end before each rollout. It deletes itself, so it can be applied again.
 apiVersion: batch/v1
 kind: Job
 metadata:

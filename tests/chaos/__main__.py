@@ -1,4 +1,8 @@
-"""`make chaos`. Exits with 1 if a guarantee was broken."""
+"""`make chaos`. Exits with 1 if a guarantee was broken.
+
+The seed fixes the order of faults and each client's choices, but not the timing, so a rare failure
+may take several runs to return. A run that fails keeps its notes and logs.
+"""
 
 import argparse
 import gc

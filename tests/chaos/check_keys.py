@@ -58,6 +58,7 @@ def serial_order(record):
 
 
 def locks(record):
+    """A lock has one holder at a time, and their tokens rise."""
     for is_lock, name, limit, turns in _lines(record):
         if is_lock:
             yield from _crowds(name, limit, turns)
@@ -93,6 +94,7 @@ def signals(record):
 
 
 def listeners(record):
+    """No job is left waiting for a signal that it has."""
     for row in record.tables["kept_signals"]:
         if row.waits_for == "signal":
             yield f"job {row.id} is left waiting, though it has the signal {row.key}", None, []
@@ -107,6 +109,7 @@ def unique(record):
 
 
 def on_failure(record):
+    """A job that failed for good has one handler job, which is told how. No other has one."""
     failed = {
         a.id: a for a in record.attempts if a.task == "risk" and a.final and a.state != "completed"
     }

@@ -88,6 +88,7 @@ def seen(record):
 
 
 def capacity(record):
+    """No admission passes a capacity, a host's slots or a tenant's limit."""
     for view in (recorded, seen):
         pools = collections.defaultdict(list)
         for o in view(record):
@@ -131,6 +132,7 @@ def _by_slot(occupations):
 
 
 def slots(record):
+    """No slot has two valid holders, and no grant is taken up twice."""
     for view in (recorded, seen):
         for name, holders in _by_slot(view(record)):
             for first, second in itertools.pairwise(holders):
@@ -147,6 +149,7 @@ def slots(record):
 
 
 def tokens(record):
+    """They only rise, for each resource and for the holders of each slot."""
     granted = collections.defaultdict(list)
     for a in record.attempts:
         if a.token is not None:
@@ -220,6 +223,7 @@ def _loaded_models(record):
 
 
 def memory(record):
+    """It is summed over the record, and over the model servers that were really alive."""
     granted = [a for a in record.attempts if a.resource == "inference" and a.token is not None]
     planned = [
         Use(start, end, limits.MODELS[model], f"recorded: {model} loaded, {start:.6f} to {end:.6f}")

@@ -42,6 +42,7 @@ def _overspending(charges, limit_at):
 
 
 def budget(record):
+    """No admission passes the limit, each pays once, and an account is the sum of its charges."""
     is_due = {
         limits.BUDGET: lambda a: a.token is not None and "usd" in (a.metadata or ()),
         limits.CALLS_BUDGET: is_call,
@@ -58,6 +59,7 @@ def budget(record):
 
 
 def calls(record):
+    """Runtimes took no more calls than are paid for, and each is on record at its cost."""
     admitted = {a.id: a for a in record.attempts if is_call(a)}
     for c in record.tables["charges"]:
         if (a := admitted.get(c.request_id)) and (c.settled_at is None or c.used != a.cost):

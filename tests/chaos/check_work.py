@@ -127,6 +127,7 @@ def counters(record):
 
 
 def leftovers(record):
+    """Use returns to zero, and nothing is left waiting, holding a key or to be merged."""
     if found := [row.what for row in record.tables["leftovers"]]:
         yield "use did not return to zero", None, found[:6]
 

@@ -1,4 +1,7 @@
-"""A placed resource in plain Python: what it holds, and what fits. It chooses nothing."""
+"""A placed resource in plain Python: what it holds, and what fits. It chooses nothing.
+
+It leaves out `also`, runners, and workers that serve several resources.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field

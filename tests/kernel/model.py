@@ -2,6 +2,11 @@
 
 It has no notes, ledger, batches or sleepers. order_model.py says who may go next, and
 key_model.py whose turn it is under a key.
+
+It leaves out signals, on_failure, model memory, runners, permits, adaptive rates and a workspace's
+use above its estimate of a rate. While a request with `also` waits, it checks limits and causes of
+waiting, but not the order across lanes. Under fair share it lets any tenant go next, and batches
+may differ from single admissions: in an exact tie, with `also`, or without a capacity.
 """
 
 from dataclasses import dataclass, field

@@ -76,6 +76,7 @@ def jobs(record):
 
 
 def stops(record):
+    """No machine is stopped under a handler, unless its job was cancelled or has a short lease."""
     for stop in record.notes["stopped"]:
         for attempt in record.running(stop["at"]):
             # A short lease may be lost in an outage, and then its machine is of no more use.
@@ -101,6 +102,7 @@ def _may_expire(record, job):
 
 
 def overlaps(record):
+    """No job runs on two machines at once."""
     for attempt in record.attempts:
         for other in record.running(attempt.began):
             if other.job == attempt.job and other is not attempt:
