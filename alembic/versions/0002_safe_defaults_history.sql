@@ -44,3 +44,39 @@ create index _retryable_age on _retryable (ended_at);
 -- History before this time has yet to be searched for such jobs. Null: there is none.
 alter table _housekeeping add unsearched_to timestamptz;
 update _housekeeping set unsearched_to = 'infinity' where exists (select from _history_day);
+
+-- Usage: sql/reports/totals.sql explains these. A row with a unit holds only an amount of that.
+alter table _hourly
+    add submitted_by text not null default '',
+    add unit text not null default '',
+    add amount numeric not null default 0,
+    add variant bigint not null default 0,  -- stands for submitted_by and unit, which may not fit in the key
+    drop constraint _hourly_pkey,
+    add primary key (hour, resource_id, tenant, task, variant);
+
+create table _total (span interval not null, like _hourly) with (fillfactor = 80);
+alter table _total rename hour to starts_at;
+insert into _total
+select span, date_bin(span, hour, '2000-01-01Z'), resource_id, tenant, task, sum(attempts), sum(completed), sum(failed),
+    sum(cancelled), sum(interrupted), sum(slot_time), sum(wait_time), sum(input_tokens), sum(output_tokens), '', '', 0, 0
+from _hourly, unnest('{24 hours, 768 hours}'::interval[]) span group by 1, 2, 3, 4, 5 order by 1, 2;
+alter table _total add primary key (span, starts_at, resource_id, tenant, task, variant);
+
+create table _long_hold (
+    span tstzrange not null,
+    resource_id bigint not null,
+    tenant text not null,
+    task text not null,
+    submitted_by text not null,
+    weight integer not null
+);
+alter table _long_hold replica identity full;
+create index _long_hold_span on _long_hold using gist (span);
+
+alter table _housekeeping
+    add exact_from timestamptz,     -- before this, only whole hours are known. Null: nothing has gone yet
+    add days_from timestamptz,      -- before this, _total may lack hours that _hourly has
+    add undetailed_to timestamptz;  -- revision 0001 totalled the history before this, without minutes or costs
+update _housekeeping set undetailed_to = totalled_to,
+    exact_from = coalesce((select min(day)::timestamp at time zone 'UTC' from _history_day), totalled_to)
+where totalled_to > '-infinity';

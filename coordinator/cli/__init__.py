@@ -24,6 +24,7 @@ COMMANDS = {
     "tree": ("coordinator.cli.trees:tree", "Show a job and its descendants."),
     "releases": ("coordinator.cli.trees:releases", "Show or drain releases."),
     "history": ("coordinator.cli.history:history", "Show ended attempts."),
+    "usage": ("coordinator.cli.usage:usage", "Show slot time, waits, tokens and money."),
     "apply": ("coordinator.cli.apply:apply", "Make settings as a TOML file declares them."),
     "doctor": ("coordinator.cli.doctor:doctor", "Say what is wrong, and how to cure it."),
     "recover": ("coordinator.cli.doctor:recover", "Take back expired leases now."),

@@ -16,6 +16,7 @@ from coordinator.client.features import (
     signals,
     spending,
     trees,
+    usage,
     workspaces,
 )
 from coordinator.client.features.attempt_tokens import authority
@@ -106,6 +107,7 @@ class AsyncClient(BaseClient):
     queue = awaitable(reports.queue)
     leases = awaitable(reports.leases)
     history = aiterating(reports.history)
+    usage = awaitable(usage.usage)
     recover = awaitable(reports.recover)
     health = awaitable(reports.health)
 

@@ -121,8 +121,8 @@ def ended_between(
 ) -> Stream[T]:
     """Pages through a view whose order starts with `finished_at` and `id`."""
     where: list[Filter] = [
-        ("finished_at", ">=", _moment(since)),
-        ("finished_at", "<", _moment(until)),
+        ("finished_at", ">=", moment(since)),
+        ("finished_at", "<", moment(until)),
     ]
     where += read.where
     order = [("-" if newest_first else "") + key for key in read.order_by]
@@ -194,5 +194,9 @@ def where_of(filters: Mapping[str, Any], allowed: type) -> list[Filter]:
     return where
 
 
-def _moment(when: datetime | timedelta | None) -> datetime | None:
+def moment(when: datetime | timedelta | None) -> datetime | None:
     return datetime.now(UTC) - when if isinstance(when, timedelta) else when
+
+
+def as_list(names: Names) -> list[str] | None:
+    return None if names is None else [names] if isinstance(names, str) else list(names)

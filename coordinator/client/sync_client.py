@@ -16,6 +16,7 @@ from coordinator.client.features import (
     signals,
     spending,
     trees,
+    usage,
     workspaces,
 )
 from coordinator.client.features.attempt_tokens import authority
@@ -105,6 +106,7 @@ class SyncClient(BaseClient):
     queue = blocking(reports.queue)
     leases = blocking(reports.leases)
     history = iterating(reports.history)
+    usage = blocking(usage.usage)
     recover = blocking(reports.recover)
     health = blocking(reports.health)
 

@@ -1,10 +1,22 @@
 -- History summed by the hour. Maintenance adds ended attempts to _hourly, which outlives them; the
 -- views add whatever it has not reached yet, so they are exact at any moment.
+--
+-- Two more tables let reports/usage.sql sum any window from few rows:
+--
+--     _total       _hourly again, by the day and by 32 days. And by the minute of their end, for as long as
+--                  history lasts, what it has of the attempts that ended within the hour
+--     _long_hold   the attempts in history that ran for over a minute, which their end does not help to find
 
 create or replace function _hour(p_time timestamptz) returns timestamptz
 language sql immutable return date_bin('1 hour', p_time, timestamptz '2000-01-01Z');
 
--- These two are strict so that they are not inlined, and `rows` stands. The planner's own guess is
+create or replace function _start_of(p_span interval, p_time timestamptz) returns timestamptz
+language sql immutable return date_bin(p_span, p_time, timestamptz '2000-01-01Z');
+
+create or replace function _minute(p_time timestamptz) returns timestamptz
+language sql immutable return date_bin('1 minute', p_time, timestamptz '2000-01-01Z');
+
+-- These three are strict so that they are not inlined, and `rows` stands. The planner's own guess is
 -- 100,000 times too high, and has it spend seconds on compiling a query that takes a millisecond.
 create or replace function _hours_of(p_from timestamptz, p_to timestamptz) returns setof timestamptz
 language sql immutable strict rows 1
@@ -14,63 +26,141 @@ create or replace function _weights_of(p_also jsonb) returns table (resource tex
 language sql immutable strict rows 1
 begin atomic select key, value::integer from jsonb_each(p_also); end;
 
--- An attempt counts in the hour of its end. Its slot time is split between the hours in which it
--- ran, on its own resource and on those that it also held.
-create or replace view _use as
-select finished_at, _hour(finished_at) as hour, resource_id, coalesce(options ->> 'tenant', '') as tenant,
-    coalesce(task, '') as task, state,
-    coalesce(greatest(finished_at - greatest(admitted_at, _hour(finished_at)), '0')
-        * case when admitted_at is null then 0 else weight end, '0') as slot_time,
-    greatest(coalesce(admitted_at, finished_at) - ready_at, '0') as wait_time,
-    coalesce(_usage(usage, 'input_tokens'), 0) as input_tokens,
-    coalesce(_usage(usage, 'output_tokens'), 0) as output_tokens
-from _attempts
-union all
-select h.finished_at, hour, held.resource_id, coalesce(h.options ->> 'tenant', ''), coalesce(h.task, ''), null,
-    greatest(least(h.finished_at, hour + '1 hour') - greatest(h.admitted_at, hour), '0') * held.weight, '0', 0, 0
-from _attempts h,
-    lateral (
-        select h.resource_id, h.weight
-        union all
-        select (select id from _resource where name = other.resource), other.weight
-        from _weights_of(h.options -> 'also') other
-    ) held (resource_id, weight),
-    _hours_of(h.admitted_at, h.finished_at) hour
-where (h.admitted_at < _hour(h.finished_at) or h.also_slots is not null)
-    and (hour < _hour(h.finished_at) or held.resource_id <> h.resource_id);
+-- What an attempt reported besides a model's tokens: mostly money.
+create or replace function _costs_of(p_usage jsonb) returns table (unit text, amount numeric)
+language sql immutable strict rows 1
+begin atomic
+    select key, _amount(p_usage, key) from jsonb_object_keys(case jsonb_typeof(p_usage) when 'object' then p_usage end) key
+    where key <> all('{"", input_tokens, output_tokens, cached_input_tokens, cache_write_tokens, estimated}')
+        and _amount(p_usage, key) > 0;
+end;
 
-create or replace function _summed_use(p_from timestamptz, p_to timestamptz) returns setof _hourly
-language sql stable as $$
-    select hour, resource_id, tenant, task, count(state), count(*) filter (where state = 'completed'),
-        count(*) filter (where state = 'failed'), count(*) filter (where state = 'cancelled'),
-        count(*) filter (where state = 'interrupted'), sum(slot_time), sum(wait_time), sum(input_tokens),
-        sum(output_tokens)
-    from _use where finished_at >= p_from and finished_at < p_to
-    group by hour, resource_id, tenant, task
-$$;
+-- What each attempt adds to the totals: a row for itself, one for each other resource that it held, and one for each
+-- unit of its cost. One that is running finishes at infinity. A gang counts once, and its members add their slot time.
+create or replace view _use_parts as
+select finished_at, admitted_at, part.resource_id, coalesce(options ->> 'tenant', '') as tenant, coalesce(task, '') as task,
+    coalesce(options ->> 'submitted_by', 'token ' || (options ->> 'by_token'), '') as submitted_by, part.unit,
+    case when part.counts then state end as state, case when admitted_at is null then 0 else part.weight end as weight,
+    case when part.counts then greatest(coalesce(admitted_at, finished_at) - ready_at, '0') else '0' end as wait_time,
+    coalesce(case when part.counts then _usage(usage, 'input_tokens') end, 0) as input_tokens,
+    coalesce(case when part.counts then _usage(usage, 'output_tokens') end, 0) as output_tokens, part.amount
+from (
+    select finished_at, admitted_at, ready_at, resource_id, task, state, weight, options, usage from _attempts
+    union all
+    select 'infinity', admitted_at, ready_at, resource_id, task, 'running', weight, options, null from _lease
+) attempt, lateral (
+    select attempt.resource_id, attempt.weight, not options ? 'part_of', '', 0::numeric
+    union all
+    select (select id from _resource where name = other.resource), other.weight, false, '', 0
+    from _weights_of(options -> 'also') other where options ? 'also' and admitted_at is not null
+    union all
+    select attempt.resource_id, 0, false, spent.unit, spent.amount from _costs_of(usage) spent where usage is not null
+) part (resource_id, weight, counts, unit, amount);
+
+-- An attempt counts in the hour of its end. Its slot time is split between the hours in which it ran.
+create or replace view _use as
+select finished_at, _hour(ended_at) as hour, resource_id, tenant, task, state,
+    greatest(ended_at - greatest(admitted_at, _hour(ended_at)), '0') * weight as slot_time,
+    wait_time, input_tokens, output_tokens, submitted_by, unit, amount
+from _use_parts, lateral (select case when isfinite(finished_at) then finished_at else (select _now()) end as ended_at) ended
+union all
+select finished_at, hour, resource_id, tenant, task, null,
+    (hour + '1 hour' - greatest(admitted_at, hour)) * weight, '0', 0, 0, submitted_by, '', 0
+from _use_parts, lateral (select case when isfinite(finished_at) then finished_at else (select _now()) end as ended_at) ended,
+    _hours_of(admitted_at, ended_at - interval '1 hour') hour
+where admitted_at < _hour(ended_at) and weight > 0;
+
+-- Adds the attempts that ended in this span. With p_is_counted, _hourly has all but their costs already.
+create or replace function _add_to_totals(p_from timestamptz, p_to timestamptz, p_is_counted boolean) returns void
+language plpgsql set enable_hashagg = on set plan_cache_mode = force_custom_plan set jit = off as $$
+begin
+    with summed as (
+        select case when hour = _hour(finished_at) then _minute(finished_at) end as minute, hour, resource_id, tenant, task,
+            count(state) as attempts, count(*) filter (where state = 'completed') as completed,
+            count(*) filter (where state = 'failed') as failed, count(*) filter (where state = 'cancelled') as cancelled,
+            count(*) filter (where state = 'interrupted') as interrupted, sum(slot_time) as slot_time,
+            sum(wait_time) as wait_time, sum(input_tokens) as input_tokens, sum(output_tokens) as output_tokens,
+            submitted_by, unit, sum(amount) as amount,
+            case when submitted_by || unit = '' then 0 else hashtextextended(unit || ' ' || submitted_by, 0) end as variant
+        from _use where finished_at >= p_from and finished_at < p_to
+        group by 1, hour, resource_id, tenant, task, submitted_by, unit),
+    in_other_spans as (
+        insert into _total as kept
+        select span, starts_at, resource_id, tenant, task, sum(attempts), sum(completed), sum(failed), sum(cancelled),
+            sum(interrupted), sum(slot_time), sum(wait_time), sum(input_tokens), sum(output_tokens), submitted_by, unit,
+            sum(amount), variant
+        from summed, lateral (
+            select interval '1 minute', minute where minute is not null
+            union all
+            select span, _start_of(span, hour) from unnest('{24 hours, 768 hours}'::interval[]) span
+            where unit <> '' or not p_is_counted) spans (span, starts_at)
+        group by span, starts_at, resource_id, tenant, task, submitted_by, unit, variant
+        on conflict (span, starts_at, resource_id, tenant, task, variant) do update set
+            attempts = kept.attempts + excluded.attempts, completed = kept.completed + excluded.completed,
+            failed = kept.failed + excluded.failed, cancelled = kept.cancelled + excluded.cancelled,
+            interrupted = kept.interrupted + excluded.interrupted, slot_time = kept.slot_time + excluded.slot_time,
+            wait_time = kept.wait_time + excluded.wait_time, input_tokens = kept.input_tokens + excluded.input_tokens,
+            output_tokens = kept.output_tokens + excluded.output_tokens, amount = kept.amount + excluded.amount)
+    insert into _hourly as kept
+    select hour, resource_id, tenant, task, sum(attempts), sum(completed), sum(failed), sum(cancelled), sum(interrupted),
+        sum(slot_time), sum(wait_time), sum(input_tokens), sum(output_tokens), submitted_by, unit, sum(amount), variant
+    from summed where unit <> '' or not p_is_counted
+    group by hour, resource_id, tenant, task, submitted_by, unit, variant
+    on conflict (hour, resource_id, tenant, task, variant) do update set
+        attempts = kept.attempts + excluded.attempts, completed = kept.completed + excluded.completed,
+        failed = kept.failed + excluded.failed, cancelled = kept.cancelled + excluded.cancelled,
+        interrupted = kept.interrupted + excluded.interrupted, slot_time = kept.slot_time + excluded.slot_time,
+        wait_time = kept.wait_time + excluded.wait_time, input_tokens = kept.input_tokens + excluded.input_tokens,
+        output_tokens = kept.output_tokens + excluded.output_tokens, amount = kept.amount + excluded.amount;
+
+    insert into _long_hold
+    select tstzrange(admitted_at, finished_at, '(]'), resource_id, tenant, task, submitted_by, weight from _use_parts
+    where finished_at >= p_from and finished_at < p_to and admitted_at < finished_at - interval '1 minute' and weight > 0;
+end $$;
 
 -- Totals about 20,000 more attempts, of those before p_until. Returns whether some are left. The
 -- caller holds the housekeeping row.
 create or replace function _total_up_to(p_until timestamptz) returns boolean
-language plpgsql set enable_hashagg = on set plan_cache_mode = force_custom_plan as $$
+language plpgsql set plan_cache_mode = force_custom_plan as $$
 declare
     v_from timestamptz := (select totalled_to from _housekeeping);
-    v_to timestamptz;
+    v_to timestamptz := (select undetailed_to from _housekeeping);
 begin
-    if v_from >= p_until then
+    if v_to is not null then  -- after an upgrade, from the latest backwards
+        v_from := (select finished_at from _attempts where finished_at < v_to order by finished_at desc offset 20000 limit 1);
+        perform _add_to_totals(coalesce(v_from, '-infinity'), v_to, true);
+        update _housekeeping set undetailed_to = v_from;
+        return true;
+    elsif v_from >= p_until then
         return false;
     end if;
     v_to := least(p_until, (
         select finished_at from _attempts where finished_at > v_from order by finished_at offset 20000 limit 1));
-    insert into _hourly select * from _summed_use(v_from, v_to)
-    on conflict (hour, resource_id, tenant, task) do update set
-        attempts = _hourly.attempts + excluded.attempts, completed = _hourly.completed + excluded.completed,
-        failed = _hourly.failed + excluded.failed, cancelled = _hourly.cancelled + excluded.cancelled,
-        interrupted = _hourly.interrupted + excluded.interrupted, slot_time = _hourly.slot_time + excluded.slot_time,
-        wait_time = _hourly.wait_time + excluded.wait_time, input_tokens = _hourly.input_tokens + excluded.input_tokens,
-        output_tokens = _hourly.output_tokens + excluded.output_tokens;
+    perform _add_to_totals(v_from, v_to, false);
     update _housekeeping set totalled_to = v_to;
     return v_to < p_until;
+end $$;
+
+-- Removes the totals before p_before, and the minutes of history that has gone. Returns whether some are left.
+create or replace function _prune_totals(p_before timestamptz) returns boolean
+language plpgsql set plan_cache_mode = force_custom_plan set enable_seqscan = off set jit = off as $$
+declare
+    v_exact_from timestamptz;
+    v_totals tid[];
+    v_holds tid[];
+begin
+    update _housekeeping set days_from = greatest(days_from, p_before),
+        exact_from = greatest(exact_from, _hour(p_before) + '1 hour')
+    returning exact_from into v_exact_from;
+    v_totals := array(
+        select old.ctid
+        from (values (interval '1 minute', v_exact_from), ('24 hours', p_before), ('768 hours', p_before)) kept (span, since),
+            lateral (select ctid from _total where span = kept.span and starts_at < since order by starts_at limit 5000) old);
+    v_holds := array(select ctid from _long_hold where span << tstzrange(v_exact_from, null) limit 5000);
+    delete from _hourly where ctid = any(array(select ctid from _hourly where hour < p_before limit 5000));
+    delete from _total where ctid = any(v_totals);
+    delete from _long_hold where ctid = any(v_holds);
+    return greatest(cardinality(v_totals), cardinality(v_holds)) >= 5000;
 end $$;
 
 create or replace view _uncounted_idle as
@@ -102,31 +192,38 @@ begin
     on conflict (resource_id, hour) do update set idle = _hourly_idle.idle + excluded.idle, counted = excluded.counted;
 
     p_now := p_now - v_housekeeping.totals_retention;
-    delete from _hourly where ctid = any(array(select ctid from _hourly where hour < p_now limit 5000));
     delete from _change where ctid = any(array(select ctid from _change where at < p_now limit 5000));
     delete from _hourly_idle where ctid = any(array(
         select ctid from _hourly_idle idle_hour
         where hour < p_now and exists (
             select from _hourly_idle where resource_id = idle_hour.resource_id and hour > idle_hour.hour)
         limit 5000));
-    return false;
+    return _prune_totals(p_now);
 end $$;
+
+-- The totals, and the attempts that are not in them yet.
+create or replace view _hours as
+select hour, resource_id, tenant, task, submitted_by, unit, attempts, completed, failed, cancelled, interrupted,
+    0 as running, slot_time, wait_time, input_tokens, output_tokens, amount, true as has_ended
+from _hourly
+union all
+select hour, resource_id, tenant, task, submitted_by, unit, num_nonnulls(nullif(state, 'running')),
+    (state is not distinct from 'completed')::integer, (state is not distinct from 'failed')::integer,
+    (state is not distinct from 'cancelled')::integer, (state is not distinct from 'interrupted')::integer,
+    (state is not distinct from 'running')::integer, slot_time, wait_time, input_tokens, output_tokens, amount,
+    isfinite(finished_at)
+-- The second bound changes nothing, and tells the planner that few rows match.
+from _use
+where finished_at >= (select totalled_to from _housekeeping) and finished_at <= (select timestamptz 'infinity');
 
 create or replace view hourly_use as
 select hour, r.name as resource, nullif(tenant, '') as tenant, nullif(task, '') as task,
     sum(attempts)::bigint as attempts, sum(completed)::bigint as completed, sum(failed)::bigint as failed,
     sum(cancelled)::bigint as cancelled, sum(interrupted)::bigint as interrupted, sum(slot_time) as slot_time,
     sum(wait_time) as wait_time, sum(input_tokens) as input_tokens, sum(output_tokens) as output_tokens
-from (
-    table _hourly
-    union all
-    select hour, resource_id, tenant, task, num_nonnulls(state), (state is not distinct from 'completed')::integer,
-        (state is not distinct from 'failed')::integer, (state is not distinct from 'cancelled')::integer,
-        (state is not distinct from 'interrupted')::integer, slot_time, wait_time, input_tokens, output_tokens
-    -- The second bound changes nothing, and tells the planner that few rows match.
-    from _use where finished_at >= (select totalled_to from _housekeeping)
-        and finished_at < (select timestamptz 'infinity')) parts
+from _hours
 join _resource r on r.id = resource_id
+where has_ended
 group by hour, r.name, tenant, task;
 
 create or replace view daily_use as

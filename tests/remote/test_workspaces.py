@@ -67,8 +67,9 @@ def test_every_offered_function_that_names_a_request_checks_it(site, connect):
 def test_the_durations_that_are_checked_are_the_catalogs_intervals(site, connect):
     query = """
         select proname, array(
-            select name from unnest(proargnames, coalesce(proallargtypes, proargtypes::oid[]))
-                as argument (name, type) where type = 'interval'::regtype)
+            select name from unnest(proargnames, coalesce(proallargtypes, proargtypes::oid[]),
+                proargmodes) as argument (name, type, mode)
+            where type = 'interval'::regtype and mode is distinct from 't')
         from pg_proc where pronamespace = 'coordinator'::regnamespace and proname = any(%s)"""
     found = dict(connect(site.dsn).execute(query, [list(FUNCTIONS)]).fetchall())
     assert {name: BUNDLED.interval_arguments[name] for name in FUNCTIONS} == found

@@ -183,6 +183,12 @@ async def _confine(caller: Caller, function: str, rule: Rule, given: dict[str, A
         given["by_workspace"] = True
     if not rule.tenant_in:
         return
+    if rule.tenant_in == "list":  # as a view would, it shows nothing of the others
+        asked = given.get("tenants", [caller.tenant])
+        if not isinstance(asked, list):
+            raise errors.InvalidArgument("tenants must be a JSON array")
+        given["tenants"] = [each for each in asked if each == caller.tenant]
+        return
     place = "filter" if rule.tenant_in == "filter" else "options"
     options = dict(_json(place, given.get(place, {}), dict))
     for tenant in (given.pop("tenant", None), options.get("tenant")):

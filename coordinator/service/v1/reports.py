@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from coordinator.db.operations import Filter, Read, Row
+from coordinator.client.features.usage import Grouping, Period
+from coordinator.db.operations import Call, Filter, Read, Row
 from coordinator.db.pages import PAGE_BYTES, pop_has_more
 from coordinator.service.v1.access import call, perform
 from coordinator.service.v1.caller import AnyCaller, Caller, ClientCaller, OperatorCaller
@@ -17,6 +18,7 @@ from coordinator.service.v1.common import Body, Interval, Name, QueryTime
 router = APIRouter(tags=["reports"])
 
 NameFilter = Annotated[str | None, Query(min_length=1, max_length=255)]
+NamesFilter = Annotated[list[Name] | None, Query(max_length=1000, description="Repeatable.")]
 
 
 class ViewRow(BaseModel):
@@ -106,6 +108,20 @@ class Ended(Entry):
     finished_at: datetime
 
 
+class Use(ViewRow):
+    period_start: datetime
+    period_end: datetime
+    resource: str
+    tenant: str | None
+    task: str | None
+    submitted_by: str | None
+    attempts: int
+    running: int
+    slot_time: float
+    wait_time: float
+    cost: dict[str, float] = Field(description="By currency, or other unit.")
+
+
 _ReadPage = Callable[[Caller, str, list[Filter], list[str]], Awaitable[list[Row]]]
 
 
@@ -120,7 +136,7 @@ async def _page(
         if pop_has_more(rows) or len(rows) == limit:
             following = request.url.include_query_params(offset=offset + len(rows))
             response.headers["Link"] = f'<{following.path}?{following.query}>; rel="next"'
-        return [{column: _plain(value) for column, value in row.items()} for row in rows]
+        return [_plain_row(row) for row in rows]
 
     return read
 
@@ -133,6 +149,10 @@ async def _filters(
 
 Page = Annotated[_ReadPage, Depends(_page)]
 Filters = Annotated[list[Filter], Depends(_filters)]
+
+
+def _plain_row(row: Row) -> Row:
+    return {column: _plain(value) for column, value in row.items()}
 
 
 def _plain(value: Any) -> Any:
@@ -195,3 +215,23 @@ async def history(
     """Ended attempts, newest first."""
     where += [("state", "=", state), ("finished_at", ">=", since), ("finished_at", "<", until)]
     return await page(caller, "history", where, ["-finished_at", "-id", "-attempt"])
+
+
+@router.get("/usage", response_model=list[Use])
+async def usage(
+    caller: ClientCaller,
+    by: Annotated[list[Grouping] | None, Query(description="Default: tenant.")] = None,
+    since: Annotated[QueryTime | None, Query(description="Default: 7 days before `until`.")] = None,
+    until: QueryTime | None = None,
+    per: Period | None = None,
+    time_zone: Annotated[Name | None, Query(description="For `per`. Default: UTC.")] = None,
+    resource: NamesFilter = None,
+    tenant: NamesFilter = None,
+    task: NamesFilter = None,
+    user: NamesFilter = None,
+) -> list[Row]:
+    """Slot time, waits, tokens and money on each resource, running work included."""
+    window = {"since": since, "until": until, "per": per, "time_zone": time_zone}
+    filters = {"resources": resource, "tenants": tenant, "tasks": task, "users": user}
+    rows = await perform(caller, Call("usage", {"group_by": by, **window, **filters}))
+    return [_plain_row(row) for row in rows]

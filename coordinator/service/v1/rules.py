@@ -17,7 +17,7 @@ class Rule:
     """What the ids that it names must be. `own` is `held`, or the calling attempt itself."""
     listed_in: str | None = None
     """A JSON argument whose elements have an `id`."""
-    tenant_in: Literal["argument", "options", "filter", None] = None
+    tenant_in: Literal["argument", "list", "options", "filter", None] = None
     makes_jobs: bool = False
     retries: bool = False
     updates: bool = False
@@ -45,6 +45,7 @@ FUNCTIONS: dict[str, Rule] = {
     **_each("inspect watch poll_logs", Rule(reads=True, ids="visible")),
     **_each("why tree_totals", Rule(reads=True, ids="visible", slow=True)),
     "tree": Rule(reads=True, ids="visible", slow=True, unbounded=True),
+    "usage": Rule("workspace", reads=True, tenant_in="list", slow=True, unbounded=True),
     "cancel_where": Rule("workspace", tenant_in="filter"),
     "retry_where": Rule("workspace", tenant_in="filter", retries=True),
     "retry": Rule("workspace", ids="visible", retries=True),
@@ -105,7 +106,7 @@ with its name; the rows of one of its jobs; the columns below; or no rows."""
 VIEWS: dict[str, View] = {
     **_each(
         "queue waiting backlog leases history model_calls tenants receipts progress budgets"
-        " charges holds promises hourly_use daily_use hourly_failures",
+        " charges holds promises hourly_use daily_use hourly_failures usage",
         "tenant",
     ),
     "rates": "tenant_or_all",
