@@ -22,6 +22,7 @@ from coordinator.errors import *
 from coordinator.records import (
     Admission,
     CallOutcome,
+    Erasure,
     Explanation,
     Failure,
     Health,
@@ -68,6 +69,8 @@ __all__ = [
     "CoordinatorError",
     "DatabaseError",
     "DatabaseUnavailable",
+    "Erased",
+    "Erasure",
     "Explanation",
     "Failure",
     "Health",

@@ -319,6 +319,13 @@ class AlreadyEnded(CoordinatorError):
     sqlstate = "CO033"
 
 
+class Erased(RequestEnded):
+    """The job's payloads were erased, or are past their retention: it has no result or output, and
+    cannot be retried."""
+
+    sqlstate = "CO034"
+
+
 class SignalTimeout(PermanentFailure):
     """The signal did not come in time. Uncaught, it fails the job without retry."""
 

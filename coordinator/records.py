@@ -89,6 +89,8 @@ class Admission(Record):
     result: Any
     usage: Mapping[str, float] | None
     waited: float | None
+    erased: str | None
+    """Why it has no payloads, if they have been removed."""
 
 
 class Explanation(Record):
@@ -141,6 +143,20 @@ class Recovery(Record):
     requests_running: int
     inconsistent: list[str]
     actions: list[Any]
+
+
+class Erasure(Record):
+    """What `erase` did, or in a dry run would do."""
+
+    __slots__ = ()
+
+    requests: int
+    """How many jobs and tickets were erased."""
+    cancelled: int
+    """How many of those were live."""
+    schedules: int
+    running: list[int]
+    """Those that were told to stop, and have yet to."""
 
 
 class Resource(Record):
@@ -248,6 +264,8 @@ class HistoryEntry(_Request):
     currency: str | None
     estimated: bool
     result: Any
+    erased_at: datetime | None
+    erased_by: Literal["erasure", "retention"] | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -25,6 +25,7 @@ COMMANDS = {
     "releases": ("coordinator.cli.trees:releases", "Show or drain releases."),
     "history": ("coordinator.cli.history:history", "Show ended attempts."),
     "usage": ("coordinator.cli.usage:usage", "Show slot time, waits, tokens and money."),
+    "erase": ("coordinator.cli.erase:erase", "Remove a tenant's or jobs' payloads and text."),
     "apply": ("coordinator.cli.apply:apply", "Make settings as a TOML file declares them."),
     "doctor": ("coordinator.cli.doctor:doctor", "Say what is wrong, and how to cure it."),
     "recover": ("coordinator.cli.doctor:recover", "Take back expired leases now."),

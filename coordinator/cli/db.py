@@ -87,10 +87,13 @@ def roles() -> None:
 def retention(
     history: Annotated[float | None, o.duration_option(help="Default: 30d.")] = None,
     totals: Annotated[float | None, o.duration_option(help="Default: 5 years.")] = None,
+    payloads: Annotated[
+        float | None, o.duration_option(help="Arguments, results and output. Default: as history.")
+    ] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Show or set how long history is kept, and how long hourly totals and changes are."""
-    given = {"history": history, "totals": totals}
+    """Show or set how long history is kept, how long totals and changes are, and payloads."""
+    given = {"history": history, "totals": totals, "payloads": payloads}
     spans = {name: timedelta(seconds=value) for name, value in given.items() if value is not None}
     with Coordinator() as coordinator:
         if spans:

@@ -23,6 +23,7 @@ _COLUMNS = (
     *("finished_at:finished", "waited", "ran", "cost", "gang", "detail", "work"),
 )
 _TABLE_PAGE = 1000
+_ERASED = {"erasure": "; erased", "retention": "; payloads removed"}
 _CAUSES = {
     "lease_expired": "lease expired",
     "waiter_lapsed": "its owner stopped waiting",
@@ -155,8 +156,10 @@ def _detail(row: Row) -> str:
     if detail == row["state"]:
         detail = ""
     if row["state"] == "suspended":
-        return "to be replayed"
-    return detail if row["final"] else f"{detail}; retried".removeprefix("; ")
+        detail = "to be replayed"
+    elif not row["final"]:
+        detail += "; retried"
+    return (detail + _ERASED.get(row["erased_by"], "")).removeprefix("; ")
 
 
 def _print_in_full(rows: Iterator[Row]) -> None:

@@ -9,6 +9,7 @@ from coordinator.client.core import Core
 from coordinator.client.features import (
     budgets,
     commands,
+    erasure,
     locks,
     rates,
     residency,
@@ -74,6 +75,7 @@ class AsyncClient(BaseClient):
     cancel_where = awaitable(bulk.cancel_where)
     retry_where = awaitable(bulk.retry_where)
     update_where = awaitable(bulk.update_where)
+    erase = awaitable(erasure.erase)
     tree = awaitable(trees.tree)
     set_tree_budget = awaitable(trees.set_tree_budget)
     releases = awaitable(trees.releases)

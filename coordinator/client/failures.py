@@ -29,6 +29,8 @@ def job_error(row: Row) -> errors.CoordinatorError:
             f"there is no job {row['id']}: it is not committed, or its history is gone"
         )
     fields = _fields(row)
+    if reason := row["details"].get("erased"):
+        return errors.Erased(f"job {row['id']} has no result: {reason}", **fields)
     kind = _JOB_ERRORS.get(fields["cause"]) or _JOB_ERRORS.get(fields["state"], errors.JobFailed)
     return kind(_message("job", fields), **fields)
 

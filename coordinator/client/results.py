@@ -87,7 +87,7 @@ def results(
 
 
 def result_of(ended: Admission, read: Reader | None, return_exceptions: bool = False) -> Any:
-    if ended.state != "completed":
+    if ended.state != "completed" or ended.erased:
         if return_exceptions:
             return job_error(dict(ended))
         raise job_error(dict(ended))

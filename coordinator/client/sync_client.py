@@ -9,6 +9,7 @@ from coordinator.client.core import Core
 from coordinator.client.features import (
     budgets,
     commands,
+    erasure,
     locks,
     rates,
     residency,
@@ -73,6 +74,7 @@ class SyncClient(BaseClient):
     cancel_where = blocking(bulk.cancel_where)
     retry_where = blocking(bulk.retry_where)
     update_where = blocking(bulk.update_where)
+    erase = blocking(erasure.erase)
     tree = blocking(trees.tree)
     set_tree_budget = blocking(trees.set_tree_budget)
     releases = blocking(trees.releases)

@@ -160,7 +160,7 @@ begin
             exit;
         end if;
         v_last := v.id;
-        continue when v.state = 'completed' or v.retry_at is not null or v.task is null
+        continue when v.state = 'completed' or v.retry_at is not null or v.task is null or v.options ? 'erased_at'
             or not (_allows(v_filter, 'cause', v.cause) and _matches(v_filter, v.resource_id, v.task, v.state, v.options));
         continue when (_last_attempt(v.id)).attempt <> v.attempt or _live_resource(v.id) is not null
             or (select dropped from _resource where id = v.resource_id);
@@ -169,9 +169,10 @@ begin
     end loop;
     changed := cardinality(v_ids);
     if dry_run is not true then
-        perform _hold_history(id) from unnest(v_ids) id;
+        perform _hold_history(id), _hold_payloads() from unnest(v_ids) id;
         perform _lock_ledgers(v_resource_ids);
-        select count(*) into changed from unnest(v_ids) id, retry(id) retried
+        select count(*) into changed
+        from (select id from unnest(v_ids) id where not (_last_attempt(id)).options ? 'erased_at' offset 0) kept, retry(id) retried
         where retried.status in ('queued', 'not_ended');  -- one may have come back along with its parent
     end if;
     details := '{}';

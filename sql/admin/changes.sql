@@ -102,7 +102,7 @@ begin
             ('_model_setting', 'model', 'true',
                 'input_price, output_price, cached_input_price, cache_write_price, currency, fallbacks'),
             ('_runtime', 'runtime', 'true', 'url, key_header, models'),
-            ('_housekeeping', 'retention', 'true', 'retention, totals_retention'),
+            ('_housekeeping', 'retention', 'true', 'retention, totals_retention, payload_retention'),
             ('_access', 'access', 'true', 'level')
         ) audited (relation, kind, is_setting, columns)
     loop
@@ -124,16 +124,17 @@ select id, at, role, actor, application, kind, name, part, setting,
     case when setting <> 'args' or shown then old end as old, case when setting <> 'args' or shown then new end as new
 from _change, _payloads_shown;
 
-comment on view changes is 'Who changed which setting, and when.';
+comment on view changes is 'Who changed which setting, and when; and who erased what.';
 comment on column changes.id is 'Rises with each change.';
 comment on column changes.at is 'When it was made.';
 comment on column changes.role is 'The database role of the session.';
 comment on column changes.actor is 'The HTTP token behind it, or what the session put in the setting coordinator.actor.';
 comment on column changes.application is 'The session''s application_name.';
 comment on column changes.kind is
-    'resource, tenant, host, rate, budget, schedule, release, workspace, token, model_host, model, runtime, retention or access.';
+    'resource, tenant, host, rate, budget, schedule, release, workspace, token, model_host, model, runtime, retention, access '
+    'or erasure.';
 comment on column changes.name is 'The name of the thing, or of the resource, budget or host that it belongs to.';
 comment on column changes.part is 'The tenant, host or model within that. * is the rate that each tenant has.';
-comment on column changes.setting is 'The setting.';
+comment on column changes.setting is 'The setting. For an erasure, what it was for: tenant, batch or ids.';
 comment on column changes.old is 'Its value before. Null if it had none.';
-comment on column changes.new is 'Its value after. Null if it was removed.';
+comment on column changes.new is 'Its value after. Null if it was removed. For an erasure, its counts.';

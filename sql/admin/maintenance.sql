@@ -244,6 +244,8 @@ begin
         _keep_totals(v_now),
         _search_old_history(),
         _file_days(v_now),
+        _finish_erasures(v_now),
+        _erase_old_payloads(v_now),
         _prune_keys(v_now),
         _prune_calls(v_now),
         _prune_workers(v_now),

@@ -10,7 +10,7 @@
 --     CO020 cycle               CO021 tree too deep      CO022 replay differs
 --     CO023 parent cancelled
 --     CO030 invalid step        CO031 already completed  CO032 unknown schedule
---     CO033 already ended
+--     CO033 already ended       CO034 erased
 --     CO051 not authorized
 --     CO060 unknown model       CO061 can never fit      CO062 runtime unavailable
 --     CO063 load failed         CO064 unknown host       CO065 host in use

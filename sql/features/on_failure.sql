@@ -108,5 +108,8 @@ begin
     else
         perform _store(w, r.id <> l.resource_id and r.notify);
     end if;
+    -- Erasure goes by this, since the handler's arguments are the job's too.
+    execute format('update %I set options = options || $1 where id = $2 and attempt = $3', _partition_name(_day(h.finished_at)))
+    using jsonb_build_object('told', w.id), h.id, h.attempt;
     l := _owe_turn(l, r.id);
 end $$;

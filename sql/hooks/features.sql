@@ -225,7 +225,8 @@ end $$;
 create or replace function _on_retrying(p_id bigint) returns void
 language plpgsql as $$
 begin
-    perform _hold_history(p_id);
+    perform _hold_history(p_id), _hold_payloads();
+    perform _refuse_if_erased(p_id, (_last_attempt(p_id)).options, 'cannot be retried');
 end $$;
 
 create or replace function _on_retried(inout l _ledger, h _history)

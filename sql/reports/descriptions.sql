@@ -110,7 +110,9 @@ select _describe_columns('history', '{
     "usage": "What it reported having used, by unit.",
     "cost": "Its tokens at its model''s price. Null: no price, or no counts.",
     "currency": "The unit of the cost.",
-    "estimated": "The runtime did not give all the counts, so the gateway estimated them."
+    "estimated": "The runtime did not give all the counts, so the gateway estimated them.",
+    "erased_at": "When its payloads were removed, if they were.",
+    "erased_by": "What removed them: retention, or erasure, which also takes metadata."
 }');
 
 comment on view payloads is

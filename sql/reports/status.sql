@@ -239,6 +239,7 @@ begin
             'resource', (select name from _resource where id = h.resource_id), 'task', h.task,
             'tenant', h.options -> 'tenant', 'attempt', h.attempt, 'owner', h.owner, 'state', h.state,
             'cause', h.cause, 'error', h.error, 'usage', h.usage, 'finished_at', h.finished_at,
+            'erased_at', h.options -> 'erased_at', 'erased', _erasure_reason(h.options),
             'cost', h.usage -> (h.options #>> '{price,currency}'), 'currency', h.options #> '{price,currency}',
             'waited', greatest(_seconds(coalesce(h.admitted_at, h.finished_at) - h.ready_at), 0)));
         if h.result is not null then  -- added last, so that nulls inside it survive
@@ -311,7 +312,8 @@ begin
             reason := 'it is running';
         end if;
     elsif status = 'terminal' then
-        reason := format('it has ended as %s%s', details ->> 'state', ' (' || (details ->> 'cause') || ')');
+        reason := format('it has ended as %s%s%s', details ->> 'state', ' (' || (details ->> 'cause') || ')',
+            ', and ' || (details ->> 'erased'));
     else
         select * into w from _waiting where _waiting.id = id;
         select * into r from _resource where _resource.id = w.resource_id;

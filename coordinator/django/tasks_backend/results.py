@@ -71,7 +71,7 @@ def new_result(task: Any, id: int, stored: dict[str, Any], attempts: list[Row]) 
 def fetch(id: int, stored: dict[str, Any] | None = None) -> Plan[Any]:
     now = yield from one(Call("inspect", {"id": id}))
     details = restore_payload(now["details"], "result")
-    if not is_django_task(details.get("task", "")):
+    if not is_django_task(details.get("task", "")) or "erased" in details:
         raise TaskResultDoesNotExist(str(id))
     attempts: list[Row] = []
     # The job may have moved on since, so take only what had ended by then.

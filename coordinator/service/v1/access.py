@@ -156,6 +156,8 @@ def _rule_for(caller: Caller, function: str) -> Rule:
         raise errors.NotAuthorized(f"a token that carries a budget cannot call {function}")
     if caller.confined and rule.who == "operator":
         raise errors.NotAuthorized(f"{function} {_OPERATOR_ONLY}")
+    if rule.erases and not caller.is_operator:
+        raise errors.NotAuthorized(f"{function} needs an operator token")
     if caller.attempt and rule.who != "all":
         raise errors.NotAuthorized(f"an attempt's token cannot call {function}")
     if caller.attempt and rule.capability not in (None, *caller.attempt["capabilities"]):
@@ -181,6 +183,8 @@ def _apply_namespace(caller: Caller, function: str, given: dict[str, Any]) -> No
 async def _confine(caller: Caller, function: str, rule: Rule, given: dict[str, Any]) -> None:
     if rule.updates:
         given["by_workspace"] = True
+    if rule.erases:
+        given["within"] = caller.tenant
     if not rule.tenant_in:
         return
     if rule.tenant_in == "list":  # as a view would, it shows nothing of the others

@@ -25,6 +25,7 @@ class Caller:
     tenant: str | None
     attempt: Row | None = None
     """A row of `attempt_authority`."""
+    is_operator: bool = False
     read_only: bool = False
     has_max_priority: bool = False
     """Only the inference gateway applies that setting of a token."""
@@ -95,6 +96,7 @@ async def _caller_of(db: Backend, who: Principal) -> Caller:
         db,
         namespace,
         who.workspace,
+        is_operator=who.kind == "operator",
         read_only=who.settings.get("role") == "admin-observer",
         has_max_priority="max_priority" in who.settings,
         suspended=who.suspended,

@@ -21,6 +21,8 @@ class Rule:
     makes_jobs: bool = False
     retries: bool = False
     updates: bool = False
+    erases: bool = False
+    """It takes an operator's token, which may be a workspace's."""
     lifts_budgets: bool = False
     """It can raise a limit or lower a price, so a token that carries a budget may not call it."""
     capability: str | None = None
@@ -89,6 +91,7 @@ FUNCTIONS: dict[str, Rule] = {
         "set_budget drop_budget clear_debt apply set_model set_runtime",
         Rule("operator", lifts_budgets=True),
     ),
+    "erase": Rule("workspace", erases=True),
     "batch_outcomes": Rule("operator", unbounded=True),
     **_each("plan_model settings_of_model", Rule("operator", reads=True)),
     **_each("vitals queue_head runner_waits", Rule("operator", reads=True, slow=True)),

@@ -12,7 +12,7 @@ from coordinator.client.plans import Emit, Plan, Stream, one
 from coordinator.client.results import Reader
 from coordinator.db.operations import Row
 from coordinator.db.payloads import restore_payload
-from coordinator.errors import CoordinatorError, InvalidArgument, InvalidResult, JobFailed
+from coordinator.errors import CoordinatorError, Erased, InvalidArgument, InvalidResult, JobFailed
 from coordinator.worker.job.outcomes import Outcome, describe, failed_for_good, outcome_of
 from coordinator.worker.job.tree import Tree
 
@@ -147,13 +147,14 @@ def _value(read: Reader | None, row: Row, return_exceptions: bool) -> Any:
 
 
 def _failure(row: Row) -> CoordinatorError:
-    error = job_error({"id": row["child"], "status": row["state"], "details": row})
+    details = {"erased": row["error"]} if row["state"] == "erased" else row
+    error = job_error({"id": row["child"], "status": row["state"], "details": details})
     vars(error)["_of_child"] = True
     return error
 
 
 @outcome_of.register
-def _child_failed(error: JobFailed) -> Outcome:
+def _child_failed(error: JobFailed | Erased) -> Outcome:
     """A replay would meet the same failure, so a parent that lets it pass is not tried again."""
     if vars(error).get("_of_child"):
         return failed_for_good(f"child {error}")

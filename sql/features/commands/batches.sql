@@ -118,6 +118,9 @@ language plpgsql security definer set search_path from current as $$
 declare
     v_batch _batch := _find_batch(batch);
 begin
+    if v_batch.directory is null then
+        perform _refuse(format('batch %s has been erased', v_batch.name), 'CO034');
+    end if;
     update _batch set closed = true where id = v_batch.id and not closed;
     update _batch_line set reported = null
     where batch_id = v_batch.id and reported is not null
@@ -158,7 +161,7 @@ begin
         return query
         select v_line.line, v_line.job_id, latest.args ->> 'command', coalesce(latest.state, 'forgotten'),
             coalesce(latest.error, latest.cause), latest.token, _payload(latest.result),
-            jsonb_build_object('attempt', latest.attempt, 'printed', (
+            jsonb_build_object('attempt', latest.attempt, 'erased', _erasure_reason(latest.options), 'printed', (
                 select jsonb_object_agg(stream, written) from _output_stream
                 where _output_stream.id = v_line.job_id and attempt = latest.attempt))
         from (select) as one left join _batch_attempt(v_line.job_id) latest on true;
@@ -269,13 +272,14 @@ begin
             changed := changed + (select count(*) from cancel(v_line.job_id) where status <> 'not_found');
         end loop;
     elsif action = 'retry' then
+        perform _hold_payloads();
         for v_line in
             select * from _batch_line where batch_id = v_batch.id and line >= coalesce(from_line, 0)
             order by line limit 200
         loop
             next_line := v_line.line + 1;
             continue when not exists (
-                select from _batch_attempt(v_line.job_id) where state <> 'completed');
+                select from _batch_attempt(v_line.job_id) where state <> 'completed' and not options ? 'erased_at');
             changed := changed + (select count(*) from retry(v_line.job_id) where status = 'queued');
         end loop;
     else
@@ -327,5 +331,5 @@ comment on function read_batch_output is 'One MiB of a line''s output, or null u
 comment on function prune_batches is 'Forgets a few batches whose lines history has forgotten.';
 comment on view batches is 'Each batch of shell lines.';
 select _describe_columns('batches', '{
-    "name": "Its name.", "resource": "The resource of its jobs.", "directory": "Where it was started.",
+    "name": "Its name.", "resource": "The resource of its jobs.", "directory": "Where it was started. Null once it is erased.",
     "created_at": "When.", "lines": "How many lines it has.", "unfinished": "How many wait or run."}');

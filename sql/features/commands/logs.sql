@@ -36,6 +36,7 @@ begin
     elsif p_rank not between 0 and (v.options -> 'hosts')::integer - 1 then
         perform _refuse(format('job %s has the ranks 0 to %s', p_id, (v.options -> 'hosts')::integer - 1));
     end if;
+    perform _refuse_if_erased(p_id, v.options, 'has no output');
     return case when p_attempt < v.attempt then 'ended' when p_attempt > v.attempt then 'queued' else v.status end;
 end $$;
 

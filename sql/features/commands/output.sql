@@ -21,7 +21,8 @@ language plpgsql stable as $$
 begin
     return coalesce(
         (select attempt from _lease where id = p_id and token = p_token and task is not null),
-        (select attempt from _attempts_of(p_id) where token = p_token and task is not null limit 1));
+        (select attempt from _attempts_of(p_id) where token = p_token and task is not null and not options ? 'erased_at'
+         limit 1));
 end $$;
 
 -- Drops the stream's first chunks until it is within the limit.

@@ -184,7 +184,7 @@ begin
         update _retryable set cancelled_by = null where id = v_id;
         continue when _live_resource(v_id) is not null;
         h := _last_attempt(v_id);
-        if h.state <> 'completed' and not r.dropped then
+        if h.state <> 'completed' and not r.dropped and not h.options ? 'erased_at' then
             h.spent := 0;
             h.ready_at := greatest(l.turn_at, (h.options ->> 'run_at')::timestamptz);  -- a delay still holds
             h.cause := null;

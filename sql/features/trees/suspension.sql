@@ -129,7 +129,8 @@ begin
     order by first_index desc limit 1;
     index := p_first_index;
     for child, state, cause, error, result in
-        select asked, coalesce(h.state, 'unknown'), h.cause, h.error, h.result
+        select asked, case when h.options ? 'erased_at' then 'erased' else coalesce(h.state, 'unknown') end, h.cause,
+            coalesce(_erasure_reason(h.options), h.error), h.result
         from unnest(v_spawn.ids[least(index - v_spawn.first_index, 10000) + 1
             : least(index - v_spawn.first_index, 10000) + 1000]) asked
         left join lateral (select * from _attempts_of(asked) order by attempt desc limit 1) h on true
@@ -157,4 +158,5 @@ begin
 end $$;
 comment on function child_outcomes is
 'How the running job''s children under a key ended, in order from first_index: up to 1,000 of them, or about
-4 MiB. The state is null for one that has not ended, and unknown for one whose history is gone.';
+4 MiB. The state is null for one that has not ended, unknown for one whose history is gone, and erased for one whose
+payloads are.';
