@@ -5,6 +5,7 @@ from typing import Unpack
 
 from coordinator.client.async_client import AsyncClient
 from coordinator.client.sync_client import SyncClient
+from coordinator.simulation.methods import asimulate, simulate
 from coordinator.worker.app import App
 from coordinator.worker.loop.worker import DEFAULT_CONCURRENCY, Worker, WorkOptions, workers_of
 
@@ -25,6 +26,8 @@ class BaseCoordinator(App):
 class Coordinator(BaseCoordinator, SyncClient):
     """Acquires slots, enqueues jobs and runs them. Safe to share between threads."""
 
+    simulate = simulate
+
     def work(self, concurrency: int = DEFAULT_CONCURRENCY, **options: Unpack[WorkOptions]) -> None:
         """Run jobs of the declared tasks, up to `concurrency` at once, until stopped."""
         self.worker(concurrency, **options).run()
@@ -32,6 +35,8 @@ class Coordinator(BaseCoordinator, SyncClient):
 
 class AsyncCoordinator(BaseCoordinator, AsyncClient):
     """A `Coordinator` whose calls are awaited. Not tied to one event loop."""
+
+    simulate = asimulate
 
     async def work(
         self, concurrency: int = DEFAULT_CONCURRENCY, **options: Unpack[WorkOptions]

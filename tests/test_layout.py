@@ -16,7 +16,7 @@ LAYERS = {
         "credentials jsoninput shelltext tomlfile",
         "db",
         "client process tables",
-        "worker",
+        "simulation worker",
         "api runners residency",
         "__init__",
         "service testing",

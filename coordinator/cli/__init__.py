@@ -27,6 +27,7 @@ COMMANDS = {
     "usage": ("coordinator.cli.usage:usage", "Show slot time, waits, tokens and money."),
     "erase": ("coordinator.cli.erase:erase", "Remove a tenant's or jobs' payloads and text."),
     "apply": ("coordinator.cli.apply:apply", "Make settings as a TOML file declares them."),
+    "simulate": ("coordinator.cli.simulate:simulate", "Replay demand under other settings."),
     "doctor": ("coordinator.cli.doctor:doctor", "Say what is wrong, and how to cure it."),
     "recover": ("coordinator.cli.doctor:recover", "Take back expired leases now."),
     "models": ("coordinator.cli.models:app", "List, load, pin and price models; show their calls."),

@@ -56,7 +56,7 @@ def parse_time(text: str) -> datetime:
         raise typer.BadParameter(f"{text!r} is not a time such as 2031-05-17T09:30") from None
 
 
-def _parse_time_or_age(text: str) -> datetime:
+def parse_time_or_age(text: str) -> datetime:
     try:
         return parse_time(text)
     except typer.BadParameter:
@@ -117,7 +117,7 @@ def fraction_option(*flags: str, **settings: Any) -> Any:
 
 
 def moment_option(description: str) -> Any:
-    return typer.Option(parser=_parse_time_or_age, metavar="WHEN", help=description)
+    return typer.Option(parser=parse_time_or_age, metavar="WHEN", help=description)
 
 
 def metadata_option(description: str) -> Any:

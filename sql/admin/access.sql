@@ -55,7 +55,7 @@ language sql stable as $$
         (tableoid, oid) in (table used) or proname in ('schema_version', 'why', 'history_of', 'attempt_times', 'runner_waits')
         or proname = 'usage'
         or proname in ('_cover', '_fitting', '_with_use')  -- which _admissible calls from PL/pgSQL
-        or proname in ('logs', 'poll_logs')  -- which ask whether their caller may see payloads
+        or proname in ('logs', 'poll_logs', 'replay_demand', 'replay_settings')  -- which ask whether their caller may see payloads
         or (p_level = 'worker' and proname = any(_worker_functions()))
         or (p_level = 'admin' and proname !~ '^_'))
 $$;

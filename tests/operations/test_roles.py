@@ -43,6 +43,7 @@ def test_nothing_is_open_to_public_and_no_role_reaches_a_table(sql):
         assert not [f for f in names(sql, CALLABLE, f"coordinator_{level}") if f.startswith("_")]
     assert names(sql, CALLABLE, "coordinator_reader") == {
         *("schema_version", "why", "attempt_times", "runner_waits", "usage"),
+        *("replay_demand", "replay_settings"),
         *("logs", "poll_logs"),  # which refuse a caller that may not read payloads
     }
     listed = sql.execute("select coordinator._worker_functions()").fetchone()[0]

@@ -131,7 +131,7 @@ def _create(cluster: Layout) -> None:
         )
     if not cluster.link.exists():
         _make_cluster_folder(cluster, account)
-    binaries = find_binaries(account, cluster.base)
+    binaries = find_binaries(account, cluster.downloads or cluster.base)
     for abandoned in cluster.base.glob("initdb-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     # Made aside and renamed, so that an interrupted start never leaves half a cluster.
@@ -153,7 +153,7 @@ def _create(cluster: Layout) -> None:
 def _launch(cluster: Layout) -> None:
     account = Account.owning(cluster.data)
     major = int((cluster.data / "PG_VERSION").read_text())
-    binaries = find_binaries(account, cluster.base, major)
+    binaries = find_binaries(account, cluster.downloads or cluster.base, major)
     if not cluster.has_socket_folder():
         cluster.socket_folder.mkdir(mode=0o700)
     account.chown(cluster.socket_folder)

@@ -26,9 +26,16 @@ def default_home() -> Path:
 
 
 class Layout:
-    def __init__(self, home: Path | None = None, settings: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        home: Path | None = None,
+        settings: Mapping[str, str] | None = None,
+        downloads: Path | None = None,
+    ) -> None:
         self.home = (home or default_home()).resolve()
         self.settings = dict(settings or {})
+        self.downloads = downloads
+        """Where PostgreSQL is kept if it has to be fetched. None: beside the cluster."""
 
     @property
     def link(self) -> Path:

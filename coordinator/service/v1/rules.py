@@ -95,7 +95,10 @@ FUNCTIONS: dict[str, Rule] = {
     "batch_outcomes": Rule("operator", unbounded=True),
     **_each("plan_model settings_of_model", Rule("operator", reads=True)),
     **_each("vitals queue_head runner_waits", Rule("operator", reads=True, slow=True)),
-    "load_over_time": Rule("operator", reads=True, slow=True, unbounded=True),
+    **_each(
+        "load_over_time replay_demand replay_settings",
+        Rule("operator", reads=True, slow=True, unbounded=True),
+    ),
 }
 
 MAKING_REQUESTS = frozenset(

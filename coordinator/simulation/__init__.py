@@ -1,0 +1,9 @@
+"""Replays demand through the real SQL, on a stopped clock, in a scratch database.
+
+history.py, trace.py, cells.py    where demand comes from
+settings.py, changes.py           what it is replayed under
+crews.py                          the workers that take its jobs
+scratch.py, replay.py             the replay
+figures.py, caveats.py, chart.py  what is said of it
+study.py                          all of these, in order
+"""
