@@ -110,7 +110,7 @@ def _values(text: str) -> list[Any]:
             f"{text!r} is ambiguous: commas part values, so write numbers without",
             param_hint="--set",
         )
-    parts = re.findall(r"(?:\[[^\]]*\]|[^,])+", text) or [""]
+    parts = re.split(r",(?![^\[]*\])", text)  # but not those in a JSON list
     return [_value(o.parser_of(check_decimal_point)(part.strip())) for part in parts]
 
 

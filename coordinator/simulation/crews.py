@@ -5,11 +5,11 @@ would have taken. So there are three guesses, and study.py keeps the one that ex
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from coordinator.simulation.demand import Demand, Shift
+from coordinator.simulation.demand import Attempt, Demand, Shift
 from coordinator.simulation.figures import peak
 
 AMPLE = 10_000  # the most that `exchange` takes
@@ -44,6 +44,19 @@ def hire(demand: Demand, guess: Guess, hosts: list[str], concurrency: int | None
         if is_new or any((crew.resource, task) not in staffed for task in crew.tasks):
             crews.append(crew)
     return crews
+
+
+def runs_more_at_once(attempts: list[Attempt], past: list[Attempt]) -> bool:
+    """Whether more jobs run at once than ever did, in all or of some task."""
+
+    def peaks(attempts: list[Attempt]) -> Counter[str | None]:
+        spans = defaultdict(list)
+        for attempt in attempts:
+            for key in (None, attempt.request.task) if attempt.request.task else ():
+                spans[key].append((attempt.started, attempt.ended, 1))
+        return Counter({key: peak(each) for key, each in spans.items()})
+
+    return bool(peaks(attempts) - peaks(past))
 
 
 def _ample(demand: Demand, hosts: list[str], places: int) -> list[Crew]:

@@ -34,6 +34,7 @@ class Request:
     after: list["Request"] = field(default_factory=list)
     counted: bool = True
     """False if only a part of its wait lies in the period. It takes slots all the same."""
+    ran_on: str | None = None
 
     def slots_of(self, resource: str) -> int:
         if resource != self.resource:

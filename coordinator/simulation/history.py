@@ -253,6 +253,7 @@ class _Reader:
     def _request(self, rows: list[Row]) -> Request:
         demand, first = self._demand, rows[0]
         request = Request(first.resource, first.task, self._options(first), first.ready, [])
+        request.ran_on = first.host
         request.counted = first.ready >= demand.start and first.state != "waiting"
         if first.attempt == 1 and (needed := first.options.get("depends_on")):
             request.after = [self._by_id[id] for id in needed if id in self._by_id]

@@ -41,6 +41,7 @@ class Replayed(NamedTuple):
 @dataclass(slots=True)
 class _Worker:
     name: str
+    host: str | None
     places: int = 0
     running: int = 0
     seen: int = 0
@@ -121,7 +122,7 @@ class Replay:
         self._step({}, moves=False)
 
     def _hire(self, crew: Crew) -> None:
-        worker = _Worker(f"worker-{len(self._workers)}")
+        worker = _Worker(f"worker-{len(self._workers)}", crew.host)
         self._workers[worker.name] = worker
         tasks = {
             self._task(crew.resource, task): self._scenario.limits.get((crew.resource, task), {})
@@ -157,8 +158,10 @@ class Replay:
 
     def _enqueue(self, requests: list[Request]) -> None:
         arrivals = [self._as_arrival(request) for request in requests]
-        # As an enqueue does, this wakes any one idle worker, whose turn grants to all.
+        # As an enqueue does, this wakes one idle worker, whose turn grants to all. Which is luck, so
+        # it is the one that had the luck then.
         idle = [w for w in self._able.get(arrivals[0]["task"], ()) if w.running < w.places]
+        idle = [worker for worker in idle if worker.host == requests[0].ran_on] or idle
         call = self._exchange(self._chance.choice(idle)) if idle else {"turn": requests[0].resource}
         self._step({"arrivals": arrivals, **call}, requests)
 

@@ -29,6 +29,14 @@ _SETTINGS = {
     "search_path": DEFAULT_SCHEMA,
     "replay.microseconds": "0",
 }
+# It outlives us however we end. The server's file is there only if we did not stop it.
+_JANITOR = """
+    read -r line
+    for file in $(cd "$0" && find . -name postmaster.pid); do
+        kill -QUIT "$(head -n 1 "$0/$file")" && sleep 1
+    done
+    exec rm -rf "$0"
+"""
 
 
 class Scratch:
@@ -59,8 +67,7 @@ class Scratch:
 @contextlib.contextmanager
 def scratch_server() -> Iterator[Scratch]:
     home = Path(tempfile.mkdtemp(prefix="coordinator-replay-"))
-    # This outlives us however we end. A server stops when its folder has gone.
-    janitor = ["/bin/sh", "-c", 'read -r line; exec rm -rf "$0"', str(home)]
+    janitor = ["/bin/sh", "-c", _JANITOR, str(home)]
     with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True):
         cluster = Cluster(home, _SETTINGS, downloads=Cluster().base)
         try:

@@ -27,6 +27,7 @@ from coordinator.simulation.trace import read_trace
 Progress = Callable[[str, int, int | None], None]
 """What is being done, how much of it is done, and how much there is."""
 
+_COMPARED = ("mean_wait", "p95_wait")
 _GOOD_FIT = 0.05
 _HAND_OVER = 0.02  # seconds that a real start takes, and a replayed one does not
 _MOST_AT_ONCE = 8
@@ -123,7 +124,7 @@ def _misfit(demand: Demand, was: Figures, outcome: Outcome) -> float:
     """By what part of itself the mean or the 95th percentile of the past's waits is missed."""
     run = statistics.median(each.ended - each.started for each in demand.attempts)
     slack = max(_HAND_OVER, run / 100)
-    pairs = [(was[key] or 0, outcome.figures[key] or 0) for key in ("mean_wait", "p95_wait")]
+    pairs = [(was[key] or 0, outcome.figures[key] or 0) for key in _COMPARED]
     return float(max((abs(real - replayed) - slack) / max(real, slack) for real, replayed in pairs))
 
 
@@ -133,8 +134,11 @@ def _with_fitting_workers(
     """If slots alone do not explain the past's waits, workers may."""
     own, *others = outcomes
     guess: crews.Guess = "ample"
-    if _misfit(demand, was, own) > _GOOD_FIT:
-        guesses: list[crews.Guess] = ["present", "limited"]
+    shorter = any((own.figures[key] or 0) < (was[key] or 0) for key in _COMPARED)
+    if shorter and _misfit(demand, was, own) > _GOOD_FIT:
+        guesses: list[crews.Guess] = ["present"]
+        if crews.runs_more_at_once(own.attempts, demand.attempts):  # or a better fit would be luck
+            guesses.append("limited")
         tried = replays.run("Fitting workers", [(own.variant, each) for each in guesses])
         for each, outcome in zip(guesses, tried, strict=True):
             # Each assumes more than the last, so it must explain clearly more.

@@ -202,6 +202,8 @@ class _Trace:
                 row = [text.strip() for text in padded]
                 if not any(row) or row == header:
                     continue
+                if any(self._swallows_rows(text, len(header)) for text in padded):
+                    raise csv.Error("a quotation mark is not closed")
                 if any(row[len(header) :]):
                     raise csv.Error(f"it has {len(row)} cells, and the header has {len(header)}")
                 if len(self._lines) == MAX_REQUESTS:
@@ -213,10 +215,11 @@ class _Trace:
                         self._texts[field].append(source.convert(text))
                     except KeyError:
                         self._refuse(-1, field, f"{text[:80]!r} is not mapped: add it, or *=VALUE")
-                if "\n" in "".join(row) and len(row) < len(header):
-                    raise csv.Error("a quotation mark is not closed")
         except csv.Error as error:
             raise InvalidArgument(f"{self._path}, row {line}: {error}") from None
+
+    def _swallows_rows(self, text: str, width: int) -> bool:
+        return "\n" in text and text.count(self._separator) >= width - 1
 
     def _find_header(self, top: list[str]) -> tuple[int, str, list[str]]:
         """The first line that names two fields, or else the first of the widest."""

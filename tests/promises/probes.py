@@ -13,6 +13,8 @@ from coordinator.cli.batch.lines import spool_lines
 from coordinator.db.target import resolve_schema
 from coordinator.durations import parse_seconds
 from coordinator.runners.provisioner import config as provisioner_config
+from coordinator.simulation.changes import points_of, vary
+from coordinator.simulation.demand import MAX_REQUESTS, Demand, Period
 from coordinator.tomlfile import read_toml
 from tests.promises.sample import take
 from tests.protocol.world import template
@@ -286,6 +288,12 @@ def toml(text):
     return read_toml(io.BytesIO(text.encode()), "the file")
 
 
+def simulated_hosts(rig, n):
+    demand = Demand("gpu", [], [Period(0, {"resources": {"gpu": {}}, "budgets": {}})], [], [])
+    [point] = points_of({"per_host": 8, "hosts": n})
+    return len(vary(demand, point).hosts) == n
+
+
 PROBES = {
     "A name": a_name,
     "A job's arguments": a_jobs_arguments,
@@ -372,4 +380,8 @@ PROBES = {
     "Parts of a TOML key": lambda rig, n: toml(".".join(["k"] * n) + " = 1"),
     "Machines of a provisioner": a_provisioners_machines,
     "A machine's boot": a_machines_boot,
+    # Too long to read here. tests/simulation/test_traces.py lowers this number, and passes it.
+    "Rows of a trace": lambda rig, n: n == MAX_REQUESTS,
+    "Combinations of values": lambda rig, n: len(points_of({"capacity": range(n)})) == n,
+    "Simulated hosts": simulated_hosts,
 }
