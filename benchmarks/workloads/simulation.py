@@ -100,7 +100,7 @@ def trace(run: Run) -> Metrics:
 
 
 def speed(run: Run) -> Metrics:
-    """Ten times the jobs: the trace ten times over, and ten of it at once on ten times the hosts."""
+    """Ten times the jobs: the trace ten times over, and ten at once on ten times the hosts."""
     run.start()
     jobs = jobs_of(run)
     span = max(job.at for job in jobs) + 1

@@ -158,8 +158,8 @@ class Replay:
 
     def _enqueue(self, requests: list[Request]) -> None:
         arrivals = [self._as_arrival(request) for request in requests]
-        # As an enqueue does, this wakes one idle worker, whose turn grants to all. Which is luck, so
-        # it is the one that had the luck then.
+        # As an enqueue does, this wakes one idle worker, whose turn grants to all. Which one is
+        # luck, so it is the one that had the luck then.
         idle = [w for w in self._able.get(arrivals[0]["task"], ()) if w.running < w.places]
         idle = [worker for worker in idle if worker.host == requests[0].ran_on] or idle
         call = self._exchange(self._chance.choice(idle)) if idle else {"turn": requests[0].resource}

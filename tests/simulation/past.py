@@ -79,7 +79,8 @@ class Past:
                 self.at(time, lambda: None)
 
     def _see_leases(self):
-        query = "select id, token, owner, task, gang, stop_reason from coordinator.leases where weight > 0"
+        query = """select id, token, owner, task, gang, stop_reason from coordinator.leases
+            where weight > 0"""
         for lease in self.kernel.rows(query):
             if lease[:2] not in self.held:
                 self.at(self.now + self.plans[lease.gang or lease.id][0][0], self._end, lease)

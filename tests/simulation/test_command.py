@@ -18,7 +18,7 @@ def arguments(cli, one_server):
 
 
 def texts_of(path):
-    return [each.text for each in ElementTree.fromstring(path.read_text()).iter() if each.text]  # noqa: S314
+    return [each.text for each in ElementTree.fromstring(path.read_text()).iter() if each.text]
 
 
 def test_a_table_and_a_chart_show_the_past_beside_the_prediction(cli, arguments):

@@ -223,8 +223,8 @@ def test_a_prediction_is_what_then_happens(past, co):
 def test_work_from_before_the_period_takes_slots_and_work_that_still_runs_counts(past, co):
     past.declare(capacity=1)
     past.hire("worker")
-    for time, seconds in [(0, 30), (5, 10), (20, 100), (25, 1)]:
-        past.at(time, past.job, seconds)
+    for when, seconds in [(0, 30), (5, 10), (20, 100), (25, 1)]:
+        past.at(when, past.job, seconds)
     past.at(50, lambda: None)
     past.run(until=51)
     study = co.simulate("gpu", since=past.start + timedelta(seconds=10))
