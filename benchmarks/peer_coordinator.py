@@ -14,7 +14,7 @@ TUNING: Tuning = {
     "drain": {"concurrency": 2000, "open_enqueue": 0},
     "steps": {"concurrency": 1000},
     "latency": {"concurrency": 8},
-    "slots": {"concurrency": 8, "resources": 0},
+    "slots": {"concurrency": 8, "resources": 0, "days": 30},
     "fleet": {"interval": 2, "local": 0, "powered_off": 0},
 }
 

@@ -130,6 +130,18 @@ class BudgetExhausted(CoordinatorError):
     sqlstate = "CO010"
 
 
+class CursorExpired(CoordinatorError):
+    """Retention has removed attempts that the feed had yet to give."""
+
+    sqlstate = "CO040"
+
+
+class CursorDiverged(CoordinatorError):
+    """The cursor has read an attempt that this database lacks, as after a restore."""
+
+    sqlstate = "CO041"
+
+
 class UnknownBudget(CoordinatorError):
     """No budget has that name."""
 

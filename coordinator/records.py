@@ -269,6 +269,16 @@ class HistoryEntry(_Request):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class FeedPage:
+    """Ended attempts, and the cursor from which the feed goes on after them."""
+
+    attempts: list[HistoryEntry]
+    cursor: str
+    more: bool
+    """Whether further attempts may be there already."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Failure:
     """A job that has failed for good, as its `on_failure` task gets it."""
 

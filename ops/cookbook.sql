@@ -2,11 +2,9 @@
 -- on a standby too. Replace 'gpu' with your resource.
 
 -- Who used the GPUs last week?
-select coalesce(tenant, '(none)') as tenant, round(extract(epoch from sum(slot_time)) / 3600, 1) as gpu_hours,
-    sum(attempts) as attempts
-from coordinator.hourly_use
-where resource = 'gpu' and hour >= now() - interval '7 days'
-group by tenant order by gpu_hours desc;
+select coalesce(tenant, '(none)') as tenant, attempts, mean_wait,
+    round(extract(epoch from coalesce(device_time, slot_time)) / 3600, 1) as gpu_hours
+from coordinator.usage(now() - interval '7 days', resources => '{gpu}') order by gpu_hours desc;
 
 -- How full was each resource, day by day? (Against its present capacity.)
 select day, resource, round(100 * extract(epoch from sum(slot_time)) / 86400 / r.capacity, 1) as percent_used

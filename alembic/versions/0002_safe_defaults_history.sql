@@ -1,16 +1,53 @@
 -- Where history is, and what must stay of it. sql/admin/partitions.sql explains how these work together.
 
+-- sql/admin/positions.sql explains positions.
+create sequence _feed_position;
+alter table _history add feed_position bigint;
+alter table _history alter feed_position set default nextval('_feed_position');
+update _history set feed_position = default where finished_at >= (select totalled_to from _housekeeping);
+create index _history_position on _history (feed_position);
+
+alter table _housekeeping
+    add unnumbered_to timestamptz,                       -- attempts without a position ended before this
+    add sealed_position bigint not null default 0,       -- the last that had been drawn at sealed_at
+    add sealed_writers text[] not null default '{}',     -- the transactions that had drawn some, and were open then
+    add settled_position bigint not null default 0,
+    add settled_at timestamptz not null default '-infinity',
+    add totalled_position bigint not null default 0;
+update _housekeeping set unnumbered_to = nullif(totalled_to, '-infinity'), sealed_at = totalled_to, settled_at = totalled_to;
+
+-- What retention has removed. A row goes once a later one reaches as far in both ways.
+create table _pruned (
+    serial bigint primary key,
+    last_position bigint not null,
+    last_at timestamptz not null
+);
+
+create type _feed_cursor as (
+    unread int8multirange,
+    last bigint,           -- the greatest position read, and that attempt's end, by which it is recognised
+    last_at timestamptz,
+    prunings bigint,       -- the greatest serial of _pruned that it has been checked against
+    since timestamptz,     -- up to the position since_to, attempts that ended before this are left out
+    since_to bigint,
+    old_at timestamptz,    -- the last that was read of the attempts without a position. Null: none is left
+    old_id bigint,
+    old_attempt bigint
+);
+
 -- The attempts of quiet days, and those past the retention that a job still needs.
 create table _archive (like _history, primary key (id, attempt, finished_at))
     with (autovacuum_vacuum_scale_factor = 0.02);
 create index _archive_time on _archive (finished_at);
+create index _archive_position on _archive (feed_position);
 
 create table _history_day (
     day date primary key,
     unread int8range default '(,)',        -- its partition may hold these ids, besides those in _history_block
     last_id bigint,                        -- no later request ended by this day; null while it is open
     quiet boolean not null default false,  -- its attempts go to the archive
-    moved_by xid8                          -- the last transaction that moved some
+    moved_by xid8,                         -- the last transaction that moved some
+    last_position bigint                   -- none of its attempts has a later one; null while it is open
 );
 create index _history_day_unread on _history_day (day) where unread is not null;
 insert into _history_day (day)

@@ -1,12 +1,14 @@
 """What a long history costs those who read it, and what dropping it costs admission."""
 
+import math
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from functools import partial
 
 import httpx
@@ -17,6 +19,8 @@ from benchmarks.workloads.polls import Service
 from coordinator import Coordinator, CoordinatorError
 
 SMALL, LARGE = "coordinator:jobs=1000000", "coordinator:jobs=10000000"
+BASE, DENSER = f"{SMALL},days=30", f"{LARGE},days=30"
+LONGER = f"{LARGE},days=300"
 LAST_DAY, SAMPLES = 300_000, 9
 # Both sizes span 30 days and have the same last day, so the larger only has more of the past.
 FILL = """
@@ -55,21 +59,35 @@ PAGES = {
 
 
 def fill(run: Run) -> None:
+    recent = run.scaled(LAST_DAY)
+    _fill(run, [(run.jobs - recent, 29.5, 28.5), (recent, 1, 1)])
+
+
+def fill_evenly(run: Run) -> None:
+    days = int(run.case.overrides["days"])
+    _fill(run, [(run.jobs, days, days)])
+
+
+def _fill(run: Run, stretches: Sequence[tuple[int, float, float]]) -> None:
+    """Each stretch is a count of attempts, how many days ago it starts, and how many it lasts."""
     run.start(first="install")
     conn = run.connect()
     [(now,)] = conn.execute("SELECT now()")
     conn.execute("SET search_path = coordinator")
-    conn.execute("SELECT _ensure_partition(_day(now()) - n) FROM generate_series(0, 30) n")
-    recent = run.scaled(LAST_DAY)
-    older = run.jobs - recent
-    conn.execute(FILL, {"now": now, "after": 0, "rows": older, "since": 29.5, "days": 28.5})
-    conn.execute(FILL, {"now": now, "after": older, "rows": recent, "since": 1, "days": 1})
+    span = math.ceil(stretches[0][1])
+    conn.execute("SELECT set_retention(%s * interval '1 day')", [span])
+    conn.execute("SELECT _ensure_partition(_day(now()) - n) FROM generate_series(0, %s) n", [span])
+    after = 0
+    for rows, since, days in stretches:
+        conn.execute(FILL, {"now": now, "after": after, "rows": rows, "since": since, "days": days})
+        after += rows
     conn.execute("SELECT setval('_request_id', %s)", [run.jobs])
     conn.execute("SELECT release(id, token) FROM acquire('slots')")  # so that it has a timeline
     conn.execute("VACUUM ANALYZE")
     while conn.execute("SELECT _total_up_to(%s)", [now]).fetchone() == (True,):
         pass
-    conn.execute("VACUUM ANALYZE _hourly")
+    conn.execute("SELECT _close_days(now())")
+    conn.execute("VACUUM ANALYZE _hourly, _total")
 
 
 def _milliseconds(action: Callable[[], object]) -> float:
@@ -96,6 +114,21 @@ def reads(run: Run) -> Metrics:
         "metrics": partial(get, "/metrics"),
     }
     return {f"{name}_ms": _milliseconds(action) for name, action in actions.items()}
+
+
+def usage(run: Run) -> Metrics:
+    with Coordinator(run.settings.dsn) as co:
+        everything = timedelta(days=int(run.case.overrides["days"]), minutes=30)
+        counted = sum(row.attempts for row in co.usage(since=everything))
+        if counted != run.jobs + 1:  # with that one ticket
+            raise BenchmarkError(f"usage counted {counted} attempts")
+        actions: dict[str, Callable[[], object]] = {
+            "week": co.usage,
+            "by_day": lambda: co.usage(per="day"),
+            "everything": lambda: co.usage(["tenant", "task"], since=everything),
+            "feed_page": lambda: next(co.feed()),
+        }
+        return {f"{name}_ms": _milliseconds(action) for name, action in actions.items()}
 
 
 def export(run: Run) -> Metrics:
@@ -155,6 +188,19 @@ WORKLOADS = [
         targets=[
             Target(f"{name}_ms", "at most", 2, LARGE, against=SMALL)
             for name in (*QUERIES, *PAGES, "metrics")
+        ],
+    ),
+    Workload(
+        "usage",
+        "usage and the feed, over 1,000,000 attempts and a history 10 times as dense or as long",
+        usage,
+        profile="slots",
+        cases=[BASE, DENSER, LONGER],
+        prepare=fill_evenly,
+        targets=[
+            Target(f"{name}_ms", "at most", 2, case, against=BASE)
+            for name in ("week", "by_day", "everything", "feed_page")
+            for case in (DENSER, LONGER)
         ],
     ),
     Workload(

@@ -24,6 +24,7 @@ COMMANDS = {
     "tree": ("coordinator.cli.trees:tree", "Show a job and its descendants."),
     "releases": ("coordinator.cli.trees:releases", "Show or drain releases."),
     "history": ("coordinator.cli.history:history", "Show ended attempts."),
+    "feed": ("coordinator.cli.feed:feed", "Print history from where the last run stopped."),
     "usage": ("coordinator.cli.usage:usage", "Show slot time, waits, tokens and money."),
     "erase": ("coordinator.cli.erase:erase", "Remove a tenant's or jobs' payloads and text."),
     "apply": ("coordinator.cli.apply:apply", "Make settings as a TOML file declares them."),

@@ -25,6 +25,7 @@ from coordinator.cli.request_flags import (
     request_options,
 )
 from coordinator.cli.signals import handling_signals
+from coordinator.client.features.commands import submitter
 from coordinator.client.features.locks import LOCKS
 from coordinator.client.leases import Lease
 from coordinator.client.renewal import StopReason
@@ -125,6 +126,7 @@ def run(
         ):
             if capacity is not None:
                 coordinator.register_resource(resource, capacity, create_only=True)
+            options.setdefault("submitted_by", submitter(coordinator._core))
             with _acquire(coordinator, resource, options, timeout, quiet) as held:
                 status = _Supervisor(launcher, held, grace).run(command, slots_variable)
     except _Signalled as signalled:

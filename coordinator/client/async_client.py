@@ -10,6 +10,7 @@ from coordinator.client.features import (
     budgets,
     commands,
     erasure,
+    feed,
     locks,
     rates,
     residency,
@@ -109,6 +110,7 @@ class AsyncClient(BaseClient):
     queue = awaitable(reports.queue)
     leases = awaitable(reports.leases)
     history = aiterating(reports.history)
+    feed = aiterating(feed.feed)
     usage = awaitable(usage.usage)
     recover = awaitable(reports.recover)
     health = awaitable(reports.health)

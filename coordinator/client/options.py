@@ -52,6 +52,7 @@ class RequestOptions(TypedDict, total=False):
     mission: str | None
     assignment: str | None
     execution: str | None
+    submitted_by: str | None
     estimated_input_tokens: int | None
     max_output_tokens: int | None
     lease_ttl: Duration | None
@@ -73,7 +74,6 @@ class BulkOptions(RequestOptions, total=False):
     max_attempts: int | None
     hosts: int | None
     timeout: Duration | None
-    submitted_by: str | None
     backoff: Duration | None
     max_backoff: Duration | None
     run_at: datetime | str | None

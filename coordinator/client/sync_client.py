@@ -10,6 +10,7 @@ from coordinator.client.features import (
     budgets,
     commands,
     erasure,
+    feed,
     locks,
     rates,
     residency,
@@ -108,6 +109,7 @@ class SyncClient(BaseClient):
     queue = blocking(reports.queue)
     leases = blocking(reports.leases)
     history = iterating(reports.history)
+    feed = iterating(feed.feed)
     usage = blocking(usage.usage)
     recover = blocking(reports.recover)
     health = blocking(reports.health)

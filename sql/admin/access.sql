@@ -53,7 +53,7 @@ language sql stable as $$
     select format('execute on routine %s', oid::regprocedure) from pg_proc
     where pronamespace = _namespace() and oid <> all(p_theirs) and p_level not in ('payloads', 'host') and (
         (tableoid, oid) in (table used) or proname in ('schema_version', 'why', 'history_of', 'attempt_times', 'runner_waits')
-        or proname = 'usage'
+        or proname in ('usage', 'feed')
         or proname in ('_cover', '_fitting', '_with_use')  -- which _admissible calls from PL/pgSQL
         or proname in ('logs', 'poll_logs', 'replay_demand', 'replay_settings')  -- which ask whether their caller may see payloads
         or (p_level = 'worker' and proname = any(_worker_functions()))

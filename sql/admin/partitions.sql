@@ -42,7 +42,7 @@ begin
     end if;
     if not exists (select from _history_day where day = p_day and last_id is null) then
         insert into _history_day (day) values (p_day)  -- a clock that is set back opens a day again
-        on conflict (day) do update set unread = default, last_id = default, quiet = default;
+        on conflict (day) do update set unread = default, last_id = default, quiet = default, last_position = default;
     end if;
     return p_day;
 end $$;
@@ -62,13 +62,14 @@ begin
     loop
         continue when exists (  -- a turn stamps its rows before it commits
             select from pg_locks
-            where relation = _partition(v_day) and mode = 'RowExclusiveLock'
+            where relation = _partition(v_day) and mode = 'RowExclusiveLock' and pid is distinct from pg_backend_pid()
                 and database = (select oid from pg_database where datname = current_database()));
         execute format(
             'select case when min(id) is not null then int8range(min(id), max(id), ''[]'') end from %I',
             _partition_name(v_day)) into v_ids;
         update _history_day set
             unread = v_ids, last_id = greatest(upper(v_ids), (select last_value from _request_id)),
+            last_position = (select last_value from _feed_position),
             quiet = pg_total_relation_size(_partition(v_day)) < _quiet_size()
         where day = v_day;
     end loop;

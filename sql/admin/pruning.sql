@@ -14,6 +14,7 @@ declare
         where ended_at < p_before and not exists (select from unnest(p_needed) needed where needed = id)
         limit 20000 for update of _retryable skip locked);
 begin
+    perform _note_pruned(max(feed_position), max(finished_at)) from _archive where ctid = any(v_attempts);
     delete from _archive where ctid = any(v_attempts);
     delete from _retryable where ctid = any(v_jobs);
     return greatest(cardinality(v_attempts), cardinality(v_jobs)) < 20000;
@@ -94,6 +95,8 @@ begin
                 v_progress := v_progress or v_history_day.moved_by = pg_current_xact_id();
                 continue when not _is_seen_by_all(v_history_day.moved_by);
                 lock table only _history in access exclusive mode;
+                execute format('select _note_pruned(max(feed_position), max(finished_at)) from %s where $1',
+                    _partition(v_history_day.day)) using v_history_day.day < v_day;
                 execute format('drop table %s', _partition(v_history_day.day));
             end if;
             delete from _history_day where day = v_history_day.day and day < v_day;

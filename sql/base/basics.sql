@@ -11,6 +11,7 @@
 --     CO023 parent cancelled
 --     CO030 invalid step        CO031 already completed  CO032 unknown schedule
 --     CO033 already ended       CO034 erased
+--     CO040 cursor expired      CO041 cursor diverged
 --     CO051 not authorized
 --     CO060 unknown model       CO061 can never fit      CO062 runtime unavailable
 --     CO063 load failed         CO064 unknown host       CO065 host in use

@@ -36,18 +36,19 @@ begin atomic
 end;
 
 -- What each attempt adds to the totals: a row for itself, one for each other resource that it held, and one for each
--- unit of its cost. One that is running finishes at infinity. A gang counts once, and its members add their slot time.
+-- unit of its cost. One that is running has the last end and position that there are. A gang counts once, and its
+-- members add their slot time.
 create or replace view _use_parts as
 select finished_at, admitted_at, part.resource_id, coalesce(options ->> 'tenant', '') as tenant, coalesce(task, '') as task,
     coalesce(options ->> 'submitted_by', 'token ' || (options ->> 'by_token'), '') as submitted_by, part.unit,
     case when part.counts then state end as state, case when admitted_at is null then 0 else part.weight end as weight,
     case when part.counts then greatest(coalesce(admitted_at, finished_at) - ready_at, '0') else '0' end as wait_time,
     coalesce(case when part.counts then _usage(usage, 'input_tokens') end, 0) as input_tokens,
-    coalesce(case when part.counts then _usage(usage, 'output_tokens') end, 0) as output_tokens, part.amount
+    coalesce(case when part.counts then _usage(usage, 'output_tokens') end, 0) as output_tokens, part.amount, feed_position
 from (
-    select finished_at, admitted_at, ready_at, resource_id, task, state, weight, options, usage from _attempts
+    select finished_at, admitted_at, ready_at, resource_id, task, state, weight, options, usage, feed_position from _attempts
     union all
-    select 'infinity', admitted_at, ready_at, resource_id, task, 'running', weight, options, null from _lease
+    select 'infinity', admitted_at, ready_at, resource_id, task, 'running', weight, options, null, 9223372036854775807 from _lease
 ) attempt, lateral (
     select attempt.resource_id, attempt.weight, not options ? 'part_of', '', 0::numeric
     union all
@@ -61,18 +62,18 @@ from (
 create or replace view _use as
 select finished_at, _hour(ended_at) as hour, resource_id, tenant, task, state,
     greatest(ended_at - greatest(admitted_at, _hour(ended_at)), '0') * weight as slot_time,
-    wait_time, input_tokens, output_tokens, submitted_by, unit, amount
+    wait_time, input_tokens, output_tokens, submitted_by, unit, amount, feed_position
 from _use_parts, lateral (select case when isfinite(finished_at) then finished_at else (select _now()) end as ended_at) ended
 union all
 select finished_at, hour, resource_id, tenant, task, null,
-    (hour + '1 hour' - greatest(admitted_at, hour)) * weight, '0', 0, 0, submitted_by, '', 0
+    (hour + '1 hour' - greatest(admitted_at, hour)) * weight, '0', 0, 0, submitted_by, '', 0, feed_position
 from _use_parts, lateral (select case when isfinite(finished_at) then finished_at else (select _now()) end as ended_at) ended,
     _hours_of(admitted_at, ended_at - interval '1 hour') hour
 where admitted_at < _hour(ended_at) and weight > 0;
 
--- Adds the attempts that ended in this span. With p_is_counted, _hourly has all but their costs already.
-create or replace function _add_to_totals(p_from timestamptz, p_to timestamptz, p_is_counted boolean) returns void
-language plpgsql set enable_hashagg = on set plan_cache_mode = force_custom_plan set jit = off as $$
+-- Adds the attempts of this span of time and of positions. Of those without a position, _hourly has all but the costs already.
+create or replace function _add_to_totals(p_from timestamptz, p_to timestamptz, p_after bigint, p_last bigint) returns void
+language plpgsql set enable_hashagg = on set plan_cache_mode = force_custom_plan set jit = off set enable_seqscan = off as $$
 begin
     with summed as (
         select case when hour = _hour(finished_at) then _minute(finished_at) end as minute, hour, resource_id, tenant, task,
@@ -83,6 +84,7 @@ begin
             submitted_by, unit, sum(amount) as amount,
             case when submitted_by || unit = '' then 0 else hashtextextended(unit || ' ' || submitted_by, 0) end as variant
         from _use where finished_at >= p_from and finished_at < p_to
+            and case when p_last is null then (feed_position > 0) is not true else feed_position > p_after and feed_position <= p_last end
         group by 1, hour, resource_id, tenant, task, submitted_by, unit),
     in_other_spans as (
         insert into _total as kept
@@ -93,7 +95,7 @@ begin
             select interval '1 minute', minute where minute is not null
             union all
             select span, _start_of(span, hour) from unnest('{24 hours, 768 hours}'::interval[]) span
-            where unit <> '' or not p_is_counted) spans (span, starts_at)
+            where unit <> '' or p_last is not null) spans (span, starts_at)
         group by span, starts_at, resource_id, tenant, task, submitted_by, unit, variant
         on conflict (span, starts_at, resource_id, tenant, task, variant) do update set
             attempts = kept.attempts + excluded.attempts, completed = kept.completed + excluded.completed,
@@ -104,7 +106,7 @@ begin
     insert into _hourly as kept
     select hour, resource_id, tenant, task, sum(attempts), sum(completed), sum(failed), sum(cancelled), sum(interrupted),
         sum(slot_time), sum(wait_time), sum(input_tokens), sum(output_tokens), submitted_by, unit, sum(amount), variant
-    from summed where unit <> '' or not p_is_counted
+    from summed where unit <> '' or p_last is not null
     group by hour, resource_id, tenant, task, submitted_by, unit, variant
     on conflict (hour, resource_id, tenant, task, variant) do update set
         attempts = kept.attempts + excluded.attempts, completed = kept.completed + excluded.completed,
@@ -115,30 +117,51 @@ begin
 
     insert into _long_hold
     select tstzrange(admitted_at, finished_at, '(]'), resource_id, tenant, task, submitted_by, weight from _use_parts
-    where finished_at >= p_from and finished_at < p_to and admitted_at < finished_at - interval '1 minute' and weight > 0;
+    where finished_at >= p_from and finished_at < p_to and admitted_at < finished_at - interval '1 minute' and weight > 0
+        and case when p_last is null then (feed_position > 0) is not true else feed_position > p_after and feed_position <= p_last end;
 end $$;
 
--- Totals about 20,000 more attempts, of those before p_until. Returns whether some are left. The
--- caller holds the housekeeping row.
-create or replace function _total_up_to(p_until timestamptz) returns boolean
-language plpgsql set plan_cache_mode = force_custom_plan as $$
+-- Totals about 20,000 more attempts. Returns whether it could go on at once. The caller holds the housekeeping row.
+create or replace function _total_more() returns boolean
+language plpgsql set plan_cache_mode = force_custom_plan set enable_seqscan = off set jit = off as $$
 declare
-    v_from timestamptz := (select totalled_to from _housekeeping);
-    v_to timestamptz := (select undetailed_to from _housekeeping);
+    v_before constant _housekeeping := (select _housekeeping from _housekeeping);
+    v_after constant bigint := v_before.totalled_position;
+    v_settled bigint := _settled_position();
+    v_from timestamptz;
+    v_last bigint;
 begin
-    if v_to is not null then  -- after an upgrade, from the latest backwards
-        v_from := (select finished_at from _attempts where finished_at < v_to order by finished_at desc offset 20000 limit 1);
-        perform _add_to_totals(coalesce(v_from, '-infinity'), v_to, true);
-        update _housekeeping set undetailed_to = v_from;
-        return true;
-    elsif v_from >= p_until then
-        return false;
+    perform _settle_positions();
+    v_settled := greatest(v_settled, _settled_position(), v_after);
+    v_from := _earliest_end_after(v_after);
+    v_last := coalesce((
+        select feed_position from _attempts where feed_position > v_after and feed_position <= v_settled and finished_at >= v_from
+        order by feed_position offset 20000 limit 1), v_settled);
+    perform _add_to_totals(v_from, 'infinity', v_after, v_last) where v_last > v_after;
+    update _housekeeping set totalled_position = v_last, totalled_to = case
+        when v_last = settled_position then settled_at when v_last = v_before.settled_position then v_before.settled_at
+        else totalled_to end;
+    if v_last < v_settled or v_before.undetailed_to is null then
+        return v_last < v_settled;
     end if;
-    v_to := least(p_until, (
-        select finished_at from _attempts where finished_at > v_from order by finished_at offset 20000 limit 1));
-    perform _add_to_totals(v_from, v_to, false);
-    update _housekeeping set totalled_to = v_to;
-    return v_to < p_until;
+    -- After an upgrade, from the latest backwards.
+    v_from := (
+        select finished_at from _attempts where finished_at < v_before.undetailed_to order by finished_at desc offset 20000 limit 1);
+    perform _add_to_totals(coalesce(v_from, '-infinity'), v_before.undetailed_to, null, null);
+    update _housekeeping set undetailed_to = v_from;
+    return v_from is not null;
+end $$;
+
+-- As that, but returns whether attempts that ended before p_until are left.
+create or replace function _total_up_to(p_until timestamptz) returns boolean
+language plpgsql set plan_cache_mode = force_custom_plan set enable_seqscan = off set jit = off as $$
+declare
+    v_more constant boolean := _total_more();
+    v_after constant bigint := (select totalled_position from _housekeeping);
+    v_from constant timestamptz := _earliest_end_after(v_after);
+begin
+    return v_more or exists (
+        select from _attempts where feed_position > v_after and finished_at >= v_from and finished_at < p_until);
 end $$;
 
 -- Removes the totals before p_before, and the minutes of history that has gone. Returns whether some are left.
@@ -150,7 +173,7 @@ declare
     v_holds tid[];
 begin
     update _housekeeping set days_from = greatest(days_from, p_before),
-        exact_from = greatest(exact_from, _hour(p_before) + '1 hour')
+        exact_from = greatest(exact_from, _hour(greatest(p_before, (select max(last_at) from _pruned))) + '1 hour')
     returning exact_from into v_exact_from;
     v_totals := array(
         select old.ctid
@@ -171,27 +194,16 @@ left join lateral (
     select counted from _hourly_idle where resource_id = l.resource_id order by hour desc limit 1) last on true
 where l.avoidable_idle > coalesce(last.counted, '0');
 
--- A turn stamps its rows before it commits, so a time is totalled only once every transaction that
--- was open at that time has ended. The margin is for a clock that is set back.
 create or replace function _keep_totals(p_now timestamptz) returns boolean
 language plpgsql as $$
-declare
-    v_housekeeping _housekeeping := (select _housekeeping from _housekeeping);
-    v_snapshot pg_snapshot := pg_current_snapshot();
-    v_restored boolean := v_housekeeping.sealed_xid > pg_current_xact_id();
 begin
-    if not v_restored then
-        if v_housekeeping.sealed_xid >= pg_snapshot_xmin(v_snapshot) then
-            return false;
-        elsif _total_up_to(v_housekeeping.sealed_at) then
-            return true;
-        end if;
+    if _total_more() then
+        return true;
     end if;
-    update _housekeeping set sealed_at = p_now - interval '10 seconds', sealed_xid = pg_current_xact_id();
     insert into _hourly_idle select * from _uncounted_idle
     on conflict (resource_id, hour) do update set idle = _hourly_idle.idle + excluded.idle, counted = excluded.counted;
 
-    p_now := p_now - v_housekeeping.totals_retention;
+    p_now := p_now - (select totals_retention from _housekeeping);
     delete from _change where ctid = any(array(select ctid from _change where at < p_now limit 5000));
     delete from _hourly_idle where ctid = any(array(
         select ctid from _hourly_idle idle_hour
@@ -214,7 +226,7 @@ select hour, resource_id, tenant, task, submitted_by, unit, num_nonnulls(nullif(
     isfinite(finished_at)
 -- The second bound changes nothing, and tells the planner that few rows match.
 from _use
-where finished_at >= (select totalled_to from _housekeeping) and finished_at <= (select timestamptz 'infinity');
+where feed_position > (select totalled_position from _housekeeping) and feed_position <= (select 9223372036854775807);
 
 create or replace view hourly_use as
 select hour, r.name as resource, nullif(tenant, '') as tenant, nullif(task, '') as task,

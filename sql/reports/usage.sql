@@ -2,7 +2,7 @@
 -- before its end, less the part of its first hour before its start. So its cost does not follow the number of attempts.
 
 -- What _hourly has for the hour of p_time, as far as it lies before that time.
-create or replace function _hour_until(p_time timestamptz, p_totalled_to timestamptz)
+create or replace function _hour_until(p_time timestamptz, p_totalled bigint)
 returns table (
     resource_id bigint, tenant text, task text, submitted_by text, unit text, attempts bigint, completed bigint,
     failed bigint, cancelled bigint, interrupted bigint, slot_time interval, wait_time interval, input_tokens numeric,
@@ -12,7 +12,7 @@ returns table (
 declare
     v_hour constant timestamptz := _hour(p_time);
     v_minute constant timestamptz := _minute(p_time);
-    v_read_to constant timestamptz := least(p_time + '1 minute', p_totalled_to);
+    v_read_to constant timestamptz := p_time + '1 minute';
 begin
     return query
     select resource_id, tenant, task, submitted_by, unit, attempts, completed, failed, cancelled, interrupted, slot_time,
@@ -24,7 +24,7 @@ begin
         count(*) filter (where state = 'interrupted'),
         sum(greatest(finished_at - greatest(admitted_at, v_hour), '0') * weight), sum(wait_time), sum(input_tokens),
         sum(output_tokens), sum(amount)
-    from _use_parts where finished_at >= v_minute and finished_at < least(p_time, p_totalled_to)
+    from _use_parts where finished_at >= v_minute and finished_at < p_time and (feed_position > p_totalled) is not true
     group by 1, 2, 3, 4, 5
     union all
     select resource_id, tenant, task, submitted_by, '', 0, 0, 0, 0, 0,
@@ -34,7 +34,7 @@ begin
         union all
         select resource_id, tenant, task, submitted_by, admitted_at, weight from _use_parts
         where finished_at >= p_time and finished_at < v_read_to and admitted_at < p_time
-            and admitted_at >= finished_at - interval '1 minute') ran_then
+            and admitted_at >= finished_at - interval '1 minute' and (feed_position > p_totalled) is not true) ran_then
     group by 1, 2, 3, 4;
 end $$;
 
@@ -59,7 +59,8 @@ end;
 create or replace function _period_edges(p_since timestamptz, p_until timestamptz, p_per text, p_time_zone text)
 returns timestamptz[] language plpgsql stable as $$
 declare
-    v_exact_from timestamptz := (select greatest(exact_from, _hour(undetailed_to) + '1 hour') from _housekeeping);
+    v_exact_from timestamptz := (
+        select greatest(exact_from, _hour(greatest(undetailed_to, (select max(last_at) from _pruned))) + '1 hour') from _housekeeping);
     v_step interval := '1 ' || p_per;
     v_starts timestamptz[];
 begin
@@ -124,7 +125,8 @@ declare
     v_now constant timestamptz := _now();
     v_until constant timestamptz := coalesce(until, v_now + '1 microsecond');  -- with what has ended at this moment
     v_since constant timestamptz := coalesce(since, coalesce(until, v_now) - interval '7 days');
-    v_totalled_to constant timestamptz := (select totalled_to from _housekeeping);
+    v_totalled constant bigint := (select totalled_position from _housekeeping);
+    v_untotalled_from constant timestamptz := _earliest_end_after(v_totalled);
     v_days_from constant timestamptz := (select coalesce(days_from, '-infinity') from _housekeeping);
     v_resource_ids bigint[];
     v_users text[];
@@ -155,7 +157,7 @@ begin
             sign * cancelled, sign * interrupted, 0, case sign when 1 then slot_time else -slot_time end,
             case sign when 1 then wait_time else -wait_time end, sign * input_tokens, sign * output_tokens, sign * amount
         from (select * from unnest(v_edges) with ordinality edges (edge, nth) where edge > _hour(edge)) within_hours,
-            _hour_until(edge, v_totalled_to), lateral (values (nth::integer - 1, 1), (nth::integer, -1)) sides (period, sign)
+            _hour_until(edge, v_totalled), lateral (values (nth::integer - 1, 1), (nth::integer, -1)) sides (period, sign)
         where period between 1 and v_last - 1
         union all
         -- What is not in the totals yet, and what runs.
@@ -172,7 +174,7 @@ begin
                 least(width_bucket(ended_at, v_edges), v_last - 1)) period,
             lateral (select ended_at < v_edges[period + 1] as ends) here,
             lateral (select case when ends then state end as outcome) counted
-        where finished_at >= greatest(v_totalled_to, v_edges[1])),
+        where feed_position > v_totalled and feed_position <= (select 9223372036854775807) and finished_at >= v_untotalled_from),
     by_unit as (
         select period, resource_id, case when 'tenant' = any(group_by) then nullif(tenant, '') end as tenant,
             case when 'task' = any(group_by) then nullif(task, '') end as task,

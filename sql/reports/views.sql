@@ -137,7 +137,7 @@ select h.id, r.name as resource, h.task, h.options ->> 'tenant' as tenant, h.sta
     (h.options #> '{gang,id}')::bigint as gang, (h.options #> '{gang,rank}')::integer as rank,
     _usage(h.usage, h.options #>> '{price,currency}') as cost, h.options #>> '{price,currency}' as currency,
     coalesce(_usage(h.usage, 'estimated') > 0, false) as estimated,
-    (h.options ->> 'erased_at')::timestamptz as erased_at, h.options ->> 'erased_by' as erased_by
+    (h.options ->> 'erased_at')::timestamptz as erased_at, h.options ->> 'erased_by' as erased_by, h.feed_position
 from _attempts h
 join _resource r on r.id = h.resource_id;
 comment on column history.labels is 'What a runner must have to claim it. Null: not a runner job.';

@@ -86,6 +86,7 @@ ADMISSION = {
 # What operators and machines say of themselves: settings, tokens, workers, runners and models.
 OPERATORS = {
     "_access": "role level",
+    "_housekeeping": "sealed_writers",
     "_admin_call": "key request salt",
     "_advertisement": "templates",
     "_attempt_token": "hash",

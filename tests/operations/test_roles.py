@@ -42,7 +42,7 @@ def test_nothing_is_open_to_public_and_no_role_reaches_a_table(sql):
         assert names(sql, RELATIONS, f"coordinator_{level}", WRITING) == set()
         assert not [f for f in names(sql, CALLABLE, f"coordinator_{level}") if f.startswith("_")]
     assert names(sql, CALLABLE, "coordinator_reader") == {
-        *("schema_version", "why", "attempt_times", "runner_waits", "usage"),
+        *("schema_version", "why", "attempt_times", "runner_waits", "usage", "feed"),
         *("replay_demand", "replay_settings"),
         *("logs", "poll_logs"),  # which refuse a caller that may not read payloads
     }

@@ -1,5 +1,7 @@
 """Usage, against plain sums over history."""
 
+import asyncio
+import csv
 import random
 from collections import Counter, defaultdict
 from datetime import UTC, datetime, timedelta
@@ -7,6 +9,7 @@ from decimal import Decimal
 
 import pytest
 
+from coordinator import AsyncCoordinator, Coordinator
 from tests.kernel.calls import START, refused, seconds
 from tests.operations.test_totals import total_everything
 
@@ -103,7 +106,7 @@ def work_at_random(kernel, clock, dice, steps):
             kernel.maintain()
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_any_window_equals_a_plain_sum_over_history(kernel, clock, seed):
     dice = random.Random(seed)
     work_at_random(kernel, clock, dice, 70)
@@ -178,3 +181,60 @@ def test_what_cannot_be_answered_is_refused(kernel):
     ]:
         with refused(sqlstate, message):
             usage(kernel, **named)
+
+
+def test_sums_outlive_history_and_are_then_by_the_hour(kernel, clock, cli):
+    kernel.set_retention("1 day")
+    clock.advance(660)
+    start = clock.now
+    held = kernel.acquire("default", lease_ttl="1 day", options={"submitted_by": "ann@x"})
+    clock.advance(7200)
+    kernel.release(held.id, held.token, usage={"usd": 0.1})
+    window = {"since": start + HOUR, "until": start + 3 * HOUR, "group_by": ["user"]}
+    [row] = usage(kernel, **window)
+    assert (row.period_start, row.slot_time) == (start + HOUR, HOUR)
+
+    clock.advance(3 * 86400)
+    for _ in range(2):
+        total_everything(kernel, clock)
+    assert kernel.rows("table coordinator.history") == []
+    assert kernel.rows("select from coordinator._total where span = '1 minute'") == []
+    assert kernel.rows("table coordinator._long_hold") == []
+    [row] = usage(kernel, **window)
+    assert (row.period_start, row.slot_time) == (start + seconds(3000), seconds(4200))
+    assert (row.submitted_by, row.cost) == ("ann@x", {"usd": 0.1})
+    said = cli("usage", "--since", window["since"], "--until", window["until"]).stderr
+    assert "kept by the hour" in said
+
+
+def test_the_command_and_both_clients(kernel, cli, dsn, dsn_as):
+    kernel.register_resource("gpu", capacity=1)
+    for tenant, used in [("=acme", {"usd": 1e-7}), ("=acme", {"eur": 2}), (None, None)]:
+        held = kernel.acquire("gpu", tenant=tenant, options={"submitted_by": "ann@x"})
+        kernel.release(held.id, held.token, usage=used)
+
+    table = cli("usage", "--by", "Tenant", "--by", "user", "--per", "month").stdout
+    assert table.split()[:5] == ["MONTH", "(UTC)", "RESOURCE", "TENANT", "USER"]
+    assert "2 eur, 0.0000001 usd" in table
+    assert "(none)" in table
+    [row] = csv.DictReader(cli("usage", "--tenant", "=acme", "--csv").stdout.splitlines())
+    assert (row["tenant"], row["cost_usd"], row["cost_eur"]) == ("'=acme", "0.0000001", "2")
+    [row] = cli.json("usage", "--by", "resource", "--user", "ann", "--since", "1h")
+    assert (row["resource"], row["tenant"], row["attempts"]) == ("gpu", None, 3)
+    assert cli("usage", "--user", "bob").stdout == "Nothing was used in that time.\n"
+    assert "choose one" in cli.refuses("usage", "--csv", "--json", status=2)
+
+    async def in_async():
+        async with AsyncCoordinator(dsn) as co:
+            return await co.usage("user", since=HOUR)
+
+    with Coordinator(dsn_as("reader")) as co:
+        for [row] in (co.usage(["user"]), asyncio.run(in_async())):
+            assert (row.submitted_by, row.attempts) == ("ann@x", 3)
+
+
+@pytest.mark.slow
+def test_a_command_that_is_run_counts_for_its_user(cli):
+    cli("run", "default", "--", "true")
+    [row] = cli.json("usage", "--by", "user")
+    assert "@" in row["submitted_by"]

@@ -1,4 +1,4 @@
-"""Usage over HTTP, and what a workspace's token sees of it."""
+"""Usage and the feed over HTTP, and what a workspace's token sees of them."""
 
 import pytest
 
@@ -30,3 +30,20 @@ def test_a_workspace_sees_only_its_own_usage(site, ours, theirs, direct, gpu, at
     job = attempt(tenant=ours.name)
     with Coordinator(site.url, token=job.secret) as co, pytest.raises(NotAuthorized):
         co.usage()
+
+
+def test_a_workspace_is_fed_only_its_own_attempts(site, ours, theirs, direct, gpu):
+    jobs = [each.co.enqueue("t", {"secret": 1}, resource=gpu) for each in (ours, theirs, ours)]
+    for job in jobs:
+        direct.cancel(job.id)
+    own = [jobs[0].id, jobs[2].id]
+    first = ok(ours.http.get("/v1/feed", params={"limit": 1}))
+    assert [(row["id"], row["args"]) for row in first["attempts"]] == [(own[0], {"secret": 1})]
+    assert first["more"]
+    assert [row.id for page in ours.co.feed(first["cursor"]) for row in page.attempts] == own[1:]
+    assert ok(ours.http.get("/v1/feed", params={"tenant": theirs.name}))["attempts"] == []
+    assert refusal(ours.http.get("/v1/feed", params={"cursor": "x"})) == (400, "invalid-argument")
+
+    observer = site.client(site.token("operator", role="admin-observer"))
+    seen = ok(observer.get("/v1/feed", params={"resource": gpu}))["attempts"]
+    assert [row["args"] for row in seen] == [None] * 3

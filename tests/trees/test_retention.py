@@ -266,7 +266,7 @@ def history_locks(conn, query, id):
         """).fetchone()[0]
 
 
-def assert_few_locks(conn, id, queries=LOOKUPS, most=25):
+def assert_few_locks(conn, id, queries=LOOKUPS, most=32):
     locks = {query: history_locks(conn, query, id) for query in queries}
     assert {query: count for query, count in locks.items() if count > most} == {}
 
@@ -342,8 +342,8 @@ def test_the_history_of_format_1_is_found_kept_and_pruned(empty_dsn, connect, da
     migration.upgrade(empty_dsn)
     kernel = Kernel(connect(empty_dsn))
     # A few days also hold the release's own attempts, and so span our ids. Which ones depends on
-    # today's date, and each costs three locks.
-    assert_few_locks(kernel.conn, first + days // 2, most=40)
+    # today's date, and each costs four locks.
+    assert_few_locks(kernel.conn, first + days // 2, most=52)
     kernel.conn.execute("select coordinator.set_retention('5 days')")
     kernel.conn.execute("call coordinator.run_maintenance()")
     assert known(kernel, red, blocked, first + 1) == [True, True, False]

@@ -46,6 +46,7 @@ _LARGE_EXPONENT = re.compile(r"[eE][-+]?\d\d|\\u")  # an escape may spell one in
 _IN_SECONDS = re.compile(r"-?[0-9]+\.[0-9]{6} seconds")  # as the library sends them
 _STATUSES: list[tuple[type[errors.CoordinatorError], int]] = [
     (errors.KeyConflict, 409),
+    (errors.CursorExpired, 410),
     (errors.TooLarge, 413),
     (errors.InvalidArgument, 400),
     (errors.SchemaError, 400),

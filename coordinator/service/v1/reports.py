@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
+from coordinator.client.features.feed import page_of
 from coordinator.client.features.usage import Grouping, Period
 from coordinator.db.operations import Call, Filter, Read, Row
 from coordinator.db.pages import PAGE_BYTES, pop_has_more
@@ -106,6 +107,12 @@ class Ended(Entry):
     error: str | None
     result: Any
     finished_at: datetime
+
+
+class FeedPage(BaseModel):
+    attempts: list[Ended]
+    cursor: str = Field(description="For the next call.")
+    more: bool = Field(description="Whether to make that at once.")
 
 
 class Use(ViewRow):
@@ -235,3 +242,21 @@ async def usage(
     filters = {"resources": resource, "tenants": tenant, "tasks": task, "users": user}
     rows = await perform(caller, Call("usage", {"group_by": by, **window, **filters}))
     return [_plain_row(row) for row in rows]
+
+
+@router.get("/feed", response_model=FeedPage)
+async def feed(
+    caller: ClientCaller,
+    cursor: str | None = None,
+    since: Annotated[QueryTime | None, Query(description="Where to start, without one.")] = None,
+    limit: Annotated[int, Query(ge=1, le=1000, description="Fewer come if they are large.")] = 100,
+    resource: NamesFilter = None,
+    tenant: NamesFilter = None,
+    task: NamesFilter = None,
+) -> Row:
+    """The ended attempts after a cursor, with none missed or repeated."""
+    start = {"cursor": cursor, "since": since, "page_size": limit}
+    filters = {"resources": resource, "tenants": tenant, "tasks": task}
+    page = page_of(await perform(caller, Call("feed", start | filters)))
+    attempts = [_plain_row(dict(row)) for row in page.attempts]
+    return {"attempts": attempts, "cursor": page.cursor, "more": page.more}

@@ -48,6 +48,7 @@ FUNCTIONS: dict[str, Rule] = {
     **_each("why tree_totals", Rule(reads=True, ids="visible", slow=True)),
     "tree": Rule(reads=True, ids="visible", slow=True, unbounded=True),
     "usage": Rule("workspace", reads=True, tenant_in="list", slow=True, unbounded=True),
+    "feed": Rule("workspace", reads=True, tenant_in="list", slow=True),
     "cancel_where": Rule("workspace", tenant_in="filter"),
     "retry_where": Rule("workspace", tenant_in="filter", retries=True),
     "retry": Rule("workspace", ids="visible", retries=True),

@@ -4,7 +4,7 @@
 -- Such a user has the worker's credentials anyway, so the command may inherit them.
 create or replace function _submit_options() returns jsonb
 language sql immutable as $$ select '{
-    "submitted_by": {"type": "name", "only": "job"},
+    "submitted_by": {"type": "name"},
     "trusted": {"private": true}
 }'::jsonb $$;
 
