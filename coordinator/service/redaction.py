@@ -14,7 +14,7 @@ def payloads_forbidden(what: str) -> NotAuthorized:
 
 
 def hide_payloads(function: str, row: Row) -> None:
-    if function == "tree":
+    if function in ("tree", "tree_outline"):
         row["key"] = row["error"] = None
     elif function == "queue_head":
         _hide_reason(row)

@@ -1,5 +1,5 @@
 -- What the dashboard, `top` and the metrics read every few seconds. None of it slows down with the
--- length of the queue or of history.
+-- length of the queue or of history, but for a search of delayed requests by tenant.
 
 create or replace view _queued_lanes as
 select resource_id, lane, shape, sum(queued)::bigint as queued, min(head_at) as head_at
@@ -85,18 +85,19 @@ begin
     order by _rank(n.static, w.queued_at, r.aging), w.queued_at, w.id limit p_count;
 end $$;
 
--- No index orders parked requests, so these are the soonest among the first 10,000 that are found.
+-- No index orders parked requests, so these are the soonest among the first 10,000 that match.
 create or replace function _some_parked(r _resource, p_task text, p_tenant text, p_count integer)
 returns setof bigint language plpgsql stable as $$
 begin
     return query
     select id from (
-        (select id, ready_at, options ->> 'tenant' as tenant from _waiting
-         where resource_id = r.id and parked is not null and p_task is null limit 10000)
+        (select id, ready_at from _waiting
+         where resource_id = r.id and parked is not null and p_task is null
+            and (p_tenant is null or options ->> 'tenant' = p_tenant) limit 10000)
         union all
-        (select id, ready_at, options ->> 'tenant' from _waiting
-         where resource_id = r.id and parked is not null and task = p_task limit 10000)) found
-    where p_tenant is null or tenant = p_tenant
+        (select id, ready_at from _waiting
+         where resource_id = r.id and parked is not null and task = p_task
+            and (p_tenant is null or options ->> 'tenant' = p_tenant) limit 10000)) found
     order by ready_at, id limit p_count;
 end $$;
 
@@ -105,7 +106,7 @@ create or replace function queue_head(
     delayed boolean default false
 ) returns table (id bigint, "position" bigint, gate text, reason text, details jsonb)
 language plpgsql stable security definer set search_path from current
-set plan_cache_mode = force_generic_plan as $$
+set plan_cache_mode = force_generic_plan set datestyle = 'ISO' as $$
 #variable_conflict use_variable
 declare
     r _resource := _find_resource(resource);

@@ -115,7 +115,7 @@ create or replace function runner_waits() returns table (
     workspace text, labels text[], cause text, jobs bigint, oldest_queued_at timestamptz, stuck boolean, reason text,
     cure text, details jsonb
 ) language plpgsql stable security definer set search_path from current
-set plan_cache_mode = force_generic_plan as $$
+set plan_cache_mode = force_generic_plan set datestyle = 'ISO' as $$
 #variable_conflict use_column
 declare
     v record;

@@ -252,7 +252,7 @@ end $$;
 
 create or replace function inspect(id bigint) returns admission
 language plpgsql stable security definer set search_path from current
-set plan_cache_mode = force_generic_plan as $$
+set plan_cache_mode = force_generic_plan set datestyle = 'ISO' as $$  -- the dashboard finds the times in a reason
 begin
     return _describe(id, true);
 end $$;

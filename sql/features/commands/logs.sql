@@ -73,14 +73,14 @@ begin
 end $$;
 
 -- The cursor before about the last p_bytes of an attempt, which its members share.
-create or replace function _tail_cursor(p_ids bigint[], p_attempt bigint, p_bytes bigint) returns bigint[]
+create or replace function _tail_cursor(p_ids bigint[], p_attempt bigint, p_bytes bigint, p_stream text) returns bigint[]
 language plpgsql stable as $$
 begin
     return p_attempt || array(
         select coalesce((
             select min(sequence) from (
                 select sequence, sum(octet_length(bytes)) over (order by sequence desc) - octet_length(bytes) as later
-                from _output_chunk where id = member and attempt = p_attempt
+                from _output_chunk where id = member and attempt = p_attempt and stream = coalesce(p_stream, stream)
                 order by sequence desc limit greatest(1000 / cardinality(p_ids), 1)) newest
             where later < greatest(p_bytes / cardinality(p_ids), 1)), 0)
         from unnest(p_ids) with ordinality members (member, nth) order by nth);
@@ -89,7 +89,7 @@ end $$;
 -- It is stable, so that `status` and the chunks are of one snapshot: after `ended`, nothing is left to come.
 create or replace function poll_logs(
     id bigint, attempt bigint default null, rank integer default null, after text default null, tail bigint default null,
-    out status text, out more boolean, out cursor text, out chunks jsonb, out details jsonb
+    stream text default null, out status text, out more boolean, out cursor text, out chunks jsonb, out details jsonb
 ) language plpgsql stable security definer set search_path from current set plan_cache_mode = force_generic_plan as $$
 #variable_conflict use_variable
 declare
@@ -101,12 +101,15 @@ declare
     v record;
 begin
     status := _logs_status(id, attempt, rank);
+    if stream not in ('stdout', 'stderr') then
+        perform _refuse(format('stream must be stdout or stderr, not %s', _quoted(stream)));
+    end if;
     select array_agg(printer.id), array_agg(printer.rank) into v_ids, v_ranks
     from _printers(id) printer where rank is null or printer.rank = rank;
     if tail is not null and after is null then
         v_cursor := _tail_cursor(v_ids, coalesce(attempt, (
             select max((select max(stored.attempt) from _output_stream stored where stored.id = member))
-            from unnest(v_ids) member), 1), tail);
+            from unnest(v_ids) member), 1), tail, stream);
     end if;
     v_cursor := coalesce(v_cursor, array[coalesce(attempt, 1)]);
     more := false;
@@ -115,6 +118,7 @@ begin
             select stored.*, max(stored.written_at) over (order by stored.attempt, stored.sequence) as shown_at
             from _output_chunk stored
             where stored.id = member and stored.attempt <= coalesce(attempt, 9223372036854775807)
+                and stored.stream = coalesce(stream, stored.stream)
                 and (stored.attempt, stored.sequence) >= (v_cursor[1], coalesce(v_cursor[members.nth + 1], 0))
             order by stored.attempt, stored.sequence limit 1001) chunk
         order by chunk.attempt, chunk.shown_at, members.nth, chunk.sequence
@@ -137,4 +141,4 @@ end $$;
 comment on function poll_logs is
     'A page of `logs`, with base64 `data` and each chunk''s `start` in its stream. Pass `cursor` as the next call''s `after`. '
     'All has been read once `more` is false and the status is ended, and not queued or running. `tail` starts about that '
-    'many bytes before the end.';
+    'many bytes before the end. `stream` keeps to stdout or stderr.';

@@ -168,6 +168,11 @@ begin
         and (place < p_place) is not false;
 end $$;
 
+-- Two decimals, or three digits of a small amount. It rounds down, so that too little never reads as enough.
+create or replace function _short_amount(p_amount numeric) returns numeric
+language sql immutable
+return trim_scale(trunc(p_amount, greatest(2, 2 - floor(log(greatest(p_amount, 1e-9)))::integer)));
+
 -- Why a bucket refuses a cost, if it does, and until when. p_ahead counts further requests like this one, for
 -- an estimate.
 create or replace function _bucket_refusal(
@@ -222,10 +227,10 @@ begin
                 v_whose, trim_scale(round(v_worst.amount::numeric, 6)))
             when (v_bucket.levels -> v_worst.key)::numeric < 0 then format(
                 '%s has a debt of %s %s at its rate of %s, from use above the estimates', v_whose,
-                trim_scale(round(-(v_bucket.levels -> v_worst.key)::numeric, 2)), v_worst.unit, v_worst.label)
+                _short_amount(-(v_bucket.levels -> v_worst.key)::numeric), v_worst.unit, v_worst.label)
             else format('%s is at its rate of %s: this request needs %s, and %s are available',
                 v_whose, v_worst.label, _estimate(p_options, v_worst.unit),
-                trim_scale(trunc((v_bucket.levels -> v_worst.key)::numeric, 2))) end,
+                _short_amount((v_bucket.levels -> v_worst.key)::numeric)) end,
         greatest(v_due, v_bucket.blocked_until))::_refusal;
 end $$;
 
