@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 # A folder's parts, lowest first. Each may import itself and the layers before its own.
 LAYERS = {
     "coordinator": [
-        "durations model_names money retry_after",
+        "durations model_names money retry_after work_names",
         "errors logs records",
         "credentials jsoninput shelltext tomlfile",
         "db",

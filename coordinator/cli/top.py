@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import sys
 import termios
@@ -17,7 +18,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from coordinator import Coordinator
+from coordinator import Coordinator, work_names
 from coordinator.cli import options as o
 from coordinator.cli.output import Row, cell, describe_error
 from coordinator.cli.queries import call
@@ -27,6 +28,9 @@ from coordinator.durations import duration
 from coordinator.errors import DatabaseUnavailable
 from coordinator.logs import printable
 
+_NAME_OR_TIME = re.compile(
+    r'"(?:[^"\\]|\\.)*"|\b(\d{4}-\d\d-\d\d \d\d:\d\d:[\d.]+[-+]\d\d(?::\d\d)?)'
+)
 _BAR_WIDTH = 10
 _QUEUES_SHOWN = 4
 _ROWS_ONCE = 60
@@ -104,8 +108,16 @@ def _screen(coordinator: Coordinator, only: str | None, height: int) -> Renderab
     room -= len(shown)
 
     columns = (
-        *("id", "resource", "task", "tenant", "host", "slots", "admitted_at", "time_limit"),
-        *("preemptible", "stop_reason", "stopped_for", "hosts", "gang", "rank"),
+        *("id", "resource", "tenant", "host", "slots", "admitted_at", "time_limit"),
+        *(
+            "preemptible",
+            "stop_reason",
+            "stopped_for",
+            "hosts",
+            "gang",
+            "rank",
+            *work_names.COLUMNS,
+        ),
     )
     oldest = Read("leases", [("resource", "=", only)], ["admitted_at"], room // 2, 0, columns)
     running = coordinator._core.run(oldest)
@@ -134,10 +146,10 @@ def _screen(coordinator: Coordinator, only: str | None, height: int) -> Renderab
         ),
         _table(
             "Running, longest first",
-            ">id resource task tenant host slots >for >limit note",
+            ">id resource work tenant host slots >for >limit note",
             [
                 [
-                    *(row["id"], row["resource"], row["task"] or "(ticket)", row["tenant"]),
+                    *(row["id"], row["resource"], _describe(row), row["tenant"]),
                     *(row["host"], describe_slots(row["slots"])),
                     *(max(now - row["admitted_at"], timedelta()), row["time_limit"]),
                     describe_stop(row) or describe_gang(row) or row["preemptible"] * "preemptible",
@@ -147,16 +159,27 @@ def _screen(coordinator: Coordinator, only: str | None, height: int) -> Renderab
         ),
         _table(
             "Waiting",
-            ">id resource task tenant >waited why",
+            ">id resource work tenant >waited why",
             [
                 [
-                    *(row["id"], row["resource"], row["task"] or "(ticket)", row["tenant"]),
-                    *(duration(row["waited"]), row["reason"]),
+                    *(row["id"], row["resource"], _describe(row), row["tenant"]),
+                    *(duration(row["waited"]), _with_local_times(row["reason"])),
                 ]
                 for row in waiting
             ],
         ),
     )
+
+
+def _describe(request: Row) -> str:
+    return ", ".join([work_names.work_name(request), *work_names.work_notes(request)])
+
+
+def _with_local_times(reason: str | None) -> str:
+    def local(found: re.Match[str]) -> str:
+        return f"{datetime.fromisoformat(found[1]).astimezone():%F %T}" if found[1] else found[0]
+
+    return _NAME_OR_TIME.sub(local, reason or "")
 
 
 def _resource_cells(row: Row) -> list[object]:
@@ -187,7 +210,7 @@ def _table(title: str, headings: str, rows: Sequence[Sequence[object]]) -> Rende
                 heading.lstrip(">").replace("_", " ").upper(),
                 justify="right" if heading[0] == ">" else "left",
                 no_wrap=heading != "why",  # so it is the reason that gives way
-                max_width=None if heading == "why" else 24,
+                max_width={"why": None, "work": 40}.get(heading, 24),
             )
             for heading in headings.split()
         ),

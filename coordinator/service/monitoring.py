@@ -21,11 +21,14 @@ async def resources_with_vitals(db: Queries, name: str | None = None) -> list[Ro
     on_hosts: Counter[str] = Counter()
     if any(row["per_host"] for row in rows):
         for host in await db.read("hosts", resource=name):
-            disabled = sum(slot < host["capacity"] for slot in host["disabled_slots"])
-            on_hosts[host["resource"]] += host["capacity"] - disabled
+            on_hosts[host["resource"]] += usable_slots(host)
     for row in rows:
         row["slots"] = min(filter(None, (row["capacity"], on_hosts[row["name"]])), default=None)
     return [row | vitals[row["name"]] for row in rows if row["name"] in vitals]
+
+
+def usable_slots(host: Row) -> int:
+    return int(host["capacity"] - sum(slot < host["capacity"] for slot in host["disabled_slots"]))
 
 
 async def find_resource(db: Queries, name: str) -> Row:

@@ -1,53 +1,22 @@
 """The dashboard in Chromium, while workers keep the system busy."""
 
 import re
-import shutil
 from urllib.parse import quote
 
 import pytest
 
 from coordinator import Coordinator
+from tests.monitoring.browsing import Site, sign_in
 from tests.monitoring.busy import MARKUP, traffic
-from tests.support import missing
 from tests.support.service import run_service
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]  # a browser starts slowly under load
 
 
-@pytest.fixture(scope="module")
-def expect():
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=30_000)
-    return expect
-
-
-@pytest.fixture(scope="module")
-def browser(furnished):
-    from playwright.sync_api import sync_playwright
-
-    program = shutil.which("chromium") or missing("chromium is not installed")
-    with traffic(furnished.dsn, pace=0.3), sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def page(browser):
-    """Fails the test if a script fails, the page's policy is broken, or another site is asked."""
-    faults, hosts = [], set()
-    with browser.new_context(timezone_id="Asia/Tokyo") as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
-        page.on("request", lambda request: hosts.add(request.url.split("/")[2]))
-        yield page
-    assert (faults, len(hosts)) == ([], 1)
-
-
-def sign_in(page, url, secret, address="overview"):
-    page.goto(f"{url}/dashboard#/{address}")
-    page.get_by_label("Token", exact=True).fill(secret)
-    page.keyboard.press("Enter")
+@pytest.fixture(scope="module", autouse=True)
+def busy(furnished):
+    with traffic(furnished.dsn, pace=0.3):
+        yield
 
 
 def test_every_page_shows_markup_as_text_and_fits_a_phone(page, furnished, expect):
@@ -95,6 +64,7 @@ def test_it_stays_live_without_losing_what_is_typed(page, furnished, expect):
     expect(page.locator("main table")).to_contain_text('"gpu" is paused')
     page.go_back()
     page.get_by_role("button", name="Resume gpu").click()
+    page.get_by_role("button", name="Yes").click()
     expect(page.locator("main header .state")).to_have_text("available")
 
 
@@ -116,7 +86,7 @@ def test_it_works_by_keyboard_alone(page, furnished, expect):
     press("Enter", "Tab", "Enter")
     expect(state).to_have_text("cancelled")
     expect(page.get_by_role("button", name=f"Retry {job.id}")).to_be_focused()
-    press("Enter")
+    press("Enter", "Tab", "Enter")
     expect(state).to_have_text("waiting")
 
     press("g", "h")
@@ -159,3 +129,21 @@ def test_a_wrong_token_an_outage_and_a_revocation_are_each_told(page, dsn, sql, 
         sql.execute("select coordinator.revoke_token(id) from coordinator.tokens")
         expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
         expect(page.locator("main")).to_be_empty()
+
+
+@pytest.mark.parametrize("width", [360, 800])
+def test_nothing_is_off_a_narrow_screen(page, furnished, expect, width):
+    off_screen = """main => [...main.querySelectorAll("td, button, dd")].filter((each) => {
+        const { left, right } = each.getBoundingClientRect();
+        return left < 0 || right > innerWidth;
+    }).map((each) => each.textContent)"""
+    site = Site(page, furnished.service.url, furnished.secret)
+    page.set_viewport_size({"width": width, "height": 800})
+    jobs = [f"jobs/{id}" for id in vars(furnished.ids).values()]
+    pages = ["overview", "tenants", "runners", "models", "history", "queue"]
+    for address in [*jobs, f"resource?name={quote(MARKUP)}", *pages]:
+        assert site.open(address).evaluate(off_screen) == [], address
+    row = site.row_of(furnished.ids.waiting)
+    row.scroll_into_view_if_needed()
+    expect(row.get_by_text("no live worker runs")).to_be_in_viewport(ratio=0.99)
+    expect(row.get_by_role("button", name="Cancel")).to_be_in_viewport(ratio=0.99)

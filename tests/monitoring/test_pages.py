@@ -19,7 +19,7 @@ def get(http, address, **query):
 
 
 def job_ids(page):
-    return [int(id) for id in re.findall(r'href="#/jobs/(\d+)"', page)]
+    return [int(id) for id in re.findall(r'href="#/jobs/(\d+)["?]', page)]
 
 
 def act(http, action, **body):
@@ -88,7 +88,7 @@ def test_bad_addresses_name_the_cause(furnished):
         ("history?task=%00", 400, "NUL"),
     ]:
         response = furnished.http.get(f"/dashboard/pages/{address}")
-        assert (response.status_code, words in response.json()["message"]) == (status, True)
+        assert (response.status_code, words in html.unescape(response.text)) == (status, True)
 
 
 def test_empty_pages_say_what_to_do_and_actions_take_effect(service, sql):

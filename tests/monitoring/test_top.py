@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import select
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from tests.support import wait_until
 from tests.support.command import run_inline
 
 ODD = "[red]a\x1b[2J"
+HOLDER = '{"time_limit": 3600, "agent": "ada", "metadata": {"program": "train.py"}}'
 
 
 def test_piped_it_prints_one_screen_in_which_names_are_text(service, dsn):
@@ -26,9 +28,21 @@ def test_piped_it_prints_one_screen_in_which_names_are_text(service, dsn):
         lines = [line.split() for line in screen.splitlines()]
         assert "1 slots busy, 1 waiting" in screen and "\x1b" not in screen
         assert [r"[red]a\x1b[2J", "available", "|||||.....", "1/2", "1"] in [n[:5] for n in lines]
-        assert [str(lease.id), r"[red]a\x1b[2J", "(ticket)"] in [line[:3] for line in lines]
+        assert [str(lease.id), r"[red]a\x1b[2J", "ticket"] in [line[:3] for line in lines]
         assert lines[-1][0] == str(job.id) and "no live worker" in screen
     assert "no resource" in run_inline(["top", "nope", "--dsn", dsn], 1).stderr
+
+
+def test_it_names_commands_and_tells_times_in_the_local_zone(dsn, sql):
+    sql.execute(f"alter database {sql.info.dbname} set timezone = 'Asia/Kolkata'")
+    with Coordinator(dsn) as co:
+        co.register_resource("gpu", backfill=True, capacity=2)
+        sql.execute("select coordinator.acquire('gpu', options => %s)", [HOLDER])
+        sql.execute("select coordinator.acquire('gpu', options => %s)", ['{"weight": 2}'])
+        screen = run_inline(["top", "--dsn", dsn]).stdout
+    assert "train.py, agent ada" in screen
+    assert re.search(r"\d\d:\d\d:\d\d(?![+\d])", screen.splitlines()[-1]), screen
+    assert "+05:30" not in screen
 
 
 @pytest.mark.slow

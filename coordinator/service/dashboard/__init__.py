@@ -12,13 +12,13 @@ from fastapi import APIRouter, Depends, Response
 from fastapi.responses import RedirectResponse
 
 from coordinator.service.auth import anyone
-from coordinator.service.dashboard import actions, history, job, pages
+from coordinator.service.dashboard import actions, history, job, pages, queue
 from coordinator.service.dashboard.rendering import HEADERS
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 router = APIRouter(include_in_schema=False)
-for part in (pages, job, history, actions):
+for part in (pages, queue, job, history, actions):
     router.include_router(part.router)
 
 
@@ -38,7 +38,9 @@ def frame() -> Response:
 
 
 @router.get("/dashboard/static/{name}", dependencies=[Depends(anyone)])
-def asset(name: Literal["app.js", "patch.js", "style.css", "icon.svg"]) -> Response:
+def asset(
+    name: Literal["app.js", "patch.js", "dress.js", "colours.js", "style.css", "icon.svg"],
+) -> Response:
     return _file(name)
 
 

@@ -1,16 +1,15 @@
 """The page of one job or ticket."""
 
+from collections import Counter
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Response
 
-from coordinator.client.features.commands import ChunkReader, RankLabels
 from coordinator.db.operations import Call, Filter, Read, Row
-from coordinator.db.postgres.statements import hiding_payloads
-from coordinator.errors import InvalidArgument
-from coordinator.logs import printable_output
 from coordinator.service.backend import Queries, Reports
+from coordinator.service.dashboard.output import STREAMS, read_output
 from coordinator.service.dashboard.rendering import Page
+from coordinator.service.dashboard.retries import mark_retries
 from coordinator.service.errors import ApiError
 
 router = APIRouter()
@@ -18,8 +17,7 @@ router = APIRouter()
 _ATTEMPTS = 50
 _STEPS = 100
 _SIGNALS = 20
-_TREE_ROWS = 200
-_OUTPUT_BYTES = 32 << 10
+_COUNTED_DESCENDANTS = 2000
 _COUNTED_POSITIONS = 10_000  # `inspect` stops counting here, but `why` does not
 _ATTEMPT_COLUMNS = (
     *("attempt", "state", "cause", "error", "host", "slots", "admitted_at", "finished_at"),
@@ -42,6 +40,9 @@ async def job(
     details = status["details"]
     counted = 0 < (status["position"] or 0) <= _COUNTED_POSITIONS
     steps = Read("steps", this, ["-recorded_at"], _STEPS + 1, 0, ["name", "attempt", "recorded_at"])
+    request = await _request(db, this)
+    if "state" in request:
+        await mark_retries(db, [request])
     return page(
         "job",
         id=id,
@@ -51,7 +52,8 @@ async def job(
         position=status["position"],
         counted=counted,
         estimate=(await db.row("why", id=id))["estimated_start"] if counted else None,
-        request=await _request(db, this),
+        request=request,
+        result=_result(request),
         attempts=await db.run(Read("history", this, ["-attempt"], _ATTEMPTS, 0, _ATTEMPT_COLUMNS)),
         calls=await db.run(Read("model_calls", this, ["-attempt"], 1)),
         members=await _members(db, id),
@@ -60,9 +62,8 @@ async def job(
         signals=await db.run(Read("signals", this, ["-sent_at", "-awaited_at"], _SIGNALS)),
         max_steps=_STEPS,
         step=await db.run(Read("steps", [*this, ("name", "=", step)], limit=1)) if step else [],
-        tree=await _tree(db, id) if "task" in details else [],
-        max_tree_rows=_TREE_ROWS,
-        output=await _output(db, id, attempt) if "task" in details else None,
+        tree=await _tree(db, id) if "task" in details else None,
+        output=await read_output(db, request, attempt),
     )
 
 
@@ -75,25 +76,12 @@ async def _request(db: Queries, this: list[Filter]) -> Row:
     raise ApiError(404, "not-found", "Its history has just expired.")
 
 
-async def _output(db: Queries, id: int, attempt: int | None) -> Row | None:
-    """The end of that attempt's output, or of the latest that has any."""
-    if hiding_payloads.get():
-        return None
-    try:
-        page = await db.row("poll_logs", id=id, attempt=attempt, tail=_OUTPUT_BYTES)
-    except InvalidArgument as error:
-        raise ApiError(404, "not-found", str(error)) from None
-    reader, labels = ChunkReader(), RankLabels()
-    chunks = [reader.read(stored) for stored in page["chunks"]]
-    data = b"".join([*map(labels.label, chunks), *(rest for _, rest in labels.rest())])
-    text = printable_output(data[-2 * _OUTPUT_BYTES :].decode(errors="backslashreplace"))
-    # As a terminal would leave a progress bar.
-    lines = (line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-    return {
-        "attempt": chunks[-1].attempt if chunks else attempt,
-        "text": "\n".join(lines),
-        "is_partial": len(data) > 2 * _OUTPUT_BYTES or any(chunk.dropped for chunk in chunks),
-    }
+def _result(request: Row) -> object:
+    """Without a line's output, which is shown as text."""
+    result = request.get("result")
+    if isinstance(result, dict) and (request["task"] or "").startswith("shell:"):
+        return {key: value for key, value in result.items() if not key.startswith(STREAMS)}
+    return result
 
 
 async def _members(db: Queries, id: int) -> list[Row]:
@@ -112,10 +100,25 @@ async def _members(db: Queries, id: int) -> list[Row]:
     return [members[rank] for rank in sorted(members)]
 
 
-async def _tree(db: Queries, id: int) -> list[Row]:
-    """The deeper a tree is, the fewer children of each job are shown."""
-    depth = len(await db.run(Call("tree", {"id": id, "max_children": 1}))) - 1
-    if not depth:
-        return []
-    width = min(int(_TREE_ROWS ** (1 / depth)), 50)
-    return await db.run(Call("tree", {"id": id, "max_children": width}))
+async def _tree(db: Queries, id: int) -> Row | None:
+    """Its rows, each followed by how many of its children are left out, and a count by state."""
+    nodes = await db.run(Call("tree_outline", {"id": id}))
+    if len(nodes) == 1:
+        return None
+    shown = Counter(node["parent"] for node in nodes)
+    rows: list[Row] = []
+    unclosed: list[Row] = []
+    for node in (*nodes, None):
+        while unclosed and (node is None or unclosed[-1]["depth"] >= node["depth"]):
+            done = unclosed.pop()
+            if more := done["children"] - shown[done["job"]]:
+                rows.append({"more": more, "parent": done["job"], "depth": done["depth"] + 1})
+        if node:
+            rows.append(node)
+            unclosed.append(node)
+    size = nodes[0]["details"]["descendants"]
+    states: Counter[str] = Counter()
+    if size <= _COUNTED_DESCENDANTS:
+        for row in await db.run(Call("tree_totals", {"id": id})):
+            states[row["state"]] += row["jobs"]
+    return {"rows": rows, "size": size, "states": sorted(states.items(), key=lambda each: each[1])}

@@ -6,9 +6,9 @@ from typing import Literal, get_args
 
 from fastapi import APIRouter, Response
 
+from coordinator import work_names
 from coordinator.db.operations import Call, Filter, Read, Row
 from coordinator.db.pages import PAGE_BYTES
-from coordinator.db.schema.views import view_columns
 from coordinator.durations import parse_seconds
 from coordinator.service.backend import Queries, Reports
 from coordinator.service.dashboard import timeline
@@ -31,13 +31,9 @@ _ROWS = 200  # parts.html's `more` knows it too
 _CALLS = 30
 _TIMELINE_SCAN = 10_000  # attempts of all resources, among which a timeline's are looked for
 _OVERVIEW_TIMELINES = 3
-_QUEUE_RESOURCES = 10
-_SCHEDULE_COLUMNS = [
-    name for name in view_columns()["schedules"] if name not in ("args", "options")
-]
 _LEASE_COLUMNS = (
-    *("id", "task", "tenant", "host", "slots", "admitted_at", "cancel_requested", "time_limit"),
-    *("preemptible", "stop_reason", "stopped_for", "hosts", "gang", "rank"),
+    *("id", "resource", "tenant", "host", "slots", "admitted_at", "cancel_requested", "time_limit"),
+    *("preemptible", "stop_reason", "stopped_for", "hosts", "gang", "rank", *work_names.COLUMNS),
 )
 
 
@@ -69,55 +65,41 @@ async def resource(page: Page, db: Reports, name: str, window: Window = "5m") ->
         resource=row,
         timelines=await _timelines(db, [row], page.now, span, attempts=400, rows=64),
         charts=await load_charts(db, name, page.now, span),
-        leases=await db.run(Read("leases", where, ["slot", "id"], _ROWS + 1, 0, _LEASE_COLUMNS)),
-        hosts=await _list(db, "hosts", where, "host"),
-        promises=await _list(db, "promises", where, "starts_by", "id", "host"),
+        leases=await _holders(db, name),
+        hosts=await read_list(db, "hosts", where, "host"),
+        promises=await _promises(db, where),
     )
 
 
-@router.get("/queue")
-async def queue(
-    page: Page,
-    db: Reports,
-    resource: str | None = None,
-    task: str | None = None,
-    tenant: str | None = None,
-) -> Response:
-    if resource is None:
-        waited_for = [row for row in await db.read("resources") if row["queued"] + row["delayed"]]
-        waited_for.sort(key=lambda row: -row["queued"])
-    else:
-        waited_for = [await find_resource(db, resource)]
-    shown = sorted(waited_for[:_QUEUE_RESOURCES], key=lambda row: row["name"])
-    limit = 100 if len(shown) == 1 else 15
-    for row in shown:
-        asked = {"resource": row["name"], "task": task, "tenant": tenant, "max_rows": limit}
-        for part in ("queued", "delayed"):
-            head = Call("queue_head", asked | {"delayed": part == "delayed"})
-            row[f"{part}_rows"] = await db.run(head) if row[part] else []
-    where: list[Filter] = [
-        ("resource", "=", resource),
-        ("task", "=", task),
-        ("tenant", "=", tenant),
-    ]
-    return page(
-        "queue",
-        search={"resource": resource, "task": task, "tenant": tenant},
-        resources=[row for row in shown if row["queued_rows"] or row["delayed_rows"]],
-        left_out=len(waited_for) - len(shown),
-        limit=limit,
-        schedules=await _list(db, "schedules", where, "name", columns=_SCHEDULE_COLUMNS),
+async def _holders(db: Queries, name: str) -> list[Row]:
+    """Its own leases and those that hold it through `also`, each with its slots here."""
+
+    async def leases(which: Filter) -> list[Row]:
+        return await db.run(Read("leases", [which], ["slot", "id"], _ROWS + 1, 0, _LEASE_COLUMNS))
+
+    own, others = (
+        await leases(("resource", "=", name)),
+        await leases(("also", "contains", {name: []})),
     )
+    return [*own, *(row | {"slots": row["also"][name]} for row in others)][: _ROWS + 1]
+
+
+async def _promises(db: Queries, where: list[Filter]) -> list[Row]:
+    promises = await read_list(db, "promises", where, "starts_by", "id", "host")
+    theirs: list[Filter] = [("id", "in", [row["id"] for row in promises])]
+    read = Read("waiting", theirs, columns=("id", *work_names.COLUMNS))
+    work = {row["id"]: row for row in await db.run(read)} if promises else {}
+    return [row | work[row["id"]] for row in promises if row["id"] in work]
 
 
 @router.get("/tenants")
 async def tenants(page: Page, db: Reports) -> Response:
     return page(
         "tenants",
-        tenants=await _list(db, "tenants", [], "-busy", "-queued", "tenant", "resource"),
-        holds=await _list(db, "holds", [], "resource", "budget", "tenant", "kind"),
-        rates=await _list(db, "rates", [], "per_tenant", "resource", "tenant", "rule"),
-        budgets=await _list(
+        tenants=await read_list(db, "tenants", [], "-busy", "-queued", "tenant", "resource"),
+        holds=await read_list(db, "holds", [], "resource", "budget", "tenant", "kind"),
+        rates=await read_list(db, "rates", [], "per_tenant", "resource", "tenant", "rule"),
+        budgets=await read_list(
             db, "budgets", [NOT_TREE_BUDGET], "per_tenant", "budget", "tenant", "kind"
         ),
     )
@@ -129,20 +111,24 @@ async def runners(page: Page, db: Reports) -> Response:
     in_use: list[Filter] = [("last_seen_at", ">", page.now - timedelta(days=1))]
     return page(
         "runners",
-        demand=await _list(db, "demand", [], "-queued", "workspace", "labels"),
+        demand=await read_list(db, "demand", [], "-queued", "workspace", "labels"),
         waits=sorted(waits, key=lambda row: not row["stuck"])[: _ROWS + 1],
-        provisioners=await _list(db, "provisioners", in_use, "workspace", "name", "id"),
-        templates=await _list(db, "runner_templates", [], "-failing", "workspace", "template_key"),
-        runners=await _list(db, "runners", [("state", "in", LIVE_RUNNERS)], "-created_at"),
-        reservations=await _list(db, "runner_reservations", [("state", "=", "live")], "created_at"),
-        workers=await _list(db, "workers", [], "host", "started_at"),
+        provisioners=await read_list(db, "provisioners", in_use, "workspace", "name", "id"),
+        templates=await read_list(
+            db, "runner_templates", [], "-failing", "workspace", "template_key"
+        ),
+        runners=await read_list(db, "runners", [("state", "in", LIVE_RUNNERS)], "-created_at"),
+        reservations=await read_list(
+            db, "runner_reservations", [("state", "=", "live")], "created_at"
+        ),
+        workers=await read_list(db, "workers", [], "host", "started_at"),
     )
 
 
 @router.get("/models")
 async def models(page: Page, db: Reports) -> Response:
-    hosts = await _list(db, "model_hosts", [], "host")
-    runtimes = await _list(db, "runtimes", [], "name")
+    hosts = await read_list(db, "model_hosts", [], "host")
+    runtimes = await read_list(db, "runtimes", [], "name")
     names = [*(host["host"] for host in hosts), *(runtime["resource"] for runtime in runtimes)]
     on_them: list[Filter] = [("host", "in", names)]
     by_host: dict[str, list[Row]] = {name: [] for name in names}
@@ -155,7 +141,7 @@ async def models(page: Page, db: Reports) -> Response:
         hosts=hosts,
         runtimes=runtimes,
         models=by_host,
-        unserved=await _list(db, "model_settings", [("served", "=", False)], "model"),
+        unserved=await read_list(db, "model_settings", [("served", "=", False)], "model"),
         calls=await _latest_calls(db, last_use) if names else [],
         events=events,
     )
@@ -175,7 +161,7 @@ async def _latest_calls(db: Queries, last_use: datetime | None) -> list[Row]:
     return calls[:_CALLS]
 
 
-async def _list(
+async def read_list(
     db: Queries, view: str, where: Sequence[Filter], *order_by: str, columns: Sequence[str] = ()
 ) -> list[Row]:
     return await db.run(Read(view, where, order_by, _ROWS + 1, 0, columns, (), PAGE_BYTES))
@@ -198,8 +184,7 @@ async def _timelines(
 ) -> list[timeline.Timeline]:
     since = await nth_latest_end(db, _TIMELINE_SCAN, now - span) or now - span
     holders = await timeline.read_holders(db, resources, since, attempts)
-    colours = timeline.palette([each for held, _ in holders.values() for each in held])
     return [
-        timeline.lay_out(resource, held, colours, (start, now), span, rows)
+        timeline.lay_out(resource, held, (start, now), span, rows)
         for resource, (held, start) in zip(resources, holders.values(), strict=True)
     ]

@@ -1,7 +1,6 @@
 """Who held each slot of a resource, and when."""
 
 import itertools
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,26 +9,19 @@ from typing import NamedTuple
 
 from markupsafe import Markup, escape
 
+from coordinator import work_names
 from coordinator.db.operations import Filter, Read, Row
 from coordinator.durations import duration
 from coordinator.service.backend import Queries
+from coordinator.service.dashboard.rendering import colour_key
 
-_COLOURS = 8
+_IN_LEGEND = 12
 _MAX_LEASES = 1000
+_NAME_SHOWN = 120
 _LABELLED_FROM = 4.0  # percent of the width
 _COLUMNS = (
-    "id",
-    "attempt",
-    "resource",
-    "task",
-    "tenant",
-    "agent",
-    "host",
-    "slots",
-    "also",
-    "hosts",
-    "gang",
-    "admitted_at",
+    *("id", "attempt", "resource", "tenant", "host", "slots", "hosts", "gang", "admitted_at"),
+    *work_names.COLUMNS,
 )
 
 
@@ -46,8 +38,9 @@ class Timeline:
     """Whether it is shorter than asked for, because so many attempts ended."""
     rows: list[tuple[str, Markup]]
     hidden_rows: int
-    legend: dict[str, str]
-    """The CSS class of each of the commonest holders."""
+    legend: list[tuple[str, str]]
+    """The commonest holders, each with its colour's key."""
+    not_in_legend: int
 
 
 async def read_holders(
@@ -73,19 +66,9 @@ async def read_holders(
     return found
 
 
-def palette(attempts: Sequence[Row]) -> dict[str, str]:
-    """Colours for the commonest holders, which mostly stay the same from one look to the next."""
-    colours: dict[str, str] = {}
-    for who in sorted(who for who, _ in Counter(map(_holder, attempts)).most_common(_COLOURS)):
-        choices = (f"c{n % _COLOURS}" for n in itertools.count(zlib.crc32(who.encode())))
-        colours[who] = next(colour for colour in choices if colour not in colours.values())
-    return colours
-
-
 def lay_out(
     resource: Row,
     attempts: Sequence[Row],
-    colours: dict[str, str],
     window: tuple[datetime, datetime],
     asked: timedelta,
     max_rows: int,
@@ -96,14 +79,22 @@ def lay_out(
     by_slot = _by_slot(resource, attempts, now, max_rows)
     rows = []
     for slot in sorted(by_slot)[:max_rows]:
-        bars = "".join(_bar(each, colours, start, span, now) for each in by_slot[slot])
+        bars = "".join(_bar(each, start, span, now) for each in by_slot[slot])
         numbered = resource["capacity"] is not None or resource["per_host"] is not None
         label = f"{slot.host or 'slot'} {slot.number}" if numbered else ""
         rows.append((label, Markup(bars)))
-    present = set(map(_holder, attempts))
-    legend = {who: colour for who, colour in colours.items() if who in present}
+    holders = Counter(map(_holder, attempts))
+    legend = sorted(who for who, _ in holders.most_common(_IN_LEGEND))
     slots = max(len(by_slot), 0 if resource["per_host"] else resource["capacity"] or 0)
-    return Timeline(resource["name"], span, span < asked, rows, slots - len(rows), legend)
+    return Timeline(
+        resource["name"],
+        span,
+        span < asked,
+        rows,
+        slots - len(rows),
+        legend,
+        len(holders) - len(legend),
+    )
 
 
 def _by_slot(
@@ -131,23 +122,23 @@ def _is_free(row: list[Row], attempt: Row, now: datetime) -> bool:
     return not row or bool(row[-1].get("finished_at", now) <= attempt["admitted_at"])
 
 
-def _holder(attempt: Row) -> str:
-    return str(attempt["tenant"] or attempt["task"] or attempt["agent"] or "ticket")
+def _holder(attempt: Row) -> tuple[str, str]:
+    name = attempt["tenant"] or attempt["task"] or attempt["agent"] or work_names.work_name(attempt)
+    return name, colour_key(name, attempt["tenant"] is not None)
 
 
-def _bar(
-    attempt: Row, colours: dict[str, str], start: datetime, span: timedelta, now: datetime
-) -> str:
+def _bar(attempt: Row, start: datetime, span: timedelta, now: datetime) -> str:
     """Not in the template, where hundreds of these would be most of a page's time."""
     began, state = attempt["admitted_at"], attempt["state"]
     ended = min(attempt.get("finished_at", now), now)
     left = min(max((began - start) / span * 100, 0), 99.8)
     width = max((ended - start) / span * 100 - left, 0.2)
-    name = escape(attempt["task"] or "ticket")
+    name = escape(work_names.work_name(attempt)[:_NAME_SHOWN])
+    notes = escape("".join(f", {note}" for note in work_names.work_notes(attempt)))
     whose = f" for {escape(attempt['tenant'])}" if attempt["tenant"] else ""
     gave_way = attempt.get("cause") == "preempted"
     job, ending = attempt["gang"] or attempt["id"], "preempted" if gave_way else state
-    title = f"{job}: {name}{whose}, {ending}, {duration(max(ended - began, timedelta()))}"
+    title = f"{job}: {name}{whose}{notes}, {ending}, {duration(max(ended - began, timedelta()))}"
     place = f'x="{left:.2f}%" width="{width:.2f}%"'
     shapes = f'<rect {place} height="100%" rx="3"/>'
     if ending in ("failed", "interrupted"):
@@ -156,6 +147,6 @@ def _bar(
         shapes += f'<svg {place}><text x="5" y="50%">{name}</text></svg>'
     return (
         f'<a href="#/jobs/{job}" data-key="{attempt["id"]}/{attempt["attempt"]}"'
-        f' class="{colours.get(_holder(attempt), "other")} {state}" tabindex="-1">'
+        f' class="{state}" data-who="{_holder(attempt)[1]}" tabindex="-1">'
         f"<title>{title}</title>{shapes}</a>"
     )

@@ -1,8 +1,10 @@
 // Fetches the page that the address names, keeps it fresh, and sends the operator's actions.
 
+import { dress, restackTables, stackWideTables, withLocalTimes } from "./dress.js";
 import { patch } from "./patch.js";
 
 const REFRESH_MS = 2000;
+const LATE_MS = 10000;
 const TIMEOUT_MS = 30000;
 const TOKEN_KEY = `coordinator-token:${location.pathname}`;
 const THEME_KEY = "coordinator-theme";
@@ -14,7 +16,10 @@ const isLive = () => $("live").ariaPressed === "true";
 
 let shown = null; // the address of what is on the screen
 let latestRequest = 0; // an answer to any other is dropped
-let timer, toastTimer, lastKey;
+let pointedRow = null; // the table's row that the mouse is on
+let freshness = "Live"; // or Held, while rows would move under the mouse, or Stale
+let timer, lateTimer, toastTimer, lastKey;
+let width = innerWidth;
 
 class Refusal extends Error {
   constructor(status, body) {
@@ -29,6 +34,7 @@ class Refusal extends Error {
         `The server answered ${status}.`,
     );
     this.status = status;
+    this.code = body.code;
   }
 }
 
@@ -41,59 +47,83 @@ async function request(path, body) {
   }).catch(() => {
     throw new Error("The server does not answer.");
   });
-  if (!response.ok) throw new Refusal(response.status, await response.json().catch(() => ({})));
-  return response;
+  // A search that is refused comes as a page, with its form.
+  if (response.ok || response.headers.has("X-Coordinator-Page")) return response;
+  throw new Refusal(response.status, await response.json().catch(() => ({})));
 }
 
-async function refresh() {
+// `anew` is for an address that the operator asks for, and `atOnce` for the result of an action.
+async function refresh({ anew = false, atOnce = anew } = {}) {
   clearTimeout(timer);
+  clearTimeout(lateTimer);
   const thisRequest = ++latestRequest;
   const signedIn = token() !== null;
   $("sign-in").hidden = signedIn;
   $("pages").hidden = $("tools").hidden = !signedIn;
   if (!signedIn) {
     clear();
+    $("confirm").close("no");
     $("sign-in").token.focus();
     return;
   }
   const address = location.hash.slice(2) || "overview";
+  // A page may name another address, at which its rows stay as they are.
+  const again = address === shown && !anew && main.querySelector("[data-again]")?.dataset.again.slice(2);
   const started = performance.now();
+  main.ariaBusy = "true";
+  lateTimer = setTimeout(showFreshness, LATE_MS, "Stale");
   try {
     if (!/^[a-z]+(\/\d+)?(\?|$)/.test(address)) throw new Refusal(404, {});
-    const html = await (await request(`pages/${address}`)).text();
+    const html = await (await request(`pages/${again || address}`)).text();
     if (thisRequest !== latestRequest) return;
-    show(address, html);
+    const fresh = dress(html);
+    const hold = address === shown && !atOnce && wouldMovePointedRow(fresh);
+    if (!hold) show(address, fresh, anew);
+    showFreshness(hold ? "Held" : "Live");
     showProblem("");
   } catch (error) {
     if (thisRequest !== latestRequest) return;
     if (error.status === 401 || error.status === 403) return signOut(error.message);
-    if (shown !== address || error.status === 404) clear();
+    if (shown !== address || error.status === 404) clear(address);
+    showFreshness("Stale");
     showProblem(shown ? `${error.message} What is shown may be out of date.` : error.message);
   }
+  clearTimeout(lateTimer);
+  main.ariaBusy = null;
   // A page that is slow to make is asked for less often.
   const pause = Math.max(REFRESH_MS, 10 * (performance.now() - started));
   timer = setTimeout(refreshIfWatched, Math.min(pause, TIMEOUT_MS));
 }
 
 function refreshIfWatched() {
-  if (isLive() && !document.hidden && token() !== null) refresh();
+  if (isLive() && !document.hidden && !main.ariaBusy && !$("tools").hidden) refresh();
 }
 
-function show(address, html) {
-  const fresh = Object.assign(document.createElement("template"), { innerHTML: html }).content;
-  for (const time of fresh.querySelectorAll("time")) {
-    time.textContent = localTime(time.dateTime).replace("T", " ");
-  }
-  for (const input of fresh.querySelectorAll("[data-moment]")) {
-    if (input.dataset.moment) input.setAttribute("value", localTime(input.dataset.moment));
-  }
+// Tries the change on an unseen copy of the page.
+function wouldMovePointedRow(fresh) {
+  if (!pointedRow?.isConnected || !pointedRow.closest("tbody").querySelector("a, button")) return false;
+  const copy = Object.assign(main.cloneNode(true), { id: "", className: "rehearsal" });
+  const row = copy.querySelectorAll("tr")[[...main.querySelectorAll("tr")].indexOf(pointedRow)];
+  document.body.append(copy);
+  const before = row.getBoundingClientRect().top;
+  patch(copy, fresh.cloneNode(true));
+  stackWideTables(copy);
+  const moves = !row.isConnected || Math.abs(row.getBoundingClientRect().top - before) > 2;
+  copy.remove();
+  return moves;
+}
+
+function show(address, fresh, anew) {
   const page = address.split("?")[0];
   const isNewPage = page !== shown?.split("?")[0];
   const focused = document.activeElement;
   const focusedInside = main.contains(focused);
   if (isNewPage) main.replaceChildren();
   patch(main, fresh);
-  if (address !== shown) main.querySelectorAll("form").forEach((form) => form.reset());
+  if (address !== shown || anew) {
+    main.querySelectorAll("form").forEach((form) => form.reset());
+    restackTables(main);
+  } else stackWideTables(main);
   if (isNewPage) scrollTo(0, 0);
   if (isNewPage || focusedInside) {
     (!isNewPage && focused.isConnected ? focused : main).focus({ preventScroll: true });
@@ -103,14 +133,17 @@ function show(address, html) {
   for (const link of $("pages").children) link.ariaCurrent = link.hash === `#/${page}` ? "page" : null;
 }
 
-function localTime(iso) {
-  const moment = new Date(iso);
-  return new Date(moment - moment.getTimezoneOffset() * 60000).toISOString().slice(0, 19);
+// The search form of the page at this address stays, with what was typed.
+function clear(address) {
+  const form = main.querySelector("form[data-page]");
+  const kept = form && form.dataset.page === address?.split("?")[0] ? [main.firstElementChild, form] : [];
+  for (const node of [...main.childNodes]) if (!kept.includes(node)) node.remove();
+  main.ariaBusy = shown = null;
 }
 
-function clear() {
-  main.replaceChildren();
-  shown = null;
+function showFreshness(now = freshness) {
+  freshness = now;
+  $("live").textContent = $("live").dataset.state = isLive() ? freshness : "Paused";
 }
 
 function showProblem(text) {
@@ -118,10 +151,10 @@ function showProblem(text) {
   $("problem").hidden = !text;
 }
 
-function toast(text, failed) {
-  Object.assign($("toast"), { textContent: text, className: failed ? "failed" : "" });
+function toast(text, kind = "") {
+  Object.assign($("toast"), { textContent: withLocalTimes(text), className: kind });
   clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => ($("toast").textContent = ""), 8000);
+  toastTimer = setTimeout(() => ($("toast").textContent = ""), kind ? 20000 : 8000);
 }
 
 function signOut(why) {
@@ -142,17 +175,22 @@ function confirmed(question) {
 // What it acts on is read before the question is put, since the page goes on changing behind it.
 async function act(element, fields = {}) {
   const { action, confirm, ...target } = element.dataset;
-  if (confirm && !(await confirmed(confirm))) return;
+  if (!confirm || (await confirmed(confirm))) await send(action, { ...target, ...fields });
+}
+
+async function send(action, body) {
   try {
-    toast((await (await request(`actions/${action}`, { ...target, ...fields })).json()).message);
+    const done = await (await request(`actions/${action}`, body)).json();
+    toast(done.message, done.is_warning ? "partly" : "");
   } catch (error) {
-    toast(error.message, true);
+    if (error.code !== "unconfirmed") toast(error.message, "failed");
+    else if (await confirmed(error.message)) return send(action, { ...body, confirmed: true });
   }
-  refresh();
+  refresh({ atOnce: true });
 }
 
 function go(address) {
-  if (location.hash === `#/${address}`) refresh();
+  if (location.hash === `#/${address}`) refresh({ anew: true });
   else location.hash = `#/${address}`;
 }
 
@@ -196,6 +234,32 @@ main.addEventListener("click", (event) => {
   if (button) act(button);
 });
 
+addEventListener("click", (event) => {
+  if (event.target.closest("a")?.getAttribute("href") === location.hash) refresh({ anew: true });
+});
+
+// A finger points at nothing until it taps.
+for (const type of ["pointerover", "pointerout"]) {
+  addEventListener(type, (event) => {
+    const under = type === "pointerover" ? event.target : event.relatedTarget;
+    pointedRow = (event.pointerType !== "touch" && under?.closest?.("#page tbody tr")) || null;
+    if (!pointedRow && freshness === "Held") refreshIfWatched();
+  });
+}
+
+// Another tab has signed in or out, or changed the theme.
+addEventListener("storage", (event) => {
+  setTheme(localStorage.getItem(THEME_KEY));
+  if (![TOKEN_KEY, null].includes(event.key) || sessionStorage.getItem(TOKEN_KEY) !== null) return;
+  showProblem(token() === null ? "You were signed out in another tab." : "");
+  refresh({ atOnce: true });
+});
+
+addEventListener("resize", () => {
+  if (width !== innerWidth) restackTables(main);
+  width = innerWidth;
+});
+
 main.addEventListener("submit", (event) => {
   event.preventDefault();
   const form = event.target;
@@ -221,6 +285,7 @@ $("find").addEventListener("submit", (event) => {
 
 $("live").onclick = () => {
   $("live").ariaPressed = String(!isLive());
+  showFreshness();
   refreshIfWatched();
 };
 $("theme").onclick = () => {
@@ -232,7 +297,7 @@ $("theme").onclick = () => {
 $("keys").onclick = () => $("help").showModal();
 $("skip").onclick = () => main.focus();
 $("sign-out").onclick = () => signOut("");
-addEventListener("hashchange", refresh);
+addEventListener("hashchange", () => refresh({ anew: true }));
 document.addEventListener("visibilitychange", refreshIfWatched);
 
 setTheme(localStorage.getItem(THEME_KEY));

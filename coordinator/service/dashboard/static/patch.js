@@ -2,6 +2,8 @@
 // selection, typed text and opened details outlive a refresh. Siblings pair up by data-key, and
 // else in order.
 
+const THE_BROWSERS = ["open", "data-stacked"]; // attributes that the server knows nothing of
+
 const keyOf = (node) => node.dataset?.key;
 
 export function patch(present, fresh) {
@@ -55,7 +57,7 @@ function update(old, node) {
     return;
   }
   for (const name of old.getAttributeNames()) {
-    if (name !== "open" && !node.hasAttribute(name)) old.removeAttribute(name);
+    if (!THE_BROWSERS.includes(name) && !node.hasAttribute(name)) old.removeAttribute(name);
   }
   for (const { name, value } of node.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
