@@ -218,3 +218,14 @@ def test_a_ticket_is_named_by_what_it_does(site, lab, expect):
     holder.release()
     site.open("history?resource=card")
     expect(site.row_of(holder.id)).to_contain_text(words)
+
+
+def test_an_erased_job_says_so_and_has_no_retry(site, lab, expect):
+    kept, erased = (cancelled(lab, "private", args={"name": "Ada"}) for _ in range(2))
+    lab.co.erase(ids=[erased])
+    site.open("history?task=private")
+    expect(site.row_of(kept).get_by_role("button", name="Retry")).to_be_visible()
+    for place in (lambda: site.row_of(erased), lambda: site.open(f"jobs/{erased}")):
+        expect(place().locator(".state.erased")).to_be_visible()
+        expect(place().get_by_role("button")).to_have_count(0)
+        expect(place()).not_to_contain_text("Ada")

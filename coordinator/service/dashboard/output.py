@@ -15,12 +15,12 @@ STREAMS = ("stdout", "stderr")
 _BYTES = 64 << 10
 _PAGES = 20  # of 2 MiB, so that a job that prints without pause cannot keep the page waiting
 _LINES_IN_VIEW = 12
-_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_STYLE = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 async def read_output(db: Queries, request: Row, attempt: int | None) -> Row | None:
     """Of that attempt, or of the latest that has any."""
-    if hiding_payloads.get() or not request["task"]:
+    if hiding_payloads.get() or not request["task"] or request.get("erased_by"):
         return None
     output = await _tail(db, request["id"], attempt)
     if not output["text"] and request["task"].startswith("shell:"):

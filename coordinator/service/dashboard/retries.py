@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from coordinator.db.operations import Filter, Read, Row
 from coordinator.service.backend import Queries
 
-COLUMNS = ("id", "attempt", "resource", "task", "state", "gang")
+COLUMNS = ("id", "attempt", "resource", "task", "state", "gang", "erased_by")
 
 
 async def mark_retries(db: Queries, attempts: Sequence[Row]) -> None:
@@ -30,7 +30,7 @@ async def mark_retries(db: Queries, attempts: Sequence[Row]) -> None:
     for row in attempts:
         last = latest.get(row["id"]) if _is_unfinished(row) else None
         is_last = last is not None and last["attempt"] == row["attempt"]
-        row["may_retry"] = is_last and row["resource"] in resources
+        row["may_retry"] = is_last and row["resource"] in resources and not row["erased_by"]
         row["now"] = last["state"] if last and not is_last else None
 
 
