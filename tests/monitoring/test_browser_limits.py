@@ -1,11 +1,12 @@
 """Signing out, filters, amounts, resizing and colours in Chromium."""
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, time, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 
-from tests.monitoring.browsing import sign_in
+from tests.monitoring.browsing import Site, sign_in
 from tests.residency.fleet import Ticket, call
 from tests.support.service import run_service
 
@@ -177,3 +178,47 @@ def test_a_tenant_keeps_its_colour(site, lab):
     assert [len(each) for each in seen] == [4, 8, 1, 8]
     for each in seen:
         assert each.items() <= seen[1].items()
+
+
+def test_tenants_shows_usage_over_time(page, dsn, sql, clock, expect):
+    def use(tenant, resource, seconds, **usage):
+        ticket = Ticket(sql, resource, {"tenant": tenant})
+        clock.advance(seconds)
+        call(sql, "release", id=ticket.id, token=ticket.row.token, usage=usage)
+
+    def marks(chart):
+        return site.main.get_by_role("figure", name=chart).locator("g title").all_text_contents()
+
+    for name in ("gpu", "api"):
+        call(sql, "register_resource", name=name)
+    # Late in a day in Tokyo, where the browser is.
+    day = (clock.now.astimezone(ZoneInfo("Asia/Tokyo")) - timedelta(days=3)).date()
+    start = datetime.combine(day, time(23), ZoneInfo("Asia/Tokyo"))
+    clock.advance((start - clock.now).total_seconds())
+    pair = Ticket(sql, "api", {"tenant": "acme"}), Ticket(sql, "api", {"tenant": "globex"})
+    clock.advance(600)
+    for ticket in pair:
+        ticket.release()
+    use("acme", "gpu", 7200)
+    for n in range(10):
+        use(f"small{n}", "api", 60, input_tokens=10)
+    use("spender", "api", 1, input_tokens=700, output_tokens=200, usd=0.0042)
+    clock.advance((datetime.now(UTC) - clock.now).total_seconds())
+
+    with run_service(dsn) as service:
+        site = Site(page, service.url, service.token("operator"))
+        expect(site.open("tenants")).to_contain_text("Nothing ran in this time")
+        page.get_by_role("link", name="7d").click()
+        expect(site.row("spender")).to_contain_text(re.compile(r"700\s*200\s*0\.0042 usd"))
+        after = day + timedelta(days=1)
+        assert {f"acme, {day}: 1h", f"acme, {after}: 1h10m"} <= set(marks("Slot time"))
+        assert f"globex, {day}: 10m" in marks("Mean wait")
+        assert {f"spender, {after}: 900", f"all others, {after}: 50"} <= set(marks("Tokens"))
+        assert marks("Cost in usd") == [f"spender, {after}: 0.0042"]
+        site.main.get_by_role("region", name="Usage").get_by_role("link", name="gpu").click()
+        expect(site.row("spender")).to_have_count(0)
+        assert marks("Slot time") == [f"acme, {day}: 50m", f"acme, {after}: 1h10m"]
+
+        http = service.client(service.token("operator"))
+        unknown = http.get("/dashboard/pages/tenants?span=7d", headers={"X-Time-Zone": "Mars/Base"})
+        assert "by day in UTC" in unknown.text

@@ -12,11 +12,11 @@ from coordinator.service.dashboard.rendering import number
 
 _POINTS = 120
 _SAMPLED_EVERY = timedelta(seconds=10)
-_ROUND_NUMBERS = [digit * 10**power for power in range(19) for digit in (2, 4, 6, 10)]
-_ROUND_SECONDS = (
+ROUND_NUMBERS = [digit * 10**power for power in range(19) for digit in (2, 4, 6, 10)]
+ROUND_SECONDS = (
     [0.01, 0.1, 0.5, 1, 2, 4, 10, 20, 40]
     + [unit * count for unit in (60, 3600) for count in (1, 2, 4, 6, 10, 20, 40)]
-    + [86400 * count for count in _ROUND_NUMBERS]
+    + [86400 * count for count in ROUND_NUMBERS]
 )
 
 
@@ -64,9 +64,9 @@ async def load_charts(
         return Chart(title, show(top), show(top / 2), series)
 
     return [
-        chart("Queue depth", number, _ROUND_NUMBERS, queued="waiting"),
-        chart("Wait", duration, _ROUND_SECONDS, oldest_wait="longest", mean_wait="mean"),
-        chart("Slots in use", number, _ROUND_NUMBERS, busy="busy"),
+        chart("Queue depth", number, ROUND_NUMBERS, queued="waiting"),
+        chart("Wait", duration, ROUND_SECONDS, oldest_wait="longest", mean_wait="mean"),
+        chart("Slots in use", number, ROUND_NUMBERS, busy="busy"),
     ]
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
+from zoneinfo import ZoneInfo
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Header, Response
 
 from coordinator import work_names
 from coordinator.db.operations import Call, Filter, Read, Row
@@ -15,6 +16,7 @@ from coordinator.service.dashboard import timeline
 from coordinator.service.dashboard.charts import load_charts
 from coordinator.service.dashboard.history import nth_latest_end
 from coordinator.service.dashboard.rendering import Page
+from coordinator.service.dashboard.usage import Span, read_usage
 from coordinator.service.monitoring import (
     LIVE_RUNNERS,
     NOT_TREE_BUDGET,
@@ -93,9 +95,26 @@ async def _promises(db: Queries, where: list[Filter]) -> list[Row]:
 
 
 @router.get("/tenants")
-async def tenants(page: Page, db: Reports) -> Response:
+async def tenants(
+    page: Page,
+    db: Reports,
+    span: Span = "24h",
+    resource: str | None = None,
+    x_time_zone: Annotated[str, Header()] = "UTC",
+) -> Response:
+    try:
+        zone = ZoneInfo(x_time_zone)
+        usage = await read_usage(db, span, resource, page.now, zone)
+    except (KeyError, ValueError, OSError):  # a browser knows more names of zones
+        zone = ZoneInfo("UTC")
+        usage = await read_usage(db, span, resource, page.now, zone)
     return page(
         "tenants",
+        span=span,
+        spans=get_args(Span),
+        resource=resource,
+        zone=zone.key,
+        usage=usage,
         tenants=await read_list(db, "tenants", [], "-busy", "-queued", "tenant", "resource"),
         holds=await read_list(db, "holds", [], "resource", "budget", "tenant", "kind"),
         rates=await read_list(db, "rates", [], "per_tenant", "resource", "tenant", "rule"),

@@ -42,7 +42,11 @@ async function request(path, body) {
   const response = await fetch(`dashboard/${path}`, {
     method: body ? "POST" : "GET",
     body: JSON.stringify(body),
-    headers: { Authorization: `Bearer ${token()}`, "Content-Type": "application/json" },
+    headers: {
+      Authorization: `Bearer ${token()}`,
+      "Content-Type": "application/json",
+      "X-Time-Zone": Intl.DateTimeFormat().resolvedOptions().timeZone,
+    },
     signal: AbortSignal.timeout(TIMEOUT_MS),
   }).catch(() => {
     throw new Error("The server does not answer.");
