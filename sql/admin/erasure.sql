@@ -39,7 +39,7 @@ begin
     return array(select id from _erasing where erasure_id = p_erasure_id and state = 'found' order by id desc limit 500);
 end $$;
 
--- Returns whether there were any.
+-- Cancels a few of the requests that are live, since admission waits meanwhile. Returns whether there were any.
 create or replace function _cancel_for_erasure(p_ids bigint[]) returns boolean
 language plpgsql as $$
 declare
@@ -47,11 +47,27 @@ declare
         select asked from unnest(p_ids) asked
         where _is_pending(asked) and not (_stop_requested(asked) and exists (select from _lease where id = asked))
         limit 50);
+    v_withdrawn bigint[] := '{}';
+    v_turn record;
+    v record;
+    l _ledger;
 begin
-    if v_live <> '{}' then
-        perform _lock_for_cancelling(v_live);
-        perform cancel(id) from unnest(v_live) id;
-    end if;
+    perform _lock_for_cancelling(v_live) where v_live <> '{}';
+    -- Those that wait and have no descendants share one turn.
+    for v in
+        select resource_id, array_agg(id order by id desc) as ids from _waiting
+        where id = any(v_live) and not exists (select from _replay where _replay.id = _waiting.id offset 0)
+        group by resource_id
+    loop
+        v_turn := _open(v.resource_id);
+        l := v_turn.l;
+        for i in 1 .. cardinality(v.ids) loop
+            l := (_cancel(v_turn.r, l, v.ids[i], null)).l;
+        end loop;
+        perform _advance(v_turn.r, l);
+        v_withdrawn := v_withdrawn || v.ids;
+    end loop;
+    perform cancel(id) from (select id from unnest(v_live) id where id <> all(v_withdrawn) limit 10) others;
     return v_live <> '{}';
 end $$;
 
