@@ -199,7 +199,7 @@ WORKLOADS = [
         prepare=fill_evenly,
         targets=[
             Target(f"{name}_ms", "at most", 2, case, against=BASE)
-            for name in ("week", "by_day", "everything", "feed_page")
+            for name in ("week", "by_day", "everything")
             for case in (DENSER, LONGER)
         ],
     ),

@@ -14,7 +14,7 @@ _PARTS = 5
 # The record is meant to grow, until retention prunes it. Every other table is hot.
 _RECORD = ["_reservation", "_model_event", "_step", "_spawn", "_change", "_sample"]
 _RECORD += ["_execution", "_event", "_token", "_attempt_token", "_output_chunk", "_hourly"]
-_RECORD += ["_replay", "_signal", "_signal_wait"]
+_RECORD += ["_replay", "_signal", "_signal_wait", "_total", "_long_hold"]
 _SIZES = """
     select relname, pg_total_relation_size(oid) / 1024 from pg_class
     where relnamespace = 'coordinator'::regnamespace and relkind = 'r' and not relispartition

@@ -67,6 +67,10 @@ def test_a_call_is_recorded_with_its_token_and_its_cost(team):
         ("big", "cloud", "ci", 0, "usd", False),
         ("big", "cloud", "ci", 11, "usd", True),
     ]
+    used = team.rows("""
+        select resource, tenant, input_tokens::int, cost
+        from coordinator.usage(users => '{ci}') order by resource""")
+    assert used == [("inference", "acme", 5, {}), ("runtime:cloud", "acme", 33, {"usd": 40})]
 
 
 def test_a_call_that_completes_with_no_usage_costs_nothing(team):
