@@ -96,7 +96,7 @@ def _one_reading(
 
 
 def _number(text: str, point: str, group: str) -> float:
-    whole, dot, rest = text.partition(point)
+    whole, dot, rest = text.replace("\N{MINUS SIGN}", "-").partition(point)
     if re.fullmatch(rf"[-+]?[1-9][0-9]{{0,2}}([{group}'\s][0-9]{{3}})+", whole):
         whole = re.sub(rf"[{group}'\s]", "", whole)
     if group in whole or not math.isfinite(value := float(whole + "." * len(dot) + rest)):

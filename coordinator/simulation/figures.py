@@ -79,7 +79,8 @@ def _slot_seconds(attempts: Iterable[Attempt]) -> float:
 
 
 def _waits(attempts: list[Attempt]) -> Figures:
-    waits = sorted(max(attempt.started - attempt.ready, 0) for attempt in attempts)
+    # A replay's clock moves by a microsecond at each step.
+    waits = sorted(round(max(attempt.started - attempt.ready, 0), 4) for attempt in attempts)
     # As percentile_cont does. It wants two values.
     cuts = (
         statistics.quantiles(waits * 2 if len(waits) == 1 else waits, n=20, method="inclusive")

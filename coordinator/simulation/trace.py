@@ -41,6 +41,7 @@ _MOST_TITLE_LINES = 50
 _BLANK = {"", "-", "none", "null", "unknown", "n/a", "na", "nan", "unlimited", "partition_limit"}
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True)
 _TRUTHS |= dict.fromkeys(["false", "f", "no", "n", "0"], False)
+_YEAR_2000, _YEAR_2100 = 36526, 73051
 _LATEST = 200_000_000_000  # in the year 8307
 
 
@@ -50,7 +51,7 @@ class _Source(NamedTuple):
     column: str
     place: int
     convert: Callable[[str], str] = str
-    factor: float = 1
+    factor: float | None = None
 
 
 def read_trace(
@@ -90,7 +91,10 @@ def read_trace(
         if started is not None:
             slots = request.slots_of(resource)
             demand.attempts.append(Attempt(request, came, started, started + seconds, slots))
-    used = ", ".join(f"{field} from {source.column}" for field, source in trace.sources.items())
+    used = ", ".join(
+        field if _plain(source.column) == field else f"{field} from {source.column}"
+        for field, source in trace.sources.items()
+    )
     unweighted = "" if "weight" in trace.sources else " Every job takes one slot."
     demand.caveats = [f"It reads {used}, and no other column.{unweighted}", *notes]
     return demand
@@ -136,14 +140,23 @@ class _Trace:
                 field = next(field for field in present if error.text in self._texts[field])
                 self._refuse(self._texts[field].index(error.text), field, str(error))
             values |= dict.fromkeys(present, found)
+        self._refuse_day_numbers(list(values["submitted"].values()))
         for row, texts_of_row in enumerate(zip(*self._texts.values(), strict=True)):
             job: dict[str, Any] = {}
             for field, text in zip(self._texts, texts_of_row, strict=True):
                 if field not in values:
                     job |= {field: text} if text else {}
                 elif text in values[field]:
-                    job[field] = values[field][text] * self.sources[field].factor
+                    job[field] = values[field][text] * (self.sources[field].factor or 1)
             yield self._checked(row, job)
+
+    def _refuse_day_numbers(self, times: list[float]) -> None:
+        """A spreadsheet's date, in a cell that has lost its format."""
+        source = self.sources["submitted"]
+        is_near = all(_YEAR_2000 < time < _YEAR_2100 for time in times)
+        if is_near and source.factor is None and any(time % 1 for time in times):
+            cure = f"format them as dates, or map submitted={source.column}*86400; for seconds, *1"
+            self._refuse(0, "submitted", f"these may be a spreadsheet's days: {cure}")
 
     def _checked(self, row: int, job: dict[str, Any]) -> dict[str, Any]:
         if "submitted" not in job:
@@ -200,8 +213,10 @@ class _Trace:
         try:
             for line, padded in enumerate(reader, skipped + 1):
                 row = [text.strip() for text in padded]
-                if not any(row) or row == header:
+                if not any(row) or row == header or self._is_total(row):
                     continue
+                if "\0" in "".join(row):
+                    raise csv.Error("it has a NUL character")
                 if any(self._swallows_rows(text, len(header)) for text in padded):
                     raise csv.Error("a quotation mark is not closed")
                 if any(row[len(header) :]):
@@ -217,6 +232,10 @@ class _Trace:
                         self._refuse(-1, field, f"{text[:80]!r} is not mapped: add it, or *=VALUE")
         except csv.Error as error:
             raise InvalidArgument(f"{self._path}, row {line}: {error}") from None
+
+    def _is_total(self, row: list[str]) -> bool:
+        submitted = "".join(row[self.sources["submitted"].place :][:1])
+        return row[0].lower().rstrip(":") in ("total", "sum") and submitted in ("", row[0])
 
     def _swallows_rows(self, text: str, width: int) -> bool:
         return "\n" in text and text.count(self._separator) >= width - 1
@@ -257,7 +276,7 @@ class _Trace:
                     sources[field] = source(names[0])
             elif spec.strip() in header:
                 sources[field] = source(spec)
-            elif scaled := re.fullmatch(r"([^:]+)\*\s*([0-9]*\.?[0-9]+)", spec):
+            elif scaled := re.fullmatch(r"([^:]+)\*\s*([0-9]*\.?[0-9]*[1-9][0-9]*)", spec):
                 if field in ("tenant", "preemptible", "requires", "resource"):
                     raise InvalidArgument(f"{field} is no number, so it cannot be multiplied")
                 sources[field] = source(scaled[1], str, float(scaled[2]))

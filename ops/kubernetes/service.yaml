@@ -18,7 +18,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: serve
-          image: example.com/coordinator:0.1.0
+          image: example.com/coordinator:0.2.0
           args: [serve, --host, 0.0.0.0]
           env:
             - name: COORDINATOR_DSN

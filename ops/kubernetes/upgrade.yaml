@@ -19,7 +19,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: upgrade
-          image: example.com/coordinator:0.1.0
+          image: example.com/coordinator:0.2.0
           args: [db, upgrade]
           env:
             - name: COORDINATOR_DSN

@@ -27,6 +27,7 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t"),
     "a title and empty rows": "Jobs of May,,,\n,,,\n" + CLEAN.replace("\n", "\n,,,\n\n"),
     "a header as typed": CLEAN.replace("submitted,duration,weight", " Submit Time , RUN-TIME,GPUs"),
+    "a total": CLEAN + "Total,1620.5,4,\n",
     "a header twice": CLEAN + CLEAN.splitlines()[0],
     "quotes and a last comma": "".join(
         '"' + line.replace(",", '", "') + '",\n' for line in CLEAN.splitlines()
@@ -97,6 +98,8 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, how):
         (with_times("03/04/2031", "03/04/2031", "04/04/2031"), "row 2, .* read in two ways"),
         ("submitted;duration\n1;1.500\n2;30", "row 2, column duration: '1.500' can be read in two"),
         (with_times("1936000000000", "1", "2"), r"row 2, .* submitted=submitted\*0.001"),
+        (with_times("47985.54", "47985.55", "47986"), r"row 2, .* submitted=submitted\*86400"),
+        (CLEAN.replace(",b", ",b\0"), "row 3: it has a NUL"),
         ("submitted,started,ended\n5,4,9", "row 2, column started: it starts before it is"),
         ("submitted,started,ended\n5,6,5", "row 2, column ended: it ends before it starts"),
         ("submitted,duration,preemptible\n5,6,maybe", "row 2, column preemptible: 'maybe'"),
