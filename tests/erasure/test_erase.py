@@ -7,7 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from psycopg.types.json import Jsonb
 
-from coordinator import Coordinator, Erased, InvalidArgument, JobFailed, UnknownRequest, current_job
+from coordinator import (
+    Coordinator,
+    Erased,
+    InvalidArgument,
+    JobFailed,
+    TooLarge,
+    UnknownRequest,
+    current_job,
+)
 from tests.erasure.marked import Marked, maintain_until, places, say, set_up, take
 from tests.kernel.calls import Kernel, refused
 from tests.support import pooling, wait_until
@@ -154,6 +162,26 @@ def test_jobs_go_with_their_descendants_gangs_and_failure_handlers(acme, kernel,
     assert records(kernel)[0][2]["ids"] == ids
 
 
+def test_a_suspended_tree_goes_whole_and_tells_no_failure_handler(acme, kernel, co):
+    root = acme.start("root", on_failure="alert")
+    kernel.spawn_many(*root, "MARKER", "child", Jsonb([acme.text] * 60))
+    kernel.await_children(*root)
+    kernel.release(*root, "suspended")
+    erasure = co.erase(ids=[root[0]])
+    assert (erasure.requests, erasure.cancelled, kernel.waiting()) == (61, 61, [])
+    assert places(kernel, "MARKER") == set()
+
+
+def test_a_step_takes_a_bounded_amount_of_output(acme, kernel):
+    jobs = [acme.start("prints") for _ in range(6)]
+    for job in jobs:
+        say(kernel, job, "MARKER")
+        kernel.release(*job)
+    kernel.run("update coordinator._output_stream set kept = 16 << 20")
+    erasure = kernel.erase(ids=[id for id, _ in jobs]).erasure
+    assert [kernel.erase(erasure=erasure).requests for _ in range(2)] == [4, 6]
+
+
 def test_a_batch_goes_whole_and_cannot_be_resumed(acme, kernel, co):
     name = acme.batch()
     erasure = co.erase(batch=name)
@@ -290,6 +318,7 @@ def test_what_an_open_transaction_adds_goes_later(acme, kernel, other, co):
         ({}, InvalidArgument, "say what to erase"),
         ({"tenant": "acme", "ids": [1]}, InvalidArgument, "say what to erase"),
         ({"ids": []}, InvalidArgument, "must not be empty"),
+        ({"ids": range(100_001)}, TooLarge, "the limit is 100000"),
         ({"tenant": ""}, InvalidArgument, "tenant"),
         ({"tenant": "Acme"}, InvalidArgument, "check its spelling"),
         ({"batch": "none"}, InvalidArgument, "unknown batch"),
