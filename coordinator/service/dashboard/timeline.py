@@ -145,8 +145,9 @@ def _bar(attempt: Row, start: datetime, span: timedelta, now: datetime) -> str:
         shapes += f'<rect class="fault" {place} y="75%" height="25%"/>'
     if width >= _LABELLED_FROM:
         shapes += f'<svg {place}><text x="5" y="50%">{name}</text></svg>'
+    size = "thin" if width < 0.8 else "short" if width < 3 * _LABELLED_FROM else "long"
     return (
         f'<a href="#/jobs/{job}" data-key="{attempt["id"]}/{attempt["attempt"]}"'
-        f' class="{state}" data-who="{_holder(attempt)[1]}" tabindex="-1">'
+        f' class="{state} {size}" data-who="{_holder(attempt)[1]}" tabindex="-1">'
         f"<title>{title}</title>{shapes}</a>"
     )

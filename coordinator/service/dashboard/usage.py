@@ -163,7 +163,7 @@ def _charts(
     units = sorted((unit for unit in whole if isinstance(unit, str)), key=lambda u: (len(u), u))
     return [
         chart("Slot time", of(_SLOT_TIME), "time"),
-        chart("Mean wait", lambda used: used[_WAIT_TIME] / max(used[_WAITS], 1), "mean time"),
+        chart("Mean wait", lambda used: used[_WAIT_TIME] / (used[_WAITS] or 1), "mean time"),
         *([chart("Tokens", of(_TOKENS))] if whole[_TOKENS] else []),
         *(chart(f"Cost in {unit}", of(unit)) for unit in units[:_COST_CHARTS]),
     ]
