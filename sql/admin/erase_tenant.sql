@@ -44,6 +44,23 @@ begin
     end if;
 end $$;
 
+-- A dry run only counts them, each once. It need not look for their relatives, which are the tenant's too.
+create or replace function _list_of_tenant(inout erasure _erasure, p_ids bigint[])
+language plpgsql as $$
+declare
+    v_count bigint;
+begin
+    if not erasure.dry_run then
+        perform _list_for_erasure(erasure.id, p_ids);
+        return;
+    end if;
+    insert into _erasing select erasure.id, asked, 'erased' from unnest(p_ids) asked on conflict do nothing;
+    get diagnostics v_count = row_count;
+    erasure.acted := erasure.acted or v_count > 0;
+    erasure.requests := erasure.requests + v_count;
+    erasure.cancelled := erasure.cancelled + case erasure.stage when 'live' then v_count else 0 end;
+end $$;
+
 -- Before history, so that a request which ends meanwhile is found in one or the other.
 create or replace function _search_live(inout erasure _erasure)
 language plpgsql as $$
@@ -57,7 +74,7 @@ begin
         union all
         (select id, options from _lease where id <= v_from order by id desc limit 10000)
         order by id desc limit 10000) live;
-    perform _list_for_erasure(erasure.id, v.ids);
+    erasure := _list_of_tenant(erasure, v.ids);
     erasure.from_id := case when v.count = 10000 then v.last_id - 1 end;
     erasure.stage := case when v.count = 10000 then 'live' else 'history' end;
 end $$;
@@ -78,23 +95,22 @@ declare
 begin
     select count(*), array_agg(id) filter (where id <= erasure.last_id and not _is_erased(options, 'erasure')) as ids
     into v from _attempts where finished_at >= v_from and finished_at < v_to and options ->> 'tenant' = erasure.tenant;
-    perform _list_for_erasure(erasure.id, v.ids);
+    erasure := _list_of_tenant(erasure, v.ids);
     erasure.known := erasure.known or v.count > 0;
     erasure.from_time := v_to;
     erasure.stage := case when v_to = 'infinity' then 'names' else 'history' end;
 end $$;
 
--- Those of a batch's first and last line, as far as history still knows them.
+-- Those of the first and the last line of a batch that are live or in history.
 create or replace function _batch_tenants(p_batch_id bigint) returns text[]
 language plpgsql stable as $$
 begin
     return array(
         select distinct request.options ->> 'tenant' from (
-                (select job_id from _batch_line where batch_id = p_batch_id order by line limit 1)
+                (select job_id from _batch_line where batch_id = p_batch_id and _is_known(job_id) order by line limit 1)
                 union all
-                (select job_id from _batch_line where batch_id = p_batch_id order by line desc limit 1)) ends,
-            _whereabouts(job_id) request
-        where request.options is not null);
+                (select job_id from _batch_line where batch_id = p_batch_id and _is_known(job_id) order by line desc limit 1)) ends,
+            _whereabouts(job_id) request);
 end $$;
 
 create or replace function _refuse_unknown_tenant(p_erasure _erasure) returns void

@@ -15,6 +15,16 @@ begin
     insert into _erasing (erasure_id, id) select p_erasure_id, id from unnest(p_ids) id on conflict do nothing;
 end $$;
 
+-- The requests' live rows and attempts.
+create or replace function _rows_of(p_ids bigint[]) returns table (id bigint, options jsonb, is_live boolean)
+language sql stable as $$
+    select id, options, true from _waiting where id = any(p_ids)
+    union all
+    select id, options, true from _lease where id = any(p_ids)
+    union all
+    select id, options, false from _attempts where id = any(p_ids)
+$$;
+
 -- The requests that were given some of a request's text: its children, its gang, and who was told of its failure.
 create or replace function _relatives(p_ids bigint[]) returns bigint[]
 language plpgsql stable as $$
@@ -23,35 +33,51 @@ begin
         select unnest(spawn.ids) from _replay, lateral (select ids from _spawn where path = _replay.path offset 0) spawn
         where _replay.id = any(p_ids)
         union all
-        select relative::bigint from unnest(p_ids) asked, lateral (
-                select options from _lease where id = asked
-                union all
-                select options from _attempts_of(asked)) request,
+        select relative::bigint from _rows_of(p_ids) request,
             jsonb_array_elements_text(coalesce(request.options -> 'members', '[]')
                 || jsonb_build_array(request.options -> 'told', request.options #> '{gang,id}')) relative
         where request.options ?| '{members,gang,told}' and relative is not null);
 end $$;
 
-create or replace function _next_found(p_erasure_id bigint) returns bigint[]
+create or replace function _next_found(p_erasure_id bigint, p_limit integer default 500) returns bigint[]
 language plpgsql stable as $$
 begin
     -- Downwards, so that a slot which is freed does not start a request that is yet to be cancelled.
-    return array(select id from _erasing where erasure_id = p_erasure_id and state = 'found' order by id desc limit 500);
+    return array(select id from _erasing where erasure_id = p_erasure_id and state = 'found' order by id desc limit p_limit);
+end $$;
+
+create or replace function _needs_cancelling(p_id bigint) returns boolean
+language plpgsql stable as $$
+begin
+    return _is_pending(p_id) and not (_stop_requested(p_id) and exists (select from _lease where id = p_id));
+end $$;
+
+-- The requests' ancestors that the erasure has yet to cancel, from the top.
+create or replace function _ancestors_to_cancel(p_erasure _erasure, p_ids bigint[]) returns bigint[]
+language plpgsql stable as $$
+begin
+    return array(
+        select distinct ancestor from (
+            select ancestor, bool_or((_whereabouts(ancestor)).options ->> 'tenant' = p_erasure.tenant
+                    or exists (select from _erasing where erasure_id = p_erasure.id and id = ancestor offset 0))
+                over (partition by path order by ancestor) as goes
+            from (select distinct options ->> 'path' as path from unnest(p_ids) asked, _whereabouts(asked)) paths,
+                unnest(string_to_array(rtrim(path, '/'), '/')::bigint[]) ancestor) above
+        where goes and _needs_cancelling(ancestor) order by ancestor);
 end $$;
 
 -- Cancels a few of the requests that are live, since admission waits meanwhile. Returns whether there were any.
-create or replace function _cancel_for_erasure(p_ids bigint[]) returns boolean
+create or replace function _cancel_for_erasure(p_erasure _erasure, p_ids bigint[]) returns boolean
 language plpgsql as $$
 declare
-    v_live bigint[] := array(
-        select asked from unnest(p_ids) asked
-        where _is_pending(asked) and not (_stop_requested(asked) and exists (select from _lease where id = asked))
-        limit 50);
+    v_live bigint[] := array(select asked from unnest(p_ids) asked where _needs_cancelling(asked) limit 50);
     v_withdrawn bigint[] := '{}';
     v_turn record;
     v record;
     l _ledger;
 begin
+    -- A parent goes first, or it would wake to find its children cancelled, and fail.
+    v_live := coalesce(nullif(_ancestors_to_cancel(p_erasure, v_live), '{}'), v_live);
     perform _lock_for_cancelling(v_live) where v_live <> '{}';
     -- Those that wait and have no descendants share one turn.
     for v in
@@ -71,30 +97,40 @@ begin
     return v_live <> '{}';
 end $$;
 
--- Erases those of the requests that have ended, or in a dry run counts them all.
+-- Erases those of the requests that have ended.
 create or replace function _erase_found(inout erasure _erasure, p_ids bigint[])
 language plpgsql as $$
 declare
     v record;
 begin
     select coalesce(array_agg(asked) filter (where not is_live), '{}') as ended,
-        array_agg(asked) filter (where is_live and not erasure.dry_run) as running,
+        array_agg(asked) filter (where is_live) as running,
         count(*) filter (where counts) as requests,
-        count(*) filter (where counts and (is_live or latest.finished_at > erasure.started_at)) as cancelled
+        count(*) filter (where counts and latest.finished_at > erasure.started_at) as cancelled
     into v
     from unnest(p_ids) asked, _is_pending(asked) is_live, _last_attempt(asked) latest, lateral (
-        select case when is_live then erasure.dry_run
-            else latest.id is not null and not _is_erased(latest.options, 'erasure') end as counts) judged;
+        select not is_live and latest.id is not null and not _is_erased(latest.options, 'erasure') as counts) judged;
     perform _list_for_erasure(erasure.id, _relatives(p_ids));
-    if not erasure.dry_run then
-        perform _erase_keys(v.ended) where erasure.tenant is null;
-        perform _erase_requests(v.ended, 'erasure');
-        erasure.worked_by := pg_current_xact_id();
-    end if;
+    perform _erase_keys(v.ended) where erasure.tenant is null;
+    perform _erase_requests(v.ended, 'erasure');
     update _erasing set state = case when id = any(v.running) then 'running' else 'erased' end
     where erasure_id = erasure.id and id = any(p_ids);
+    erasure.worked_by := pg_current_xact_id();
     erasure.requests := erasure.requests + v.requests;
     erasure.cancelled := erasure.cancelled + v.cancelled;
+end $$;
+
+-- What a dry run does in its place.
+create or replace function _count_found(inout erasure _erasure)
+language plpgsql as $$
+declare
+    v_ids bigint[] := _next_found(erasure.id, 10000);
+begin
+    select erasure.requests + count(distinct id), erasure.cancelled + count(*) filter (where is_live)
+    into erasure.requests, erasure.cancelled
+    from _rows_of(v_ids) where not _is_erased(options, 'erasure');
+    perform _list_for_erasure(erasure.id, _relatives(v_ids));
+    update _erasing set state = 'erased' where erasure_id = erasure.id and id = any(v_ids);
 end $$;
 
 -- The idempotency keys that lead to the requests. A tenant's go all at once.
@@ -214,9 +250,9 @@ declare
 begin
     erasure.acted := erasure.acted or v_ids <> '{}';
     if v_ids <> '{}' and erasure.dry_run then
-        erasure := _erase_found(erasure, v_ids);
+        erasure := _count_found(erasure);
     elsif v_ids <> '{}' then
-        if not _cancel_for_erasure(v_ids) then
+        if not _cancel_for_erasure(erasure, v_ids) then
             perform pg_advisory_xact_lock(_erasure_lock());
             erasure := _erase_found(erasure, _within_step(v_ids));
         end if;
@@ -226,7 +262,7 @@ begin
         erasure := _search_tenant(erasure);
     elsif not _relist_ended(erasure.id) then
         -- A job that was retried meanwhile has not been told to stop.
-        erasure.done := not _cancel_for_erasure(_still_running(erasure.id)) or erasure.done;
+        erasure.done := not _cancel_for_erasure(erasure, _still_running(erasure.id)) or erasure.done;
     end if;
 end $$;
 

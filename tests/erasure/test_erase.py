@@ -156,7 +156,8 @@ def test_jobs_go_with_their_descendants_gangs_and_failure_handlers(acme, kernel,
     spared.work(job := spared.start("spared"))
     kernel.release(*job, result=spared.text)
     before = places(kernel, "SPARED")
-    co.erase(ids=ids)
+    assert co.erase(ids=ids, dry_run=True).requests == co.erase(ids=ids).requests > len(ids)
+    assert co.erase(ids=ids, dry_run=True).requests == 0
     assert places(kernel, "MARKER") == set()
     assert places(kernel, "SPARED") == before
     assert records(kernel)[0][2]["ids"] == ids
@@ -172,6 +173,45 @@ def test_a_suspended_tree_goes_whole_and_tells_no_failure_handler(acme, kernel, 
     assert places(kernel, "MARKER") == set()
 
 
+@pytest.mark.parametrize("scope", ["tenant", "ids"])
+def test_no_parent_wakes_to_find_its_children_cancelled(acme, kernel, co, scope):
+    root = acme.start("root", on_failure="alert")
+    children = kernel.spawn_many(*root, "MARKER", "child", Jsonb([acme.text] * 60)).children
+    kernel.await_children(*root)
+    kernel.release(*root, "suspended")
+    later = kernel.enqueue_many("bulk", Jsonb([acme.text] * 40), options=acme.options())
+    worker = kernel.worker("idle", ["default"], [acme.task("root")])
+
+    def finds_no_work(erasure):
+        assert not worker.exchange(want=1)
+
+    scopes = {"tenant": "acme", "ids": [root[0], *children, *later]}
+    assert co.erase(**{scope: scopes[scope]}, progress=finds_no_work).cancelled == 101
+
+
+def test_a_parent_of_no_tenant_outlives_its_erased_child(acme, kernel, co):
+    kernel.enqueue("parent")
+    parent = take(kernel, "parent")
+    kernel.spawn(*parent, "key", "child", acme.text, options=acme.options())
+    assert co.erase(tenant="acme", wait=0).requests == 1
+    assert not kernel.renew(*parent).cancel_requested
+
+
+def test_a_batch_whose_ends_have_left_history_is_still_its_tenants(acme, kernel, co):
+    kernel.create_batch("theirs", "default", "/NEIGHBOUR")
+    lines = Jsonb([{"line": line, "command": "date"} for line in (1, 2, 3)])
+    kernel.add_batch_lines("theirs", lines, options={"tenant": "other"})
+    first, _, last = jobs = [take(kernel, "shell:theirs") for _ in range(3)]
+    for job in jobs:
+        kernel.release(*job)
+    kernel.run("delete from coordinator._history where id in (%s, %s)", first[0], last[0])
+    acme.enqueue("waits")
+    co.erase(tenant="acme")
+    assert places(kernel, "NEIGHBOUR") == {"_batch.directory"}
+    co.erase(tenant="other")
+    assert places(kernel, "NEIGHBOUR") == set()
+
+
 def test_a_step_takes_a_bounded_amount_of_output(acme, kernel):
     jobs = [acme.start("prints") for _ in range(6)]
     for job in jobs:
@@ -184,8 +224,9 @@ def test_a_step_takes_a_bounded_amount_of_output(acme, kernel):
 
 def test_a_batch_goes_whole_and_cannot_be_resumed(acme, kernel, co):
     name = acme.batch()
-    erasure = co.erase(batch=name)
-    assert (erasure.requests, erasure.cancelled) == (2, 1)
+    for dry_run in (True, False):
+        erasure = co.erase(batch=name, dry_run=dry_run)
+        assert (erasure.requests, erasure.cancelled) == (2, 1)
     assert places(kernel, "MARKER") == set()
     assert kernel.change_batch(name, "retry").changed == 0
     with refused("CO034", "has been erased"):

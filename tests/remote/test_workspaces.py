@@ -54,8 +54,10 @@ def test_every_offered_function_that_names_a_request_checks_it(site, connect):
     found = dict(connect(site.dsn).execute(query, [list(FUNCTIONS)]).fetchall())
     assert found.keys() == FUNCTIONS.keys()
     for name, rule in FUNCTIONS.items():
-        if rule.who != "operator":
-            arguments = set(found[name] or ())
+        arguments = set(found[name] or ())
+        if rule.erases:  # it checks them itself, against this
+            assert "within" in arguments, name
+        elif rule.who != "operator":
             assert (
                 rule.ids
                 or not arguments & {"id", "ids"}
