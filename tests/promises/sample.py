@@ -9,6 +9,7 @@ from datetime import timedelta
 
 from psycopg.types.json import Jsonb
 
+from tests.erasure.marked import maintain_until
 from tests.kernel.calls import Kernel
 from tests.residency.fleet import Host
 from tests.support import wait_until
@@ -35,14 +36,16 @@ def fill(dsn):
     kernel = Kernel(dsn)
     with kernel.conn:
         clock = Clock(kernel.conn)
-        kernel.set_retention(history=400 * DAY)
-        _finished_work(kernel)
+        kernel.set_retention(history=400 * DAY, payloads=30 * DAY)
+        _expired_payloads(kernel, clock)
+        _finished_work(kernel, clock)
         for _ in range(3):  # the totals follow history in steps
             clock.advance(12 * 3600)
             kernel.maintain()
         wait_until(lambda: _has_totals(kernel, clock), timeout=100)
         for feature in (_slots, _gates, _trees, _steps, _keys, _batches, _runners, _models):
             feature(kernel)
+        _erasures(kernel)
         kernel.set_schedule("nightly", "30 2 * * *", "report", timezone="Europe/Paris")
         kernel.run("select coordinator.record_load()")
         kernel.enqueue("embed", {"path": TEXT}, idempotency_key="late", call_id=uuid.UUID(int=1))
@@ -51,20 +54,50 @@ def fill(dsn):
 
 def _has_totals(kernel, clock):
     """Totals wait for open transactions, in every database of the server."""
-    if kernel.rows("select from coordinator._hourly"):
+    if kernel.rows("select from coordinator._hourly where task = 'old'"):
         return True
     clock.advance(3600)
     kernel.maintain()
     return False
 
 
-def _finished_work(kernel):
+def _expired_payloads(kernel, clock):
+    """One job's have gone, and a child's are kept for its parent."""
+    kernel.enqueue("expired", {"text": TEXT})
+    kernel.release(*take(kernel, "expired"))
+    kernel.enqueue("patient")
+    job = take(kernel, "patient")
+    kernel.spawn(*job, "child", "kept")
+    kernel.release(*take(kernel, "kept"), result=Jsonb(TEXT))
+    kernel.sleep(*job, "nap", 34 * DAY)
+    kernel.release(*job, "suspended")
+    clock.advance(31 * DAY.total_seconds())
+    maintain_until(kernel, lambda: _erased_by(kernel, "expired") == ["retention"])
+
+
+def _erased_by(kernel, task):
+    return kernel.column("select erased_by from coordinator.history where task = %s", task)
+
+
+def _finished_work(kernel, clock):
     kernel.register_resource("gpu", capacity=4, fair_share=True, metadata={"note": TEXT})
     for state in ("completed", "failed"):
         kernel.enqueue("old", {"text": TEXT}, "gpu", tenant="acme", max_attempts=1)
         job = take(kernel, "old", "gpu")
+        clock.advance(90)  # usage keeps holds of over a minute apart
         kernel.release(*job, state, 812, 64, error=TEXT, result={"big": 2**60, "text": TEXT})
     kernel.cancel(kernel.enqueue("unwanted", resource="gpu"))
+
+
+def _erasures(kernel):
+    """One that has finished, one that waits for a job to stop, and one that was broken off."""
+    for tenant in ("erased", "stopping", "halfway"):
+        kernel.enqueue(tenant, {"text": TEXT}, tenant=tenant)
+    kernel.release(*take(kernel, "erased"), result={"text": TEXT})
+    take(kernel, "stopping")
+    for tenant in ("erased", "stopping"):
+        kernel.run("call coordinator.run_erasure(%s)", tenant)
+    kernel.erase("halfway")
 
 
 def _slots(kernel):
@@ -242,11 +275,27 @@ def carry_on(kernel):
         kernel.release(*job)
         kernel.release(*take(kernel, "in turn"))
 
+    if "stopping" in held:  # since 0.2.0
+        _carry_on_erasing(kernel, held["stopping"])
+
     kernel.advance(2 * DAY.total_seconds())
     kernel.maintain()
     for task in ("sleeper", "later", "report"):
         kernel.release(*take(kernel, task))
+    if "stopping" in held:
+        patient = take(kernel, "patient")
+        assert kernel.child_outcomes(*patient, "child").result == TEXT
+        kernel.release(*patient)
     kernel.run("update coordinator._uptime set since = '-infinity'")  # skips the grace of a restart
     assert kernel.recover().inconsistent == []
     assert kernel.running() == []
     assert kernel.attempts(stepper[0]) == [("interrupted", "lease_expired")]
+
+
+def _carry_on_erasing(kernel, stopping):
+    assert kernel.renew(*stopping).cancel_requested
+    kernel.release(*stopping, "cancelled")
+    halfway = kernel.value("select id from coordinator._erasure where tenant = 'halfway'")
+    wait_until(lambda: kernel.erase(erasure=halfway).done, interval=0)
+    maintain_until(kernel, lambda: _erased_by(kernel, "stopping") == ["erasure"])
+    assert _erased_by(kernel, "erased") == _erased_by(kernel, "halfway") == ["erasure"]
