@@ -41,11 +41,19 @@ def tree(
             return
         nodes = coordinator.tree(id, max_children=_SHOWN if limit is None else limit)
         totals = call(coordinator, "tree_totals", id=id)
+        outline = call(coordinator, "tree_outline", id=id, max_rows=_SHOWN)
         spent = read(coordinator, "budgets", "kind", root_id=nodes[0].root)
     if (top := nodes[0]).parent is not None:
         print(f"Job {id} is a child of {top.parent}, in the tree of {top.root}.")
     for line in _lines(nodes):
         print(printable(line))
+    shown = {node.job for node in nodes}
+    failed = [
+        {**row, "error": shorten((row["error"] or "").partition("\n")[0], 100)}
+        for row in outline
+        if row["state"] in ("failed", "interrupted") and row["job"] not in shown
+    ]
+    print_table(failed, ["job", "parent", "task", "state", "error"], title="Failed, among the rest")
     print_table(totals, ["task", "state", "jobs"], title="Descendants")
     print_table(spent, ["kind", "used", "limit"], title="The tree's budget")
 

@@ -10,7 +10,7 @@ language sql immutable as $$ select '{
     reserve, settle, record_step, record_steps, recorded_steps, claim_receipt, heartbeat_receipt,
     complete_receipt, fail_receipt, skip_receipt, complete, report_progress, spawn, spawn_many, spawned,
     await_children, child_outcomes, sleep, lock, meet, signal, wait_for_signal,
-    charge_tree, tree, tree_totals, set_schedule, cron_times, issue_attempt_token, job_authority,
+    charge_tree, tree, tree_outline, tree_totals, set_schedule, cron_times, issue_attempt_token, job_authority,
     create_batch, add_batch_lines, open_batch, batch_outcomes, batch_progress, batch_summary, change_batch,
     submit, append_output,
     write_batch_output, read_batch_output, is_batch_line, prune_batches, plan_residency, plan_model, explain_residency,

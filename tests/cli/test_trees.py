@@ -28,7 +28,10 @@ def test_tree_shows_a_failure_and_retries_it_with_more_budget(cli, co):
     assert "rts[2]: 4 part on default, failed" in shown
     assert "\x1b" not in shown
     assert ["calls", "2", "2"] in [line.split() for line in shown.splitlines()]
-    assert "… 2 more" in cli("tree", job.id, "--limit", 1).stdout
+    assert "among the rest" not in shown
+    cut = cli("tree", job.id, "--limit", 1).stdout
+    assert "… 2 more" in cut
+    assert ["4", "1", "part", "failed"] in [line.split()[:4] for line in cut.splitlines()]
     assert "unknown request 99" in cli.refuses("tree", 99)
 
     assert "2 jobs" in cli("tree", job.id, "--budget", "calls=3", "--retry").stderr

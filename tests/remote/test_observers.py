@@ -27,7 +27,8 @@ def test_payloads_reach_only_an_observer_who_was_given_them(site, direct, gpu):
         texts = {path: http.get(path).text for path in paths}
         texts |= {view: http.post(f"/v1/sql/views/{view}", json={}).text for view in VIEWS}
         tree = {"arguments": {"id": failed.id}}
-        texts["tree"] = http.post("/v1/sql/functions/tree", json=tree).text
+        for function in ("tree", "tree_outline"):
+            texts[function] = http.post(f"/v1/sql/functions/{function}", json=tree).text
         return texts
 
     plain = site.client(site.token("operator", role="admin-observer"))

@@ -45,7 +45,7 @@ FUNCTIONS: dict[str, Rule] = {
     **_each("renew renew_many release", Rule(ids="held")),
     **_each("enqueue enqueue_many submit", Rule(tenant_in="options", makes_jobs=True)),
     **_each("inspect watch poll_logs", Rule(reads=True, ids="visible")),
-    **_each("why tree_totals", Rule(reads=True, ids="visible", slow=True)),
+    **_each("why tree_outline tree_totals", Rule(reads=True, ids="visible", slow=True)),
     "tree": Rule(reads=True, ids="visible", slow=True, unbounded=True),
     "usage": Rule("workspace", reads=True, tenant_in="list", slow=True, unbounded=True),
     "feed": Rule("workspace", reads=True, tenant_in="list", slow=True),
