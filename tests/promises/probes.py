@@ -178,7 +178,7 @@ def dependencies_in_a_call(rig, count):
 
 
 def jobs_finished(rig, count):
-    rig.kernel.register_resource(name := f"finishing {count}", unlimited=True)
+    rig.kernel.register_resource(name := uuid.uuid4().hex, unlimited=True)
     rig.kernel.enqueue_copies(count, name)
     worker, jobs = rig.kernel.worker(name, [name]), []
     while len(jobs) < count:
@@ -196,6 +196,31 @@ def steps_recorded(rig, count):
 def keys_awaited(rig, count):
     rig.kernel.spawn(*(job := rig.running()), "n0", "idle")
     return rig.kernel.await_children(*job, ["n0"] * count).status == "suspend"
+
+
+def a_page_of_the_feed(rig, count):
+    while (ended := rig.kernel.value("select count(*) from coordinator.history")) < count:
+        jobs_finished(rig, count - ended)
+    return len(next(rig.co.feed(page_size=count)).attempts) == count
+
+
+def periods_of_usage(rig, count):
+    """One lease has been held through all of them."""
+    rig.kernel.register_resource(name := f"held {count}", capacity=1)
+    held = rig.kernel.acquire(name)
+    until = rig.kernel.value("select date_trunc('hour', coordinator._now(), 'UTC')")
+    since = until - timedelta(hours=count)
+    rig.kernel.run("update coordinator._lease set admitted_at = %s where id = %s", since, held.id)
+    return len(rig.co.usage(since=since, until=until, per="hour", resource=name)) == count
+
+
+def ids_in_an_erasure(rig, count):
+    """Erasure goes in bounded steps, of which only the first takes the ids."""
+    rig.kernel.register_resource(name := f"erased {count}", capacity=1)
+    rig.kernel.enqueue_copies(count, name)
+    ids = rig.kernel.column("select id from coordinator.waiting where resource = %s", name)
+    assert len(ids) == count
+    return rig.kernel.erase(ids=ids, dry_run=True).erasure
 
 
 def retry_after(rig, seconds):
@@ -335,6 +360,9 @@ PROBES = {
     "Jobs finished": jobs_finished,
     "Steps recorded": steps_recorded,
     "Keys awaited": keys_awaited,
+    "Attempts in a page of the feed": a_page_of_the_feed,
+    "Periods of usage": periods_of_usage,
+    "Ids in an erasure": ids_in_an_erasure,
     "A rate's text": lambda rig, n: not rig.co.register_resource("paced", rate="1/s".ljust(n)),
     "Rules in a rate": lambda rig, n: (
         not rig.co.register_resource("paced", rate=", ".join(f"1/{s + 1}s" for s in range(n)))

@@ -27,6 +27,8 @@ SLOW = {
     "Dependencies of a job",
     "Dependencies of all its jobs",
     "Jobs finished",
+    "Attempts in a page of the feed",
+    "Ids in an erasure",
     "Rows of a view in one answer",
     "Machines in a report",
     "Machines in a reconcile",
