@@ -22,6 +22,11 @@ create table _pruned (
     last_position bigint not null,
     last_at timestamptz not null
 );
+-- Of what revision 0001 removed, only the totals tell.
+insert into _pruned
+select 1, 0, hour + '1 hour' - interval '1 microsecond' from _hourly
+where attempts > 0 and hour + '1 hour' <= (select coalesce(min(finished_at), 'infinity') from _history)
+order by hour desc limit 1;
 
 create type _feed_cursor as (
     unread int8multirange,

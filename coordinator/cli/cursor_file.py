@@ -38,7 +38,7 @@ class CursorFile:
         self.cursor = cursor
 
     def _replace(self, text: str) -> None:
-        draft = self._path.with_name(self._path.name + ".new")
+        draft = self._path.with_name(f".{self._path.name}.draft")
         with draft.open("wb") as file:
             write_to_disk(file, text.encode())
         draft.replace(self._path)

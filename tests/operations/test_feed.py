@@ -343,3 +343,24 @@ def test_history_from_before_an_upgrade_is_fed_and_summed(empty_dsn):
         assert kernel.value("select undetailed_to is null from _housekeeping")
         window = usage(kernel, since=times[0], until=times[-1])
         assert sum(row.attempts for row in window) == sum(at < times[-1] for at in times)
+
+
+@pytest.mark.slow
+def test_since_is_refused_where_retention_had_passed_before_an_upgrade(empty_dsn):
+    frozen.restore(empty_dsn, frozen.read(frozen.RELEASES / "0.1.0", "database.sql"))
+    kernel = Kernel(empty_dsn)
+    with kernel.conn:
+        kernel.run("set search_path = coordinator")
+        oldest = kernel.value("select min(finished_at) from history")
+        gone = oldest - seconds(40 * DAY)
+        kernel.run(
+            """insert into _hourly
+            select _hour(%s), min(id), '', '', 1, 1, 0, 0, 0, '0', '0', 0, 0 from _resource""",
+            gone,
+        )
+        frozen.reinstall(empty_dsn)
+        Clock(kernel.conn).advance(max((oldest - kernel.value("select _now()")).total_seconds(), 0))
+        with refused("CO040", "retention has removed"):
+            Reader(kernel, since=gone).read()
+        assert Reader(kernel, since=gone + seconds(3600)).has_all_history()
+        assert Reader(kernel).has_all_history()

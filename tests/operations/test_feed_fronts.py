@@ -70,6 +70,12 @@ def test_a_page_whose_cursor_was_not_saved_is_written_once(kernel, cli, monkeypa
         assert ids(out.read_text()) == ended
 
 
+def test_an_output_may_be_named_after_the_cursor_file(kernel, cli):
+    ended = end(kernel)
+    cli("feed", "--cursor-file", "attempts", "--output", "attempts.new")
+    assert ids(cli.read("attempts.new")) == [ended]
+
+
 def test_an_expired_cursor_is_an_error_in_every_front(kernel, clock, cli, service):
     kernel.set_retention("1 day")
     cli("feed", "--cursor-file", "c", "--output", "out")
