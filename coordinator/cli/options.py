@@ -4,7 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Annotated, Any, TypedDict, TypeVar, get_args
 
 import typer
@@ -46,19 +46,20 @@ parse_duration = parser_of(parse_seconds)
 _parse_fraction = parser_of(lambda text: float(check_decimal_point(text)))
 
 
-def parse_time(text: str) -> datetime:
-    """An ISO 8601 time, local unless it names an offset, or `now`."""
+def parse_time(text: str, zone: tzinfo | None = None) -> datetime:
+    """An ISO 8601 time, local or in `zone` unless it names an offset, or `now`."""
     if text.strip().lower() == "now":
         return datetime.now(UTC)
     try:
-        return datetime.fromisoformat(text.strip()).astimezone()
+        time = datetime.fromisoformat(text.strip())
+        return time.replace(tzinfo=time.tzinfo or zone).astimezone()
     except (ValueError, OverflowError):
         raise typer.BadParameter(f"{text!r} is not a time such as 2031-05-17T09:30") from None
 
 
-def parse_time_or_age(text: str) -> datetime:
+def parse_time_or_age(text: str, zone: tzinfo | None = None) -> datetime:
     try:
-        return parse_time(text)
+        return parse_time(text, zone)
     except typer.BadParameter:
         try:
             return datetime.now(UTC) - timedelta(seconds=parse_duration(text))

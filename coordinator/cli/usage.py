@@ -1,10 +1,10 @@
 """`coordinator usage`: who used what, and what it cost."""
 
 import enum
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, available_timezones
 
 import typer
 
@@ -35,18 +35,35 @@ class Per(enum.StrEnum):
 _KEYS = {By.TENANT: "tenant", By.TASK: "task", By.USER: "submitted_by"}
 
 
+def _parse_zone(text: str) -> ZoneInfo:
+    names = {name.lower(): name for name in available_timezones()}
+    if not (name := names.get(text.strip().lower().replace(" ", "_"))):
+        raise typer.BadParameter(f"{text!r} is not a time zone such as Europe/Paris")
+    return ZoneInfo(name)
+
+
 def usage(
     by: Annotated[
         list[By] | None, typer.Option(case_sensitive=False, help="Repeatable. Default: tenant.")
     ] = None,
     since: Annotated[
-        datetime | None,
-        o.moment_option("An age such as 30d, or a time such as 2031-05-01. Default: 7 days."),
+        str | None,
+        o.text_option(
+            metavar="WHEN",
+            help="An age such as 30d, or a time such as 2031-05-01. Default: 7 days.",
+        ),
     ] = None,
-    until: Annotated[datetime | None, o.moment_option("Likewise. Default: now.")] = None,
+    until: Annotated[
+        str | None, o.text_option(metavar="WHEN", help="Likewise. Default: now.")
+    ] = None,
     per: Annotated[Per | None, typer.Option(case_sensitive=False, help="A row for each.")] = None,
     time_zone: Annotated[
-        str | None, o.text_option(help="Where periods start, such as Europe/Paris. Default: UTC.")
+        ZoneInfo | None,
+        typer.Option(
+            parser=_parse_zone,
+            metavar="NAME",
+            help="Of the periods, which are else in UTC, and of --since and --until.",
+        ),
     ] = None,
     resource: Annotated[list[str] | None, o.text_option("--resource", "-r", help=o.ONLY)] = None,
     tenant: o.Filter = None,
@@ -59,20 +76,22 @@ def usage(
     if as_json and as_csv:
         raise typer.BadParameter("choose one of csv and json")
     by = list(dict.fromkeys(by or [By.TENANT]))
-    asked: dict[str, Any] = {"by": by, "since": since, "until": until, "per": per}
+    start, end = (
+        None if text is None else o.parse_time_or_age(text, time_zone) for text in (since, until)
+    )
+    asked: dict[str, Any] = {"by": by, "since": start, "until": end, "per": per}
+    asked["time_zone"] = time_zone and time_zone.key
     with Coordinator() as coordinator:
-        rows = coordinator.usage(
-            **asked, time_zone=time_zone, resource=resource, tenant=tenant, task=task, user=user
-        )
+        rows = coordinator.usage(**asked, resource=resource, tenant=tenant, task=task, user=user)
     keys = [_KEYS[each] for each in by if each in _KEYS]
     if rows:
-        _say_if_widened(rows[0]["period_start"], since, rows[-1]["period_end"], until)
+        _say_if_widened(rows[0]["period_start"], start, rows[-1]["period_end"], end)
     if as_json:
         print_json_array(rows)
     elif as_csv:
         _write_csv(list(rows), keys)
     else:
-        _print(list(rows), keys, per, time_zone or "UTC")
+        _print(list(rows), keys, per, start, time_zone)
 
 
 def _say_if_widened(
@@ -107,14 +126,16 @@ def _spent(row: Row, unit: str) -> Decimal:
     return Decimal(str(row["cost"].get(unit, 0)))
 
 
-def _print(rows: list[Row], keys: list[str], per: Per | None, time_zone: str) -> None:
+def _print(
+    rows: list[Row], keys: list[str], per: Per | None, since: datetime | None, zone: ZoneInfo | None
+) -> None:
     shown = [
         {
             **row,
             **{key: "(none)" for key in keys if row[key] is None},
             **{key: row[key] or None for key in ("running", "failed", "input_tokens")},
             "output_tokens": row["output_tokens"] or None,
-            "period": per and _period(row["period_start"], per, time_zone),
+            "period": per and _period(row["period_start"], since, per, zone),
             "slot_hours": _hours(row["slot_time"]),
             "device_hours": _hours(row["device_time"]),
             "cost": ", ".join(f"{_spent(row, unit):f} {unit}" for unit in sorted(row["cost"])),
@@ -123,13 +144,14 @@ def _print(rows: list[Row], keys: list[str], per: Per | None, time_zone: str) ->
     ]
     names = [key.replace("submitted_by", "submitted_by:user") for key in keys]
     counts = ("attempts", "failed", "running", "slot_hours", "device_hours", "mean_wait")
-    columns = (f"period:{per} ({time_zone})", "resource", *names, *counts, *_TOKENS, "cost")
+    columns = (f"period:{per} ({zone or UTC})", "resource", *names, *counts, *_TOKENS, "cost")
     print_table(shown, columns, empty="Nothing was used in that time.")
 
 
-def _period(start: datetime, per: Per, time_zone: str) -> str:
+def _period(start: datetime, since: datetime | None, per: Per, zone: ZoneInfo | None) -> str:
+    """A window that was widened to a whole hour may start on the day before."""
     form = "%Y-%m-%d %H:%M" if per is Per.HOUR else "%Y-%m-%d"
-    return start.astimezone(ZoneInfo(time_zone)).strftime(form)
+    return max(start, since or start).astimezone(zone or UTC).strftime(form)
 
 
 def _hours(span: timedelta | None) -> float | None:

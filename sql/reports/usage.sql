@@ -55,7 +55,8 @@ begin atomic
         unnest(parts) part;
 end;
 
--- Where the periods of a window start, and where the last ends. Where minutes are no longer known, that is a whole hour.
+-- Where the periods of a window start, and where the last ends. Where minutes are no longer known, that is a whole hour:
+-- but for the first, the next one, so that a day that starts at half past keeps its date.
 create or replace function _period_edges(p_since timestamptz, p_until timestamptz, p_per text, p_time_zone text)
 returns timestamptz[] language plpgsql stable as $$
 declare
@@ -76,7 +77,7 @@ begin
     end if;
     return array(
         select distinct case when edge >= v_exact_from or v_exact_from is null then edge
-            when edge = p_until then _hour(edge - interval '1 microsecond') + '1 hour' else _hour(edge) end
+            when edge = p_since then _hour(edge) else _hour(edge - interval '1 microsecond') + '1 hour' end
         from unnest(p_since || v_starts || p_until) edge where edge between p_since and p_until order by 1);
 end $$;
 
@@ -94,10 +95,7 @@ begin
         perform _refuse(format('since must be before until, and %s is not before %s', p_since, p_until));
     elsif p_time_zone is not null and p_per is null then
         perform _refuse('time_zone says where periods start, and so needs per');
-    elsif p_time_zone ~ '^[^/]*[-+0-9]' then  -- PostgreSQL would take +02 and UTC+2 for west of Greenwich
-        perform _refuse(format('time_zone must be a name such as Europe/Paris, not %s', _quoted(p_time_zone)));
     end if;
-    perform p_since at time zone p_time_zone;
 end $$;
 
 -- 36:00:00, and not 1 day 12:00:00 or 2 days -12:00:00.
@@ -139,7 +137,7 @@ begin
     v_resource_ids := array(select id from _resource where name = any(resources));
     v_users := users || array(
         select submitted_by from _token_users where users && array[name, shown] and users is not null);
-    v_edges := _period_edges(v_since, v_until, per, coalesce(time_zone, 'UTC'));
+    v_edges := _period_edges(v_since, v_until, per, case when time_zone is null then 'UTC' else _checked_zone(time_zone) end);
     v_hours := array(select _hour(edge) from unnest(v_edges) edge);
     v_last := cardinality(v_edges);
     return query

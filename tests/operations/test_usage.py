@@ -167,14 +167,37 @@ def test_periods_start_as_in_the_time_zone(kernel, clock):
     assert [row.slot_time / HOUR for row in hours] == [0.5, 1, 0.5]
 
 
+def test_the_command_reads_dates_in_its_time_zone_and_old_days_keep_theirs(kernel, clock, cli):
+    kernel.set_retention("1 day")
+    held = kernel.acquire("default", lease_ttl="100 days")
+    clock.advance(40 * 86400)
+
+    def days(zone):
+        window = ("--since", "2031-03-29", "--until", "2031-03-31")
+        table = cli("usage", *window, "--per", "day", "--time-zone", zone).stdout
+        return [(line.split()[0], line.split()[-1]) for line in table.splitlines()[1:]]
+
+    assert days("europe/paris") == [("2031-03-29", "24"), ("2031-03-30", "23")]
+    assert days("Asia/Kolkata") == [("2031-03-29", "24"), ("2031-03-30", "24")]
+    kernel.release(held.id, held.token)
+    clock.advance(3 * 86400)
+    for _ in range(2):
+        total_everything(kernel, clock)
+    assert days("Asia/Kolkata") == [("2031-03-29", "25"), ("2031-03-30", "24")]
+    assert "not a time zone" in cli.refuses(
+        "usage", "--per", "day", "--time-zone", "CEST", status=2
+    )
+
+
 def test_what_cannot_be_answered_is_refused(kernel):
     for sqlstate, message, named in [
         ("22023", 'not by "host"', {"group_by": ["host"]}),
         ("22023", "per must be", {"per": "fortnight"}),
         ("22023", "must be before until", {"since": START, "until": START}),
         ("22023", "needs per", {"time_zone": "UTC"}),
-        ("22023", "Europe/Paris", {"per": "day", "time_zone": "UTC+2"}),
-        ("22023", "not recognized", {"per": "day", "time_zone": "Mars/Olympus"}),
+        ("22023", "unknown time zone", {"per": "day", "time_zone": "UTC+2"}),
+        ("22023", "unknown time zone", {"per": "day", "time_zone": "CET"}),
+        ("22023", "unknown time zone", {"per": "day", "time_zone": "Mars/Olympus"}),
         ("22023", "years 1 to 9999", {"since": "-infinity"}),
         ("CO009", "10000 periods", {"since": "2001-01-01", "per": "hour"}),
         ("CO001", "unknown resource", {"resources": ["gpus"]}),
