@@ -220,8 +220,6 @@ def test_tenants_shows_usage_over_time(page, dsn, sql, clock, expect):
         assert marks("Slot time") == [f"acme, {day}: 50m", f"acme, {after}: 1h10m"]
 
         http = service.client(service.token("operator"))
-        assert http.get(
-            "/dashboard/pages/tenants?span=7d", headers={"X-Time-Zone": "CET"}
-        ).is_success
-        unknown = http.get("/dashboard/pages/tenants?span=7d", headers={"X-Time-Zone": "Mars/Base"})
-        assert "by day in UTC" in unknown.text
+        for zone in ("Mars/Base", "CET"):
+            unknown = http.get("/dashboard/pages/tenants?span=7d", headers={"X-Time-Zone": zone})
+            assert "by day in UTC" in unknown.text

@@ -61,7 +61,6 @@ class Usage:
 async def read_usage(
     db: Queries, span: Span, resource: str | None, now: datetime, zone: ZoneInfo
 ) -> Usage:
-    zone = zone if "/" in zone.key else ZoneInfo("UTC")  # usage() refuses CET and its like
     starts = _period_starts(span, now, zone)
     asked: Row = {"since": starts[0], "resources": [resource] if resource else None}
     totals = await db.run(Call("usage", asked))
