@@ -70,7 +70,7 @@ def simulate(
     tenants.NAME.share, hosts.NAME.capacity, budgets.NAME.tokens or resources.NAME.capacity.
 
     FIELD is submitted, duration, started, ended, weight, tenant, priority, time_limit, preemptible,
-    requires, hosts or resource.
+    requires, hosts, resource or cause.
     """
     if since is None and trace is None:
         raise typer.BadParameter("say what to replay: --since 30d, or --trace FILE")

@@ -3,7 +3,7 @@
 history.py, trace.py, cells.py    where demand comes from
 settings.py, changes.py           what it is replayed under
 crews.py                          the workers that take its jobs
-scratch.py, replay.py             the replay
+scratch.py, replay.py, halves.py  the replay
 figures.py, caveats.py, chart.py  what is said of it
 study.py                          all of these, in order
 """

@@ -74,7 +74,7 @@ def of_outcome(demand: Demand, point: Point, outcome: Outcome, own: Outcome | No
     if (others := len(outcome.refusals) - 3) > 0:
         said.append(f"More were refused, for {others:,} other reasons.")
     if figures["never_started"] > (own.figures["never_started"] if own else 0):
-        said.append(f"{figures['never_started']:,} never start, and so are in no wait.")
+        said.append(f"{figures['never_started']:,} never start.")
 
     capacity, of_hosts = settings.get("capacity"), slots_of_hosts(settings, variant.hosts)
     if capacity is not None and of_hosts is not None:
@@ -89,5 +89,13 @@ def of_outcome(demand: Demand, point: Point, outcome: Outcome, own: Outcome | No
     )
     if "backfill" in asked and settings.get("backfill") and not has_limits:
         said.append("Nothing has a time limit, so nothing is backfilled: try time_limit=3x.")
-    label = label_of(point)
-    return [f"With {label}: {text[0].lower()}{text[1:]}" if label else text for text in said]
+    if label := label_of(point):
+        said = [f"With {label}: {text[0].lower()}{text[1:]}" for text in said]
+
+    tags = settings.get("hosts", {}).get(next(iter(demand.hosts), None), {}).get("tags")
+    if tags and len(variant.hosts) > len(demand.hosts):
+        said.append(f"Added hosts have the tags of {demand.hosts[0]}, unless you set theirs.")
+    if victims := [each.request for each in outcome.attempts if each.lost == "preempted"]:
+        when = "as soon as victims did" if any(each.stops_in for each in victims) else "at once"
+        said.append(f"A preempted job stops {when}, whatever its stop_grace, and starts over.")
+    return said

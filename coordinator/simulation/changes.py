@@ -63,7 +63,7 @@ def points_of(asked: Mapping[str, Any]) -> list[Point]:
             raise InvalidArgument(f"{key} is given twice")
         several = isinstance(value, list | tuple | range)
         if several and key.setting in _LISTS:
-            several = any(isinstance(each, list | tuple) for each in value)
+            several = len(value) == 1 or any(isinstance(each, list | tuple) for each in value)
         choices[key] = [_plain(each) for each in (value[: MAX_POINTS + 1] if several else [value])]
         if not choices[key] or "" in choices[key]:
             raise InvalidArgument(f"{key} needs a value; `none` takes a setting off")
@@ -73,15 +73,20 @@ def points_of(asked: Mapping[str, Any]) -> list[Point]:
     return [dict(zip(choices, values, strict=True)) for values in combinations]
 
 
-def vary(demand: Demand, point: Point) -> Variant:
+def variants_of(demand: Demand, points: list[Point]) -> list[Variant]:
     """What is asked holds from the first moment to the last."""
-    hosts = demand.hosts
-    if (count := _count(point, "hosts", MAX_HOSTS)) is not None:
-        hosts = hosts[:count] + [f"new-{n + 1}" for n in range(count - len(hosts))]
-    periods = [_changed(period, demand, hosts, point) for period in demand.periods]
-    _check(demand, point, hosts, [each.settings["resources"][demand.resource] for each in periods])
-    requests = _changed_requests(demand, point, hosts if is_by_host(periods) else [])
-    return Variant(requests, distinct(periods), hosts, _count(point, "concurrency", AMPLE))
+    counts = [_count(point, "hosts", MAX_HOSTS) or len(demand.hosts) for point in points]
+    added = [f"new-{n + 1}" for n in range(max(counts, default=0) - len(demand.hosts))]
+    variants = []
+    for point, count in zip(points, counts, strict=True):
+        hosts = (demand.hosts + added)[:count]
+        periods = [_changed(period, demand, hosts, point) for period in demand.periods]
+        own = [period.settings["resources"][demand.resource] for period in periods]
+        _check(demand, point, demand.hosts + added, own)
+        requests = _changed_requests(demand, point, hosts if is_by_host(periods) else [])
+        concurrency = _count(point, "concurrency", AMPLE)
+        variants.append(Variant(requests, distinct(periods), hosts, concurrency))
+    return variants
 
 
 def is_by_host(periods: list[Period]) -> bool:
@@ -157,7 +162,9 @@ def _changed(period: Period, demand: Demand, hosts: list[str], point: Point) -> 
             for other in ("burst", "adaptive", "initial_rate", "min_rate", "max_rate", "step"):
                 if key._replace(setting=other) not in point:
                     table.pop(other, None)
-        if not _is_nothing(value):
+        if key.setting in _LISTS and not isinstance(value, list | tuple):
+            table[key.setting] = [] if _is_nothing(value) else [value]
+        elif not _is_nothing(value):
             table[key.setting] = value
         elif key.setting == "aging":
             table["aging"] = "off"
@@ -167,7 +174,9 @@ def _changed(period: Period, demand: Demand, hosts: list[str], point: Point) -> 
     for each in settings["resources"].values():
         declared = each.pop("hosts", {})
         if "per_host" in each:
-            each["hosts"] = {host: {} for host in hosts if host not in demand.hosts} | declared
+            usual = {"tags": declared.get(next(iter(demand.hosts), None), {}).get("tags", [])}
+            added = [host for host in hosts if host not in demand.hosts]
+            each["hosts"] = declared | {host: usual | declared.get(host, {}) for host in added}
         else:
             each.pop("declared_hosts_only", None)
     return period._replace(settings=settings)
@@ -187,6 +196,8 @@ def _check(demand: Demand, point: Point, hosts: list[str], own: list[Declared]) 
             names = sorted(filter(None, known[key.group]))
             some = ", ".join(names[:10]) + ", …" * (len(names) > 10) or "none"
             raise InvalidArgument(f"{key}: no such {key.group[:-1]} takes part; there are {some}")
+        if key.group == "budgets" and key.setting not in (kinds := _kinds(demand, key.name)):
+            raise InvalidArgument(f"{key}: nothing is charged so; there are {', '.join(kinds)}")
         if key.setting == "share" and not any(each.get("fair_share") for each in own):
             raise InvalidArgument(f"{key} has no effect without fair_share=true")
         if "hosts" in (key.group, key.setting) and "per_host" not in own[-1]:
@@ -195,6 +206,15 @@ def _check(demand: Demand, point: Point, hosts: list[str], own: list[Declared]) 
             raise InvalidArgument("concurrency has no effect on tickets, and there are no jobs")
     if "per_host" in own[-1] and not hosts:
         raise InvalidArgument("slots are per host, and no host is known: set hosts, as in hosts=4")
+
+
+def _kinds(demand: Demand, budget: str) -> list[str]:
+    kinds = {"requests", *demand.periods[-1].settings["budgets"].get(budget, {}).get("limits", ())}
+    for request in demand.requests:
+        kinds.update(request.options.get("cost", ()), *(work.usage or () for work in request.work))
+    if kinds & {"input_tokens", "output_tokens"}:
+        kinds.add("tokens")
+    return [*sorted(kinds), *_TERMS_OF_BUDGETS]
 
 
 def _changed_requests(demand: Demand, point: Point, hosts: list[str]) -> list[Request]:
@@ -228,9 +248,11 @@ def _option(key: Key, value: Any, request: Request) -> tuple[str, Any]:
     name = "timeout" if request.task else "time_limit"
     if _is_nothing(value):
         return name, None
-    if times := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?x", str(value).lower()):
-        return name, max(float(times[1]) * max(work.seconds for work in request.work), 0.001)
+    times = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?x", str(value).lower())
     try:
-        return name, parse_seconds(value)
+        amount = float(times[1]) if times else parse_seconds(value)
     except ValueError as error:
         raise InvalidArgument(f"{key}: {error}, nor a multiple of the run such as 3x") from None
+    if not amount:
+        raise InvalidArgument(f"{key} must be above 0; `none` takes it off")
+    return name, max(amount * (max(work.seconds for work in request.work) if times else 1), 0.001)

@@ -55,7 +55,7 @@ def _curves(panel: Element, study: Mapping[str, Any], key: str) -> dict[str, str
     places = values if is_scale else range(len(values))
     width = (_WIDTH - _LEFT - _RIGHT - 40) / (max(places) - min(places))
     xs = [_LEFT + 20 + (place - min(places)) * width for place in places]
-    past = study["was"] or study["replayed"]
+    past = study["replayed"] or study["was"]  # the first has the assumptions of the curve
     scale = _axes(panel, [each[key] for each in [*study["curve"], past] if each])
     for x, value in zip(xs, values, strict=True):
         _add(panel, "text", text_of(value), x=x, y=_y(0, 0) + 16, text_anchor="middle")
@@ -65,7 +65,7 @@ def _curves(panel: Element, study: Mapping[str, Any], key: str) -> dict[str, str
     if past and past[key] is not None:
         y = _y(past[key], scale)
         _add(panel, "path", d=f"M{_LEFT} {y}H{_WIDTH - _RIGHT}", stroke=_GREY, stroke_dasharray=4)
-        legend[runs_of(study)[0][0]] = _GREY
+        legend["replayed" if study["replayed"] else "as it was"] = _GREY
     for place, (name, points) in enumerate(lines.items()):
         legend[name or "would be"] = colour = _COLOURS[place % len(_COLOURS)]
         dots = sorted((x, p[key]) for x, p in zip(xs, points, strict=True) if p[key] is not None)
@@ -74,6 +74,11 @@ def _curves(panel: Element, study: Mapping[str, Any], key: str) -> dict[str, str
         for x, wait in dots:
             dot = _add(panel, "circle", cx=x, cy=_y(wait, scale), r=4, fill=colour)
             _add(dot, "title", duration(wait))
+        for x, point in zip(xs, points, strict=True):
+            if point["never_started"]:
+                note = f"{point['never_started']:,} never start"
+                y = _y(point[key] or 0, scale) - 9
+                _add(panel, "text", note, x=x, y=y, fill=colour, text_anchor="middle")
     return legend
 
 

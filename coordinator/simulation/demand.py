@@ -35,6 +35,11 @@ class Request:
     counted: bool = True
     """False if only a part of its wait lies in the period. It takes slots all the same."""
     ran_on: str | None = None
+    had_limit: float | None = None
+    stops_in: float = 0
+    """How long it keeps its slots once it is preempted."""
+    still_waits: tuple[float, float] | None = None
+    """Since when, and until when history knows of it."""
 
     def slots_of(self, resource: str) -> int:
         if resource != self.resource:
@@ -51,8 +56,8 @@ class Attempt(NamedTuple):
     ended: float
     slots: int
     """Of the resource that is studied."""
-    lost: bool = False
-    """It was preempted, or ran into its time limit."""
+    lost: str | None = None
+    """Why its work was lost: preempted, or timeout."""
 
 
 class Shift(NamedTuple):

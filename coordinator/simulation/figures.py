@@ -19,25 +19,34 @@ def measure(
     hosts: list[str],
 ) -> Figures:
     """Without periods, how many slots there were is not known."""
-    attempts = [attempt for attempt in attempts if attempt.slots]
-    counted = [attempt for attempt in attempts if attempt.request.counted]
+    attempts = [attempt for attempt in attempts if attempt.slots and not _is_too_late(attempt)]
     started = {attempt.request for attempt in attempts}
-    asked = [request for request in requests if request.counted and request.slots_of(resource)]
+    unstarted = [
+        request
+        for request in requests
+        if request.counted and request.slots_of(resource) and request not in started
+    ]
+    waits = [attempt for attempt in attempts if attempt.request.counted]
+    for request in unstarted:
+        if request.still_waits:  # or a backlog would look like no wait at all
+            ready, now = request.still_waits
+            waits.append(Attempt(request, ready, now, now, request.slots_of(resource)))
     first = min((attempt.started for attempt in attempts), default=0)
     last = max((attempt.ended for attempt in attempts), default=0)
     offered = _offered(resource, periods, hosts, first, last)
     used = _slot_seconds(attempts)
+    lost = [attempt for attempt in attempts if attempt.lost]
     return {
-        **_waits(counted),
-        "never_started": sum(request not in started for request in asked),
+        **_waits(waits),
+        "never_started": len(unstarted),
         "span": last - first,
         "slot_seconds": used,
         "slot_use": min(used / offered, 1) if offered else None,
         "peak_slots": peak((each.started, each.ended, each.slots) for each in attempts),
-        "lost_attempts": sum(attempt.lost for attempt in attempts),
-        "lost_slot_seconds": _slot_seconds(attempt for attempt in attempts if attempt.lost),
-        "tenants": _by("tenant", counted, lambda attempt: attempt.request.options.get("tenant")),
-        "sizes": _by("slots", counted, lambda attempt: attempt.slots),
+        "lost_attempts": len(lost),
+        "lost_slot_seconds": _slot_seconds(lost),
+        "tenants": _by("tenant", waits, lambda attempt: attempt.request.options.get("tenant")),
+        "sizes": _by("slots", waits, lambda attempt: attempt.slots),
     }
 
 
@@ -57,6 +66,12 @@ def slots_of_hosts(settings: Declared, hosts: list[str]) -> int | None:
         if host in declared or not settings.get("declared_hosts_only")
         for own in [declared.get(host, {})]
     )
+
+
+def _is_too_late(attempt: Attempt) -> bool:
+    """What follows the end of history is not known."""
+    still_waits = attempt.request.still_waits
+    return still_waits is not None and attempt.started >= still_waits[1] - 0.001
 
 
 def _offered(
@@ -88,7 +103,7 @@ def _waits(attempts: list[Attempt]) -> Figures:
         else []
     )
     return {
-        "started": len(waits),
+        "started": sum(not _is_too_late(attempt) for attempt in attempts),
         "mean_wait": statistics.fmean(waits) if waits else None,
         "median_wait": cuts[9] if waits else None,
         "p95_wait": cuts[18] if waits else None,

@@ -27,14 +27,8 @@ from coordinator.simulation.settings import periods_of
 
 # Read to understand a request, and not asked for again.
 _NOT_REPLAYED = {
-    "depends_on",
-    "lasts",
-    "run_at",
-    "parent",
-    "hidden_key",
-    "model",
-    "memory",
-    "labels",
+    *("depends_on", "lasts", "run_at", "parent", "hidden_key", "erased_at"),
+    *("model", "memory", "labels"),
 }
 _USUAL_GRACE, _TIME_TO_REPORT = 10, 2  # as in `lasts`, of sql/gates/time_limits.sql
 
@@ -72,7 +66,7 @@ def present_settings(core: Core, resource: str) -> tuple[Declared | None, list[s
         return None, []
     budgets = _budgets(answer, [])
     answer = read_settings(core, {resource, *budgets}, None)
-    [period] = periods_of(answer, [resource], budgets, 0)
+    [period] = periods_of(answer, [resource], budgets, 0, None)
     return period.settings, _hosts(answer, resource, [period], [])
 
 
@@ -99,7 +93,10 @@ def read_history(
         raise InvalidArgument(f"nothing has started on {resource!r} in that time: try a longer one")
 
     start = max(since.timestamp(), min(row.ready for row in rows))
-    periods = periods_of(answer, names, budgets, start)
+    arrivals = {row.options.get("tenant"): row.enqueued for row in reversed(rows)}
+    periods = periods_of(answer, names, budgets, start, arrivals)
+    end = max(row.ended or answer["now"] for row in rows)
+    periods = periods[:1] + [period for period in periods[1:] if period.start < end]
     caveats = []
     if (alike := _with_the_last_layout(periods)) != periods:
         periods = alike
@@ -185,7 +182,7 @@ def _with_the_last_layout(periods: list[Period]) -> list[Period]:
 
 def _caveats(rows: list[Row]) -> list[str]:
     counts = Counter(key for row in rows for key in row.options)
-    counts.update(row.cause for row in rows if row.cause == "preempted")
+    counts["timed_out"] = sum(row.cause == "timeout" for row in rows)
     counts["parent"] += sum(row.state == "suspended" for row in rows)
     said = {
         "model": "The memory of models, and the time to load them, are left out.",
@@ -193,9 +190,25 @@ def _caveats(rows: list[Row]) -> list[str]:
         "labels": "Runners are taken to be there at once, whatever their labels.",
         "hidden_key": "Serial keys are left out, since this role may not read payloads.",
         "parent": "Children arrive and suspended jobs wake when they did, whatever they wait for.",
-        "preempted": "A job that is preempted is taken to start over.",
+        "erased_at": "Erased requests have lost any serial keys, and so do not wait in line.",
+        "part_of": "A gang holds all of its slots until its last member ends.",
+        "timed_out": "What timed out is lost under any longer limit too: its length is unknown.",
     }
     return [text for key, text in said.items() if counts[key]]
+
+
+def _times_to_stop(rows: list[Row]) -> dict[int, float]:
+    """A victim is taken to have been told when the request that got its slots became ready."""
+    starts = sorted((row.started, row.ready) for row in rows if row.started is not None)
+    stops = {}
+    for row in rows:
+        if row.cause == "preempted" and row.started and row.ended:
+            place = bisect.bisect(starts, (row.ended,))
+            for _, ready in starts[place : place + 1]:
+                longest = row.options.get("stop_grace", _USUAL_GRACE) + _TIME_TO_REPORT
+                if row.started < ready and 0 <= row.ended - ready <= longest:
+                    stops[row.id] = row.ended - ready
+    return stops
 
 
 class _Reader:
@@ -214,6 +227,8 @@ class _Reader:
                 for key in ((row.resource, row.task), ()):
                     lengths[key].append((row.ended or now) - row.started)
         self._usual = {key: statistics.median(seconds) for key, seconds in lengths.items()}
+        self._stops = _times_to_stop(rows)
+        self._usual_stop = statistics.median(self._stops.values() or [0])
 
     def read(self) -> None:
         demand = self._demand
@@ -230,12 +245,18 @@ class _Reader:
             if (rows[0].started or self._now) < demand.start:
                 running.add(request)
         demand.requests.sort(key=lambda request: (request not in running, request.came))
-        if guessed := sum(not rows[0].started for rows in self._chains()):
-            demand.caveats.append(
-                f"Requests that never started ({guessed:,}) are given their task's median run."
-            )
-        if unfinished := sum(row.state == "running" for row in self._rows):
-            demand.caveats.append(f"Requests that still run ({unfinished:,}) are taken to end now.")
+        counts = {
+            "Requests that never started ({:,}) are given their task's median run.": sum(
+                not rows[0].started for rows in self._chains()
+            ),
+            "Those that still wait ({:,}) count with at most their wait so far.": sum(
+                each.counted and each.still_waits is not None for each in demand.requests
+            ),
+            "Requests that still run ({:,}) are taken to end now.": sum(
+                row.state == "running" for row in self._rows
+            ),
+        }
+        demand.caveats += [text.format(count) for text, count in counts.items() if count]
 
     def _chains(self) -> Iterator[list[Row]]:
         """A request's attempts. A retry by hand is a request of its own."""
@@ -254,7 +275,12 @@ class _Reader:
         demand, first = self._demand, rows[0]
         request = Request(first.resource, first.task, self._options(first), first.ready, [])
         request.ran_on = first.host
-        request.counted = first.ready >= demand.start and first.state != "waiting"
+        request.had_limit = first.options.get("timeout", first.options.get("time_limit"))
+        request.stops_in = self._stops.get(first.id, self._usual_stop)
+        request.counted = first.ready >= demand.start
+        if first.state == "waiting":
+            request.still_waits = first.ready, self._now
+            request.counted &= (first.resource, first.task) in self._usual  # or none can run it
         if first.attempt == 1 and (needed := first.options.get("depends_on")):
             request.after = [self._by_id[id] for id in needed if id in self._by_id]
             if len(request.after) == len(needed):  # so it can be ready sooner than it was
@@ -271,7 +297,7 @@ class _Reader:
         for row, following in itertools.zip_longest(ran, ran[1:]):
             started, ended = max(row.started or 0, demand.start), row.ended or self._now
             slots = request.slots_of(demand.resource)
-            lost = row.cause in ("preempted", "timeout")
+            lost = row.cause if row.cause in ("preempted", "timeout") else None
             demand.attempts.append(Attempt(request, row.ready, started, ended, slots, lost))
             at_least = max(at_least, ended - started)
             if row.cause != "preempted" or following is None:  # the replay preempts for itself

@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import json
-import random
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,8 +15,8 @@ from coordinator.simulation.settings import FOR_EVER, declare
 
 _MICROSECONDS = 1_000_000
 # A transaction saves setting the SQL up for each step, and costs the dead rows that it keeps.
-_STEPS_PER_COMMIT = 16
-_STEPS_PER_VACUUM = 2048
+_STEPS_PER_COMMIT = 32
+_STEPS_PER_VACUUM = 512
 # With nothing left to come or to end, alarms are heeded while they still get something started.
 _MOST_IDLE_ALARMS = 1000
 _LONGEST_SILENCE = 400 * 86400 * _MICROSECONDS
@@ -35,7 +34,12 @@ class Scenario(NamedTuple):
 
 class Replayed(NamedTuple):
     attempts: list[Attempt]
-    refusals: Counter[str]
+    """In the order of their ends."""
+    refusals: list[str]
+
+
+Meet = Callable[[float, int | None, Replayed], bool]
+"""Asked before each arrival whether to stop. Gets a hash of what runs; None if any waits."""
 
 
 @dataclass(slots=True)
@@ -54,22 +58,30 @@ class _Lease:
     worker: _Worker | None
     job: int
     """Its own id, or that of the gang which it is a member of."""
-    started: int
-    lost: bool
-    preempted: bool = False
+    ends_at: float
+    cause: str | None
+    hash: int
 
 
 class Replay:
-    def __init__(self, conn: Connection, scenario: Scenario, report: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        conn: Connection,
+        scenario: Scenario,
+        report: Callable[[int], None],
+        meet: Meet | None = None,
+    ) -> None:
         self._conn = conn
         self._cursor = conn.cursor()
         self._scenario = scenario
         self._report = report
+        self._meet = meet
         self._now = _ticks(scenario.periods[0].start)
         self._alarm: int | None = None
+        self._any_waits = False
+        self._hash = 0
         self._events: list[tuple[int, int, Callable[..., None], Any]] = []
         self._order = itertools.count()
-        self._chance = random.Random(0)
         self._workers: dict[str, _Worker] = {}
         self._able: dict[str, list[_Worker]] = defaultdict(list)
         self._tasks: dict[tuple[str, str], str] = {}
@@ -78,9 +90,8 @@ class Replay:
         self._done: Counter[int] = Counter()
         self._leases: dict[int, _Lease] = {}
         self._members: Counter[int] = Counter()
-        self._latest: dict[int, int] = {}
-        self._attempts: list[Attempt] = []
-        self._refusals: Counter[str] = Counter()
+        self._latest: dict[int, Attempt] = {}
+        self._replayed = Replayed([], [])
         self._steps = 0
 
     def run(self) -> Replayed:
@@ -96,7 +107,6 @@ class Replay:
 
         idle_alarms = 0
         while self._events or self._may_still_start(idle_alarms):
-            started = len(self._attempts)
             if self._events and (self._alarm is None or self._events[0][0] <= self._alarm):
                 at, _, happen, subject = heapq.heappop(self._events)
                 self._now = max(self._now, at)
@@ -104,9 +114,9 @@ class Replay:
             else:
                 self._now = max(self._now, self._alarm or 0)
                 self._step({})
-            idle_alarms = 0 if self._events or len(self._attempts) > started else idle_alarms + 1
+            idle_alarms = 0 if self._events else idle_alarms + 1
         self._conn.execute("commit")
-        return Replayed(self._attempts, self._refusals)
+        return self._replayed
 
     def _may_still_start(self, idle_alarms: int) -> bool:
         soon = self._alarm is not None and self._alarm < self._now + _LONGEST_SILENCE
@@ -151,18 +161,23 @@ class Replay:
         return {"worker": worker.name, "finished": finished, "want": want, "seen": worker.seen}
 
     def _arrive(self, requests: list[Request]) -> None:
+        state = None if self._any_waits else self._hash
+        if self._meet and self._meet(requests[0].came, state, self._replayed):
+            self._events, self._alarm = [], None
+            return
         # One that depends on another of these needs its id.
         for _, group in itertools.groupby(requests, lambda r: (r.resource, r if r.after else None)):
             self._enqueue(list(group))
         self._report(len(requests))
 
     def _enqueue(self, requests: list[Request]) -> None:
-        arrivals = [self._as_arrival(request) for request in requests]
+        arrivals, first = [self._as_arrival(request) for request in requests], requests[0]
         # As an enqueue does, this wakes one idle worker, whose turn grants to all. Which one is
-        # luck, so it is the one that had the luck then.
+        # luck: that of the past if it is known, and else the same in every replay.
         idle = [w for w in self._able.get(arrivals[0]["task"], ()) if w.running < w.places]
-        idle = [worker for worker in idle if worker.host == requests[0].ran_on] or idle
-        call = self._exchange(self._chance.choice(idle)) if idle else {"turn": requests[0].resource}
+        idle = [worker for worker in idle if worker.host == first.ran_on] or idle
+        luck = hash((first.came, first.work[0].seconds)) >> 16
+        call = self._exchange(idle[luck % len(idle)]) if idle else {"turn": first.resource}
         self._step({"arrivals": arrivals, **call}, requests)
 
     def _as_arrival(self, request: Request) -> dict[str, Any]:
@@ -184,24 +199,23 @@ class Replay:
         if self._leases.get(lease.id) is not lease:  # it was preempted before its time
             return
         del self._leases[lease.id]
-        work = self._requests[lease.job].work
-        number = self._done[lease.job]
+        self._hash ^= lease.hash
+        works, number = self._requests[lease.job].work, self._done[lease.job]
+        work, preempted = works[number], lease.cause == "preempted"
         ending: dict[str, Any] = {"id": lease.id, "token": lease.token}
-        if lease.preempted:
+        if preempted:
             ending["state"] = "interrupted"
-        elif number + 1 < len(work) and (not lease.lost or work[number].timed_out):
-            ending["state"] = "suspended" if work[number].suspends else "failed"
-            ending |= {"retry": True, "spend": False}
-            ending["delay"] = work[number].pause
-        if work[number].usage and not lease.preempted and lease.id == lease.job:
-            ending["usage"] = work[number].usage
+        elif number + 1 < len(works) and (lease.cause is None or work.timed_out):
+            ending["state"] = "suspended" if work.suspends else "failed"
+            ending |= {"retry": True, "spend": False, "delay": work.pause}
+        if work.usage and not preempted and lease.id == lease.job:
+            ending["usage"] = work.usage
 
         self._members[lease.job] -= 1
         if not self._members[lease.job]:
-            self._done[lease.job] += not lease.preempted
-            attempt = self._attempts[place := self._latest[lease.job]]
-            lost = lease.lost or lease.preempted
-            self._attempts[place] = attempt._replace(ended=self._now / _MICROSECONDS, lost=lost)
+            self._done[lease.job] += not preempted
+            ended = self._latest[lease.job]._replace(ended=self._now / _MICROSECONDS)
+            self._replayed.attempts.append(ended._replace(lost=lease.cause))
         if lease.worker is None:
             self._step({"finished": [ending]})
         else:
@@ -215,26 +229,28 @@ class Replay:
         self._cursor.execute(
             "select _replay_step(%s::bigint, %s::jsonb)", [self._now, json.dumps(event)]
         )
-        [[(ids, grants, stopped, self._alarm)]] = self._cursor.fetchall()
+        [[(ids, grants, stopped, self._any_waits, alarm)]] = self._cursor.fetchall()
+        self._alarm = alarm if self._any_waits else None
         for request, id in zip(arrivals or (), ids, strict=True):
             self._accept(request, id)
         for grant in grants or ():
             self._start(*grant)
         for id in stopped or ():
-            if (lease := self._leases.get(id)) and not lease.preempted:
-                lease.preempted = self._preempts(lease)
+            self._preempt(self._leases.get(id))
         self._tidy()
 
-    def _preempts(self, lease: _Lease) -> bool:
-        """A member is also told to stop when another has failed, which is then no preemption."""
-        if any(at <= self._now and it is lease for at, _, _, it in self._events[:1]):
-            return False
-        self._at(self._now / _MICROSECONDS, self._end, lease)
-        return True
+    def _preempt(self, lease: _Lease | None) -> None:
+        """Unless it ends first. So do a gang's members, when they are told that another has."""
+        if lease is None or lease.cause == "preempted":
+            return
+        stops_at = self._now / _MICROSECONDS + self._requests[lease.job].stops_in
+        if stops_at < lease.ends_at:
+            lease.cause = "preempted"
+            self._at(stops_at, self._end, lease)
 
     def _accept(self, request: Request, id: int | str) -> None:
         if isinstance(id, str):
-            self._refusals[id] += 1
+            self._replayed.refusals.append(id)
             return
         self._requests[id] = request
         self._ids[request] = id
@@ -249,10 +265,9 @@ class Replay:
         request = self._requests[job]
         now = self._now / _MICROSECONDS
         if gang is None:
-            slots = request.slots_of(self._scenario.resource)
             self._report(id not in self._latest)
-            self._latest[id] = len(self._attempts)
-            self._attempts.append(Attempt(request, now - waited, now, now, slots))
+            slots = request.slots_of(self._scenario.resource)
+            self._latest[id] = Attempt(request, now - waited, now, now, slots)
         if weight == 0:  # a gang's job, which ends with its members
             return
         worker = self._workers[owner] if owner and delivery else None
@@ -260,13 +275,15 @@ class Replay:
             worker.running += 1
             worker.seen = max(worker.seen, delivery or 0)
         work = request.work[self._done[job]]
-        own = request.options.get("timeout", request.options.get("time_limit"))
-        # It did run this long under its own limit, and so only another cuts it short.
-        seconds = min(work.seconds, limit if limit and limit != own else lasts or work.seconds)
-        lost = work.timed_out or seconds < work.seconds
-        self._leases[id] = lease = _Lease(id, token, worker, job, self._now, lost)
+        # It did run this long under the limit that it had, and so only another cuts it short.
+        seconds = min(work.seconds, limit) if limit and limit != request.had_limit else work.seconds
+        cause = "timeout" if work.timed_out or seconds < work.seconds else None
+        ends_at = now + min(seconds, lasts - 1 if lasts else seconds)
+        state = hash((request, owner, self._done[job], round(now, 3), round(waited, 3)))
+        self._leases[id] = lease = _Lease(id, token, worker, job, ends_at, cause, state)
+        self._hash ^= state
         self._members[job] += 1
-        self._at(now + min(seconds, lasts - 1 if lasts else seconds), self._end, lease)
+        self._at(ends_at, self._end, lease)
 
     def _tidy(self) -> None:
         self._steps += 1

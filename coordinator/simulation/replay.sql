@@ -31,7 +31,8 @@ exception when others then
 end $$;
 
 -- Something happens at p_at: requests arrive, a worker calls in, a ticket is released, a request is
--- withdrawn, or else a resource is given a turn. Returns what that started and stopped, and the next alarm.
+-- withdrawn, or else a resource is given a turn. Returns what that started and stopped, whether anything
+-- waits, and the next alarm.
 create function _replay_step(p_at bigint, p_event jsonb) returns json
 language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set enable_hashjoin = off set enable_mergejoin = off set enable_hashagg = off set enable_memoize = off as $$
@@ -67,6 +68,7 @@ begin
             options -> 'part_of', coalesce(options -> 'timeout', options -> 'time_limit'), options -> 'lasts'))
         from _lease where admitted_at = v_now),
         case when bool_or(placed) then (select json_agg(id) from _mark where kind = 'give_way') end,
+        sum(depth + parked) > 0,
         (extract(epoch from min(least(due_at, alarm_at))) * 1000000)::bigint)
     into v_answer from _ledger;
     return v_answer;

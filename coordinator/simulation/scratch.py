@@ -33,7 +33,7 @@ _SETTINGS = {
 _JANITOR = """
     read -r line
     for file in $(cd "$0" && find . -name postmaster.pid); do
-        kill -QUIT "$(head -n 1 "$0/$file")" && sleep 1
+        kill -QUIT "$(head -n 1 "$0/$file")" 2>/dev/null && sleep 1
     done
     exec rm -rf "$0"
 """

@@ -2,10 +2,14 @@
 
 import itertools
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import psycopg
+
+from coordinator.errors import InvalidArgument
 from coordinator.simulation.demand import Declared, Period
 from coordinator.simulation.scratch import Connection
 
@@ -21,18 +25,34 @@ _Things = dict[tuple[str, str, str | None], dict[str, Any]]
 
 
 def periods_of(
-    answer: dict[str, Any], resources: Iterable[str], budgets: Iterable[str], start: float
+    answer: dict[str, Any],
+    resources: Iterable[str],
+    budgets: Iterable[str],
+    start: float,
+    arrivals: Mapping[str | None, float] | None,
 ) -> list[Period]:
-    """Undoes the changes in an answer of `replay_settings`, and then makes them one by one."""
+    """Undoes the changes in an answer of `replay_settings`, and then makes them one by one.
+
+    `arrivals` has each tenant's first. Before that, its settings do not matter.
+    """
+
+    def matters_from(kind: str, part: str | None) -> float:
+        if arrivals is None or kind == "host" or part in (None, "*"):
+            return start
+        return max(arrivals.get(part, math.inf), start)
+
     things: _Things = defaultdict(dict)
     for kind, name, part, setting, value in answer["settings"]:
-        things[kind, name, part][setting] = value
+        if matters_from(kind, part) < math.inf:
+            things[kind, name, part][setting] = value
     # These cannot change while a budget exists.
     terms = {
         name: _only(things["budget", name, None], ("per_tenant", "period", "time_zone"))
         for name in budgets
     }
-    changes = [change for change in answer["changes"] if change[0] > start]
+    changes = [
+        change for change in answer["changes"] if change[0] > matters_from(change[1], change[3])
+    ]
     for _, kind, name, part, setting, old, _ in reversed(changes):
         things[kind, name, part][setting] = old
 
@@ -40,6 +60,8 @@ def periods_of(
     for at, together in itertools.groupby(sorted(changes, key=lambda c: c[0]), lambda c: c[0]):
         for _, kind, name, part, setting, _, new in together:
             things[kind, name, part][setting] = new
+            if (kind, part, setting) == ("budget", None, "limits"):  # a dropped name is used again
+                things[kind, name, part].pop("retired_at", None)
         periods.append(_period(at, things, resources, terms))
     return distinct(periods)
 
@@ -61,7 +83,16 @@ def declare(conn: Connection, period: Period) -> None:
     }
     paused = "select pause(name) from resources where name = any(%s) and state <> 'paused'"
     conn.execute(paused, [list(period.paused)])  # first, or more capacity would be given out
-    conn.execute("select from apply(%s)", [json.dumps(period.settings | {"resources": resources})])
+    budgets = {  # one that did not exist then holds nothing back
+        name: settings | {"limits": settings["limits"] or {"requests": None}}
+        for name, settings in period.settings["budgets"].items()
+    }
+    try:
+        conn.execute(
+            "select from apply(%s)", [json.dumps({"resources": resources, "budgets": budgets})]
+        )
+    except psycopg.DataError as error:
+        raise InvalidArgument(error.diag.message_primary) from None
     conn.execute(paused, [list(period.paused)])
     conn.execute(
         "select resume(name) from resources where name <> all(%s) and state = 'paused'",

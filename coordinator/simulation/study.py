@@ -3,23 +3,23 @@
 import os
 import statistics
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-import psycopg
-
 from coordinator.client.core import Core
 from coordinator.errors import InvalidArgument, UnknownResource
 from coordinator.simulation import caveats, crews
 from coordinator.simulation.caveats import Outcome
-from coordinator.simulation.changes import Point, Variant, is_by_host, points_of, vary
+from coordinator.simulation.changes import Point, Variant, is_by_host, points_of, variants_of
 from coordinator.simulation.demand import Demand
 from coordinator.simulation.figures import Figures, measure
+from coordinator.simulation.halves import can_halve, in_halves
 from coordinator.simulation.history import present_settings, read_history
-from coordinator.simulation.replay import Replay, Scenario
+from coordinator.simulation.replay import Meet, Replay, Replayed, Scenario
 from coordinator.simulation.scratch import Scratch, scratch_server
 from coordinator.simulation.settings import declare
 from coordinator.simulation.trace import read_trace
@@ -80,8 +80,8 @@ def study(
     if demand.attempts:
         known = demand.periods if trace is None else []
         was = measure(resource, demand.requests, demand.attempts, known, demand.hosts)
-    variants = [vary(demand, point) for point in points]
-    own = [vary(demand, {})] if replays_own else []
+    variants = variants_of(demand, points)
+    own = variants_of(demand, [{}]) if replays_own else []
     with scratch_server() as scratch:
         replays = _Replays(scratch, demand, stop, report)
         replays.check(variants)
@@ -163,15 +163,8 @@ class _Replays:
         """So that a bad value is refused before the first replay, and not after it."""
         with self._scratch.database() as conn:
             for variant in variants:
-                try:
-                    with conn.transaction(force_rollback=True):
-                        for period in variant.periods:
-                            declare(conn, period)
-                except psycopg.DataError as error:
-                    where = f"resources.{self._demand.resource}."
-                    raise InvalidArgument(
-                        str(error.diag.message_primary).removeprefix(where)
-                    ) from None
+                with conn.transaction(force_rollback=True):
+                    declare(conn, variant.periods[-1])
 
     def run(self, what: str, runs: list[tuple[Variant, crews.Guess]]) -> list[Outcome]:
         done, total = 0, 2 * sum(len(variant.requests) for variant, _ in runs)
@@ -181,10 +174,12 @@ class _Replays:
             nonlocal done
             with lock:
                 done += more
-                self._report(what, done, total)
+                self._report(what, min(done, total - 1), total)
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE)) as pool:
-            futures = [pool.submit(self._replay, *each, count) for each in runs]
+        cores = min(os.cpu_count() or 1, _MOST_AT_ONCE)
+        has_spare = cores >= 2 * len(runs)
+        with ThreadPoolExecutor(cores) as pool:
+            futures = [pool.submit(self._replay, *each, has_spare, count) for each in runs]
             try:
                 for future in as_completed(futures):
                     future.result()
@@ -192,17 +187,21 @@ class _Replays:
                 self._stop.set()
                 pool.shutdown(cancel_futures=True)
                 raise
-        count(total - done)
+        self._report(what, total, total)
         return [future.result() for future in futures]
 
     def _replay(
-        self, variant: Variant, guess: crews.Guess, count: Callable[[int], None]
+        self, variant: Variant, guess: crews.Guess, has_spare: bool, count: Callable[[int], None]
     ) -> Outcome:
+        def replay(scenario: Scenario, meet: Meet | None = None) -> Replayed:
+            with self._scratch.database() as conn:
+                return Replay(conn, scenario, count, meet).run()
+
         demand = self._demand
         requests, periods, hosts, concurrency = variant
         workers = crews.hire(demand, guess, hosts if is_by_host(periods) else [], concurrency)
         scenario = Scenario(demand.resource, requests, periods, workers, demand.limits)
-        with self._scratch.database() as conn:
-            attempts, refusals = Replay(conn, scenario, count).run()
+        halves = has_spare and can_halve(scenario)
+        attempts, refusals = in_halves(scenario, replay) if halves else replay(scenario)
         figures = measure(demand.resource, requests, attempts, periods, hosts)
-        return Outcome(variant, attempts, refusals, figures)
+        return Outcome(variant, attempts, Counter(refusals), figures)

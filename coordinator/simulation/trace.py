@@ -35,6 +35,7 @@ FIELDS = {
     "requires": "",
     "hosts": "",
     "resource": "",
+    "cause": "state",
 }
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
@@ -70,6 +71,8 @@ def read_trace(
     for job in trace.jobs():
         if job.pop("resource", resource) != resource:
             left_out["are of other resources"] += 1
+        elif job.pop("cause", "").lower() == "preempted":  # the replay preempts for itself
+            left_out["were preempted"] += 1
         elif job.get("weight") == 0:
             left_out["take no slots"] += 1
         elif "duration" not in job:
@@ -88,6 +91,7 @@ def read_trace(
     for job in jobs:
         came, seconds, started = job.pop("submitted"), job.pop("duration"), job.pop("started", None)
         demand.requests.append(request := Request(resource, "job", job, came, [Work(seconds)]))
+        request.had_limit = job.get("timeout")
         if started is not None:
             slots = request.slots_of(resource)
             demand.attempts.append(Attempt(request, came, started, started + seconds, slots))
@@ -179,7 +183,8 @@ class _Trace:
         if (ended := job.pop("ended", None)) is not None and "started" in job:
             if ended < job["started"]:
                 self._refuse(row, "ended", "it ends before it starts")
-            job.setdefault("duration", ended - job["started"])
+            if "duration" not in job or "duration" not in self._mapped:  # which may be rounded
+                job["duration"] = ended - job["started"]
         if "started" in self.sources and "started" not in job and not job.get("duration"):
             job.pop("duration", None)
 
@@ -277,7 +282,7 @@ class _Trace:
             elif spec.strip() in header:
                 sources[field] = source(spec)
             elif scaled := re.fullmatch(r"([^:]+)\*\s*([0-9]*\.?[0-9]*[1-9][0-9]*)", spec):
-                if field in ("tenant", "preemptible", "requires", "resource"):
+                if field in ("tenant", "preemptible", "requires", "resource", "cause"):
                     raise InvalidArgument(f"{field} is no number, so it cannot be multiplied")
                 sources[field] = source(scaled[1], str, float(scaled[2]))
             elif spec.strip().lower() != "none":

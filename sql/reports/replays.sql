@@ -17,7 +17,8 @@ language sql stable set intervalstyle = 'postgres' as $$
             from _rate where resource_id = r.id) own (kind, part, settings)
         where r.name = any(p_names)
         union all
-        select 'budget', b.name, null, to_jsonb(b) from _budget b where b.name = any(p_names) and b.retired_at is null
+        (select distinct on (b.name) 'budget', b.name, null, to_jsonb(b) from _budget b where b.name = any(p_names)
+        order by b.name, b.retired_at desc)
         union all
         select 'budget', b.name, a.tenant, jsonb_build_object('limits', a.limits)
         from _budget b join _account a on a.budget_id = b.id
@@ -49,7 +50,7 @@ language sql immutable as $$
     select _only(p_options, '{
         priority, interactive, verification, unblocks, priority_ceiling, tenant, weight, cost, queue_timeout, timeout,
         time_limit, stop_grace, also, serial_limit, requires, hosts, preemptible, budget, estimated_input_tokens,
-        max_output_tokens, depends_on, lasts, part_of, run_at, parent, model, memory, labels}'::text[]
+        max_output_tokens, depends_on, lasts, part_of, run_at, parent, erased_at, model, memory, labels}'::text[]
         || case when p_with_keys then '{serial_key}'::text[] end)
         || case when not p_with_keys and p_options ? 'serial_key' then '{"hidden_key": true}' else '{}' end::jsonb
 $$;

@@ -13,7 +13,7 @@ from coordinator.cli.batch.lines import spool_lines
 from coordinator.db.target import resolve_schema
 from coordinator.durations import parse_seconds
 from coordinator.runners.provisioner import config as provisioner_config
-from coordinator.simulation.changes import points_of, vary
+from coordinator.simulation.changes import points_of, variants_of
 from coordinator.simulation.demand import MAX_REQUESTS, Demand, Period
 from coordinator.tomlfile import read_toml
 from tests.promises.sample import take
@@ -315,8 +315,8 @@ def toml(text):
 
 def simulated_hosts(rig, n):
     demand = Demand("gpu", [], [Period(0, {"resources": {"gpu": {}}, "budgets": {}})], [], [])
-    [point] = points_of({"per_host": 8, "hosts": n})
-    return len(vary(demand, point).hosts) == n
+    [variant] = variants_of(demand, points_of({"per_host": 8, "hosts": n}))
+    return len(variant.hosts) == n
 
 
 PROBES = {

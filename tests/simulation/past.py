@@ -13,7 +13,7 @@ FOR_EVER = timedelta(days=400)
 class Past:
     def __init__(self, kernel, clock):
         self.kernel, self.clock = kernel, clock
-        self.start, self.now = clock.now, 0.0
+        self.start, self.now, self.stops_in = clock.now, 0.0, 0
         self.events, self.order = [], itertools.count()
         self.workers, self.plans, self.held, self.ids = {}, {}, {}, []
 
@@ -85,7 +85,7 @@ class Past:
             if lease[:2] not in self.held:
                 self.at(self.now + self.plans[lease.gang or lease.id][0][0], self._end, lease)
             if lease.stop_reason == "preempted":
-                self.at(self.now, self._end, lease, preempted=True)
+                self.at(self.now + self.stops_in, self._end, lease, preempted=True)
             self.held[lease[:2]] = lease
 
     def _end(self, lease, preempted=False):

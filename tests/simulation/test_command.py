@@ -69,6 +69,7 @@ def test_lists_of_values_make_curves(cli, arguments):
         ("budgets.spend.usd=2", "no such budget takes part; there are none"),
         ("hosts=2", "hosts has no effect without per_host"),
         ("per_host=2", "no host is known"),
+        ("time_limit=0", "time_limit must be above 0"),
         ("preemptible=2", "preemptible must be true or false"),
         ("time_limit=long", "time_limit: 'long' is not a duration"),
         (f"max_depth={','.join('1' * 65)}", "limit of 64 replays"),
@@ -77,6 +78,12 @@ def test_lists_of_values_make_curves(cli, arguments):
 def test_a_bad_setting_is_named(cli, arguments, setting, message):
     status = 2 if setting in ("tenant_limit", "tenant_limit=1,000") else 1
     assert message in cli(*arguments, "--set", "capacity=2", "--set", setting, status=status).stderr
+
+
+def test_a_budget_can_be_made_up_but_not_its_kind_of_charge(cli, arguments):
+    asked = *arguments, "--set", "capacity=4", "--set", "budget=b", "--set"
+    assert cli.json(*asked, "budgets.b.requests=1")["never_started"] == 1
+    assert "budgets.b.uds: nothing is charged so" in cli.refuses(*asked, "budgets.b.uds=1")
 
 
 def test_it_needs_demand_and_a_place_for_its_chart(cli, arguments):

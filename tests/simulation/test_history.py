@@ -127,6 +127,25 @@ def backfill_and_preemption(past):
     )
 
 
+def slow_victims(past):
+    past.declare(capacity=3)
+    past.stops_in = 4
+    past.at(0, past.job, 5000, weight=3, preemptible=True, priority=-1)
+    return lambda chance, seconds: past.job(seconds)
+
+
+def a_passing_budget(past):
+    past.declare(capacity=5)
+    past.at(20, past.kernel.set_budget, "spend", {"usd": 3}, per_tenant=True)
+    past.at(80, past.kernel.drop_budget, "spend")
+
+    def make(chance, seconds):
+        charged = {"budget": "spend", "cost": {"usd": 1}, "tenant": "a"}
+        past.job(seconds, **(charged if 20 < past.now < 80 else {}))
+
+    return make
+
+
 def declared_limits(past):
     past.declare(capacity=8, backfill=True)
     past.hire("worker", timeout=31)
@@ -159,7 +178,7 @@ def a_late_worker(past):
 MIXES = [
     *(tenants, rates, budget, keys_and_dependencies, also, tickets_that_give_up),
     *(retries_and_sleeps, changes, backfill_and_preemption, declared_limits, hosts_and_gangs),
-    *(few_workers, a_late_worker),
+    *(slow_victims, a_passing_budget, few_workers, a_late_worker),
 ]
 
 
@@ -228,7 +247,11 @@ def test_work_from_before_the_period_takes_slots_and_work_that_still_runs_counts
     past.at(50, lambda: None)
     past.run(until=51)
     study = co.simulate("gpu", since=past.start + timedelta(seconds=10))
-    assert figures(study.was) == close_to((20, 20, 1)) == figures(study.replayed)
+    # One waited from 20 to 40, and one has waited since 25.
+    assert figures(study.was) == close_to((22.5, 24.75, 1)) == figures(study.replayed)
+    assert study.was["never_started"] == study.replayed["never_started"] == 1
+    more = co.simulate("gpu", since=past.start + timedelta(seconds=10), settings={"capacity": 4})
+    assert (*figures(more), more.never_started) == close_to((0, 0, 2, 0))
     assert study.was["slot_seconds"] == close_to(20 + 10 + 10)
     assert study.was["slot_use"] == close_to(1)
     assert "Requests that still run (1) are taken to end now." in study.caveats
@@ -244,6 +267,29 @@ def test_tickets_of_a_host_that_is_taken_away_go_elsewhere(past, co):
     past.run()
     study = co.simulate("gpu", since=past.start, settings={"hosts": [1, 2]})
     assert [point["mean_wait"] for point in study.curve] == close_to([10, 10 / 3])
+
+
+def test_added_hosts_are_like_the_most_used_unless_they_are_set(past, co):
+    past.declare(per_host=1, hosts={"h1": {"tags": ["a100"]}})
+    past.hire("worker", "h1")
+    for _ in range(2):
+        past.at(0, past.job, 10, requires=["a100"])
+    past.run()
+    for asked, waits in [({}, [5, 0]), ({"hosts.new-1.tags": ["none"]}, [5, 5])]:
+        study = co.simulate("gpu", since=past.start, settings={"hosts": [1, 2], **asked})
+        assert [point["mean_wait"] for point in study.curve] == close_to(waits)
+
+
+def test_changes_that_no_request_met_are_not_replayed(past, co):
+    past.declare(capacity=1)
+    past.at(0, past.ticket, 100)
+    for number in range(1, 9):
+        past.at(number, past.kernel.set_tenant, "gpu", f"t{number}", slot_limit=1)
+    past.at(10, past.ticket, 10, tenant="t1")
+    past.at(200, past.kernel.pause, "gpu")
+    past.run()
+    [period] = read_history(co._core, "gpu", past.start, None, lambda _: None).periods
+    assert period.settings["resources"]["gpu"]["tenants"] == {"t1": {"slot_limit": 1}}
 
 
 def test_it_says_when_the_rules_do_not_explain_the_past(past, co):

@@ -1,9 +1,15 @@
 """Traces: how they are read, and what a replay makes of them."""
 
+import os
+import random
+
 import pytest
 
 from coordinator import InvalidArgument, TooLarge, UnknownResource
+from coordinator.simulation import halves
 from coordinator.simulation import trace as reading
+from coordinator.simulation.replay import Replay
+from tests.support import wait_until
 
 CLEAN = """\
 submitted,duration,weight,tenant
@@ -149,6 +155,16 @@ JobID|Account|QOS|Submit|Start|End|AllocTRES|TimelimitRaw
             read(sacct, **wrong)
 
 
+def test_an_export_of_history_gives_the_resources_attempts_that_were_not_preempted(read):
+    demand = read("""\
+resource,state,cause,ready_at,admitted_at,finished_at,ran
+gpu,interrupted,preempted,0,0,5,5
+gpu,completed,,5,6,16.4,16
+cpu,completed,,5,6,7,1
+""")
+    assert jobs_of(demand) == [(0, pytest.approx(10.4), 1, None)]
+
+
 def test_too_many_rows_are_refused(read, monkeypatch):
     monkeypatch.setattr(reading, "MAX_REQUESTS", 2)
     with pytest.raises(TooLarge, match="limit of 2 rows"):
@@ -173,8 +189,42 @@ def test_backfill_preemption_and_time_limits_do_what_they_do_live(co, file):
     preempting = replay(preemptible=True)
     assert (preempting.lost_attempts, round(preempting.lost_slot_seconds)) == (1, 20)
     assert (preempting.started, round(preempting.slot_seconds)) == (4, 660)
-    cut = replay(default_time_limit="50s")
-    assert (cut.lost_attempts, round(cut.lost_slot_seconds)) == (2, 300)
+    assert any("stops at once" in text for text in preempting.caveats)
+    for limit in ("default_time_limit", "time_limit"):
+        cut = replay(**{limit: "95s"})
+        assert (cut.lost_attempts, round(cut.lost_slot_seconds)) == (2, 570)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seconds", "meets"), [(12, True), (250, False)])
+def test_a_replay_in_halves_is_the_whole_one(co, file, monkeypatch, seconds, meets):
+    chance = random.Random(1)
+    rows = [
+        f"{chance.uniform(0, 800)},{chance.uniform(1, seconds)},{chance.choice('11249')},{n % 2}"
+        for n in range(200)
+    ]
+    trace = file("\n".join(["submitted,duration,weight,priority", *rows]))
+    asked = {"per_host": 4, "hosts": 2, "backfill": True, "time_limit": "2x", "preemptible": True}
+    whole = co.simulate("gpu", trace=trace, settings=asked)
+
+    stops = []
+    run = Replay.run
+
+    def one_after_the_other(self):  # so that the second half has been wherever the first looks
+        if len(self._scenario.requests) == len(rows):
+            wait_until(lambda: stops)
+        replayed = run(self)
+        stops.append(len(self._ids) + len(replayed.refusals))
+        return replayed
+
+    monkeypatch.setattr(Replay, "run", one_after_the_other)
+    monkeypatch.setattr(halves, "LEAST_REQUESTS", 100)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    halved = co.simulate("gpu", trace=trace, settings=asked)
+    assert (stops[0], stops[1] < len(rows)) == (len(rows) / 2, meets)
+    assert halved.caveats == whole.caveats
+    for key in ("started", "mean_wait", "p95_wait", "slot_seconds", "lost_slot_seconds"):
+        assert halved[key] == pytest.approx(whole[key], rel=0.0001), key
 
 
 def test_it_says_why_a_setting_falls_short(co, file):
