@@ -16,12 +16,10 @@ from coordinator.simulation.settings import FOR_EVER, declare
 _MICROSECONDS = 1_000_000
 # A transaction saves setting the SQL up for each step, and costs the dead rows that it keeps.
 _STEPS_PER_COMMIT = 32
-_STEPS_PER_VACUUM = 512
+_STEPS_PER_VACUUM = 1024
 # With nothing left to come or to end, alarms are heeded while they still get something started.
 _MOST_IDLE_ALARMS = 1000
 _LONGEST_SILENCE = 400 * 86400 * _MICROSECONDS
-_VACUUM = "vacuum (truncate off) _waiting, _lease, _lane, _arrival, _ledger, _worker, _host, _mark"
-_VACUUM += ", _wait, _running, _promise, _tenant"
 
 
 class Scenario(NamedTuple):
@@ -49,6 +47,10 @@ class _Worker:
     places: int = 0
     running: int = 0
     seen: int = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self.running < self.places or self.places == AMPLE
 
 
 @dataclass(slots=True)
@@ -157,7 +159,7 @@ class Replay:
         self._step(self._exchange(worker))
 
     def _exchange(self, worker: _Worker, *finished: dict[str, Any]) -> dict[str, Any]:
-        want = AMPLE if worker.places == AMPLE else max(worker.places - worker.running, 0)
+        want = max(worker.places - worker.running, AMPLE // 2 if worker.places == AMPLE else 0)
         return {"worker": worker.name, "finished": finished, "want": want, "seen": worker.seen}
 
     def _arrive(self, requests: list[Request]) -> None:
@@ -174,10 +176,13 @@ class Replay:
         arrivals, first = [self._as_arrival(request) for request in requests], requests[0]
         # As an enqueue does, this wakes one idle worker, whose turn grants to all. Which one is
         # luck: that of the past if it is known, and else the same in every replay.
-        idle = [w for w in self._able.get(arrivals[0]["task"], ()) if w.running < w.places]
+        idle = [w for w in self._able.get(arrivals[0]["task"], ()) if w.has_room]
         idle = [worker for worker in idle if worker.host == first.ran_on] or idle
         luck = hash((first.came, first.work[0].seconds)) >> 16
-        call = self._exchange(idle[luck % len(idle)]) if idle else {"turn": first.resource}
+        woken = idle[luck % len(idle)] if idle else None
+        call = {"turn": first.resource, "woken": woken and woken.name}  # its offer stands
+        if woken and woken.running >= AMPLE // 2:
+            call = self._exchange(woken)
         self._step({"arrivals": arrivals, **call}, requests)
 
     def _as_arrival(self, request: Request) -> dict[str, Any]:
@@ -288,7 +293,10 @@ class Replay:
     def _tidy(self) -> None:
         self._steps += 1
         if self._steps % _STEPS_PER_VACUUM == 0:
-            for statement in ("commit", _VACUUM, "begin"):
+            [(tables,)] = self._conn.execute(
+                "select string_agg(name::text, ',') from _replay_table"
+            )
+            for statement in ("commit", f"vacuum (truncate off) {tables}", "begin"):
                 self._conn.execute(statement)
         elif self._steps % _STEPS_PER_COMMIT == 0:
             self._conn.execute("commit and chain")

@@ -9,6 +9,15 @@ create table _history_of_replay partition of _history default;
 create or replace function _ensure_partition(p_day date) returns date language sql return p_day;
 create or replace function _first_planned_day() returns date language sql immutable return date '0001-01-01';
 
+-- The tables that every turn writes.
+create view _replay_table as
+select unnest('{_waiting, _lease, _lane, _arrival, _ledger, _worker, _host, _mark, _wait, _running, _promise, _tenant,
+    _history_of_replay}'::regclass[]) as name;
+do $$
+begin
+    execute (select string_agg(format('alter table %s set unlogged', name), '; ') from _replay_table);
+end $$;
+
 create index on _lease (admitted_at);
 create index on _mark (id) where kind = 'give_way';
 
@@ -57,7 +66,7 @@ begin
     elsif p_event ? 'withdraw' then
         perform cancel((p_event -> 'withdraw')::bigint);
     elsif p_event ? 'turn' then
-        perform _take_turn((_find_resource(p_event ->> 'turn')).id);
+        perform _take_turn((_find_resource(p_event ->> 'turn')).id, row(p_event ->> 'woken', null, null)::_caller);
     else
         perform _take_turn(resource_id) from unnest(array(
             select resource_id from _ledger where least(due_at, alarm_at) <= v_now)) resource_id;
