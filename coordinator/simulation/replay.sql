@@ -82,3 +82,5 @@ begin
     into v_answer from _ledger;
     return v_answer;
 end $$;
+
+alter function exchange reset all;  -- _replay_step has set the same
