@@ -1,6 +1,7 @@
 """Replays demand through the real SQL, on a stopped clock, in a scratch database.
 
-history.py, trace.py, cells.py    where demand comes from
+history.py, attempts.py           demand, from a live installation
+trace.py, cells.py                demand, from a file
 settings.py, changes.py           what it is replayed under
 crews.py                          the workers that take its jobs
 scratch.py, replay.py, halves.py  the replay
