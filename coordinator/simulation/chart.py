@@ -74,11 +74,9 @@ def _curves(panel: Element, study: Mapping[str, Any], key: str) -> dict[str, str
         for x, wait in dots:
             dot = _add(panel, "circle", cx=x, cy=_y(wait, scale), r=4, fill=colour)
             _add(dot, "title", duration(wait))
-        for x, point in zip(xs, points, strict=True):
-            if point["never_started"]:
-                note = f"{point['never_started']:,} never start"
-                y = _y(point[key] or 0, scale) - 9
-                _add(panel, "text", note, x=x, y=y, fill=colour, text_anchor="middle")
+    for x, *above in zip(xs, *lines.values(), strict=True):
+        if most := max(point["never_started"] for point in above):
+            _add(panel, "text", f"{most:,} never start", x=x, y=_TOP - 4, text_anchor="middle")
     return legend
 
 

@@ -33,14 +33,16 @@ def measure(
             waits.append(Attempt(request, ready, now, now, request.slots_of(resource)))
     first = min((attempt.started for attempt in attempts), default=0)
     last = max((attempt.ended for attempt in attempts), default=0)
-    offered = _offered(resource, periods, hosts, first, last)
-    used = _slot_seconds(attempts)
+    # Later, only a few long jobs may be left, since demand stops where the record does.
+    until = max((each.started for each in attempts if each.started > first + 0.1), default=last)
+    offered = _offered(resource, periods, hosts, first, until)
+    used = _slot_seconds(each._replace(ended=min(each.ended, until)) for each in attempts)
     lost = [attempt for attempt in attempts if attempt.lost]
     return {
         **_waits(waits),
         "never_started": len(unstarted),
         "span": last - first,
-        "slot_seconds": used,
+        "slot_seconds": _slot_seconds(attempts),
         "slot_use": min(used / offered, 1) if offered else None,
         "peak_slots": peak((each.started, each.ended, each.slots) for each in attempts),
         "lost_attempts": len(lost),

@@ -28,7 +28,7 @@ def test_a_table_and_a_chart_show_the_past_beside_the_prediction(cli, arguments)
     assert ["as", "it", "was", "2", "30s", "30s", "57s", "1m", "0", "█" * 20] in lines
     assert ["would", "be", "2", "25s", "25s", "47.5s", "50s", "0", "█" * 17] in lines
     assert ["acme", "would", "be", "1", "50s", "50s", "50s", "50s"] in lines
-    assert ["would", "be", "75%", "2", "3m", "2m", "0", "0s"] in lines
+    assert ["would", "be", "100%", "2", "3m", "2m", "0", "0s"] in lines
     assert "never submitted" in done.stdout
     assert "\x1b" not in done.stdout
     assert done.stderr.startswith("coordinator: Replaying: ")

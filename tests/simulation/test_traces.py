@@ -180,7 +180,7 @@ def test_backfill_preemption_and_time_limits_do_what_they_do_live(co, file):
     without, backfilled = replay(time_limit="2x", backfill=[False, True]).curve
     assert without["mean_wait"] == pytest.approx((90 + 180) / 3, abs=0.01)
     assert backfilled["mean_wait"] == pytest.approx(90 / 3, abs=0.01)
-    assert backfilled["slot_use"] == pytest.approx(640 / 800, abs=0.001)
+    assert backfilled["slot_use"] == pytest.approx(240 / 400, abs=0.001)
     assert [(size["slots"], round(size["max_wait"])) for size in backfilled["sizes"]] == [
         (2, 0),
         (4, 90),
