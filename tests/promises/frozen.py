@@ -3,6 +3,7 @@
 import json
 import lzma
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,7 @@ def run(program, dsn, *options, script=None):
 
 def dump(dsn, *options):
     text = run("pg_dump", dsn, "--no-owner", "--encoding=UTF8", *options)
+    text = re.sub(r"CONSTRAINT \w+_not_null ", "", text)  # names that PostgreSQL 18 makes up
     noise = ("\\restrict ", "\\unrestrict ", "-- Dumped ")  # a random key, and versions
     return "".join(line for line in text.splitlines(keepends=True) if not line.startswith(noise))
 

@@ -74,4 +74,6 @@ def test_a_small_body_of_huge_numbers_is_refused_before_they_are_written_out(rig
     with capped(rig.kernel.conn):
         for number in ("1e130000", "0e-16000"):
             assert enqueue(f'{{"k": [{",".join([number] * 50_000)}]}}') == 413
+    keyed = {"arguments": {"task": "idle", "idempotency_key": "12e3456789012ab"}}
+    assert rig.operator.post("/v1/sql/functions/enqueue", json=keyed).status_code == 200
     assert enqueue(json.dumps({"text": "1e130000," * 50_000, "number": 1e300})) == 200

@@ -373,7 +373,9 @@ def _json(name: str, value: Any, kind: type[Any]) -> Any:
 
 def _check_exponents(name: str, value: Any) -> None:
     """PostgreSQL spells out 1e100000 to measure it, so 80 kB of those would cost a gigabyte."""
-    if not (isinstance(value, str) and _LARGE_EXPONENT.search(value)):
+    # One number alone does no harm, and a hash such as 12e3456789ab is none.
+    is_nested = isinstance(value, str) and value.lstrip()[:1] in ("[", "{")
+    if not (is_nested and _LARGE_EXPONENT.search(value)):
         return
     numbers: list[str] = []
 

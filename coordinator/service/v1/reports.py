@@ -19,7 +19,7 @@ from coordinator.service.v1.common import Body, Interval, Name, QueryTime
 router = APIRouter(tags=["reports"])
 
 NameFilter = Annotated[str | None, Query(min_length=1, max_length=255)]
-NamesFilter = Annotated[list[Name] | None, Query(max_length=1000, description="Repeatable.")]
+NamesFilter = Annotated[list[Name] | None, Query(max_length=50, description="Repeatable.")]
 
 
 class ViewRow(BaseModel):
