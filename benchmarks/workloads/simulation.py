@@ -203,6 +203,6 @@ WORKLOADS = [
             for name in ("own", "twice")
             for figure in ("mean", "p95")
         ],
-        most_rounds=3,
+        most_rounds=1,
     ),
 ]
