@@ -34,7 +34,7 @@ def feed(
             metavar="FILE", dir_okay=False, help="Add to this. Not even a crash repeats a line."
         ),
     ] = None,
-    resource: Annotated[list[str] | None, o.text_option("--resource", "-r", help=o.ONLY)] = None,
+    resource: o.ResourceFilter = None,
     tenant: o.Filter = None,
     task: o.Filter = None,
 ) -> None:

@@ -148,6 +148,7 @@ Limit = Annotated[
 ]
 ONLY = "Only these. Repeatable."
 Filter = Annotated[list[str] | None, text_option(help=ONLY)]
+ResourceFilter = Annotated[list[str] | None, text_option("--resource", "-r", help=ONLY)]
 BatchFilter = Annotated[str | None, text_option(help="Only this batch's lines.")]
 Capacity = Annotated[
     int | None,
@@ -177,7 +178,7 @@ SlotsVariable = Annotated[
 class FilterFlags(TypedDict):
     """For `history`, `cancel`, `retry` and `update`."""
 
-    resource: Annotated[list[str] | None, text_option("--resource", "-r", help=ONLY)]
+    resource: ResourceFilter
     task: Filter
     tenant: Filter
     agent: Filter
@@ -218,10 +219,15 @@ def task_filter(tasks: list[str] | None, batch: str | None) -> list[str] | None:
     return tasks if batch is None else [f"shell:{batch}"]
 
 
-def _parse_assignment(text: str, what: str) -> tuple[str, Any]:
+def split_assignment(text: str, what: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise typer.BadParameter(f"{text!r} is not NAME=VALUE", param_hint=what)
+    return name, value
+
+
+def _parse_assignment(text: str, what: str) -> tuple[str, Any]:
+    name, value = split_assignment(text, what)
     name = name.replace("-", "_")
     if re.fullmatch(r"\s*[0-9]+\.[0-9]+\s*", value):
         _parse_fraction(value)  # JSON would read 10.000 as ten

@@ -96,11 +96,7 @@ def simulate(
 
 
 def _split(texts: list[str] | None, flag: str) -> dict[str, str]:
-    parts = [text.partition("=") for text in texts or ()]
-    for text, equals, _ in parts:
-        if not equals:
-            raise typer.BadParameter(f"{text!r} is not NAME=VALUE", param_hint=flag)
-    return o.unique_keys(((name, value) for name, _, value in parts), flag)
+    return o.unique_keys([o.split_assignment(text, flag) for text in texts or ()], flag)
 
 
 def _values(text: str) -> list[Any]:

@@ -65,7 +65,7 @@ def usage(
             help="Of the periods, which are else in UTC, and of --since and --until.",
         ),
     ] = None,
-    resource: Annotated[list[str] | None, o.text_option("--resource", "-r", help=o.ONLY)] = None,
+    resource: o.ResourceFilter = None,
     tenant: o.Filter = None,
     task: o.Filter = None,
     user: o.Filter = None,

@@ -14,7 +14,7 @@ from coordinator.durations import parse_seconds
 from coordinator.errors import InvalidArgument, TooLarge
 from coordinator.simulation.crews import AMPLE
 from coordinator.simulation.demand import Declared, Demand, Period, Request
-from coordinator.simulation.settings import RESOURCE_KEYS, distinct
+from coordinator.simulation.settings import BUDGET_TERMS, RESOURCE_KEYS, distinct
 
 MAX_POINTS = 64
 MAX_HOSTS = 10_000
@@ -28,7 +28,6 @@ _KEYS = {
     "resources": _OF_RESOURCES,
 }
 _LISTS = ("tags", "disabled_slots")
-_TERMS_OF_BUDGETS = ("per_tenant", "period", "time_zone")
 _NOTHING = ("none", "null", "unlimited", "off")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -151,7 +150,7 @@ def _changed(period: Period, demand: Demand, hosts: list[str], point: Point) -> 
     for key, value in point.items():
         if key.group == "budgets":
             table = settings["budgets"].setdefault(key.name, {"limits": {}})
-            table = table if key.setting in _TERMS_OF_BUDGETS else table["limits"]
+            table = table if key.setting in BUDGET_TERMS else table["limits"]
         elif key.setting in ("hosts", "concurrency", *_OF_REQUESTS):
             continue
         elif key.group == "resources":
@@ -214,7 +213,7 @@ def _kinds(demand: Demand, budget: str) -> list[str]:
         kinds.update(request.options.get("cost", ()), *(work.usage or () for work in request.work))
     if kinds & {"input_tokens", "output_tokens"}:
         kinds.add("tokens")
-    return [*sorted(kinds), *_TERMS_OF_BUDGETS]
+    return [*sorted(kinds), *BUDGET_TERMS]
 
 
 def _changed_requests(demand: Demand, point: Point, hosts: list[str]) -> list[Request]:

@@ -19,6 +19,7 @@ RESOURCE_KEYS = (
     *("interactive_bonus", "verification_bonus", "unblock_bonus", "unblock_cap", "queue_timeout"),
     *("slots_per_device", "default_time_limit", "max_time_limit", "declared_hosts_only", "budget"),
 )
+BUDGET_TERMS = ("per_tenant", "period", "time_zone")  # which cannot change while it exists
 
 _Things = dict[tuple[str, str, str | None], dict[str, Any]]
 """Settings by kind, name and part, as in the view `changes`."""
@@ -45,11 +46,7 @@ def periods_of(
     for kind, name, part, setting, value in answer["settings"]:
         if matters_from(kind, part) < math.inf:
             things[kind, name, part][setting] = value
-    # These cannot change while a budget exists.
-    terms = {
-        name: _only(things["budget", name, None], ("per_tenant", "period", "time_zone"))
-        for name in budgets
-    }
+    terms = {name: _only(things["budget", name, None], BUDGET_TERMS) for name in budgets}
     changes = [
         change for change in answer["changes"] if change[0] > matters_from(change[1], change[3])
     ]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.client.core import Core
+from coordinator.client.reports import moment
 from coordinator.errors import InvalidArgument, UnknownResource
 from coordinator.simulation import caveats, crews
 from coordinator.simulation.caveats import Outcome
@@ -69,10 +70,10 @@ def study(
         replays_own = not points or (usable and not demand.attempts)
     elif columns:
         raise InvalidArgument("columns are those of a trace, and none is given")
-    elif since is None:
+    elif (first := moment(since)) is None:
         raise InvalidArgument("say what to replay: history since a time, or a trace")
     else:
-        first, last = _moment(since), None if until is None else _moment(until)
+        first, last = first.astimezone(), moment(until)
         demand = read_history(core, resource, first, last, lambda n: report("Reading history", n))
         replays_own = True
 
@@ -110,10 +111,6 @@ def study(
         "curve": [_as_point(*each) for each in zip(points, curve, strict=True)],
         "caveats": list(dict.fromkeys([*said, *caveats.of_demand(demand)])),
     }
-
-
-def _moment(when: datetime | timedelta) -> datetime:
-    return datetime.now(UTC) - when if isinstance(when, timedelta) else when.astimezone()
 
 
 def _as_point(point: Point, outcome: Outcome) -> Figures:
